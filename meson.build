@@ -1,0 +1,63 @@
+project(
+  'ferry',
+  'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>=1.0',
+  default_options: [
+    'c_std=gnu11',
+    'buildtype=debugoptimized',
+    'warning_level=2',
+    'b_ndebug=false',
+  ],
+)
+
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-D_FILE_OFFSET_BITS=64',
+  '-DFERRY_VERSION="@0@"'.format(meson.project_version()),
+  '-fno-semantic-interposition',
+  '-Wmissing-prototypes',
+  '-Wshadow',
+  '-Wvla',
+  # A callback has the parameters that its table gives it, whether it needs them or not.
+  '-Wno-unused-parameter',
+  language: 'c',
+)
+fuzz_args = get_option('fuzzers') ? ['-fsanitize=fuzzer-no-link'] : []
+
+libraries = [
+  dependency('threads'),
+  dependency('jansson'),
+  dependency('libibverbs'),
+  dependency('librdmacm'),
+  dependency('libisal'),
+  dependency('liburing'),
+  dependency('uuid'),
+]
+
+subdir('src')
+
+executable('ferry', cli_sources, dependencies: core_dep, install: true)
+
+version_script = files('src/lib/libferry.map')
+libferry = shared_library(
+  'ferry',
+  objects: core.extract_objects('lib/disk.c', 'lib/property.c'),
+  link_with: core,
+  dependencies: libraries,
+  # Worker threads outlive the last disk by a moment, so the code has to stay mapped.
+  link_args: [
+    '-Wl,--version-script=' + meson.current_source_dir() / 'src/lib/libferry.map',
+    '-Wl,-z,nodelete',
+  ],
+  link_depends: version_script,
+  version: meson.project_version(),
+  install: true,
+)
+install_headers('include/ferry/ferry.h', subdir: 'ferry')
+import('pkgconfig').generate(
+  name: 'libferry',
+  description: 'Asynchronous block I/O on remote disks, over RDMA and TCP',
+  libraries: ['-L${libdir}', '-lferry'],
+)

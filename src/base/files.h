@@ -1,0 +1,32 @@
+/* Whole-file chores outside the I/O path. They block. */
+#pragma once
+
+#include "base/error.h"
+
+/*
+ * Copies a path as a user gave it. A name can end in a space, but far more often a script has CRLF
+ * line ends, so white space around it stays only if that file exists. False if empty or too long.
+ */
+bool file_clean_path(char *out, size_t size, const char *text);
+
+/* Reads a short text file, without surrounding white space. False if missing or empty. */
+bool file_read_line(const char *path, char *out, size_t size);
+
+/* Makes a folder and its parents, for the owner only, durably. */
+int file_make_folders(const char *path, struct error *err);
+
+/* Makes the entry of `path` in its folder durable. */
+int file_sync_entry(const char *path);
+
+/* After a crash the file holds all of `text` or whatever it held before. */
+int file_replace(const char *path, const char *text, struct error *err);
+
+/* Keeps ferry and QEMU from writing the file, and for a `writer` from reading it too. */
+int file_lock(int fd, bool writer, struct error *err);
+
+/* Both finish short transfers. Reading past the end gives -ENODATA. */
+int file_read_all(int fd, void *data, size_t length, uint64_t offset);
+int file_write_all(int fd, const void *data, size_t length, uint64_t offset);
+
+/* Makes a range of a file or device read as zeros, as a hole if `may_deallocate`. */
+int file_zero(int fd, uint64_t offset, uint64_t length, bool may_deallocate);

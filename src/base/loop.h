@@ -1,0 +1,107 @@
+/*
+ * The event loop. One thread turns it, and everything attached to it belongs to that thread. Only
+ * loop_post() and loop_unpost() may be called from another.
+ */
+#pragma once
+
+#include <pthread.h>
+#include <sys/epoll.h>
+
+#include "base/error.h"
+#include "base/list.h"
+#include "base/timer.h"
+
+#define LOOP_BATCH 64
+#define LOOP_SCRATCH_BYTES (256 * KIB)
+
+struct pool;
+struct ring;
+
+/* A call to make later. A task is either deferred or posted, never both. */
+struct task {
+	struct list link;
+	void (*run)(struct task *task);
+};
+
+/* Level-triggered interest in a descriptor. */
+struct watch {
+	void (*ready)(struct watch *watch, uint32_t events);
+	int fd;
+	uint32_t events; /* 0 while the loop is not watching. */
+};
+
+/* A source of work that is cheaper to look at than to be woken by, while it is busy. */
+struct poller {
+	struct list link;
+	bool (*poll)(struct poller *poller); /* Whether it found work. */
+	void (*rest)(struct poller *poller); /* It was taken off the loop: arm a wake-up. */
+	uint64_t busy_ns;
+};
+
+struct loop {
+	uint64_t now_ns;   /* As of this turn. */
+	struct pool *pool; /* Transfer buffers that need no registration. */
+	uint8_t *scratch;  /* LOOP_SCRATCH_BYTES, free for the length of one callback. */
+	struct ring *ring; /* See ring.h. */
+
+	int poll_fd;
+	struct epoll_event batch[LOOP_BATCH];
+	int batch_count;
+	struct list tasks, late_tasks, pollers;
+	struct timer *timers;
+	uint64_t worked_ns, spin_ns, spin_limit_ns;
+
+	pthread_mutex_t mailbox_lock;
+	struct list mailbox;
+	struct watch bell;
+};
+
+int loop_create(struct loop **loop, struct error *err);
+void loop_destroy(struct loop *loop);
+
+/* Handles what is ready, first waiting for it up to `timeout_ms` (negative: without limit). */
+void loop_turn(struct loop *loop, int timeout_ms);
+
+/* How long a caller that polls `poll_fd` itself may sleep before the next turn; -1 for ever. */
+int loop_timeout_ms(const struct loop *loop);
+
+/* Sets the events of interest; 0 ends the watch, and drops its events from the current turn. */
+int loop_watch(struct loop *loop, struct watch *watch, uint32_t events);
+
+/* Adds a poller, or notes that it is still busy. */
+void loop_poll(struct loop *loop, struct poller *poller);
+
+/* Restarts a running timer. */
+void timer_start(struct loop *loop, struct timer *timer, uint64_t delay_ms);
+
+/* Runs a task before the loop next waits. Deferring a task twice runs it once. */
+static inline void loop_defer(struct loop *loop, struct task *task)
+{
+	if (!list_linked(&task->link))
+		list_append(&loop->tasks, &task->link);
+}
+
+/* Likewise, after all ordinary tasks: for sending as one batch what they have produced. */
+static inline void loop_defer_late(struct loop *loop, struct task *task)
+{
+	if (!list_linked(&task->link))
+		list_append(&loop->late_tasks, &task->link);
+}
+
+/* Likewise, ahead of every other task, even if it was deferred already. */
+static inline void loop_defer_next(struct loop *loop, struct task *task)
+{
+	list_remove(&task->link);
+	list_prepend(&loop->tasks, &task->link);
+}
+
+static inline void task_cancel(struct task *task)
+{
+	list_remove(&task->link);
+}
+
+/* Hands a task to a loop from any thread. Posting a task twice runs it once. */
+void loop_post(struct loop *loop, struct task *task);
+
+/* Withdraws a posted task. Its owner calls this once no other thread can post it again. */
+void loop_unpost(struct loop *loop, struct task *task);

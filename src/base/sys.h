@@ -1,0 +1,52 @@
+/*
+ * The seam: the clock, randomness, readiness, sockets, file data and blocking work all enter here.
+ * A test or a simulator points `sys` at a table of its own before it creates a loop.
+ *
+ * Calls return a negative errno on failure and never EINTR. Descriptors are non-blocking.
+ */
+#pragma once
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+#include "base/util.h"
+
+struct io_uring;
+struct job;
+
+struct sys_ops {
+	uint64_t (*now_ns)(void); /* Monotonic. */
+	void (*random)(void *data, size_t length);
+
+	int (*poll_open)(void);
+	int (*poll_control)(int poll_fd, int op, int fd, uint32_t events, void *tag);
+	int (*poll_wait)(int poll_fd, struct epoll_event *events, int count, int timeout_ms);
+	int (*bell_open)(void); /* Readable from a ring until it is cleared. */
+	void (*bell_ring)(int fd);
+	void (*bell_clear)(int fd);
+	void (*close)(int fd);
+
+	int (*listen)(const struct sockaddr *address, socklen_t length);
+	int (*accept)(int fd);
+	int (*connect)(const struct sockaddr *address, socklen_t length); /* Writable when done. */
+	int (*socket_error)(int fd);
+	int (*socket_names)(int fd, struct sockaddr *local, struct sockaddr *peer, socklen_t room);
+	int (*segment_size)(int fd);
+	ssize_t (*receive)(int fd, struct iovec *iov, size_t count, int flags);
+	ssize_t (*send)(int fd, struct iovec *iov, size_t count, int flags);
+
+	ssize_t (*file_read)(int fd, void *data, size_t length, uint64_t offset, int rwf_flags);
+	ssize_t (*file_write)(int fd, const void *data, size_t length, uint64_t offset);
+	int (*file_sync)(int fd);
+	int (*file_allocate)(int fd, int mode, uint64_t offset, uint64_t length);
+	int (*device_discard)(int fd, uint64_t offset, uint64_t length);
+	/* If this fails, the ring's I/O comes through the file calls instead. */
+	int (*ring_open)(struct io_uring *ring, unsigned entries);
+
+	/* Has job_execute() called away from the caller's loop. */
+	void (*offload)(struct job *job);
+};
+
+extern const struct sys_ops sys_linux;
+extern const struct sys_ops *sys;

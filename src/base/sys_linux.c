@@ -1,0 +1,239 @@
+/* The seam's real side. */
+#include "base/sys.h"
+
+#include <fcntl.h>
+#include <liburing.h>
+#include <linux/fs.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/random.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/threads.h"
+
+#define RESULT(call)                                     \
+	({                                               \
+		long outcome = TEMP_FAILURE_RETRY(call); \
+		outcome < 0 ? -errno : outcome;          \
+	})
+
+static uint64_t linux_now_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return (uint64_t)now.tv_sec * NS_PER_S + (uint64_t)now.tv_nsec;
+}
+
+static void linux_random(void *data, size_t length)
+{
+	arc4random_buf(data, length);
+}
+
+static int linux_poll_open(void)
+{
+	return (int)RESULT(epoll_create1(EPOLL_CLOEXEC));
+}
+
+static int linux_poll_control(int poll_fd, int op, int fd, uint32_t events, void *tag)
+{
+	struct epoll_event event = { .events = events, .data.ptr = tag };
+
+	return (int)RESULT(epoll_ctl(poll_fd, op, fd, &event));
+}
+
+static int linux_poll_wait(int poll_fd, struct epoll_event *events, int count, int timeout_ms)
+{
+	int ready = epoll_wait(poll_fd, events, count, timeout_ms);
+
+	/* After a stop and a continue, whatever arrived meanwhile must be seen before any timer. */
+	if (ready < 0 && errno == EINTR)
+		return (int)RESULT(epoll_wait(poll_fd, events, count, 0));
+	return ready < 0 ? -errno : ready;
+}
+
+static int linux_bell_open(void)
+{
+	return (int)RESULT(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+}
+
+static void linux_bell_ring(int fd)
+{
+	eventfd_write(fd, 1);
+}
+
+static void linux_bell_clear(int fd)
+{
+	eventfd_t count;
+
+	eventfd_read(fd, &count);
+}
+
+static void linux_close(int fd)
+{
+	close(fd);
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+	setsockopt(fd, level, name, &value, sizeof(value));
+}
+
+/* Accepted sockets inherit these options from their listener. */
+static int tcp_socket(int family)
+{
+	int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+	if (fd < 0)
+		return -errno;
+	set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+	return fd;
+}
+
+static int close_failed(int fd)
+{
+	int code = -errno;
+
+	close(fd);
+	return code;
+}
+
+static int linux_listen(const struct sockaddr *address, socklen_t length)
+{
+	int fd = tcp_socket(address->sa_family);
+
+	if (fd < 0)
+		return fd;
+	set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+	if (address->sa_family == AF_INET6)
+		set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 1);
+	if (bind(fd, address, length) || listen(fd, SOMAXCONN))
+		return close_failed(fd);
+	return fd;
+}
+
+static int linux_accept(int fd)
+{
+	return (int)RESULT(accept4(fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+}
+
+static int linux_connect(const struct sockaddr *address, socklen_t length)
+{
+	int fd = tcp_socket(address->sa_family);
+
+	if (fd >= 0 && connect(fd, address, length) && errno != EINPROGRESS)
+		return close_failed(fd);
+	return fd;
+}
+
+static int get_option(int fd, int level, int name)
+{
+	int value = 0;
+	socklen_t length = sizeof(value);
+
+	return getsockopt(fd, level, name, &value, &length) ? -errno : value;
+}
+
+static int linux_socket_error(int fd)
+{
+	return -abs(get_option(fd, SOL_SOCKET, SO_ERROR));
+}
+
+static int linux_socket_names(int fd, struct sockaddr *local, struct sockaddr *peer, socklen_t room)
+{
+	socklen_t peer_room = room;
+
+	return getsockname(fd, local, &room) || getpeername(fd, peer, &peer_room) ? -errno : 0;
+}
+
+static int linux_segment_size(int fd)
+{
+	return get_option(fd, IPPROTO_TCP, TCP_MAXSEG);
+}
+
+static ssize_t linux_receive(int fd, struct iovec *iov, size_t count, int flags)
+{
+	struct msghdr message = { .msg_iov = iov, .msg_iovlen = count };
+
+	if (count == 1)
+		return RESULT(recv(fd, iov->iov_base, iov->iov_len, flags));
+	return RESULT(recvmsg(fd, &message, flags));
+}
+
+static ssize_t linux_send(int fd, struct iovec *iov, size_t count, int flags)
+{
+	struct msghdr message = { .msg_iov = iov, .msg_iovlen = count };
+
+	if (count == 1)
+		return RESULT(send(fd, iov->iov_base, iov->iov_len, flags | MSG_NOSIGNAL));
+	return RESULT(sendmsg(fd, &message, flags | MSG_NOSIGNAL));
+}
+
+static ssize_t linux_file_read(int fd, void *data, size_t length, uint64_t offset, int rwf_flags)
+{
+	struct iovec iov = { data, length };
+
+	if (!rwf_flags)
+		return RESULT(pread(fd, data, length, (off_t)offset));
+	return RESULT(preadv2(fd, &iov, 1, (off_t)offset, rwf_flags));
+}
+
+static ssize_t linux_file_write(int fd, const void *data, size_t length, uint64_t offset)
+{
+	return RESULT(pwrite(fd, data, length, (off_t)offset));
+}
+
+static int linux_file_sync(int fd)
+{
+	return (int)RESULT(fdatasync(fd));
+}
+
+static int linux_file_allocate(int fd, int mode, uint64_t offset, uint64_t length)
+{
+	return (int)RESULT(fallocate(fd, mode, (off_t)offset, (off_t)length));
+}
+
+static int linux_device_discard(int fd, uint64_t offset, uint64_t length)
+{
+	uint64_t range[] = { offset, length };
+
+	return (int)RESULT(ioctl(fd, BLKDISCARD, range));
+}
+
+static int linux_ring_open(struct io_uring *ring, unsigned entries)
+{
+	return io_uring_queue_init(entries, ring, 0);
+}
+
+const struct sys_ops sys_linux = {
+	.now_ns = linux_now_ns,
+	.random = linux_random,
+	.poll_open = linux_poll_open,
+	.poll_control = linux_poll_control,
+	.poll_wait = linux_poll_wait,
+	.bell_open = linux_bell_open,
+	.bell_ring = linux_bell_ring,
+	.bell_clear = linux_bell_clear,
+	.close = linux_close,
+	.listen = linux_listen,
+	.accept = linux_accept,
+	.connect = linux_connect,
+	.socket_error = linux_socket_error,
+	.socket_names = linux_socket_names,
+	.segment_size = linux_segment_size,
+	.receive = linux_receive,
+	.send = linux_send,
+	.file_read = linux_file_read,
+	.file_write = linux_file_write,
+	.file_sync = linux_file_sync,
+	.file_allocate = linux_file_allocate,
+	.device_discard = linux_device_discard,
+	.ring_open = linux_ring_open,
+	.offload = threads_offload,
+};
+
+const struct sys_ops *sys = &sys_linux;

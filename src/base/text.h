@@ -1,0 +1,39 @@
+/* Text as people type it, and text made safe to show. */
+#pragma once
+
+#include "base/error.h"
+
+/* Copies with truncation; the result is always terminated. */
+void text_copy(char *out, size_t size, const char *text);
+
+/* Copies without the white space, CR included, at either end. Returns false if it does not fit. */
+bool text_trim(char *out, size_t size, const char *text);
+
+/* Copies, with \xNN in place of control characters and of bytes that are not UTF-8. */
+void text_escape(char *out, size_t size, const char *text);
+
+/* Copies as one word for a POSIX shell, quoted only if it needs to be. */
+void text_shell_word(char *out, size_t size, const char *text);
+
+/* Writes 2 * length digits and a terminator. */
+void text_hex(char *out, const uint8_t *bytes, size_t length);
+
+/* The index of `text` among `count` words, ignoring case and surrounding space; else -1. */
+int text_choice(const char *text, const char *const *words, size_t count);
+
+/* A decimal number from `low` to `high`. */
+int text_parse_number(const char *text, uint64_t low, uint64_t high, uint64_t *value,
+		      struct error *err);
+
+/* "4096", "4k", "1.5T", "1 GiB". Every unit is a power of 1024. */
+int text_parse_size(const char *text, uint64_t *bytes, struct error *err);
+
+/* "5" or "0.5", up to a year. */
+int text_parse_seconds(const char *text, uint64_t *ms, struct error *err);
+
+struct size_text {
+	char text[24];
+};
+
+/* "1.5 GiB". */
+struct size_text text_size(uint64_t bytes);

@@ -1,0 +1,163 @@
+#include "cli/command.h"
+
+#include <ferry/ferry.h>
+#include <stdio.h>
+#include <strings.h>
+
+#include "base/log.h"
+#include "base/text.h"
+
+#define HELP_COLUMN 26
+
+/* Each is the library's option of the same name. */
+static const struct option_spec remote_specs[] = {
+	{ "fabric", "auto|verbs|iwarp",
+	  "RDMA by device, embedded, or whichever answers (default)" },
+	{ "crc", NULL, "CRC32C on the embedded iWARP" },
+	{ "digests", NULL, "header and data digests on NVMe/TCP" },
+	{ "host-nqn", "NQN", "this host's name (default: from /etc/nvme/hostnqn)" },
+	{ "timeout", "SECONDS", "for connecting, and for each request (default: 30)" },
+	{ "reconnect", "SECONDS", "how long to retry a lost connection (default: 30)" },
+	{ 0 },
+};
+static_assert(ARRAY_SIZE(remote_specs) <= REMOTE_OPTIONS_MAX, "each has a place in `remote`");
+
+enum {
+	COMMON_JSON,
+	COMMON_HELP
+};
+
+static const struct option_spec common_specs[] = {
+	[COMMON_JSON] = { "json", NULL, "report as JSON" },
+	[COMMON_HELP] = { "help", NULL, "show this" },
+	{ 0 },
+};
+
+static void print_specs(const struct option_spec *spec)
+{
+	for (; spec && spec->name; spec++) {
+		int width = printf("  --%s %s", spec->name, spec->value ? spec->value : "");
+
+		printf("%*s%s\n", MAX(HELP_COLUMN + 3 - width, 1), "", spec->help);
+	}
+}
+
+static _Noreturn void show_help(const struct command *command)
+{
+	printf("Usage: ferry %s %s\n\n%s\n\nOptions:\n", command->name, command->synopsis,
+	       command->summary);
+	print_specs(command->options);
+	print_specs(command->is_client ? remote_specs : NULL);
+	print_specs(common_specs);
+	printf("\nExamples:\n%s", command->examples);
+	exit(EXIT_DONE);
+}
+
+static int find_spec(const struct option_spec *specs, const char *name)
+{
+	for (int i = 0; specs && specs[i].name; i++)
+		if (strcasecmp(specs[i].name, name) == 0)
+			return i;
+	return -1;
+}
+
+struct parser {
+	struct arguments *arguments;
+	const struct command *command;
+	char **next; /* Ends with NULL. */
+	option_fn *take;
+	void *context;
+};
+
+static void set_remote(struct arguments *arguments, int index, const char *value)
+{
+	const char *name = remote_specs[index].name;
+	char **slot = arguments->remote;
+
+	while (*slot && strncmp(*slot, name, strlen(name)) != 0)
+		slot++;
+	free(*slot);
+	if (asprintf(slot, "%s=%s", name, value ? value : "on") < 0)
+		abort();
+}
+
+static int parse_option(struct parser *parser, const char *word, struct error *err)
+{
+	const struct option_spec *tables[] = { parser->command->options, common_specs,
+					       parser->command->is_client ? remote_specs : NULL };
+	const struct option_spec *table = NULL;
+	const char *equals = strchr(word, '=');
+	const char *value = equals ? equals + 1 : NULL;
+	char typed[64], option[64];
+	int index = -1;
+
+	text_copy(typed, equals ? MIN(sizeof(typed), (size_t)(value - word)) : sizeof(typed), word);
+	text_trim(option, sizeof(option), strcmp(typed, "-h") == 0 ? "--help" : typed);
+	for (size_t i = 0; i < ARRAY_SIZE(tables) && index < 0 && option[1] == '-'; i++) {
+		table = tables[i];
+		index = find_spec(table, option + 2);
+	}
+	if (index < 0)
+		return error_set(err, -EINVAL, "%s is no option of this command", option);
+	if (table[index].value && !value && !(value = *parser->next++))
+		return error_set(err, -EINVAL, "%s needs a value: %s", option, table[index].value);
+	if (!table[index].value && value)
+		return error_set(err, -EINVAL, "%s takes no value", option);
+
+	if (table == remote_specs)
+		set_remote(parser->arguments, index, value);
+	else if (table != common_specs)
+		return parser->take(parser->context, index, value, err) ? error_prefix(err, option)
+									: 0;
+	else if (index == COMMON_HELP)
+		show_help(parser->command);
+	else
+		parser->arguments->json = true;
+	return 0;
+}
+
+void arguments_parse(struct arguments *arguments, const struct command *command, int argc,
+		     char **argv, option_fn *take, void *context)
+{
+	struct parser parser = { arguments, command, argv, take, context };
+	bool options_ended = false;
+	struct error err = { 0 };
+
+	/* The operands gather at the front of argv, behind what has been read. */
+	*arguments = (struct arguments){ .operands = argv };
+	while (!err.code && parser.next < argv + argc) {
+		char *word = *parser.next++;
+
+		if (!options_ended && strcmp(word, "--") == 0)
+			options_ended = true;
+		else if (!options_ended && word[0] == '-' && word[1])
+			parse_option(&parser, word, &err);
+		else if (strcmp(word, "\r") != 0) /* What a space before a CRLF leaves. */
+			argv[arguments->operand_count++] = word;
+	}
+	if (!err.code && command->operands >= 0 && arguments->operand_count != command->operands)
+		error_format(&err, -EINVAL, "usage: ferry %s %s", command->name, command->synopsis);
+	if (err.code) {
+		log_line("%s; see 'ferry %s --help'", err.text, command->name);
+		exit(EXIT_MISUSED);
+	}
+}
+
+void arguments_free(struct arguments *arguments)
+{
+	for (char **option = arguments->remote; *option; option++)
+		free(*option);
+}
+
+int library_failed(int code)
+{
+	log_line("%s", ferry_error());
+	return code == -EINVAL ? EXIT_MISUSED : EXIT_FAILED;
+}
+
+void print_json(json_t *document)
+{
+	json_dumpf(must(document), stdout, JSON_REAL_PRECISION(12));
+	putchar('\n');
+	json_decref(document);
+}

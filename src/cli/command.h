@@ -1,0 +1,58 @@
+/* What the commands share: their options and help, their exit statuses, and their output. */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/error.h"
+
+enum {
+	EXIT_DONE = 0,
+	EXIT_FAILED = 1,
+	EXIT_MISUSED = 2,
+};
+
+#define REMOTE_OPTIONS_MAX 8
+
+struct option_spec {
+	const char *name;
+	const char *value; /* How the help calls it; NULL for a flag. */
+	const char *help;
+};
+
+struct arguments {
+	char **operands;
+	int operand_count;
+	bool json;
+	char *remote[REMOTE_OPTIONS_MAX + 1]; /* For ferry_open(). */
+};
+
+struct command {
+	const char *name, *synopsis, *summary, *examples;
+	const struct option_spec *options; /* Without --json and --help; ends with a zeroed one. */
+	bool is_client;			   /* It takes the library's options too. */
+	int operands;			   /* Exactly so many; -1 for any number. */
+	int (*run)(const struct command *command, int argc, char **argv);
+};
+
+extern const struct command serve_command, ls_command, info_command, copy_command, bench_command;
+
+typedef int option_fn(void *context, int index, const char *value, struct error *err);
+
+/*
+ * Passes each of the command's own options to `take`. After --help or a mistake, it exits. Names
+ * cannot be shortened, so that a new option never breaks a script.
+ */
+void arguments_parse(struct arguments *arguments, const struct command *command, int argc,
+		     char **argv, option_fn *take, void *context);
+void arguments_free(struct arguments *arguments);
+
+static inline const char *const *remote_options(const struct arguments *arguments)
+{
+	return (const char *const *)arguments->remote;
+}
+
+/* Logs why a call of the library failed, and returns the exit status for that. */
+int library_failed(int code);
+
+/* Prints it on one line, and drops the reference. */
+void print_json(json_t *document);

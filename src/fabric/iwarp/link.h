@@ -1,0 +1,103 @@
+/* The embedded iWARP's side of one connection. */
+#pragma once
+
+#include "fabric/iwarp/wire.h"
+#include "fabric/provider.h"
+
+/* An STag is a slot's number above its generation, so a withdrawn one stays dead when reused. */
+struct iwarp_slot {
+	struct fabric_window window; /* A copy; `window.key` is the slot's latest STag. */
+	bool valid;
+	unsigned users; /* A Write being placed, and Read Responses that have not left. */
+	uint32_t next_free;
+};
+
+struct iwarp_stags {
+	struct iwarp_slot *slots;
+	uint32_t count;
+	uint32_t first_free; /* A slot's number, counted from 1; 0 if none is free. */
+};
+
+/* Owned by the connection's loop, and freed by the provider's `destroy`. */
+struct iwarp_link {
+	struct fabric_conn *conn;
+	struct stream stream;
+	int fd; /* Until the stream has it. */
+	bool crc;
+	size_t fpdu_bytes;   /* The largest that we send. */
+	unsigned read_limit; /* Our IRD. */
+	struct iwarp_stags stags;
+
+	struct {
+		struct mpa_frame frame;
+		struct mpa_enhanced depths;
+		bool enhanced;
+	} mpa; /* The peer's frame. */
+
+	struct {
+		struct fpdu_header header;
+		uint8_t trailer[3 + FPDU_CRC_BYTES];
+		union {
+			struct rdmap_read_request read;
+			uint8_t terminate[96];
+		};
+		uint8_t *payload;
+		size_t payload_bytes;
+		void (*finish)(struct iwarp_link *link);
+		uint32_t msn[DDP_QUEUE_COUNT];
+		struct fabric_message *message; /* The Send that is arriving. */
+		uint32_t placing;		/* The STag that is being written. */
+		uint32_t response_bytes;	/* So far, for the oldest Read. */
+		struct list spare_messages;
+		bool rtr_send; /* The first Send only says that the peer is ready. */
+		bool heard;
+	} rx;
+
+	struct {
+		uint32_t msn[DDP_QUEUE_COUNT];
+		struct list reads; /* Outstanding, oldest first, by their `note.link`. */
+		struct list spare_responses;
+		unsigned responses;
+		struct timer nudge;
+		unsigned nudges;
+	} tx;
+};
+
+/* The sink of our Reads. It names no slot: a response has to match the oldest Read. */
+#define IWARP_SINK_STAG UINT32_C(0xffff0001)
+
+static inline uint64_t iwarp_sink_offset(uint32_t msn)
+{
+	return (uint64_t)msn << 32;
+}
+
+static inline struct iwarp_link *link_of(struct stream *stream)
+{
+	return container_of(stream, struct iwarp_link, stream);
+}
+
+/* mpa.c */
+void mpa_send_request(struct iwarp_link *link);
+void mpa_await_request(struct iwarp_link *link);
+void mpa_accept(struct fabric_conn *conn);
+void mpa_reject(struct fabric_conn *conn, const struct fabric_private *reason);
+
+/* receive.c */
+void iwarp_expect_fpdu(struct iwarp_link *link);
+void iwarp_release(struct fabric_conn *conn, struct fabric_message *message);
+void iwarp_receive_free(struct iwarp_link *link);
+
+/* transmit.c */
+void iwarp_post(struct fabric_conn *conn, struct fabric_op *op);
+void iwarp_speak_first(struct iwarp_link *link);
+void iwarp_answer_read(struct iwarp_link *link, const struct rdmap_read_request *request,
+		       uint8_t *data);
+void iwarp_terminate(struct iwarp_link *link, enum terminate_reason reason, const char *why);
+void iwarp_transmit_free(struct iwarp_link *link);
+
+/* stags.c */
+void iwarp_expose(struct fabric_conn *conn, struct fabric_window *window);
+bool iwarp_withdraw(struct fabric_conn *conn, struct fabric_window *window);
+
+/* The slot whose latest STag this is, valid or not; else NULL. Good until the next expose. */
+struct iwarp_slot *iwarp_slot(struct iwarp_link *link, uint32_t stag);

@@ -1,0 +1,316 @@
+/*
+ * Takes FPDUs apart. A header is checked before its payload gets a place, and a message takes
+ * effect only after its trailer, so a bad CRC spoils nothing that the protocol will look at.
+ */
+#include "base/crc32c.h"
+#include "fabric/iwarp/link.h"
+
+/* Its buffer follows it. */
+struct message {
+	struct fabric_message public;
+	uint8_t data[] __attribute__((aligned(16)));
+};
+
+static enum rdmap_opcode opcode_of(const struct iwarp_link *link)
+{
+	return link->rx.header.rdmap & RDMAP_OPCODE_MASK;
+}
+
+static bool is_last(const struct iwarp_link *link)
+{
+	return link->rx.header.ddp & DDP_LAST;
+}
+
+static bool violation(struct iwarp_link *link, enum terminate_reason reason, const char *why)
+{
+	iwarp_terminate(link, reason, why);
+	return false;
+}
+
+/* Where a range of a window lies in memory; NULL after ending the connection. */
+static uint8_t *locate(struct iwarp_link *link, uint32_t stag, uint64_t address, size_t length,
+		       bool write)
+{
+	struct iwarp_slot *slot = iwarp_slot(link, stag);
+
+	if (!slot || !slot->valid)
+		violation(link, write ? TERMINATE_STAG : TERMINATE_READ_STAG, "an unknown STag");
+	else if (!(write ? slot->window.writable : slot->window.readable))
+		violation(link, TERMINATE_ACCESS, "an access that the STag does not allow");
+	else if (!range_within(address - slot->window.address, length, slot->window.length))
+		violation(link, write ? TERMINATE_BOUNDS : TERMINATE_READ_BOUNDS,
+			  "an access outside the STag's range");
+	else
+		return (uint8_t *)slot->window.data + (address - slot->window.address);
+	return NULL;
+}
+
+static void finish_write(struct iwarp_link *link)
+{
+	if (link->rx.payload_bytes)
+		iwarp_slot(link, link->rx.placing)->users--;
+}
+
+static bool begin_write(struct iwarp_link *link)
+{
+	link->rx.finish = finish_write;
+	if (!link->rx.payload_bytes)
+		return true;
+	link->rx.placing = from_be32(link->rx.header.stag);
+	link->rx.payload = locate(link, link->rx.placing, from_be64(link->rx.header.tagged_offset),
+				  link->rx.payload_bytes, true);
+	if (!link->rx.payload)
+		return false;
+	iwarp_slot(link, link->rx.placing)->users++;
+	return true;
+}
+
+static void finish_read_response(struct iwarp_link *link)
+{
+	link->rx.response_bytes += (uint32_t)link->rx.payload_bytes;
+	if (!is_last(link))
+		return;
+	link->rx.response_bytes = 0;
+	fabric_finish(list_pop(&link->tx.reads, struct fabric_op, note.link));
+}
+
+static bool begin_read_response(struct iwarp_link *link)
+{
+	struct fabric_op *op = list_first(&link->tx.reads, struct fabric_op, note.link);
+	size_t at = link->rx.response_bytes, end = at + link->rx.payload_bytes;
+
+	if (!op || from_be32(link->rx.header.stag) != IWARP_SINK_STAG)
+		return violation(link, TERMINATE_STAG, "a Read Response that answers no Read");
+	if (from_be64(link->rx.header.tagged_offset) != op->note.position + at ||
+	    end > op->length || (is_last(link) && end != op->length))
+		return violation(link, TERMINATE_BOUNDS,
+				 "a Read Response that does not fit its Read");
+	link->rx.payload = op->length ? (uint8_t *)op->data + at : NULL;
+	link->rx.finish = finish_read_response;
+	return true;
+}
+
+static void finish_read_request(struct iwarp_link *link)
+{
+	const struct rdmap_read_request *request = &link->rx.read;
+	uint32_t size = from_be32(request->size);
+	uint8_t *data = NULL;
+
+	if (link->tx.responses >= link->read_limit) {
+		violation(link, TERMINATE_NO_BUFFER, "more Reads at once than were agreed");
+		return;
+	}
+	if (size)
+		data = locate(link, from_be32(request->source_stag),
+			      from_be64(request->source_offset), size, false);
+	if (data || !size)
+		iwarp_answer_read(link, request, data);
+}
+
+static bool begin_read_request(struct iwarp_link *link)
+{
+	if (link->rx.payload_bytes != sizeof(link->rx.read) || !is_last(link) ||
+	    from_be32(link->rx.header.message_offset))
+		return violation(link, TERMINATE_UNSPECIFIED, "a Read Request of the wrong size");
+	link->rx.payload = (uint8_t *)&link->rx.read;
+	link->rx.finish = finish_read_request;
+	return true;
+}
+
+static void finish_send(struct iwarp_link *link)
+{
+	struct fabric_message *message = link->rx.message;
+	enum rdmap_opcode opcode = opcode_of(link);
+
+	message->length += (uint32_t)link->rx.payload_bytes;
+	if (!is_last(link))
+		return;
+	if (opcode == RDMAP_SEND_INVALIDATE || opcode == RDMAP_SEND_SOLICITED_INVALIDATE) {
+		struct iwarp_slot *slot = iwarp_slot(link, from_be32(link->rx.header.stag));
+
+		if (!slot) {
+			violation(link, TERMINATE_CANNOT_INVALIDATE,
+				  "an unknown STag to invalidate");
+			return;
+		}
+		slot->valid = false;
+	}
+	bool only_ready = link->rx.rtr_send && !message->length;
+	link->rx.rtr_send = false;
+	link->rx.message = NULL;
+	if (only_ready)
+		iwarp_release(link->conn, message);
+	else
+		fabric_deliver(link->conn, message);
+}
+
+/* Buffers are made as they are needed, so a quiet connection has one or two. */
+static struct fabric_message *take_message(struct iwarp_link *link)
+{
+	struct message *message = list_pop(&link->rx.spare_messages, struct message, public.link);
+
+	if (!message)
+		message = must(malloc(sizeof(*message) + link->conn->params.receive_bytes));
+	message->public = (struct fabric_message){ .data = message->data };
+	return &message->public;
+}
+
+void iwarp_release(struct fabric_conn *conn, struct fabric_message *message)
+{
+	list_prepend(&((struct iwarp_link *)conn->link)->rx.spare_messages, &message->link);
+}
+
+static bool begin_send(struct iwarp_link *link)
+{
+	struct fabric_conn *conn = link->conn;
+
+	if (!link->rx.message && conn->messages_held == conn->params.receive_depth)
+		return violation(link, TERMINATE_NO_BUFFER, "a Send with no receive left for it");
+	if (!link->rx.message)
+		link->rx.message = take_message(link);
+
+	struct fabric_message *message = link->rx.message;
+	if (from_be32(link->rx.header.message_offset) != message->length)
+		return violation(link, TERMINATE_OFFSET, "a gap or an overlap in a Send");
+	if (!range_within(message->length, link->rx.payload_bytes, conn->params.receive_bytes))
+		return violation(link, TERMINATE_TOO_LONG, "a Send longer than the receive");
+	link->rx.payload = message->data + message->length;
+	link->rx.finish = finish_send;
+	return true;
+}
+
+static void finish_terminate(struct iwarp_link *link)
+{
+	/* As raw bytes, because siw swaps the two halves of the first. */
+	fabric_fail(link->conn, FABRIC_EV_FAULT, "the peer sent an iWARP Terminate (%02x %02x)",
+		    link->rx.terminate[0], link->rx.terminate[1]);
+}
+
+static bool begin_terminate(struct iwarp_link *link)
+{
+	if (link->rx.payload_bytes > sizeof(link->rx.terminate))
+		return violation(link, TERMINATE_TOO_LONG, "an overlong Terminate");
+	memset(link->rx.terminate, 0, sizeof(link->rx.terminate));
+	link->rx.payload = link->rx.terminate;
+	link->rx.finish = finish_terminate;
+	return true;
+}
+
+/* `begin` says where the payload goes and what then happens, or ends the connection. */
+static const struct {
+	bool (*begin)(struct iwarp_link *link);
+	bool tagged;
+	enum ddp_queue queue;
+} kinds[RDMAP_OPCODE_MASK + 1] = {
+	[RDMAP_WRITE] = { begin_write, true, 0 },
+	[RDMAP_READ_REQUEST] = { begin_read_request, false, DDP_QUEUE_READ },
+	[RDMAP_READ_RESPONSE] = { begin_read_response, true, 0 },
+	[RDMAP_SEND... RDMAP_SEND_SOLICITED_INVALIDATE] = { begin_send, false, DDP_QUEUE_SEND },
+	[RDMAP_TERMINATE] = { begin_terminate, false, DDP_QUEUE_TERMINATE },
+};
+
+static bool check_header(struct iwarp_link *link)
+{
+	const struct fpdu_header *header = &link->rx.header;
+	bool tagged = header->ddp & DDP_TAGGED;
+	size_t length = from_be16(header->length) + FPDU_LENGTH_BYTES;
+	enum rdmap_opcode opcode = opcode_of(link);
+	enum ddp_queue queue = kinds[opcode].queue;
+
+	if (length < fpdu_header_bytes(header))
+		return violation(link, TERMINATE_LENGTH, "an FPDU shorter than its header");
+	link->rx.payload_bytes = length - fpdu_header_bytes(header);
+	if ((header->ddp & DDP_VERSION_MASK) != DDP_VERSION)
+		return violation(link,
+				 tagged ? TERMINATE_TAGGED_VERSION : TERMINATE_UNTAGGED_VERSION,
+				 "an unknown DDP version");
+	if ((header->rdmap & RDMAP_VERSION_MASK) != RDMAP_VERSION)
+		return violation(link, TERMINATE_RDMAP_VERSION, "an unknown RDMAP version");
+	if (!kinds[opcode].begin || kinds[opcode].tagged != tagged)
+		return violation(link, TERMINATE_OPCODE, "an unknown opcode");
+	if (tagged || opcode == RDMAP_TERMINATE)
+		return true;
+	if (from_be32(header->queue) != queue)
+		return violation(link, TERMINATE_QUEUE, "a message on the wrong queue");
+	if (from_be32(header->msn) != link->rx.msn[queue] + 1)
+		return violation(link, TERMINATE_MSN, "a message out of sequence");
+	link->rx.msn[queue] += is_last(link);
+	return true;
+}
+
+static bool crc_matches(const struct iwarp_link *link)
+{
+	size_t pad = fpdu_pad_bytes(link->rx.payload_bytes);
+	uint32_t crc = crc32c(0, &link->rx.header, fpdu_header_bytes(&link->rx.header));
+	le32 sent;
+
+	crc = crc32c(crc32c(crc, link->rx.payload, link->rx.payload_bytes), link->rx.trailer, pad);
+	memcpy(&sent, link->rx.trailer + pad, sizeof(sent));
+	return crc == from_le32(sent);
+}
+
+static void trailer_received(struct stream *stream)
+{
+	struct iwarp_link *link = link_of(stream);
+
+	if (link->crc && !crc_matches(link)) {
+		violation(link, TERMINATE_CRC, "a wrong CRC");
+		return;
+	}
+	if (!link->rx.heard) {
+		link->rx.heard = true;
+		fabric_unmute(link->conn);
+	}
+	link->rx.finish(link);
+	iwarp_expect_fpdu(link);
+}
+
+static void payload_received(struct stream *stream)
+{
+	struct iwarp_link *link = link_of(stream);
+
+	stream_expect(stream, link->rx.trailer,
+		      fpdu_pad_bytes(link->rx.payload_bytes) + FPDU_CRC_BYTES, trailer_received);
+}
+
+static void header_received(struct stream *stream)
+{
+	struct iwarp_link *link = link_of(stream);
+
+	if (!check_header(link) || !kinds[opcode_of(link)].begin(link))
+		return;
+	if (link->rx.payload_bytes)
+		stream_expect(stream, link->rx.payload, link->rx.payload_bytes, payload_received);
+	else
+		payload_received(stream);
+}
+
+static void short_header_received(struct stream *stream)
+{
+	struct iwarp_link *link = link_of(stream);
+
+	if (link->rx.header.ddp & DDP_TAGGED)
+		header_received(stream);
+	else
+		stream_expect(stream, &link->rx.header.message_offset,
+			      sizeof(link->rx.header.message_offset), header_received);
+}
+
+void iwarp_expect_fpdu(struct iwarp_link *link)
+{
+	if (link->conn->state == FABRIC_DRAINING)
+		stream_halt(&link->stream);
+	else
+		stream_expect(&link->stream, &link->rx.header, FPDU_TAGGED_BYTES,
+			      short_header_received);
+}
+
+void iwarp_receive_free(struct iwarp_link *link)
+{
+	struct message *message;
+
+	if (link->rx.message)
+		iwarp_release(link->conn, link->rx.message);
+	while ((message = list_pop(&link->rx.spare_messages, struct message, public.link)))
+		free(message);
+}

@@ -1,0 +1,28 @@
+/* A device's asynchronous events, passed to whoever they concern on their own loop. */
+#pragma once
+
+#include "fabric/verbs/device.h"
+
+enum {
+	ALARM_DEVICE_FAILED = 1 << 0,
+	ALARM_QUEUE_FAILED = 1 << 1,
+	ALARM_FIRST_PACKET = 1 << 2, /* Data came before the connection manager's last message. */
+};
+
+/*
+ * Embedded by its owner, who sets `raised`. It hears about the whole device, and about the queue
+ * pairs and completion queues whose context pointer is this alarm.
+ */
+struct verbs_alarm {
+	void (*raised)(struct verbs_alarm *alarm, unsigned events);
+
+	struct list link;
+	struct verbs_ear *ear;
+	struct task task;
+	atomic_uint events;
+};
+
+int verbs_alarm_start(struct verbs_alarm *alarm, struct loop *loop, struct ibv_context *context);
+
+/* Does nothing to an alarm that was not started. */
+void verbs_alarm_stop(struct verbs_alarm *alarm);

@@ -1,0 +1,215 @@
+/* The data path: one chain of work requests a batch, and completions by polling while busy. */
+#include "fabric/verbs/link.h"
+
+#define POST_BATCH 32
+#define POLL_BATCH 64
+
+static struct ibv_sge data_buffer(const struct verbs_link *link, const struct fabric_op *op)
+{
+	const struct ibv_mr *mr = link->arena->mr;
+
+	if (!verbs_mr_holds(mr, op->data, op->length))
+		mr = link->receives->memory.mr;
+	assert(verbs_mr_holds(mr, op->data, op->length));
+	return (struct ibv_sge){ (uintptr_t)op->data, op->length, mr->lkey };
+}
+
+static struct ibv_sge header_buffer(struct verbs_link *link, const struct fabric_op *op)
+{
+	uint8_t *slot = link->headers.base + (size_t)link->next_header * FABRIC_HEADER_MAX;
+
+	link->next_header = (link->next_header + 1) % link->send_depth;
+	memcpy(slot, op->header, op->header_length);
+	return (struct ibv_sge){ (uintptr_t)slot, op->header_length, link->headers.mr->lkey };
+}
+
+static void describe(struct verbs_link *link, struct fabric_op *op, struct ibv_send_wr *request,
+		     struct ibv_sge *buffers)
+{
+	*request = (struct ibv_send_wr){
+		.wr_id = (uintptr_t)op,
+		.sg_list = buffers,
+		/* siw's provider (rdma-core 44) looks here for the key to invalidate, too. */
+		.wr.rdma = { op->remote_address, op->key },
+	};
+	if (op->kind == FABRIC_SEND && op->header_length)
+		buffers[request->num_sge++] = header_buffer(link, op);
+	if (op->length)
+		buffers[request->num_sge++] = data_buffer(link, op);
+
+	if (op->kind == FABRIC_READ) {
+		request->opcode = IBV_WR_RDMA_READ;
+		request->send_flags = IBV_SEND_SIGNALED;
+	} else if (op->kind == FABRIC_WRITE) {
+		request->opcode = IBV_WR_RDMA_WRITE;
+	} else {
+		request->opcode = op->invalidate ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND;
+		request->invalidate_rkey = op->invalidate ? op->key : 0;
+		if (request->num_sge && op->header_length + op->length <= link->inline_bytes)
+			request->send_flags = IBV_SEND_INLINE;
+	}
+}
+
+static struct fabric_op *next_op(const struct fabric_op *op)
+{
+	return op->link.next == &op->conn->posted
+		       ? NULL
+		       : container_of(op->link.next, struct fabric_op, link);
+}
+
+/* Only Reads and the end of a chain are signalled: a completion speaks for all before it. */
+static int post_chain(struct verbs_link *link)
+{
+	struct ibv_send_wr requests[POST_BATCH], *bad;
+	struct ibv_sge buffers[POST_BATCH][2];
+
+	for (size_t i = 0;; i++) {
+		describe(link, link->unposted, &requests[i], buffers[i]);
+		link->unposted = next_op(link->unposted);
+		if (!link->unposted || i + 1 == POST_BATCH) {
+			requests[i].send_flags |= IBV_SEND_SIGNALED;
+			return -abs(ibv_post_send(link->cm.id->qp, requests, &bad));
+		}
+		requests[i].next = &requests[i + 1];
+	}
+}
+
+static void flush(struct task *task)
+{
+	struct verbs_link *link = container_of(task, struct verbs_link, flush);
+
+	if (link->conn->state == FABRIC_DRAINING)
+		return;
+	int code = verbs_receives_post(link->receives, link->cm.id->qp, &link->released);
+	while (!code && link->unposted)
+		code = post_chain(link);
+	if (code)
+		fabric_fail(link->conn, FABRIC_EV_FAULT, "cannot post work: %s", strerror(-code));
+}
+
+void verbs_post(struct fabric_conn *conn, struct fabric_op *op)
+{
+	struct verbs_link *link = conn->link;
+
+	if (!link->unposted)
+		link->unposted = op;
+	loop_defer_late(conn->loop, &link->flush);
+}
+
+void verbs_release(struct fabric_conn *conn, struct fabric_message *message)
+{
+	struct verbs_link *link = conn->link;
+
+	list_append(&link->released, &message->link);
+	if (conn->state != FABRIC_DRAINING)
+		loop_defer_late(conn->loop, &link->flush);
+}
+
+static void finish_through(struct fabric_conn *conn, uint64_t wr_id)
+{
+	for (bool reached = false; !reached;) {
+		struct fabric_op *op = list_first(&conn->posted, struct fabric_op, link);
+
+		assert(op);
+		reached = (uintptr_t)op == wr_id;
+		fabric_finish(op);
+	}
+}
+
+static void complete(struct verbs_link *link, const struct ibv_wc *completion)
+{
+	struct fabric_conn *conn = link->conn;
+
+	if (completion->status == IBV_WC_WR_FLUSH_ERR)
+		fabric_report(conn, FABRIC_EV_DISCONNECTED);
+	else if (completion->status != IBV_WC_SUCCESS)
+		fabric_fail(conn, FABRIC_EV_FAULT, "%s", ibv_wc_status_str(completion->status));
+
+	if (completion->wr_id & VERBS_WR_RECEIVE) {
+		struct fabric_message *message = verbs_message_of(completion);
+
+		/* A Write with immediate data takes a receive too, and reports the Write's length.
+		 */
+		bool is_send =
+			completion->status == IBV_WC_SUCCESS && completion->opcode == IBV_WC_RECV;
+		message->length = is_send ? MIN(completion->byte_len, link->receives->bytes) : 0;
+		fabric_deliver(conn, message);
+	} else if (conn->state == FABRIC_LIVE) {
+		finish_through(conn, completion->wr_id);
+	}
+}
+
+static bool poll_completions(struct poller *poller)
+{
+	struct verbs_link *link = container_of(poller, struct verbs_link, poller);
+	struct ibv_wc completions[POLL_BATCH];
+	int count = ibv_poll_cq(link->cq, POLL_BATCH, completions);
+
+	if (count < 0)
+		fabric_fail(link->conn, FABRIC_EV_FAULT, "cannot read the completion queue");
+	for (int i = 0; i < count; i++)
+		complete(link, &completions[i]);
+	return count > 0;
+}
+
+void verbs_poll_now(struct verbs_link *link)
+{
+	while (link->cq_watch.events && link->conn->state != FABRIC_DRAINING &&
+	       poll_completions(&link->poller))
+		continue;
+}
+
+/* Arm, look once more for what came in between, and only then sleep. */
+static void rest(struct poller *poller)
+{
+	struct verbs_link *link = container_of(poller, struct verbs_link, poller);
+
+	if (ibv_req_notify_cq(link->cq, 0))
+		fabric_fail(link->conn, FABRIC_EV_FAULT, "cannot arm the completion queue");
+	else if (poll_completions(poller))
+		loop_poll(link->conn->loop, poller);
+}
+
+static void woken(struct watch *watch, uint32_t events)
+{
+	struct verbs_link *link = container_of(watch, struct verbs_link, cq_watch);
+	struct ibv_cq *cq;
+	void *context;
+
+	if (ibv_get_cq_event(link->completions, &cq, &context) == 0)
+		ibv_ack_cq_events(cq, 1);
+	else if (errno != EAGAIN && errno != EINTR)
+		fabric_report(link->conn, FABRIC_EV_DEVICE_REMOVAL);
+	loop_poll(link->conn->loop, &link->poller);
+}
+
+int verbs_data_start(struct verbs_link *link)
+{
+	link->flush.run = flush;
+	link->poller.poll = poll_completions;
+	link->poller.rest = rest;
+	link->cq_watch = (struct watch){ .ready = woken, .fd = link->completions->fd };
+	return loop_watch(link->conn->loop, &link->cq_watch, EPOLLIN);
+}
+
+void verbs_data_stop(struct verbs_link *link)
+{
+	loop_watch(link->conn->loop, &link->cq_watch, 0);
+	list_remove(&link->poller.link);
+	task_cancel(&link->flush);
+}
+
+/* The arena is this connection's alone, and registered whole, so a window is just its address. */
+void verbs_expose(struct fabric_conn *conn, struct fabric_window *window)
+{
+	const struct ibv_mr *mr = ((struct verbs_link *)conn->link)->arena->mr;
+
+	assert(verbs_mr_holds(mr, window->data, window->length));
+	window->address = (uintptr_t)window->data;
+	window->key = mr->rkey;
+}
+
+bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window)
+{
+	return true;
+}

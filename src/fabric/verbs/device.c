@@ -1,0 +1,109 @@
+#include "fabric/verbs/device.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+struct lane verbs_lane = {
+	.lock = PTHREAD_MUTEX_INITIALIZER,
+	.waiting = { &verbs_lane.waiting, &verbs_lane.waiting },
+	.width = 8,
+};
+
+static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list devices = { &devices, &devices };
+
+int verbs_set_nonblocking(int fd)
+{
+	return fcntl(fd, F_SETFL, O_NONBLOCK) ? verbs_errno() : 0;
+}
+
+static int open_channel(struct verbs_id *cm)
+{
+	cm->channel = rdma_create_event_channel();
+	return cm->channel ? verbs_set_nonblocking(cm->channel->fd) : verbs_errno();
+}
+
+int verbs_id_open(struct verbs_id *cm)
+{
+	int code = open_channel(cm);
+
+	if (!code && rdma_create_id(cm->channel, &cm->id, NULL, RDMA_PS_TCP))
+		code = verbs_errno();
+	return code;
+}
+
+int verbs_id_adopt(struct verbs_id *cm, struct rdma_cm_id *requested)
+{
+	int code = open_channel(cm);
+
+	cm->id = requested;
+	if (!code && rdma_migrate_id(requested, cm->channel))
+		code = verbs_errno();
+	return code;
+}
+
+static struct verbs_device *find_or_add(struct ibv_context *context)
+{
+	list_for_each (device, &devices, struct verbs_device, link)
+		if (device->context == context)
+			return device;
+
+	struct verbs_device *device = NEW(struct verbs_device);
+	device->context = context;
+	if (verbs_set_nonblocking(context->async_fd) == 0 &&
+	    ibv_query_device(context, &device->limits) == 0)
+		device->pd = ibv_alloc_pd(context);
+	if (!device->pd) {
+		free(device);
+		return NULL;
+	}
+	list_append(&devices, &device->link);
+	return device;
+}
+
+int verbs_id_attach(struct verbs_id *cm)
+{
+	pthread_mutex_lock(&devices_lock);
+	cm->device = find_or_add(cm->id->verbs);
+	int code = cm->device ? 0 : verbs_errno();
+	if (cm->device)
+		cm->device->users++;
+	pthread_mutex_unlock(&devices_lock);
+	return code;
+}
+
+/*
+ * Linux cannot finish removing rxe or siw while a process has the device open, and librdmacm (44)
+ * never closes the last device of a machine. So take the files from under it. The descriptors stay,
+ * for librdmacm to close when it notices.
+ */
+static void let_go(struct ibv_context *context)
+{
+	int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
+
+	if (nothing < 0)
+		return;
+	dup3(nothing, context->cmd_fd, O_CLOEXEC);
+	dup3(nothing, context->async_fd, O_CLOEXEC);
+	close(nothing);
+}
+
+void verbs_id_close(struct verbs_id *cm)
+{
+	struct verbs_device *device = cm->device;
+
+	pthread_mutex_lock(&devices_lock);
+	if (device && --device->users == 0) {
+		ibv_dealloc_pd(device->pd);
+		if (atomic_load(&device->removed))
+			let_go(device->context);
+		list_remove(&device->link);
+		free(device);
+	}
+	pthread_mutex_unlock(&devices_lock);
+	if (cm->id)
+		rdma_destroy_id(cm->id);
+	if (cm->channel)
+		rdma_destroy_event_channel(cm->channel);
+	*cm = (struct verbs_id){ 0 };
+}

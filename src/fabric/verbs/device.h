@@ -1,0 +1,50 @@
+/* RDMA devices, shared by every connection and listener of the process. These calls block. */
+#pragma once
+
+#include <rdma/rdma_cma.h>
+#include <stdatomic.h>
+
+#include "base/job.h"
+
+/* Lives as long as an rdma_cm_id that is bound to it, which keeps `context` open. */
+struct verbs_device {
+	struct list link;
+	struct ibv_context *context;
+	struct ibv_device_attr limits;
+	struct ibv_pd *pd; /* For memory that no peer can reach. */
+	unsigned users;
+	atomic_bool removed;
+};
+
+/* An rdma_cm_id on an event channel of its own, so that any one thread can take both over. */
+struct verbs_id {
+	struct rdma_event_channel *channel;
+	struct rdma_cm_id *id;
+	struct verbs_device *device; /* From verbs_id_attach() on. */
+};
+
+/* For every verb that may sleep. */
+extern struct lane verbs_lane;
+
+/* After a failure of any of these three, verbs_id_close() is still due. */
+int verbs_id_open(struct verbs_id *cm);
+int verbs_id_adopt(struct verbs_id *cm, struct rdma_cm_id *requested);
+int verbs_id_attach(struct verbs_id *cm); /* The id is bound to a device. */
+
+/* Everything made on the device for this id has been destroyed. */
+void verbs_id_close(struct verbs_id *cm);
+
+static inline bool verbs_is_iwarp(const struct ibv_context *context)
+{
+	return context->device->transport_type == IBV_TRANSPORT_IWARP;
+}
+
+int verbs_set_nonblocking(int fd);
+
+/* The negative errno of a call that has just failed, even if the library forgot to set one. */
+static inline int verbs_errno(void)
+{
+	int code = errno;
+
+	return code > 0 ? -code : -EIO;
+}

@@ -1,0 +1,68 @@
+/* The verbs provider's side of one connection. */
+#pragma once
+
+#include "fabric/verbs/alarm.h"
+#include "fabric/verbs/memory.h"
+
+/*
+ * Owned by the connection's loop, except that while `busy` a worker has it, and the loop watches
+ * none of its descriptors.
+ */
+struct verbs_link {
+	struct fabric_conn *conn;
+	struct verbs_id cm;
+	struct watch cm_watch;
+	struct verbs_alarm alarm;
+	struct rdma_conn_param offer; /* A request's depths, already seen from our side. */
+	struct fabric_private request;
+
+	struct job job;
+	bool busy, stop_wanted;
+	enum fabric_event outcome; /* Of the job, if `error` is set. */
+	struct error error;
+
+	struct verbs_arena *arena;
+	struct verbs_receives *receives;
+	struct verbs_memory headers; /* FABRIC_HEADER_MAX bytes for each send slot, used in turn. */
+	size_t driver_bytes;
+	struct ibv_comp_channel *completions;
+	struct ibv_cq *cq;
+	unsigned send_depth, inline_bytes, next_header;
+
+	struct watch cq_watch;
+	struct poller poller;
+	struct task flush;
+	struct list released;	    /* Messages to post again. */
+	struct fabric_op *unposted; /* From here to the end of `conn->posted`. */
+};
+
+/* resources.c: on a worker. After a failure to create, the other two clean up. */
+int verbs_queues_create(struct verbs_link *link, struct error *err);
+void verbs_queues_destroy(struct verbs_link *link);
+void verbs_buffers_destroy(struct verbs_link *link);
+
+/* data.c: on the loop. */
+int verbs_data_start(struct verbs_link *link);
+void verbs_data_stop(struct verbs_link *link);
+void verbs_poll_now(struct verbs_link *link);
+void verbs_post(struct fabric_conn *conn, struct fabric_op *op);
+void verbs_release(struct fabric_conn *conn, struct fabric_message *message);
+void verbs_expose(struct fabric_conn *conn, struct fabric_window *window);
+bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window);
+
+/* listener.c: on the home loop. */
+int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *params, void **state,
+		 struct error *err);
+bool verbs_serves(void *state, const struct address *local);
+void verbs_unlisten(void *state);
+
+/* verbs.c: acknowledges a request's event, and takes over its id. */
+void verbs_take_request(struct fabric *fabric, const struct fabric_listen_params *params,
+			struct rdma_cm_event *event);
+
+static inline struct fabric_message *verbs_message_of(const struct ibv_wc *completion)
+{
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr): an id is all that verbs hands back. */
+	return (struct fabric_message *)(uintptr_t)(completion->wr_id &
+						    ~(uint64_t)VERBS_WR_RECEIVE);
+}

@@ -1,0 +1,366 @@
+/*
+ * Listens on each local address that a suitable device has, and follows both as they come and go.
+ * A wildcard rdma_listen() would fail whole if one device failed, and take siw's TCP port too.
+ */
+#include "base/log.h"
+#include "fabric/pinned.h"
+#include "fabric/verbs/link.h"
+#include "net/changes.h"
+
+#define BACKLOG 1024
+/* A new device or address takes a while to become usable, so one change starts several looks. */
+#define LOOK_FIRST_MS 100
+#define LOOK_LAST_MS 6400
+
+struct binding {
+	struct list link;
+	struct listener *listener;
+	struct address address;
+	struct verbs_id cm;
+	struct watch watch;
+	struct verbs_alarm alarm;
+};
+
+/* What a worker does and finds in one look. */
+struct survey {
+	struct job job;
+	struct list dead;     /* To destroy. */
+	struct address *have; /* Bound when the look began. */
+	size_t have_count;
+	struct address *local;
+	size_t local_count;
+	struct list fresh;
+	struct error error;
+};
+
+/* Owned by the home loop. It frees itself once closed and its bindings are destroyed. */
+struct listener {
+	struct fabric *fabric;
+	struct fabric_listen_params params;
+	pthread_mutex_t lock; /* For changing `bindings`, and for reading it elsewhere. */
+	struct list bindings, dead;
+	struct changes changes;
+	struct timer look;
+	uint64_t look_ms;
+	struct survey survey;
+	bool started, surveying, closed;
+};
+
+static void look_soon(struct listener *listener)
+{
+	listener->look_ms = LOOK_FIRST_MS;
+	if (!listener->surveying)
+		timer_start(listener->fabric->home, &listener->look, LOOK_FIRST_MS);
+}
+
+static void announce_change(struct listener *listener)
+{
+	if (listener->started && !listener->closed && listener->params.changed)
+		listener->params.changed(listener->params.owner);
+}
+
+static void drop(struct binding *binding, const char *why)
+{
+	struct listener *listener = binding->listener;
+
+	if (why)
+		log_limited("%s: no longer listening for RDMA, because %s; waiting for its return",
+			    address_text(&binding->address).text, why);
+	loop_watch(listener->fabric->home, &binding->watch, 0);
+	verbs_alarm_stop(&binding->alarm);
+	pthread_mutex_lock(&listener->lock);
+	list_remove(&binding->link);
+	pthread_mutex_unlock(&listener->lock);
+	list_append(&listener->dead, &binding->link);
+	announce_change(listener);
+	look_soon(listener);
+}
+
+static void binding_ready(struct watch *watch, uint32_t events)
+{
+	struct binding *binding = container_of(watch, struct binding, watch);
+	struct rdma_cm_event *event;
+
+	if (rdma_get_cm_event(binding->cm.channel, &event)) {
+		if (errno != EAGAIN && errno != EINTR)
+			drop(binding, "its events cannot be read");
+		return;
+	}
+	enum rdma_cm_event_type type = event->event;
+	if (type == RDMA_CM_EVENT_CONNECT_REQUEST) {
+		verbs_take_request(binding->listener->fabric, &binding->listener->params, event);
+		return;
+	}
+	rdma_ack_cm_event(event);
+	if (type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
+		atomic_store(&binding->cm.device->removed, true);
+		drop(binding, "the device was removed");
+	} else if (type == RDMA_CM_EVENT_ADDR_CHANGE) {
+		drop(binding, "the address moved to another device");
+	}
+}
+
+static void alarm_raised(struct verbs_alarm *alarm, unsigned events)
+{
+	drop(container_of(alarm, struct binding, alarm), "the device failed");
+}
+
+/* -ENODEV: no suitable device has this address. */
+static int binding_open(struct binding *binding, bool iwarp_too)
+{
+	int on = 1;
+
+	if (verbs_id_open(&binding->cm))
+		return -ENODEV;
+	struct rdma_cm_id *id = binding->cm.id;
+	rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &on, sizeof(on));
+	if (rdma_bind_addr(id, &binding->address.any))
+		return errno == EADDRINUSE || errno == EACCES ? verbs_errno() : -ENODEV;
+	if (!id->verbs || (verbs_is_iwarp(id->verbs) && !iwarp_too))
+		return -ENODEV;
+	int code = verbs_id_attach(&binding->cm);
+	return !code && rdma_listen(id, BACKLOG) ? verbs_errno() : code;
+}
+
+static void binding_destroy(struct binding *binding)
+{
+	verbs_id_close(&binding->cm);
+	free(binding);
+}
+
+static bool among(const struct address *address, const struct address *set, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		if (address_same_host(address, &set[i]))
+			return true;
+	return false;
+}
+
+static void try_address(struct listener *listener, const struct address *address)
+{
+	struct binding *binding = NEW(struct binding);
+
+	binding->listener = listener;
+	binding->address = *address;
+	address_set_port(&binding->address, address_port(&listener->params.address));
+	int code = binding_open(binding, listener->params.devices == FABRIC_ALL_DEVICES);
+	if (!code) {
+		list_append(&listener->survey.fresh, &binding->link);
+		return;
+	}
+	if (code != -ENODEV)
+		error_format(
+			&listener->survey.error, code,
+			"cannot listen for RDMA on %s: %s; stop what listens there, or move the "
+			"port (an iWARP device needs a TCP port of its own)",
+			address_text(&binding->address).text, strerror(-code));
+	binding_destroy(binding);
+}
+
+static void survey_work(struct job *job)
+{
+	struct listener *listener = container_of(job, struct listener, survey.job);
+	struct survey *survey = &listener->survey;
+	struct binding *binding;
+
+	while ((binding = list_pop(&survey->dead, struct binding, link)))
+		binding_destroy(binding);
+	if (!survey->have)
+		return;
+	survey->local = address_list_local(&survey->local_count);
+	for (size_t i = 0; i < survey->local_count; i++) {
+		const struct address *address = &survey->local[i];
+
+		/* To the connection manager, a loopback address is a wildcard. */
+		if (address_covers(&listener->params.address, address) &&
+		    !address_is_loopback(address) && !among(address, survey->local, i) &&
+		    !among(address, survey->have, survey->have_count))
+			try_address(listener, address);
+	}
+}
+
+static void survey_prepare(struct listener *listener)
+{
+	struct survey *survey = &listener->survey;
+	struct binding *dead;
+	size_t count = 0;
+
+	*survey = (struct survey){ 0 };
+	list_init(&survey->dead);
+	list_init(&survey->fresh);
+	while ((dead = list_pop(&listener->dead, struct binding, link)))
+		list_append(&survey->dead, &dead->link);
+	if (listener->closed)
+		return;
+	list_for_each (binding, &listener->bindings, struct binding, link)
+		count++;
+	survey->have = NEW_ARRAY(struct address, count);
+	list_for_each (binding, &listener->bindings, struct binding, link)
+		survey->have[survey->have_count++] = binding->address;
+}
+
+static void adopt(struct listener *listener, struct binding *binding)
+{
+	struct loop *home = listener->fabric->home;
+
+	binding->watch = (struct watch){ .ready = binding_ready, .fd = binding->cm.channel->fd };
+	binding->alarm.raised = alarm_raised;
+	if (listener->closed || loop_watch(home, &binding->watch, EPOLLIN) ||
+	    verbs_alarm_start(&binding->alarm, home, binding->cm.id->verbs)) {
+		drop(binding, NULL);
+		return;
+	}
+	pthread_mutex_lock(&listener->lock);
+	list_append(&listener->bindings, &binding->link);
+	pthread_mutex_unlock(&listener->lock);
+	log_line("%s: listening for RDMA on %s", address_text(&binding->address).text,
+		 ibv_get_device_name(binding->cm.id->verbs->device));
+	announce_change(listener);
+}
+
+static void survey_apply(struct listener *listener)
+{
+	struct survey *survey = &listener->survey;
+	struct binding *fresh;
+
+	list_for_each (binding, &listener->bindings, struct binding, link)
+		if (!among(&binding->address, survey->local, survey->local_count))
+			drop(binding, "the address is gone");
+	while ((fresh = list_pop(&survey->fresh, struct binding, link)))
+		adopt(listener, fresh);
+	free(survey->have);
+	free(survey->local);
+}
+
+static void look(struct timer *timer);
+
+static void survey_done(struct job *job)
+{
+	struct listener *listener = container_of(job, struct listener, survey.job);
+	bool failed = listener->survey.error.code;
+
+	survey_apply(listener);
+	listener->surveying = false;
+	if (listener->closed && list_empty(&listener->dead)) {
+		atomic_fetch_sub(&listener->fabric->users, 1);
+		free(listener);
+	} else if (listener->closed) {
+		look(&listener->look);
+	} else if (failed || listener->look_ms <= LOOK_LAST_MS) {
+		if (failed && listener->look_ms == LOOK_LAST_MS)
+			log_limited("%s", listener->survey.error.text);
+		timer_start(listener->fabric->home, &listener->look,
+			    MIN(listener->look_ms, LOOK_LAST_MS));
+	}
+}
+
+static void look(struct timer *timer)
+{
+	struct listener *listener = container_of(timer, struct listener, look);
+
+	timer_stop(timer);
+	listener->surveying = true;
+	if (listener->look_ms <= LOOK_LAST_MS)
+		listener->look_ms *= 2;
+	survey_prepare(listener);
+	job_submit(&listener->survey.job, &verbs_lane, listener->fabric->home, survey_work,
+		   survey_done);
+}
+
+static void something_changed(struct changes *changes)
+{
+	look_soon(container_of(changes, struct listener, changes));
+}
+
+static bool have_devices(void)
+{
+	int count = 0;
+	struct ibv_device **devices = ibv_get_device_list(&count);
+
+	if (devices)
+		ibv_free_device_list(devices);
+	return count > 0;
+}
+
+static int no_device(const struct fabric_listen_params *params, struct error *err)
+{
+	return error_set(err, -ENODEV,
+			 "no RDMA device has the address %s (rdma link lists them); listen on "
+			 "another, or use the embedded iWARP with --fabric auto",
+			 address_host_text(&params->address).text);
+}
+
+/* The first look blocks, so that a port that cannot be had stops the server. */
+static int first_look(struct listener *listener, bool required, struct error *err)
+{
+	const struct fabric_listen_params *params = &listener->params;
+
+	survey_prepare(listener);
+	survey_work(&listener->survey.job);
+	survey_apply(listener);
+	listener->started = true;
+	if (listener->survey.error.code) {
+		*err = listener->survey.error;
+		return err->code;
+	}
+	if (required && list_empty(&listener->bindings) &&
+	    !(address_is_wildcard(&params->address) && have_devices()))
+		return no_device(params, err);
+	return 0;
+}
+
+int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *params, void **state,
+		 struct error *err)
+{
+	bool required =
+		fabric->config.mode == FABRIC_VERBS && params->devices == FABRIC_ALL_DEVICES;
+
+	if (params->devices == FABRIC_NO_DEVICES || address_is_loopback(&params->address))
+		return required ? no_device(params, err) : 0;
+	if (pinned_limit() < PINNED_LIMIT_MIN) {
+		if (have_devices())
+			log_line("%s: not listening on RDMA devices: they need a locked-memory "
+				 "limit "
+				 "of at least %zu KiB, and it is %zu KiB; raise LimitMEMLOCK= "
+				 "(ulimit -l)",
+				 address_text(&params->address).text, PINNED_LIMIT_MIN / KIB,
+				 pinned_limit() / KIB);
+		return 0;
+	}
+
+	struct listener *listener = NEW(struct listener);
+	listener->fabric = fabric;
+	listener->params = *params;
+	listener->look.expired = look;
+	pthread_mutex_init(&listener->lock, NULL);
+	list_init(&listener->bindings);
+	list_init(&listener->dead);
+	atomic_fetch_add(&fabric->users, 1);
+	changes_start(&listener->changes, fabric->home, something_changed);
+	*state = listener;
+	return first_look(listener, required, err);
+}
+
+bool verbs_serves(void *state, const struct address *local)
+{
+	struct listener *listener = state;
+	bool found = false;
+
+	pthread_mutex_lock(&listener->lock);
+	list_for_each (binding, &listener->bindings, struct binding, link)
+		found |= address_same_host(&binding->address, local);
+	pthread_mutex_unlock(&listener->lock);
+	return found;
+}
+
+void verbs_unlisten(void *state)
+{
+	struct listener *listener = state;
+
+	listener->closed = true;
+	changes_stop(&listener->changes);
+	list_for_each (binding, &listener->bindings, struct binding, link)
+		drop(binding, NULL);
+	if (!listener->surveying)
+		look(&listener->look);
+}

@@ -1,0 +1,380 @@
+/* The verbs provider: librdmacm's events become the lifecycle's, and slow verbs go to a worker. */
+#include "base/log.h"
+#include "fabric/pinned.h"
+#include "fabric/verbs/link.h"
+
+#define RESOLVE_MS 2000
+#define RETRIES 7 /* For "receiver not ready", 7 means without limit. */
+#define IB_REJECT_NO_LISTENER 8
+#define IB_REJECT_BY_CONSUMER 28
+
+static struct verbs_link *link_of(struct job *job)
+{
+	return container_of(job, struct verbs_link, job);
+}
+
+static void start_job(struct verbs_link *link, void (*work)(struct job *),
+		      void (*done)(struct job *))
+{
+	loop_watch(link->conn->loop, &link->cm_watch, 0);
+	link->busy = true;
+	job_submit(&link->job, &verbs_lane, link->conn->loop, work, done);
+}
+
+static void job_failed(struct verbs_link *link, enum fabric_event outcome, int code)
+{
+	link->outcome = outcome;
+	error_format(&link->error, code, "%s", strerror(-code));
+}
+
+static void destroy_queues(struct job *job)
+{
+	verbs_queues_destroy(link_of(job));
+}
+
+static void queues_destroyed(struct job *job)
+{
+	fabric_stopped(link_of(job)->conn);
+}
+
+static void stop(struct fabric_conn *conn)
+{
+	struct verbs_link *link = conn->link;
+
+	link->stop_wanted = true;
+	if (link->busy)
+		return;
+	verbs_data_stop(link);
+	verbs_alarm_stop(&link->alarm);
+	start_job(link, destroy_queues, queues_destroyed);
+}
+
+static void destroy_rest(struct job *job)
+{
+	struct verbs_link *link = link_of(job);
+
+	verbs_buffers_destroy(link);
+	verbs_id_close(&link->cm);
+}
+
+static void rest_destroyed(struct job *job)
+{
+	struct fabric_conn *conn = link_of(job)->conn;
+
+	free(link_of(job));
+	fabric_destroyed(conn);
+}
+
+static void destroy(struct fabric_conn *conn)
+{
+	start_job(conn->link, destroy_rest, rest_destroyed);
+}
+
+static enum fabric_event rejection(const struct verbs_link *link, int status)
+{
+	/* siw says ECONNRESET for a rejection, and refuses inside rdma_connect() if nobody listens.
+	 */
+	if (status == IB_REJECT_BY_CONSUMER || status == -ECONNRESET ||
+	    (status == -ECONNREFUSED && link->conn->greeting.length))
+		return FABRIC_EV_REJECTED;
+	if (status == IB_REJECT_NO_LISTENER || status == -ECONNREFUSED)
+		return FABRIC_EV_REFUSED;
+	return FABRIC_EV_CONNECT_ERROR;
+}
+
+static void established(struct verbs_link *link, const struct rdma_cm_event *event)
+{
+	struct fabric_conn *conn = link->conn;
+
+	/* siw reports the two depths swapped, and on iWARP the device keeps to the agreed one
+	 * itself. */
+	if (conn->state == FABRIC_CONNECTING && !verbs_is_iwarp(link->cm.id->verbs))
+		conn->read_depth = MIN(conn->read_depth, event->param.conn.initiator_depth);
+	address_from(&conn->local, rdma_get_local_addr(link->cm.id));
+	fabric_report(conn, FABRIC_EV_ESTABLISHED);
+}
+
+static void handle(struct verbs_link *link, const struct rdma_cm_event *event)
+{
+	static const enum fabric_event plain[] = {
+		[RDMA_CM_EVENT_ADDR_RESOLVED] = FABRIC_EV_ADDRESS_RESOLVED,
+		[RDMA_CM_EVENT_ADDR_ERROR] = FABRIC_EV_ADDRESS_ERROR,
+		[RDMA_CM_EVENT_ROUTE_RESOLVED] = FABRIC_EV_ROUTE_RESOLVED,
+		[RDMA_CM_EVENT_ROUTE_ERROR] = FABRIC_EV_ROUTE_ERROR,
+		[RDMA_CM_EVENT_CONNECT_ERROR] = FABRIC_EV_CONNECT_ERROR,
+		[RDMA_CM_EVENT_UNREACHABLE] = FABRIC_EV_UNREACHABLE,
+		[RDMA_CM_EVENT_DISCONNECTED] = FABRIC_EV_DISCONNECTED,
+		[RDMA_CM_EVENT_DEVICE_REMOVAL] = FABRIC_EV_DEVICE_REMOVAL,
+		[RDMA_CM_EVENT_ADDR_CHANGE] = FABRIC_EV_ADDRESS_CHANGE,
+		[RDMA_CM_EVENT_TIMEWAIT_EXIT] = FABRIC_EV_TIMEWAIT_EXIT,
+	};
+	struct fabric_conn *conn = link->conn;
+	bool answer =
+		event->event == RDMA_CM_EVENT_ESTABLISHED || event->event == RDMA_CM_EVENT_REJECTED;
+
+	if (answer && conn->state == FABRIC_CONNECTING)
+		fabric_private_set(&conn->greeting, event->param.conn.private_data,
+				   event->param.conn.private_data_len);
+	if (event->event == RDMA_CM_EVENT_DEVICE_REMOVAL && link->cm.device)
+		atomic_store(&link->cm.device->removed, true);
+	/* What the peer sent before it left may be its reason. */
+	if (event->event == RDMA_CM_EVENT_DISCONNECTED)
+		verbs_poll_now(link);
+
+	if (event->event == RDMA_CM_EVENT_ESTABLISHED)
+		established(link, event);
+	else if (event->event == RDMA_CM_EVENT_REJECTED)
+		fabric_report(conn, rejection(link, event->status));
+	else if (event->event < ARRAY_SIZE(plain) && plain[event->event])
+		fabric_report(conn, plain[event->event]);
+	else /* CONNECT_RESPONSE comes only to an id with no queue pair. */
+		fabric_fail(conn, FABRIC_EV_FAULT, "unexpected %s", rdma_event_str(event->event));
+}
+
+static void cm_ready(struct watch *watch, uint32_t events)
+{
+	struct verbs_link *link = container_of(watch, struct verbs_link, cm_watch);
+	struct rdma_cm_event *event;
+
+	if (rdma_get_cm_event(link->cm.channel, &event) == 0) {
+		handle(link, event);
+		rdma_ack_cm_event(event);
+	} else if (errno != EAGAIN && errno != EINTR) {
+		fabric_fail(link->conn, FABRIC_EV_FAULT, "cannot read its events: %s",
+			    strerror(errno));
+	}
+}
+
+static void alarm_raised(struct verbs_alarm *alarm, unsigned events)
+{
+	struct verbs_link *link = container_of(alarm, struct verbs_link, alarm);
+
+	if (events & ALARM_DEVICE_FAILED) {
+		fabric_report(link->conn, FABRIC_EV_DEVICE_REMOVAL);
+	} else if (events & ALARM_QUEUE_FAILED) {
+		verbs_poll_now(link); /* A failed completion says more. */
+		fabric_fail(link->conn, FABRIC_EV_FAULT, "the device gave up on its queue pair");
+	} else if (events & ALARM_FIRST_PACKET) {
+		rdma_notify(link->cm.id, IBV_EVENT_COMM_EST);
+	}
+}
+
+/* Takes the link back from a worker. Returns whether the connection goes on. */
+static bool resume(struct verbs_link *link)
+{
+	struct fabric_conn *conn = link->conn;
+
+	link->busy = false;
+	if (link->stop_wanted) {
+		stop(conn);
+		return false;
+	}
+	if (link->error.code) {
+		if (link->outcome == FABRIC_EV_REFUSED)
+			fabric_report(conn, link->outcome);
+		else
+			fabric_fail(conn, link->outcome, "%s", link->error.text);
+		return false;
+	}
+	link->cm_watch = (struct watch){ .ready = cm_ready, .fd = link->cm.channel->fd };
+	int code = loop_watch(conn->loop, &link->cm_watch, EPOLLIN);
+	if (!code && link->cq)
+		code = verbs_data_start(link);
+	if (code)
+		fabric_fail(conn, FABRIC_EV_NO_RESOURCES, "%s", strerror(-code));
+	return !code;
+}
+
+static void step_done(struct job *job)
+{
+	resume(link_of(job));
+}
+
+static void attach_device(struct job *job)
+{
+	struct verbs_link *link = link_of(job);
+	int code = verbs_id_attach(&link->cm);
+
+	if (code)
+		job_failed(link, FABRIC_EV_NO_RESOURCES, code);
+}
+
+static bool device_attached(struct verbs_link *link)
+{
+	struct fabric_conn *conn = link->conn;
+
+	if (!resume(link))
+		return false;
+	const struct ibv_device_attr *limits = &link->cm.device->limits;
+	conn->depth_limit = (unsigned)MIN(limits->max_qp_wr, limits->max_cqe / 2);
+	conn->read_depth = MIN(conn->active ? conn->params.reads_out : link->offer.initiator_depth,
+			       MIN((unsigned)limits->max_qp_init_rd_atom, FABRIC_READ_DEPTH_MAX));
+	conn->can_invalidate = limits->device_cap_flags & IBV_DEVICE_MEM_MGT_EXTENSIONS;
+	conn->pins_memory = true;
+	conn->any_memory = conn->keys_invalidable = false;
+	if (verbs_alarm_start(&link->alarm, conn->loop, link->cm.id->verbs) == 0)
+		return true;
+	fabric_fail(conn, FABRIC_EV_NO_RESOURCES, "too many open files; raise ulimit -n");
+	return false;
+}
+
+static struct rdma_conn_param terms(const struct verbs_link *link)
+{
+	const struct fabric_conn *conn = link->conn;
+
+	return (struct rdma_conn_param){
+		.private_data = conn->params.greeting.length ? conn->params.greeting.data : NULL,
+		.private_data_len = (uint8_t)conn->params.greeting.length,
+		.responder_resources = (uint8_t)MIN(
+			conn->params.reads_in, (unsigned)link->cm.device->limits.max_qp_rd_atom),
+		.initiator_depth = (uint8_t)conn->read_depth,
+		.flow_control = 1,
+		.retry_count = RETRIES,
+		.rnr_retry_count = RETRIES,
+	};
+}
+
+static void reject(struct fabric_conn *conn, const struct fabric_private *reason)
+{
+	struct verbs_link *link = conn->link;
+
+	rdma_reject(link->cm.id, reason->length ? reason->data : NULL, (uint8_t)reason->length);
+}
+
+static void shake_hands(struct job *job)
+{
+	struct verbs_link *link = link_of(job);
+	struct fabric_conn *conn = link->conn;
+	struct rdma_conn_param ours = terms(link);
+
+	if (verbs_queues_create(link, &link->error)) {
+		link->outcome = FABRIC_EV_NO_RESOURCES;
+		if (!conn->active)
+			reject(conn, &conn->params.refusal);
+		return;
+	}
+	link->error.code = 0; /* A shared receive queue may have been done without. */
+	if (conn->active ? rdma_connect(link->cm.id, &ours) : rdma_accept(link->cm.id, &ours))
+		job_failed(link,
+			   errno == ECONNREFUSED ? FABRIC_EV_REFUSED : FABRIC_EV_CONNECT_ERROR,
+			   verbs_errno());
+}
+
+static void hands_shaken(struct job *job)
+{
+	struct verbs_link *link = link_of(job);
+
+	if (!resume(link))
+		return;
+	link->conn->pool = link->arena->pool;
+	link->conn->send_slots = link->send_depth;
+}
+
+static void connect_or_accept(struct fabric_conn *conn)
+{
+	start_job(conn->link, shake_hands, hands_shaken);
+}
+
+static struct verbs_link *link_create(void)
+{
+	struct verbs_link *link = NEW(struct verbs_link);
+
+	link->alarm.raised = alarm_raised;
+	list_init(&link->released);
+	return link;
+}
+
+static void find_device(struct job *job)
+{
+	struct verbs_link *link = link_of(job);
+	struct address peer = link->conn->peer;
+	int code = verbs_id_open(&link->cm);
+
+	if (!code && rdma_resolve_addr(link->cm.id, NULL, &peer.any, RESOLVE_MS))
+		code = verbs_errno();
+	if (code)
+		job_failed(link, FABRIC_EV_ADDRESS_ERROR, code);
+}
+
+static void resolve_address(struct fabric_conn *conn)
+{
+	struct verbs_link *link = link_create();
+
+	link->conn = conn;
+	conn->link = link;
+	/* The connection manager would take a loopback address to mean any device's own port. */
+	if (address_is_loopback(&conn->peer))
+		fabric_report(conn, FABRIC_EV_ADDRESS_ERROR);
+	else
+		start_job(link, find_device, step_done);
+}
+
+static void ready_to_route(struct job *job)
+{
+	struct verbs_link *link = link_of(job);
+
+	if (device_attached(link) && rdma_resolve_route(link->cm.id, RESOLVE_MS))
+		fabric_fail(link->conn, FABRIC_EV_ROUTE_ERROR, "%s", strerror(errno));
+}
+
+static void resolve_route(struct fabric_conn *conn)
+{
+	start_job(conn->link, attach_device, ready_to_route);
+}
+
+static void ready_to_decide(struct job *job)
+{
+	if (device_attached(link_of(job)))
+		fabric_report(link_of(job)->conn, FABRIC_EV_REQUEST);
+}
+
+static void arrive(struct fabric_conn *conn)
+{
+	struct verbs_link *link = conn->link;
+
+	link->conn = conn;
+	conn->greeting = link->request;
+	address_from(&conn->local, rdma_get_local_addr(link->cm.id));
+	address_from(&conn->peer, rdma_get_peer_addr(link->cm.id));
+	start_job(link, attach_device, ready_to_decide);
+}
+
+void verbs_take_request(struct fabric *fabric, const struct fabric_listen_params *params,
+			struct rdma_cm_event *event)
+{
+	struct verbs_link *link = link_create();
+	struct rdma_cm_id *id = event->id;
+
+	link->offer = event->param.conn;
+	fabric_private_set(&link->request, link->offer.private_data, link->offer.private_data_len);
+	rdma_ack_cm_event(event);
+	int code = verbs_id_adopt(&link->cm, id);
+	if (code) {
+		log_limited("%s: cannot take an RDMA connection: %s; check ulimit -n",
+			    address_text(&params->address).text, strerror(-code));
+		verbs_id_close(&link->cm);
+		free(link);
+		return;
+	}
+	fabric_arrive(fabric, &verbs_provider, params,
+		      crew_deal(fabric->crew, pinned_loops(crew_size(fabric->crew))), link);
+}
+
+const struct fabric_provider verbs_provider = {
+	.name = "verbs",
+	.listen = verbs_listen,
+	.serves = verbs_serves,
+	.unlisten = verbs_unlisten,
+	.resolve_address = resolve_address,
+	.arrive = arrive,
+	.resolve_route = resolve_route,
+	.connect = connect_or_accept,
+	.accept = connect_or_accept,
+	.reject = reject,
+	.post = verbs_post,
+	.release = verbs_release,
+	.expose = verbs_expose,
+	.withdraw = verbs_withdraw,
+	.stop = stop,
+	.destroy = destroy,
+};

@@ -1,0 +1,75 @@
+/*
+ * What a protocol's initiator implements: one attempt to reach a disk, called a path. Splitting,
+ * time-outs, retries, reconnection and the identity check are session.h's, once for all of them.
+ */
+#pragma once
+
+#include "fabric/fabric.h"
+#include "net/url.h"
+#include "volume/block.h"
+#include "volume/identity.h"
+
+struct initiator_options {
+	struct fabric_config fabric;
+	bool digests;
+	char host_nqn[224];
+	uint64_t timeout_ms;   /* For a request, and for connecting. */
+	uint64_t reconnect_ms; /* How long to keep trying after a connection is lost. */
+};
+
+/* The texts are the target's own, and may hold any bytes. */
+struct disk_info {
+	uint64_t size_bytes;
+	uint32_t block_size;
+	bool read_only, write_cache;
+	uint64_t limit_bytes[BLOCK_ZERO + 1]; /* Of one request of each kind; 0 if there is none. */
+	unsigned depth;
+	uuid_t uuid; /* Null if the disk has none; likewise the next. */
+	uint8_t nguid[16];
+	char serial[41], model[41], firmware[9];
+	const char *carrier; /* "tcp", or the fabric's provider. */
+};
+
+/* The session's. */
+struct path_io {
+	struct block_request request;
+	/* -ECONNRESET if the path ended first. `retry`: the target says that another try may work.
+	 */
+	void (*done)(struct path_io *io, int status, bool retry);
+};
+
+struct path;
+
+struct path_ops {
+	void (*ready)(struct path *path);
+	void (*found)(struct path *path, const char *url);
+	/* Every request is done, and the initiator has let go of the path. See `error`. */
+	void (*closed)(struct path *path);
+};
+
+/* The session sets the first group, and clears the rest, before `open`. */
+struct path {
+	const struct path_ops *ops;
+	struct loop *loop;
+	struct fabric *fabric;
+	const struct initiator_options *options;
+	const struct url *url;
+	struct address address;
+	bool discover; /* Report what the target has through `found`, and then close. */
+
+	void *state;
+	struct disk_info info; /* From `ready` on. */
+	struct error error;    /* The first failure; none after a finished discovery. */
+	bool hopeless;	       /* The target says that trying again is pointless. */
+};
+
+/* No callback runs inside any of these calls. */
+struct initiator {
+	const char *scheme;
+	uint16_t default_port;
+	int (*check_url)(const struct url *url, bool discover, struct error *err);
+	void (*open)(struct path *path);
+	/* From `ready` until `closed`, within the depth and the limits of `info`. */
+	void (*submit)(struct path *path, struct path_io *io);
+	void (*close)(struct path *path); /* Idempotent. */
+};

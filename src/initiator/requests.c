@@ -1,0 +1,179 @@
+/* A session's requests: cut into pieces that the path takes, and sent again when it fails them. */
+#include "base/sys.h"
+#include "initiator/session.h"
+
+#define TRIES_MAX 5
+
+struct request {
+	struct list link; /* On `waiting` until all of it has been issued. */
+	struct block_request rest;
+	session_done_fn *done;
+	void *context;
+	unsigned pieces;
+	int status;
+};
+
+struct piece {
+	struct list link;
+	struct path_io io;
+	struct session *session;
+	struct request *request;
+	uint64_t sent_ns;
+	unsigned tries;
+};
+
+static void finish_if_whole(struct session *session, struct request *request)
+{
+	if (request->pieces || list_linked(&request->link))
+		return;
+	list_prepend(&session->spare_requests, &request->link);
+	session->completions++;
+	request->done(request->context, request->status);
+}
+
+static void finish_piece(struct piece *piece, int status)
+{
+	struct request *request = piece->request;
+
+	list_prepend(&piece->session->spare_pieces, &piece->link);
+	if (status && !request->status) {
+		request->status = status;
+		list_remove(&request->link); /* The rest is not worth sending. */
+	}
+	request->pieces--;
+	finish_if_whole(piece->session, request);
+}
+
+static void piece_done(struct path_io *io, int status, bool retry)
+{
+	struct piece *piece = container_of(io, struct piece, io);
+	struct session *session = piece->session;
+
+	list_remove(&piece->link);
+	session->in_flight_count--;
+	loop_defer(session->loop, &session->pump);
+	/* A request that keeps costing the connection must fail in the end, too. */
+	if (status && retry && ++piece->tries < TRIES_MAX)
+		list_append(&session->resend, &piece->link);
+	else
+		finish_piece(piece, status == -ECONNRESET ? session->path.error.code : status);
+}
+
+static struct piece *cut_piece(struct session *session, struct request *request, uint64_t limit)
+{
+	struct piece *piece = list_pop(&session->spare_pieces, struct piece, link);
+	struct block_request *rest = &request->rest;
+
+	if (!piece)
+		piece = NEW(struct piece);
+	*piece = (struct piece){ .io = { *rest, piece_done },
+				 .session = session,
+				 .request = request };
+	piece->io.request.length = MIN(rest->length, limit);
+	rest->offset += piece->io.request.length;
+	rest->length -= piece->io.request.length;
+	if (rest->data)
+		rest->data = (uint8_t *)rest->data + piece->io.request.length;
+	request->pieces++;
+	if (!rest->length)
+		list_remove(&request->link);
+	return piece;
+}
+
+static struct piece *next_piece(struct session *session)
+{
+	struct piece *piece = list_pop(&session->resend, struct piece, link);
+	struct request *request = list_first(&session->waiting, struct request, link);
+
+	if (piece || !request)
+		return piece;
+	uint64_t limit = session->info.limit_bytes[request->rest.op];
+	return cut_piece(session, request, limit ? limit : UINT64_MAX);
+}
+
+/* Whether a piece needs no trip to the target, and then its status. */
+static bool settled(const struct session *session, const struct block_request *block, int *status)
+{
+	uint64_t limit = session->info.limit_bytes[block->op];
+
+	*status = session->error.code;
+	if (*status || block->op == BLOCK_FLUSH)
+		return *status;
+	if (block->length <= limit)
+		return !block->length;
+	/* The target cannot do this at all, or no longer at this size. A discard is only a hint. */
+	*status = block->op == BLOCK_DISCARD ? 0 : -EOPNOTSUPP;
+	return true;
+}
+
+static void pump(struct task *task)
+{
+	struct session *session = container_of(task, struct session, pump);
+	uint64_t now_ns = sys->now_ns();
+	struct piece *piece;
+	int status;
+
+	while ((session->state == SESSION_ENDED ||
+		(session->state == SESSION_READY && !session->path.error.code &&
+		 session->in_flight_count < session->info.depth)) &&
+	       (piece = next_piece(session))) {
+		if (settled(session, &piece->io.request, &status)) {
+			finish_piece(piece, status);
+			continue;
+		}
+		piece->sent_ns = now_ns;
+		list_append(&session->in_flight, &piece->link);
+		session->in_flight_count++;
+		session->initiator->submit(&session->path, &piece->io);
+	}
+	if (session->state == SESSION_READY)
+		session_watch_requests(session);
+}
+
+int session_submit(struct session *session, const struct block_request *block,
+		   session_done_fn *done, void *context)
+{
+	const struct disk_info *info = &session->info;
+	int code = session->error.code ? session->error.code
+				       : block_request_check(block, info->size_bytes,
+							     info->block_size, info->read_only);
+	if (code)
+		return code;
+
+	struct request *request = list_pop(&session->spare_requests, struct request, link);
+	if (!request)
+		request = NEW(struct request);
+	*request = (struct request){ .rest = *block, .done = done, .context = context };
+	list_append(&session->waiting, &request->link);
+	loop_defer(session->loop, &session->pump);
+	return 0;
+}
+
+uint64_t session_oldest_request_ns(const struct session *session)
+{
+	const struct piece *oldest = list_first(&session->in_flight, struct piece, link);
+
+	return oldest ? oldest->sent_ns : 0;
+}
+
+void session_requests_init(struct session *session)
+{
+	session->pump.run = pump;
+	list_init(&session->waiting);
+	list_init(&session->resend);
+	list_init(&session->in_flight);
+	list_init(&session->spare_requests);
+	list_init(&session->spare_pieces);
+}
+
+void session_requests_free(struct session *session)
+{
+	struct request *request;
+	struct piece *piece;
+
+	assert(list_empty(&session->waiting) && list_empty(&session->resend));
+	while ((request = list_pop(&session->spare_requests, struct request, link)))
+		free(request);
+	while ((piece = list_pop(&session->spare_pieces, struct piece, link)))
+		free(piece);
+}

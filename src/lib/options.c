@@ -1,0 +1,100 @@
+#include "lib/options.h"
+
+#include <stdio.h>
+
+#include "base/files.h"
+#include "base/text.h"
+#include "nvme/wire.h"
+
+#define DEFAULT_TIMEOUT_MS 30000
+#define DEFAULT_RECONNECT_MS 30000
+
+enum key {
+	FABRIC,
+	CRC,
+	DIGESTS,
+	HOST_NQN,
+	TIMEOUT,
+	RECONNECT
+};
+
+static const char *const keys[] = {
+	[FABRIC] = "fabric",	 [CRC] = "crc",		[DIGESTS] = "digests",
+	[HOST_NQN] = "host-nqn", [TIMEOUT] = "timeout", [RECONNECT] = "reconnect",
+};
+
+static int parse_switch(const char *text, bool *value, struct error *err)
+{
+	static const char *const words[] = { "off", "on", "no", "yes", "false", "true", "0", "1" };
+	int index = text_choice(text, words, ARRAY_SIZE(words));
+
+	*value = index % 2;
+	return index < 0 ? error_set(err, -EINVAL, "'%s' is not on or off", text) : 0;
+}
+
+static int parse_value(struct initiator_options *options, enum key key, const char *value,
+		       struct error *err)
+{
+	switch (key) {
+	case FABRIC:
+		return fabric_parse_mode(value, &options->fabric.mode, err);
+	case CRC:
+		return parse_switch(value, &options->fabric.crc, err);
+	case DIGESTS:
+		return parse_switch(value, &options->digests, err);
+	case HOST_NQN:
+		return nvme_parse_nqn(options->host_nqn, value, err);
+	case TIMEOUT:
+		if (text_parse_seconds(value, &options->timeout_ms, err))
+			return err->code;
+		return options->timeout_ms ? 0
+					   : error_set(err, -EINVAL, "it has to be more than 0");
+	default:
+		return text_parse_seconds(value, &options->reconnect_ms, err);
+	}
+}
+
+/* The one that nvme-cli uses, so that one entry of an access list admits both. */
+static void default_host_nqn(struct initiator_options *options)
+{
+	char text[NVME_NQN_FIELD], name[UUID_STR_LEN];
+	struct error ignored;
+	uuid_t uuid;
+
+	if (file_read_line("/etc/nvme/hostnqn", text, sizeof(text)) &&
+	    nvme_parse_nqn(options->host_nqn, text, &ignored) == 0)
+		return;
+	if (file_read_line("/etc/machine-id", text, sizeof(text)))
+		identity_name_uuid(uuid, text);
+	else
+		identity_random_uuid(uuid);
+	uuid_unparse_lower(uuid, name);
+	snprintf(options->host_nqn, sizeof(options->host_nqn), "nqn.2014-08.org.nvmexpress:uuid:%s",
+		 name);
+}
+
+int options_parse(struct initiator_options *options, const char *const *texts, struct error *err)
+{
+	*options = (struct initiator_options){
+		.timeout_ms = DEFAULT_TIMEOUT_MS,
+		.reconnect_ms = DEFAULT_RECONNECT_MS,
+	};
+	for (; texts && *texts; texts++) {
+		const char *equals = strchrnul(*texts, '=');
+		char name[32];
+
+		text_copy(name, MIN(sizeof(name), (size_t)(equals - *texts) + 1), *texts);
+		int key = text_choice(name, keys, ARRAY_SIZE(keys));
+		if (key < 0 || !*equals)
+			return error_set(
+				err, -EINVAL,
+				"'%s' is no option; write KEY=VALUE with fabric, crc, digests, "
+				"host-nqn, timeout or reconnect",
+				name);
+		if (parse_value(options, (enum key)key, equals + 1, err))
+			return error_prefix(err, keys[key]);
+	}
+	if (!*options->host_nqn)
+		default_host_nqn(options);
+	return 0;
+}

@@ -1,0 +1,67 @@
+#include "net/changes.h"
+
+#include <linux/rtnetlink.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/log.h"
+
+#define KERNEL_UEVENTS 1
+
+/* An overrun counts as a change, since it may have hidden one. */
+static void read_notice(struct changes *changes, int fd, const char *mentioning)
+{
+	ssize_t count = recv(fd, changes->loop->scratch, LOOP_SCRATCH_BYTES, 0);
+
+	if (count < 0 ? errno == ENOBUFS
+		      : memmem(changes->loop->scratch, (size_t)count, mentioning,
+			       strlen(mentioning)) != NULL)
+		changes->changed(changes);
+}
+
+static void routes_ready(struct watch *watch, uint32_t events)
+{
+	read_notice(container_of(watch, struct changes, routes), watch->fd, "");
+}
+
+static void devices_ready(struct watch *watch, uint32_t events)
+{
+	read_notice(container_of(watch, struct changes, devices), watch->fd, "infiniband");
+}
+
+static void subscribe(struct loop *loop, struct watch *watch, int protocol, uint32_t groups)
+{
+	struct sockaddr_nl address = { .nl_family = AF_NETLINK, .nl_groups = groups };
+
+	watch->fd = socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, protocol);
+	if (watch->fd < 0 || bind(watch->fd, (struct sockaddr *)&address, sizeof(address)) ||
+	    loop_watch(loop, watch, EPOLLIN))
+		log_limited("cannot follow new addresses and RDMA devices: netlink: %s",
+			    strerror(errno));
+}
+
+void changes_start(struct changes *changes, struct loop *loop, void (*changed)(struct changes *))
+{
+	*changes = (struct changes){
+		.loop = loop,
+		.changed = changed,
+		.routes.ready = routes_ready,
+		.devices.ready = devices_ready,
+	};
+	subscribe(loop, &changes->routes, NETLINK_ROUTE,
+		  RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR);
+	subscribe(loop, &changes->devices, NETLINK_KOBJECT_UEVENT, KERNEL_UEVENTS);
+}
+
+static void unsubscribe(struct loop *loop, struct watch *watch)
+{
+	loop_watch(loop, watch, 0);
+	if (watch->fd >= 0)
+		close(watch->fd);
+}
+
+void changes_stop(struct changes *changes)
+{
+	unsubscribe(changes->loop, &changes->routes);
+	unsubscribe(changes->loop, &changes->devices);
+}

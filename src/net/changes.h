@@ -1,0 +1,15 @@
+/* Tells when the kernel announces a change of addresses, links or RDMA devices. */
+#pragma once
+
+#include "base/loop.h"
+
+/* Embedded by its owner. */
+struct changes {
+	struct loop *loop;
+	void (*changed)(struct changes *changes);
+	struct watch routes, devices;
+};
+
+/* Where netlink is forbidden it logs that, and never calls. */
+void changes_start(struct changes *changes, struct loop *loop, void (*changed)(struct changes *));
+void changes_stop(struct changes *changes);

@@ -1,0 +1,32 @@
+/* A TCP listener that several protocols share. A connection's first byte says whose it is. */
+#pragma once
+
+#include "base/crew.h"
+#include "net/address.h"
+
+#define PORT_GREETING_MS 10000
+#define PORT_PENDING_MAX 512 /* Silent connections; one more displaces the oldest. */
+
+struct port;
+
+struct port_service {
+	struct list link;
+	uint8_t first_byte;
+	/*
+	 * Runs on the port's loop, and owns `fd`, with that byte still unread. The service hands it
+	 * to an I/O loop.
+	 */
+	void (*accept)(struct port_service *service, int fd);
+};
+
+int port_open(struct port **port, struct loop *loop, const struct address *address,
+	      struct error *err);
+
+/* With the port that the kernel chose, if 0 was asked for. */
+const struct address *port_address(const struct port *port);
+
+/* A service is on one port, until list_remove() of its link or port_close(). */
+void port_add_service(struct port *port, struct port_service *service);
+
+/* Connections that were handed on stay. */
+void port_close(struct port *port);

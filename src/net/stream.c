@@ -1,0 +1,334 @@
+#include "net/stream.h"
+
+#include "base/sys.h"
+
+/* From this size on, a receive of its own costs less than a copy. */
+#define BULK_BYTES (16 * KIB)
+/* Behind a bulk payload, take little more than the next header, so that its payload is too. */
+#define BULK_TAIL_BYTES 512
+/* Up to this size, a copy costs less than an iovec. */
+#define COPY_BYTES 256
+/* Sending this much early lets the peer work on it while we produce the rest. */
+#define EAGER_BYTES (64 * KIB)
+#define RECEIVES_PER_TURN 8
+#define IOV_BATCH 256
+
+struct piece {
+	const uint8_t *data; /* NULL: the next bytes of `copies`. */
+	uint32_t length;
+	bool ends_record;
+};
+
+static void *fifo_push(struct stream_fifo *fifo, size_t length)
+{
+	if (fifo->tail + length > fifo->room) {
+		size_t used = fifo->tail - fifo->head;
+
+		if (fifo->head)
+			memmove(fifo->data, fifo->data + fifo->head, used);
+		fifo->head = 0;
+		fifo->tail = used;
+		if (2 * (used + length) > fifo->room) {
+			fifo->room = 2 * (used + length);
+			fifo->data = must(realloc(fifo->data, fifo->room));
+		}
+	}
+	fifo->tail += length;
+	return fifo->data + fifo->tail - length;
+}
+
+static void fifo_drop(struct stream_fifo *fifo, size_t length)
+{
+	fifo->head += length;
+	if (fifo->head == fifo->tail)
+		fifo->head = fifo->tail = 0;
+}
+
+static size_t piece_count(const struct stream *stream)
+{
+	return (stream->pieces.tail - stream->pieces.head) / sizeof(struct piece);
+}
+
+static struct piece *piece_at(const struct stream *stream, size_t index)
+{
+	return (struct piece *)(stream->pieces.data + stream->pieces.head) + index;
+}
+
+static void stream_break(struct stream *stream, int code)
+{
+	loop_watch(stream->loop, &stream->watch, 0);
+	stream->state = STREAM_BROKEN;
+	stream->filled = NULL;
+	stream->ops->broken(stream, code);
+}
+
+static void advance_output(struct stream *stream, size_t count)
+{
+	stream->sent_bytes += count;
+	while (count) {
+		struct piece *piece = piece_at(stream, 0);
+		size_t step = MIN(count, piece->length);
+
+		if (piece->data)
+			piece->data += step;
+		else
+			fifo_drop(&stream->copies, step);
+		piece->length -= (uint32_t)step;
+		count -= step;
+		if (!piece->length)
+			fifo_drop(&stream->pieces, sizeof(*piece));
+	}
+}
+
+/* Returns 0 once everything has left, else -EAGAIN or the socket's error. */
+static int send_queued(struct stream *stream)
+{
+	while (piece_count(stream)) {
+		struct iovec iov[IOV_BATCH];
+		size_t count = 0, total = 0, copies_at = stream->copies.head;
+		size_t limit = MIN(piece_count(stream), IOV_BATCH);
+		int flags = 0;
+
+		for (; count < limit && !flags; count++) {
+			const struct piece *piece = piece_at(stream, count);
+
+			iov[count].iov_len = piece->length;
+			iov[count].iov_base =
+				piece->data ? (void *)piece->data : stream->copies.data + copies_at;
+			copies_at += piece->data ? 0 : piece->length;
+			total += piece->length;
+			flags = piece->ends_record ? MSG_EOR : 0;
+		}
+		ssize_t sent = sys->send(stream->watch.fd, iov, count, flags);
+		if (sent < 0)
+			return (int)sent;
+		advance_output(stream, (size_t)sent);
+		if ((size_t)sent < total)
+			return -EAGAIN;
+	}
+	return 0;
+}
+
+static void flush(struct task *task)
+{
+	struct stream *stream = container_of(task, struct stream, flush);
+	struct stream_note *note;
+
+	if (stream->state != STREAM_OPEN)
+		return;
+	int code = send_queued(stream);
+	if (!code || code == -EAGAIN)
+		code = loop_watch(stream->loop, &stream->watch,
+				  code ? EPOLLIN | EPOLLOUT : EPOLLIN);
+	while ((note = list_first(&stream->notes, struct stream_note, link)) &&
+	       note->position <= stream->sent_bytes) {
+		list_remove(&note->link);
+		note->done(note, true);
+	}
+	if (code)
+		stream_break(stream, code);
+}
+
+static void schedule_flush(struct stream *stream)
+{
+	if (stream->watch.events & EPOLLOUT)
+		return;
+	if (stream->queued_bytes - stream->sent_bytes >= EAGER_BYTES)
+		loop_defer_next(stream->loop, &stream->flush);
+	else
+		loop_defer_late(stream->loop, &stream->flush);
+}
+
+static struct piece *last_piece(const struct stream *stream)
+{
+	return piece_count(stream) ? piece_at(stream, piece_count(stream) - 1) : NULL;
+}
+
+static void push_piece(struct stream *stream, const void *data, size_t length)
+{
+	struct piece *last = last_piece(stream);
+
+	if (!data && last && !last->data && !last->ends_record)
+		last->length += (uint32_t)length;
+	else
+		*(struct piece *)fifo_push(&stream->pieces, sizeof(struct piece)) =
+			(struct piece){ data, (uint32_t)length, false };
+	stream->queued_bytes += length;
+	schedule_flush(stream);
+}
+
+void *stream_reserve(struct stream *stream, size_t length)
+{
+	assert(stream->state != STREAM_CLOSED && length);
+	push_piece(stream, NULL, length);
+	return fifo_push(&stream->copies, length);
+}
+
+void stream_lend(struct stream *stream, const void *data, size_t length)
+{
+	if (length <= COPY_BYTES)
+		stream_copy(stream, data, length);
+	else
+		push_piece(stream, data, length);
+}
+
+void stream_end_record(struct stream *stream)
+{
+	struct piece *last = last_piece(stream);
+
+	if (last)
+		last->ends_record = true;
+}
+
+void stream_notify(struct stream *stream, struct stream_note *note)
+{
+	assert(stream->state != STREAM_CLOSED);
+	note->position = stream->queued_bytes;
+	list_append(&stream->notes, &note->link);
+	schedule_flush(stream);
+}
+
+static void advance_input(struct stream *stream, size_t count)
+{
+	stream->input += count;
+	stream->input_left -= count;
+	if (stream->input_left)
+		return;
+	stream_filled_fn *filled = stream->filled;
+	filled(stream);
+	assert(!stream->filled || stream->input_left);
+}
+
+/* Returns whether the socket may hold more. */
+static bool receive_once(struct stream *stream)
+{
+	bool bulk = stream->input_left >= BULK_BYTES;
+	size_t in_place = bulk ? stream->input_left : 0;
+	struct iovec iov[] = {
+		{ stream->input, in_place },
+		{ stream->loop->scratch,
+		  bulk || stream->bulk_input ? BULK_TAIL_BYTES : LOOP_SCRATCH_BYTES },
+	};
+	ssize_t result = sys->receive(stream->watch.fd, bulk ? iov : iov + 1, bulk ? 2 : 1, 0);
+
+	if (result <= 0) {
+		if (result != -EAGAIN)
+			stream_break(stream, result ? (int)result : -EPIPE);
+		return false;
+	}
+	size_t count = (size_t)result;
+	stream->bulk_input = bulk;
+	if (bulk)
+		advance_input(stream, MIN(count, in_place));
+	for (size_t at = in_place; at < count && stream->filled;) {
+		size_t step = MIN(count - at, stream->input_left);
+
+		memcpy(stream->input, stream->loop->scratch + (at - in_place), step);
+		at += step;
+		advance_input(stream, step);
+	}
+	return count == in_place + iov[1].iov_len;
+}
+
+static void discard_input(struct stream *stream)
+{
+	struct iovec iov = { stream->loop->scratch, LOOP_SCRATCH_BYTES };
+
+	sys->receive(stream->watch.fd, &iov, 1, 0);
+}
+
+static int stream_open(struct stream *stream)
+{
+	int code = sys->socket_names(stream->watch.fd, &stream->local.any, &stream->peer.any,
+				     sizeof(struct address));
+
+	if (!code)
+		code = loop_watch(stream->loop, &stream->watch, EPOLLIN);
+	if (!code)
+		stream->state = STREAM_OPEN;
+	return code;
+}
+
+static void ready(struct watch *watch, uint32_t events)
+{
+	struct stream *stream = container_of(watch, struct stream, watch);
+
+	if (stream->state == STREAM_CONNECTING) {
+		int code = sys->socket_error(watch->fd);
+
+		if (!code)
+			code = stream_open(stream);
+		if (code)
+			stream_break(stream, code);
+		else
+			stream->ops->connected(stream);
+		return;
+	}
+	if (events & EPOLLOUT)
+		flush(&stream->flush);
+	for (int i = 0; (events & ~EPOLLOUT) && i < RECEIVES_PER_TURN && stream->filled; i++)
+		if (!receive_once(stream))
+			break;
+}
+
+static void stream_init(struct stream *stream, struct loop *loop, int fd,
+			const struct stream_ops *ops)
+{
+	*stream = (struct stream){
+		.loop = loop,
+		.ops = ops,
+		.watch = { .ready = ready, .fd = fd },
+		.state = STREAM_CONNECTING,
+		.flush.run = flush,
+	};
+	list_init(&stream->notes);
+}
+
+int stream_adopt(struct stream *stream, struct loop *loop, int fd, const struct stream_ops *ops)
+{
+	stream_init(stream, loop, fd, ops);
+	return stream_open(stream);
+}
+
+int stream_connect(struct stream *stream, struct loop *loop, const struct address *peer,
+		   const struct stream_ops *ops)
+{
+	stream_init(stream, loop, sys->connect(&peer->any, address_length(peer)), ops);
+	stream->peer = *peer;
+	return stream->watch.fd < 0 ? stream->watch.fd : loop_watch(loop, &stream->watch, EPOLLOUT);
+}
+
+void stream_halt(struct stream *stream)
+{
+	stream->filled = NULL;
+}
+
+void stream_close(struct stream *stream)
+{
+	struct stream_note *note;
+
+	if (stream->state == STREAM_CLOSED)
+		return;
+	if (stream->state == STREAM_OPEN) {
+		send_queued(stream);
+		discard_input(stream); /* Unread input makes a reset, which can overtake that. */
+	}
+	stream->state = STREAM_CLOSED;
+	stream->filled = NULL;
+	task_cancel(&stream->flush);
+	loop_watch(stream->loop, &stream->watch, 0);
+	if (stream->watch.fd >= 0)
+		sys->close(stream->watch.fd);
+	free(stream->pieces.data);
+	free(stream->copies.data);
+	stream->pieces = stream->copies = (struct stream_fifo){ 0 };
+	while ((note = list_pop(&stream->notes, struct stream_note, link)))
+		note->done(note, false);
+}
+
+size_t stream_segment_bytes(const struct stream *stream)
+{
+	int bytes = sys->segment_size(stream->watch.fd);
+
+	return (size_t)MAX(bytes, 536);
+}

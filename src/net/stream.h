@@ -1,0 +1,106 @@
+/*
+ * A TCP connection as framed protocols want it.
+ *
+ * Input: the owner says where the next so many bytes belong and is called when they are there. It
+ * must always be expecting something, so the socket is never left unread. Small pieces are taken
+ * from one large receive; large ones are received in place.
+ *
+ * Output: pieces are queued, and leave together once the loop has nothing more to add. The queue
+ * has no limit of its own, so the owner bounds it by waiting for its notes.
+ */
+#pragma once
+
+#include "base/loop.h"
+#include "net/address.h"
+
+struct stream;
+
+typedef void stream_filled_fn(struct stream *stream);
+
+struct stream_ops {
+	void (*connected)(struct stream *stream); /* Only after stream_connect(). */
+	/* Once at most. -EPIPE: the peer closed it. The owner goes on to stream_close(). */
+	void (*broken)(struct stream *stream, int code);
+};
+
+/* Tells when everything queued before it has left, or will never leave. */
+struct stream_note {
+	struct list link;
+	uint64_t position;
+	void (*done)(struct stream_note *note, bool sent);
+};
+
+/* An array that is consumed from the front. Counts are in bytes. */
+struct stream_fifo {
+	uint8_t *data;
+	size_t head, tail, room;
+};
+
+/* Embedded by its owner, on one loop. */
+struct stream {
+	struct loop *loop;
+	const struct stream_ops *ops;
+	struct address local, peer;
+	struct watch watch;
+	enum {
+		STREAM_CLOSED,
+		STREAM_CONNECTING,
+		STREAM_OPEN,
+		STREAM_BROKEN
+	} state;
+
+	uint8_t *input;
+	size_t input_left;
+	stream_filled_fn *filled;
+	bool bulk_input;
+
+	struct stream_fifo pieces, copies;
+	struct list notes;
+	uint64_t queued_bytes, sent_bytes;
+	struct task flush;
+};
+
+/* Takes over an accepted socket. After a failure here or below, only stream_close() is left. */
+int stream_adopt(struct stream *stream, struct loop *loop, int fd, const struct stream_ops *ops);
+
+int stream_connect(struct stream *stream, struct loop *loop, const struct address *peer,
+		   const struct stream_ops *ops);
+
+/*
+ * Sends what the socket takes at once, closes it, and runs the remaining notes. Idempotent. Call it
+ * from a task of its own and never from one of this stream's callbacks; stream_halt() is for those.
+ */
+void stream_close(struct stream *stream);
+
+/* Ends input at once: no buffer is written and no `filled` is called again. */
+void stream_halt(struct stream *stream);
+
+/* `length` is not 0. */
+static inline void stream_expect(struct stream *stream, void *data, size_t length,
+				 stream_filled_fn *filled)
+{
+	stream->input = data;
+	stream->input_left = length;
+	stream->filled = filled;
+}
+
+/* Queues `length` bytes that the caller fills in before its next call on this stream. */
+void *stream_reserve(struct stream *stream, size_t length);
+
+static inline void stream_copy(struct stream *stream, const void *data, size_t length)
+{
+	if (length)
+		memcpy(stream_reserve(stream, length), data, length);
+}
+
+/* Queues bytes by reference. They must stay until a later note is done. */
+void stream_lend(struct stream *stream, const void *data, size_t length);
+
+/* What follows starts a new TCP segment. */
+void stream_end_record(struct stream *stream);
+
+/* `done` never runs inside this call. The stream is not closed. */
+void stream_notify(struct stream *stream, struct stream_note *note);
+
+/* The most bytes that one TCP segment carries. */
+size_t stream_segment_bytes(const struct stream *stream);

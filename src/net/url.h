@@ -1,0 +1,31 @@
+/* SCHEME://HOST[:PORT][/SEGMENT]... What the segments mean is each protocol's business. */
+#pragma once
+
+#include "net/address.h"
+
+#define URL_SEGMENTS_MAX 2
+#define URL_SEGMENT_BYTES 256
+#define URL_TEXT_BYTES 1024
+
+struct url {
+	char scheme[16];				    /* In lower case. */
+	char host[256];					    /* Without brackets. */
+	uint16_t port;					    /* 0 if the URL has none. */
+	char segments[URL_SEGMENTS_MAX][URL_SEGMENT_BYTES]; /* Percent-decoded. */
+	size_t segment_count;
+};
+
+struct url_text {
+	char text[URL_TEXT_BYTES];
+};
+
+/* Whether `text` is meant as a URL rather than as a file's name. */
+bool url_like(const char *text);
+
+/* No message repeats the part of `text` that could hold a secret. */
+int url_parse(struct url *url, const char *text, struct error *err);
+
+/* With `name` percent-encoded as the first segment, and `number`, unless negative, as the second.
+ */
+struct url_text url_format(const char *scheme, const struct address *address, const char *name,
+			   int64_t number);

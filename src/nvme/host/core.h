@@ -1,0 +1,128 @@
+/* The host's objects, and the seam to its transports. Everything runs on the path's loop. */
+#pragma once
+
+#include "nvme/host/host.h"
+#include "nvme/wire.h"
+
+#define NVME_HOST_ENTRIES 128
+
+struct nvme_host;
+struct nvme_host_queue;
+
+/* One of a queue's entries. The transport's own command begins with it. */
+struct nvme_host_command {
+	struct list link;
+	struct nvme_host_queue *queue;
+	struct nvme_command command;
+	void *data;
+	uint32_t length;
+	void (*done)(struct nvme_host_command *command, uint16_t status);
+	struct path_io *io; /* NULL for an admin command. */
+	struct nvme_dsm_range range;
+
+	bool in_use, answered;
+	bool sending; /* The transport may still read the command or its data. */
+	struct nvme_completion completion;
+};
+
+struct nvme_host_transport {
+	uint8_t trtype;
+	size_t queue_bytes, command_bytes;
+	/* Ends with nvme_host_queue_ready() or nvme_host_fail(), never inside this call. */
+	void (*connect)(struct nvme_host_queue *queue);
+	/* Fills in the descriptor, sets `sending`, and sends. */
+	void (*submit)(struct nvme_host_command *command);
+	/* From a task of its own. Ends with nvme_host_queue_closed(), when no buffer is in use. */
+	void (*close)(struct nvme_host_queue *queue);
+};
+
+/* The transport's own queue begins with it. The host frees it. */
+struct nvme_host_queue {
+	struct nvme_host *host;
+	uint16_t id;
+	unsigned entries;
+	uint32_t capsule_data_bytes;
+	bool open;
+	uint8_t *commands;
+	struct list spare;
+};
+
+/* One association with a controller. It frees itself as it reports `closed`. */
+struct nvme_host {
+	struct path *path;
+	const struct nvme_host_transport *transport;
+	struct nvme_host_queue *queues[2]; /* The admin queue, and one for I/O. */
+	struct task teardown;
+	bool closing;
+
+	/* The admin command of the moment, of which there is one, beside keep-alives. */
+	const char *doing;
+	bool may_fail;
+	void (*then)(struct nvme_host *host, uint64_t result);
+	union {
+		struct nvme_connect_data connect;
+		union nvme_identify_controller controller;
+		union nvme_identify_namespace namespace;
+		union nvme_discovery_record records[4];
+		le32 nsids[NVME_PAGE_BYTES / sizeof(le32)];
+		uint8_t bytes[NVME_PAGE_BYTES];
+	} page;
+
+	uint16_t controller_id;
+	uint32_t nsid;
+	unsigned io_entries;
+	uint32_t io_capsule_data_bytes;
+	struct timer pause, keep_alive;
+	bool keep_alive_unanswered;
+
+	struct {
+		uint64_t generation, count, read;
+		unsigned restarts;
+		char *urls; /* Each followed by a NUL. */
+		size_t urls_bytes;
+	} discovery;
+};
+
+extern const struct nvme_host_transport nvme_host_rdma, nvme_host_tcp;
+
+/* host.c. The first failure stands; a code of 0 is an orderly end. */
+void nvme_host_fail(struct nvme_host *host, int code, const char *format, ...) PRINTF_LIKE(3, 4);
+
+/* queue.c */
+void nvme_host_queue_open(struct nvme_host *host, uint16_t id, unsigned entries,
+			  uint32_t capsule_data_bytes);
+void nvme_host_queue_closed(struct nvme_host_queue *queue);
+void nvme_host_queue_free(struct nvme_host_queue *queue);
+struct nvme_host_command *nvme_host_command_at(const struct nvme_host_queue *queue, unsigned index);
+
+/* An entry with a cleared command. The caller keeps within the queue's size. */
+struct nvme_host_command *nvme_host_command_take(struct nvme_host_queue *queue);
+void nvme_host_command_submit(struct nvme_host_command *command);
+
+/* The command that waits for an answer under this ID; else NULL, and the host has failed. */
+struct nvme_host_command *nvme_host_command_find(struct nvme_host_queue *queue, le16 cid);
+
+/* The command is done once it has been both answered and sent. */
+void nvme_host_command_answered(struct nvme_host_command *command,
+				const struct nvme_completion *completion);
+void nvme_host_command_sent(struct nvme_host_command *command);
+
+static inline uint16_t nvme_host_status(const struct nvme_completion *completion)
+{
+	return from_le16(completion->status) >> 1;
+}
+
+/* setup.c */
+void nvme_host_queue_ready(struct nvme_host_queue *queue);
+
+/* Sends an admin command, with `length` bytes of `page`. A failure fails the host, as `doing`. */
+void nvme_host_admin(struct nvme_host *host, const char *doing, struct nvme_command command,
+		     uint32_t length, void (*then)(struct nvme_host *host, uint64_t result));
+void nvme_host_open_io_queue(struct nvme_host *host);
+
+/* identify.c and discovery.c: what follows once the controller is enabled. */
+void nvme_host_identify(struct nvme_host *host);
+void nvme_host_discover(struct nvme_host *host);
+
+/* io.c */
+void nvme_host_submit(struct path *path, struct path_io *io);

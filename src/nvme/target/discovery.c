@@ -1,0 +1,71 @@
+/* The discovery log: every subsystem, at every address where this host can reach it. */
+#include <stdio.h>
+
+#include "base/text.h"
+#include "nvme/target/core.h"
+
+#define TREQ_NO_FLOW_CONTROL_POSSIBLE 0x04
+
+/* A wildcard stands for the address that the host has just reached us at. */
+static bool address_for(const struct nvme_portal *portal, const struct nvme_queue *asking,
+			struct address *address)
+{
+	const struct address *listening = &portal->config.where.address;
+
+	*address = address_is_wildcard(listening) ? asking->local : *listening;
+	address_set_port(address, address_port(listening));
+	if (address_is_loopback(address) && !address_is_loopback(&asking->peer))
+		return false;
+	return nvme_portal_serves(portal, address);
+}
+
+static void describe_portal(union nvme_discovery_record *record, const struct nvme_portal *portal,
+			    struct address address)
+{
+	char port[8];
+
+	memset(record, 0, sizeof(*record));
+	record->trtype = portal->config.trtype;
+	record->adrfam = address.any.sa_family == AF_INET6 ? NVME_FAMILY_IPV6 : NVME_FAMILY_IPV4;
+	record->subtype = NVME_SUBTYPE_NVM;
+	record->treq = TREQ_NO_FLOW_CONTROL_POSSIBLE;
+	record->portid = to_le16(portal->id);
+	record->cntlid = to_le16(NVME_ANY_CONTROLLER);
+	record->asqsz = to_le16(NVME_ADMIN_ENTRIES);
+	if (address.any.sa_family == AF_INET6)
+		address.v6.sin6_scope_id = 0; /* Our interface's name means nothing to the host. */
+	snprintf(port, sizeof(port), "%hu", address_port(&address));
+	text_copy(record->trsvcid, sizeof(record->trsvcid), port);
+	text_copy(record->traddr, sizeof(record->traddr), address_host_text(&address).text);
+	/* A reliable connection, on any provider, through the RDMA IP connection manager. */
+	if (record->trtype == NVME_TRANSPORT_RDMA)
+		record->rdma_qptype = record->rdma_prtype = record->rdma_cms = 1;
+}
+
+uint64_t nvme_discovery_log(struct nvme_request *request)
+{
+	const struct nvme_target *target = request->queue->portal->target;
+	union nvme_discovery_record record;
+	struct address address;
+	uint64_t count = 0;
+
+	/* Those of the transport that the host asked over come first. */
+	for (int own = 1; own >= 0; own--) {
+		list_for_each (portal, &target->portals, struct nvme_portal, link) {
+			if (own != (portal->config.trtype == request->queue->transport->trtype) ||
+			    !address_for(portal, request->queue, &address))
+				continue;
+			describe_portal(&record, portal, address);
+			list_for_each (subsystem, &target->subsystems, struct nvme_subsystem,
+				       link) {
+				memcpy(record.subnqn, subsystem->nqn, sizeof(subsystem->nqn));
+				nvme_log_put(request, ++count * sizeof(record), &record,
+					     sizeof(record));
+			}
+		}
+	}
+	record.header.genctr = to_le64(target->generation);
+	record.header.numrec = to_le64(count);
+	nvme_log_put(request, 0, &record.header, sizeof(record.header));
+	return (count + 1) * sizeof(record);
+}

@@ -1,0 +1,119 @@
+/* Identify. */
+#include "base/text.h"
+#include "nvme/target/core.h"
+
+#define CMIC_MANY_PORTS_AND_CONTROLLERS 0x03
+#define CTRATT_128_BIT_HOST_ID 0x01
+#define FRMW_ONE_READ_ONLY_SLOT 0x03
+#define LPA_EFFECTS 0x02
+#define LPA_OFFSETS 0x04
+#define VWC_PRESENT_AND_FLUSH_ALL 0x07
+#define DLFEAT_READS_ZEROS_AND_DEALLOCATES 0x09
+#define WZSL_32_MIB 13
+
+static void describe_controller(const struct nvme_queue *queue, union nvme_identify_controller *id)
+{
+	const struct nvme_subsystem *subsystem = queue->controller->subsystem;
+
+	nvme_field_write(id->sn, sizeof(id->sn), subsystem->serial);
+	nvme_field_write(id->mn, sizeof(id->mn), "ferry");
+	nvme_field_write(id->fr, sizeof(id->fr), FERRY_VERSION);
+	text_copy(id->subnqn, sizeof(id->subnqn), subsystem->nqn);
+	id->mdts = NVME_MDTS;
+	id->cntlid = to_le16(queue->controller->id);
+	id->ver = to_le32(NVME_VERSION);
+	id->aerl = NVME_EVENT_REQUESTS - 1;
+	id->lpa = LPA_OFFSETS;
+	id->kas = to_le16(1);
+	id->maxcmd = to_le16((uint16_t)queue->entries_limit);
+	id->sgls = to_le32(queue->transport->sgls |
+			   (queue->capsule_data_bytes ? NVME_SGLS_OFFSETS : 0));
+	if (subsystem->is_discovery) {
+		id->cntrltype = 2;
+		id->oaes = to_le32(NVME_DISCOVERY_EVENT_BIT);
+		return;
+	}
+	id->cntrltype = 1;
+	id->cmic = CMIC_MANY_PORTS_AND_CONTROLLERS;
+	id->ctratt = to_le32(CTRATT_128_BIT_HOST_ID);
+	id->acl = 3;
+	id->frmw = FRMW_ONE_READ_ONLY_SLOT;
+	id->lpa |= LPA_EFFECTS;
+	id->sqes = 0x66;
+	id->cqes = 0x44;
+	id->nn = to_le32(subsystem->volume_count);
+	id->oncs = to_le16(NVME_ONCS_DSM | NVME_ONCS_WRITE_ZEROES);
+	id->vwc = VWC_PRESENT_AND_FLUSH_ALL;
+	id->ioccsz = to_le32((sizeof(struct nvme_command) + queue->capsule_data_bytes) / 16);
+	id->iorcsz = to_le32(sizeof(struct nvme_completion) / 16);
+	id->msdbd = 1;
+}
+
+static void describe_namespace(const struct volume *volume, union nvme_identify_namespace *id)
+{
+	id->nsze = id->ncap = id->nuse = to_le64(volume->size_bytes / volume->block_size);
+	id->nmic = 1; /* Shared, so that it can have several paths. */
+	id->dlfeat = volume->discard_zeroes ? DLFEAT_READS_ZEROS_AND_DEALLOCATES : 0;
+	id->nsattr = volume->read_only;
+	memcpy(id->nguid, volume->identity.nguid, sizeof(id->nguid));
+	id->lbaf[0].lbads = (uint8_t)__builtin_ctz(volume->block_size);
+}
+
+static uint8_t *put_descriptor(uint8_t *out, uint8_t type, const uint8_t name[16])
+{
+	struct nvme_descriptor_header header = { .type = type, .length = 16 };
+
+	return mempcpy(mempcpy(out, &header, sizeof(header)), name, header.length);
+}
+
+static void list_namespaces(const struct nvme_subsystem *subsystem, uint32_t after, le32 *out)
+{
+	static_assert(NVME_NAMESPACES_MAX * sizeof(le32) <= NVME_PAGE_BYTES, "one page lists all");
+	while (after < subsystem->volume_count)
+		*out++ = to_le32(++after);
+}
+
+static uint16_t describe(struct nvme_request *request)
+{
+	const struct nvme_subsystem *subsystem = request->queue->controller->subsystem;
+	uint32_t nsid = from_le32(request->command.nsid);
+	const struct volume *volume = nvme_subsystem_volume(subsystem, nsid);
+	uint8_t cns = request->command.identify.cns;
+	void *page = request->data;
+
+	if (subsystem->is_discovery && cns != NVME_CNS_CONTROLLER)
+		return nvme_final(NVME_INVALID_FIELD);
+	if (((cns == NVME_CNS_NAMESPACE || cns == NVME_CNS_DESCRIPTORS) && !volume) ||
+	    (cns == NVME_CNS_ACTIVE_NAMESPACES && nsid >= NVME_ALL_NAMESPACES - 1))
+		return nvme_final(NVME_INVALID_NAMESPACE);
+
+	if (cns == NVME_CNS_CONTROLLER)
+		describe_controller(request->queue, page);
+	else if (cns == NVME_CNS_NAMESPACE)
+		describe_namespace(volume, page);
+	else if (cns == NVME_CNS_ACTIVE_NAMESPACES)
+		list_namespaces(subsystem, nsid, page);
+	else if (cns == NVME_CNS_DESCRIPTORS)
+		put_descriptor(put_descriptor(page, NVME_DESCRIPTOR_NGUID, volume->identity.nguid),
+			       NVME_DESCRIPTOR_UUID, volume->identity.uuid);
+	/* From NVMe 2.0. Without it, Linux zeroes no more at once than it could write. */
+	else if (cns == NVME_CNS_COMMAND_SET_CONTROLLER && request->command.identify.csi == 0)
+		request->data[1] = WZSL_32_MIB;
+	else
+		return nvme_final(NVME_INVALID_FIELD);
+	return NVME_SUCCESS;
+}
+
+static uint16_t prepare(struct nvme_request *request)
+{
+	request->length = NVME_PAGE_BYTES;
+	return NVME_SUCCESS;
+}
+
+static void execute(struct nvme_request *request)
+{
+	memset(request->data, 0, request->length);
+	nvme_request_complete(request, describe(request));
+}
+
+const struct nvme_handler nvme_identify_handler = { prepare, execute };

@@ -1,0 +1,188 @@
+/* A command's way: checks, a buffer, the host's data, the handler, the response. */
+#include "nvme/target/core.h"
+
+static void wait_for_host(struct nvme_request *request, int state)
+{
+	request->state = state;
+	request->waiting_since_ns = request->queue->loop->now_ns;
+	if (request->buffer)
+		nvme_queue_watch_for_stall(request->queue);
+}
+
+struct nvme_request *nvme_request_take(struct nvme_queue *queue)
+{
+	if (queue->outstanding >= queue->entries)
+		return NULL;
+
+	struct nvme_request *request = list_pop(&queue->spare, struct nvme_request, link);
+	if (!request)
+		request = must(calloc(1, queue->transport->request_bytes));
+	request->queue = queue;
+	request->data = request->buffer = NULL;
+	request->sgl_bytes = request->length = request->reply_bytes = 0;
+	request->completion.result = to_le64(0);
+	request->state = NVME_REQUEST_EXECUTING;
+	list_append(&queue->active, &request->link);
+	queue->outstanding++;
+	return request;
+}
+
+void *nvme_request_capsule_buffer(struct nvme_request *request, size_t length)
+{
+	request->buffer = pool_take(&request->queue->account, length);
+	request->claim.length = request->buffer ? length : 0;
+	if (!request->buffer)
+		request->buffer = must(malloc(length));
+	wait_for_host(request, NVME_REQUEST_FETCHING);
+	return request->buffer;
+}
+
+uint16_t nvme_request_use_capsule(struct nvme_request *request, uint8_t *data, size_t length)
+{
+	uint64_t offset = from_le64(request->command.sgl.address);
+
+	request->sgl_bytes = from_le32(request->command.sgl.length);
+	if (!request->sgl_bytes)
+		return NVME_SUCCESS;
+	if (!nvme_command_sends_data(&request->command))
+		return nvme_final(NVME_SGL_TYPE_INVALID);
+	if (offset > length)
+		return nvme_final(NVME_SGL_OFFSET_INVALID);
+	if (!range_within(offset, request->sgl_bytes, length))
+		return nvme_final(NVME_SGL_LENGTH_INVALID);
+	request->data = data + offset;
+	return NVME_SUCCESS;
+}
+
+static void give_buffer(struct nvme_request *request)
+{
+	if (request->buffer && request->claim.length)
+		pool_give(&request->queue->account, request->buffer, request->claim.length);
+	else
+		free(request->buffer);
+	request->buffer = NULL;
+}
+
+void nvme_request_end(struct nvme_request *request)
+{
+	struct nvme_queue *queue = request->queue;
+
+	give_buffer(request);
+	list_remove(&request->link);
+	list_prepend(&queue->spare, &request->link);
+	queue->outstanding--;
+	if (queue->closing)
+		loop_defer(queue->loop, &queue->teardown);
+	else if (queue->transport->room)
+		queue->transport->room(queue);
+}
+
+void nvme_request_complete(struct nvme_request *request, uint16_t status)
+{
+	struct nvme_queue *queue = request->queue;
+
+	if (queue->closing) {
+		nvme_request_end(request);
+		return;
+	}
+	queue->head = queue->head + 1U < queue->entries ? queue->head + 1 : 0;
+	request->completion.sqhd = to_le16(queue->flow_control ? queue->head : UINT16_MAX);
+	request->completion.sqid = to_le16(queue->id);
+	request->completion.cid = request->command.cid;
+	request->completion.status = to_le16((uint16_t)(status << 1));
+	if (status && queue->controller)
+		nvme_controller_note_error(request);
+	if (!status && !nvme_command_sends_data(&request->command))
+		request->reply_bytes = request->length;
+	if (!request->reply_bytes)
+		give_buffer(request);
+	wait_for_host(request, NVME_REQUEST_RESPONDING);
+	queue->transport->respond(request);
+}
+
+/* A command that gets here after its connection has begun to close never reaches a volume. */
+void nvme_request_fetched(struct nvme_request *request, uint16_t status)
+{
+	request->state = NVME_REQUEST_EXECUTING;
+	if (status || request->queue->closing)
+		nvme_request_complete(request, status);
+	else
+		request->handler->execute(request);
+}
+
+static void have_buffer(struct pool_claim *claim, void *buffer)
+{
+	struct nvme_request *request = container_of(claim, struct nvme_request, claim);
+
+	request->data = request->buffer = buffer;
+	if (!nvme_command_sends_data(&request->command) || request->queue->closing) {
+		nvme_request_fetched(request, NVME_SUCCESS);
+		return;
+	}
+	wait_for_host(request, NVME_REQUEST_FETCHING);
+	request->queue->transport->fetch(request);
+}
+
+static uint16_t find_handler(struct nvme_request *request)
+{
+	const struct nvme_queue *queue = request->queue;
+	const struct nvme_controller *controller = queue->controller;
+	const struct nvme_command *command = &request->command;
+
+	if (command->opcode == NVME_FABRICS) {
+		if (!controller && command->fctype != NVME_CONNECT)
+			return nvme_final(NVME_SEQUENCE_ERROR);
+		request->handler = nvme_fabrics_handler(command->fctype, queue->id == 0);
+	} else if (queue->id) {
+		request->handler = nvme_io_handler(command->opcode);
+	} else {
+		if (!controller ||
+		    (!(controller->csts & NVME_CSTS_READY) && command->opcode != NVME_KEEP_ALIVE))
+			return nvme_final(NVME_SEQUENCE_ERROR);
+		request->handler =
+			nvme_admin_handler(command->opcode, controller->subsystem->is_discovery);
+	}
+	return request->handler ? NVME_SUCCESS : nvme_final(NVME_INVALID_OPCODE);
+}
+
+static uint16_t prepare(struct nvme_request *request)
+{
+	uint8_t flags = request->command.flags;
+	uint16_t status = find_handler(request);
+
+	if (status)
+		return status;
+	if ((flags & NVME_FLAGS_FUSED) ||
+	    (request->sgl_bytes && (flags & NVME_FLAGS_POINTER_MASK) != NVME_FLAGS_SGL))
+		return nvme_final(NVME_INVALID_FIELD);
+	if (request->handler->prepare)
+		status = request->handler->prepare(request);
+	if (status)
+		return status;
+	if (request->length > NVME_TRANSFER_MAX)
+		return nvme_final(NVME_INVALID_FIELD);
+	if (request->length && request->length != request->sgl_bytes)
+		return nvme_final(NVME_SGL_LENGTH_INVALID);
+	return NVME_SUCCESS;
+}
+
+void nvme_request_start(struct nvme_request *request, uint16_t status)
+{
+	struct nvme_queue *queue = request->queue;
+
+	if (!status && !queue->closing)
+		status = prepare(request);
+	if (status || request->data || !request->length) {
+		nvme_request_fetched(request, status);
+		return;
+	}
+	request->claim.length = request->length;
+	void *buffer = pool_take(&queue->account, request->length);
+	if (buffer) {
+		have_buffer(&request->claim, buffer);
+		return;
+	}
+	request->state = NVME_REQUEST_CLAIMING;
+	request->claim.granted = have_buffer;
+	pool_wait(&queue->account, &request->claim);
+}

@@ -1,0 +1,43 @@
+/* The NVMe-oF target: subsystems behind RDMA and TCP listeners. Call all of this on the home loop.
+ */
+#pragma once
+
+#include "auth/access.h"
+#include "fabric/fabric.h"
+#include "nvme/wire.h"
+#include "volume/volume.h"
+
+#define NVME_NAMESPACES_MAX 1024
+
+struct nvme_target;
+
+struct nvme_listen_config {
+	uint8_t trtype;
+	bool discovery_only;
+	struct fabric_listen_params where; /* Its address, port and devices. TCP needs the port. */
+};
+
+/* All three outlive the target. */
+struct nvme_target *nvme_target_create(struct crew *crew, struct fabric *fabric,
+				       const struct access_list *access);
+
+/* Before any listener. The volumes, which outlive the target, are namespaces 1, 2 and so on. */
+void nvme_target_add_subsystem(struct nvme_target *target, const char *nqn,
+			       struct volume *const *volumes, size_t count);
+
+int nvme_target_listen(struct nvme_target *target, const struct nvme_listen_config *config,
+		       struct error *err);
+
+/* Whether a host can connect to a subsystem at this address and port, over that transport. */
+bool nvme_target_serves(struct nvme_target *target, uint8_t trtype, const struct address *address);
+
+/* Stops listening. Connected hosts stay. */
+void nvme_target_unlisten(struct nvme_target *target);
+
+/* Stops listening, and closes every connection once its backend I/O has finished. */
+void nvme_target_stop(struct nvme_target *target);
+
+bool nvme_target_idle(struct nvme_target *target);
+
+/* Once both the target and its fabric are idle. */
+void nvme_target_destroy(struct nvme_target *target);

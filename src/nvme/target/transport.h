@@ -1,0 +1,141 @@
+/* Between the target's one core and its transports. Everything here runs on the queue's loop. */
+#pragma once
+
+#include "nvme/target/target.h"
+
+#define NVME_MDTS 5
+#define NVME_TRANSFER_MAX (NVME_PAGE_BYTES << NVME_MDTS)
+#define NVME_ENTRIES_MAX 256
+#define NVME_IO_QUEUES_MAX 128
+#define NVME_CAPSULE_DATA_BYTES (16 * KIB) /* Where receive buffers cost nothing while unused. */
+
+struct nvme_queue;
+struct nvme_request;
+
+/* One listener. It lasts as long as the target, so queues can point to it. */
+struct nvme_portal {
+	struct list link;
+	struct nvme_target *target;
+	struct nvme_listen_config config;
+	uint16_t id;
+	bool open; /* Under `target->lock`. */
+	struct port_service service;
+	struct fabric_listener *listener;
+};
+
+struct nvme_transport {
+	uint8_t trtype;
+	uint32_t sgls;	      /* For Identify. */
+	size_t request_bytes; /* Its own request, which begins with the core's. */
+
+	/* Brings `length` bytes from the host to `data`, and calls nvme_request_fetched(). */
+	void (*fetch)(struct nvme_request *request);
+	/* Sends `reply_bytes` of `data`, then the completion, and calls nvme_request_end(). */
+	void (*respond)(struct nvme_request *request);
+	/* Ends the connection. Whatever is being fetched or sent then ends too, now or soon. */
+	void (*close)(struct nvme_queue *queue);
+	/* No request is left. The transport calls nvme_queue_finish() and frees the queue. */
+	void (*drained)(struct nvme_queue *queue);
+	/* A request has ended, so nvme_request_take() may work again. May be NULL. */
+	void (*room)(struct nvme_queue *queue);
+};
+
+enum nvme_counter {
+	NVME_COUNT_READS,
+	NVME_COUNT_WRITES,
+	NVME_COUNT_BYTES_READ,
+	NVME_COUNT_BYTES_WRITTEN,
+	NVME_COUNTERS,
+};
+
+/* One connection. The transport embeds it. */
+struct nvme_queue {
+	const struct nvme_transport *transport;
+	struct nvme_portal *portal;
+	struct loop *loop;
+
+	/* The transport sets these before the first command. */
+	struct address local, peer;
+	struct pool_account account;
+	uint32_t capsule_data_bytes; /* What an I/O queue on this kind of connection takes. */
+	unsigned entries_limit;	     /* Likewise. */
+	unsigned io_queues_limit;    /* What a controller on it can be granted. */
+	int announced_id;	     /* What the Connect has to match; -1 for anything. */
+	unsigned entries;	     /* Before Connect: the most that it may ask for. */
+
+	struct nvme_controller *controller; /* NULL before Connect. */
+	uint16_t id, head;
+	bool flow_control, closing, closed;
+	unsigned outstanding;
+	struct list active, spare;
+	struct timer connect_deadline, stall_watch;
+	struct task teardown, eviction;
+	struct list link, controller_link;	  /* Under `target->lock`. */
+	_Atomic uint64_t counters[NVME_COUNTERS]; /* Written by this loop alone. */
+};
+
+/* One command. It belongs to its queue. */
+struct nvme_request {
+	struct list link;
+	struct nvme_queue *queue;
+	enum {
+		NVME_REQUEST_FETCHING,	 /* Waits for the host, to send data. */
+		NVME_REQUEST_CLAIMING,	 /* Waits for a buffer. */
+		NVME_REQUEST_EXECUTING,	 /* Waits for a volume, or for I/O queues to close. */
+		NVME_REQUEST_HELD,	 /* Waits for an event. */
+		NVME_REQUEST_RESPONDING, /* Waits for the host, to take the response. */
+	} state;
+	uint64_t waiting_since_ns;
+
+	/* The transport sets these before nvme_request_start(). */
+	struct nvme_command command;
+	uint32_t sgl_bytes;
+	uint8_t *data; /* The data that came in the capsule, or NULL. */
+
+	const struct nvme_handler *handler;
+	uint32_t length;
+	uint32_t reply_bytes;
+	struct nvme_completion completion;
+	void *buffer; /* Ours to give back: to the pool if `claim.length`, else to the heap. */
+	struct pool_claim claim;
+
+	struct volume *volume;
+	struct volume_io io;
+	unsigned step;
+	uint16_t first_failure;
+	void (*then)(struct nvme_request *request, uint16_t status);
+};
+
+void nvme_tcp_listen(struct nvme_portal *portal);
+int nvme_rdma_listen(struct nvme_portal *portal, struct error *err);
+
+/* The set of addresses that a portal serves has changed. */
+void nvme_portal_changed(void *portal);
+
+/*
+ * From any thread. `first`, unless NULL, is posted to `loop` ahead of anything else about the
+ * queue. False if the target is stopping; the queue is then not in use.
+ */
+bool nvme_queue_init(struct nvme_queue *queue, const struct nvme_transport *transport,
+		     struct nvme_portal *portal, struct loop *loop, struct task *first);
+
+/* The connection is up: the host has a limited time to send its Connect. */
+void nvme_queue_start(struct nvme_queue *queue, struct pool *pool);
+
+/* Idempotent, and frees nothing. `why` is logged, unless NULL. */
+void nvme_queue_close(struct nvme_queue *queue, const char *why);
+void nvme_queue_finish(struct nvme_queue *queue);
+
+/* NULL while every entry of the queue is in use. */
+struct nvme_request *nvme_request_take(struct nvme_queue *queue);
+
+/* For data that is arriving in the capsule, and so cannot wait for the pool. */
+void *nvme_request_capsule_buffer(struct nvme_request *request, size_t length);
+
+/* With a `status` other than success, the command fails with it unseen. */
+void nvme_request_start(struct nvme_request *request, uint16_t status);
+void nvme_request_fetched(struct nvme_request *request, uint16_t status);
+void nvme_request_end(struct nvme_request *request);
+
+/* Points the request at the part of a capsule's data that its descriptor names. Gives a status. */
+uint16_t nvme_request_use_capsule(struct nvme_request *request, uint8_t *data, size_t length);

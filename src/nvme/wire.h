@@ -1,0 +1,417 @@
+/* NVM Express 1.4 and NVMe over Fabrics 1.1, as far as ferry uses them. */
+#pragma once
+
+#include "base/bytes.h"
+#include "base/error.h"
+
+#define NVME_PORT 4420
+#define NVME_DISCOVERY_PORT 8009
+#define NVME_DISCOVERY_NQN "nqn.2014-08.org.nvmexpress.discovery"
+#define NVME_NQN_MAX 223
+#define NVME_NQN_FIELD 256
+#define NVME_ADMIN_ENTRIES 32
+#define NVME_ALL_NAMESPACES UINT32_MAX
+#define NVME_ANY_CONTROLLER 0xffff
+#define NVME_CONTROLLER_ID_MAX 0xffef
+#define NVME_PAGE_BYTES 4096
+
+enum nvme_opcode {
+	NVME_FLUSH = 0x00,
+	NVME_WRITE = 0x01,
+	NVME_READ = 0x02,
+	NVME_WRITE_ZEROES = 0x08,
+	NVME_DATASET_MANAGEMENT = 0x09,
+
+	NVME_GET_LOG_PAGE = 0x02,
+	NVME_IDENTIFY = 0x06,
+	NVME_ABORT = 0x08,
+	NVME_SET_FEATURES = 0x09,
+	NVME_GET_FEATURES = 0x0a,
+	NVME_ASYNC_EVENT_REQUEST = 0x0c,
+	NVME_KEEP_ALIVE = 0x18,
+
+	NVME_FABRICS = 0x7f,
+};
+
+enum nvme_fabrics_type {
+	NVME_PROPERTY_SET = 0x00,
+	NVME_CONNECT = 0x01,
+	NVME_PROPERTY_GET = 0x04,
+};
+
+/* The status field without its phase bit: the type in bits 8 to 10, above the code. */
+enum nvme_status {
+	NVME_SUCCESS = 0x000,
+	NVME_INVALID_OPCODE = 0x001,
+	NVME_INVALID_FIELD = 0x002,
+	NVME_DATA_TRANSFER_ERROR = 0x004,
+	NVME_INTERNAL_ERROR = 0x006,
+	NVME_ABORT_REQUESTED = 0x007,
+	NVME_INVALID_NAMESPACE = 0x00b,
+	NVME_SEQUENCE_ERROR = 0x00c,
+	NVME_SGL_LENGTH_INVALID = 0x00f,
+	NVME_SGL_TYPE_INVALID = 0x011,
+	NVME_SGL_OFFSET_INVALID = 0x016,
+	NVME_WRITE_PROTECTED = 0x020,
+	NVME_TRANSIENT_TRANSPORT_ERROR = 0x022,
+	NVME_LBA_OUT_OF_RANGE = 0x080,
+	NVME_CAPACITY_EXCEEDED = 0x081,
+	NVME_RESERVATION_CONFLICT = 0x083,
+	NVME_EVENT_LIMIT_EXCEEDED = 0x105,
+	NVME_INVALID_LOG_PAGE = 0x109,
+	NVME_FEATURE_NOT_SAVEABLE = 0x10d,
+	NVME_CONNECT_FORMAT = 0x180,
+	NVME_CONNECT_BUSY = 0x181,
+	NVME_CONNECT_INVALID_PARAMETERS = 0x182,
+	NVME_CONNECT_INVALID_HOST = 0x184,
+	NVME_WRITE_FAULT = 0x280,
+	NVME_READ_ERROR = 0x281,
+
+	NVME_STATUS_MASK = 0x7ff,
+	NVME_DO_NOT_RETRY = 0x4000,
+};
+
+enum nvme_sgl_type {
+	NVME_SGL_IN_CAPSULE = 0x01,
+	NVME_SGL_KEYED = 0x40,
+	NVME_SGL_KEYED_INVALIDATE = 0x4f,
+	NVME_SGL_TRANSPORT = 0x5a,
+};
+
+struct nvme_sgl {
+	le64 address; /* In a capsule: the offset. */
+	union {
+		le32 length;
+		struct {
+			uint8_t keyed_length[3];
+			le32 key;
+		};
+	};
+	uint8_t type;
+};
+WIRE_SIZE(struct nvme_sgl, 16);
+
+static inline uint32_t nvme_sgl_keyed_length(const struct nvme_sgl *sgl)
+{
+	return from_le32(sgl->length) & 0xffffff;
+}
+
+enum {
+	NVME_FLAGS_FUSED = 0x03,
+	NVME_FLAGS_SGL = 0x40,
+	NVME_FLAGS_POINTER_MASK = 0xc0,
+	NVME_RW_FUA = 0x4000,
+	NVME_RW_DEALLOCATE = 0x0200,
+	NVME_DSM_DEALLOCATE = 0x04,
+	NVME_LOG_RETAIN_EVENT = 0x80,
+	NVME_CONNECT_NO_FLOW_CONTROL = 0x04,
+	NVME_CONNECT_ERROR_IN_DATA = 0x10000, /* In a refused Connect's result, above the offset. */
+};
+
+struct nvme_command {
+	uint8_t opcode;
+	uint8_t flags;
+	le16 cid;
+	union {
+		le32 nsid;
+		uint8_t fctype;
+	};
+	uint8_t unused[16];
+	struct nvme_sgl sgl;
+	union {
+		struct {
+			le32 cdw10, cdw11, cdw12, cdw13, cdw14, cdw15;
+		};
+		struct {
+			le64 slba;
+			le16 nlb; /* Zero-based, like most counts here. */
+			le16 control;
+		} rw;
+		struct {
+			uint8_t cns;
+			uint8_t unused[6];
+			uint8_t csi;
+		} identify;
+		struct {
+			uint8_t lid;
+			uint8_t lsp;
+			le32 numd;
+			le16 lsi;
+			le64 offset;
+		} log;
+		struct {
+			le16 sqid;
+			le16 cid;
+		} abort;
+		struct {
+			le16 recfmt;
+			le16 qid;
+			le16 sqsize;
+			uint8_t cattr;
+			uint8_t reserved;
+			le32 kato;
+		} connect;
+		struct {
+			uint8_t attrib; /* 0: four bytes. 1: eight. */
+			uint8_t reserved[3];
+			le32 offset;
+			le64 value;
+		} property;
+	};
+};
+WIRE_SIZE(struct nvme_command, 64);
+WIRE_OFFSET(struct nvme_command, cdw10, 40);
+
+/* The two low bits of an opcode, or of a fabrics type, say which way data goes. */
+static inline bool nvme_command_sends_data(const struct nvme_command *command)
+{
+	return (command->opcode == NVME_FABRICS ? command->fctype : command->opcode) & 1;
+}
+
+struct nvme_completion {
+	le64 result;
+	le16 sqhd;
+	le16 sqid;
+	le16 cid;
+	le16 status; /* Shifted up by the phase bit. */
+};
+WIRE_SIZE(struct nvme_completion, 16);
+
+struct nvme_connect_data {
+	uint8_t hostid[16];
+	le16 cntlid;
+	uint8_t reserved[238];
+	char subnqn[NVME_NQN_FIELD];
+	char hostnqn[NVME_NQN_FIELD];
+	uint8_t reserved_too[256];
+};
+WIRE_SIZE(struct nvme_connect_data, 1024);
+
+struct nvme_dsm_range {
+	le32 attributes;
+	le32 blocks;
+	le64 slba;
+};
+WIRE_SIZE(struct nvme_dsm_range, 16);
+
+enum nvme_property {
+	NVME_CAP = 0x00,
+	NVME_VS = 0x08,
+	NVME_CC = 0x14,
+	NVME_CSTS = 0x1c,
+};
+
+enum {
+	NVME_CC_ENABLE = 0x1,
+	NVME_CC_MODES = 0x3ff0, /* Command set, page size and arbitration. */
+	NVME_CC_SHUTDOWN = 0xc000,
+	NVME_CC_ENTRY_SIZES = 0x460000,
+	NVME_CSTS_READY = 0x1,
+	NVME_CSTS_FATAL = 0x2,
+	NVME_CSTS_SHUTTING_DOWN = 0x4,
+	NVME_CSTS_SHUT_DOWN = 0x8,
+};
+
+enum nvme_feature {
+	NVME_FEATURE_ARBITRATION = 0x01,
+	NVME_FEATURE_POWER = 0x02,
+	NVME_FEATURE_ERROR_RECOVERY = 0x05,
+	NVME_FEATURE_WRITE_CACHE = 0x06,
+	NVME_FEATURE_QUEUES = 0x07,
+	NVME_FEATURE_WRITE_ATOMICITY = 0x0a,
+	NVME_FEATURE_EVENTS = 0x0b,
+	NVME_FEATURE_KEEP_ALIVE = 0x0f,
+	NVME_FEATURE_HOST_ID = 0x81,
+};
+
+enum nvme_log_page {
+	NVME_LOG_ERRORS = 0x01,
+	NVME_LOG_HEALTH = 0x02,
+	NVME_LOG_FIRMWARE = 0x03,
+	NVME_LOG_EFFECTS = 0x05,
+	NVME_LOG_DISCOVERY = 0x70,
+};
+
+enum nvme_cns {
+	NVME_CNS_NAMESPACE = 0x00,
+	NVME_CNS_CONTROLLER = 0x01,
+	NVME_CNS_ACTIVE_NAMESPACES = 0x02,
+	NVME_CNS_DESCRIPTORS = 0x03,
+	NVME_CNS_COMMAND_SET_CONTROLLER = 0x06,
+};
+
+enum {
+	NVME_ONCS_DSM = 1 << 2,
+	NVME_ONCS_WRITE_ZEROES = 1 << 3,
+	NVME_SGLS_SUPPORTED = 1 << 0,
+	NVME_SGLS_KEYED = 1 << 2,
+	NVME_SGLS_OFFSETS = 1 << 20,
+	NVME_SGLS_TRANSPORT = 1 << 21,
+	NVME_DESCRIPTOR_EUI64 = 1,
+	NVME_DESCRIPTOR_NGUID = 2,
+	NVME_DESCRIPTOR_UUID = 3,
+};
+
+/* Names a field of a sparse structure by its offset, as the specification's tables do. */
+#define AT(offset, declaration)                  \
+	struct {                                 \
+		uint8_t before_##offset[offset]; \
+		declaration;                     \
+	}
+
+union nvme_identify_controller {
+	uint8_t bytes[NVME_PAGE_BYTES];
+	AT(4, char sn[20]);
+	AT(24, char mn[40]);
+	AT(64, char fr[8]);
+	AT(76, uint8_t cmic);
+	AT(77, uint8_t mdts);
+	AT(78, le16 cntlid);
+	AT(80, le32 ver);
+	AT(92, le32 oaes);
+	AT(96, le32 ctratt);
+	AT(111, uint8_t cntrltype);
+	AT(258, uint8_t acl);
+	AT(259, uint8_t aerl);
+	AT(260, uint8_t frmw);
+	AT(261, uint8_t lpa);
+	AT(320, le16 kas);
+	AT(512, uint8_t sqes);
+	AT(513, uint8_t cqes);
+	AT(514, le16 maxcmd);
+	AT(516, le32 nn);
+	AT(520, le16 oncs);
+	AT(525, uint8_t vwc);
+	AT(536, le32 sgls);
+	AT(768, char subnqn[NVME_NQN_FIELD]);
+	AT(1792, le32 ioccsz);
+	AT(1796, le32 iorcsz);
+	AT(1800, le16 icdoff);
+	AT(1803, uint8_t msdbd);
+};
+
+struct nvme_lba_format {
+	le16 ms;
+	uint8_t lbads;
+	uint8_t rp;
+};
+
+union nvme_identify_namespace {
+	uint8_t bytes[NVME_PAGE_BYTES];
+	le64 nsze;
+	AT(8, le64 ncap);
+	AT(16, le64 nuse);
+	AT(26, uint8_t flbas);
+	AT(30, uint8_t nmic);
+	AT(33, uint8_t dlfeat);
+	AT(99, uint8_t nsattr);
+	AT(104, uint8_t nguid[16]);
+	AT(120, uint8_t eui64[8]);
+	AT(128, struct nvme_lba_format lbaf[64]);
+};
+
+struct nvme_descriptor_header {
+	uint8_t type;
+	uint8_t length;
+	uint8_t reserved[2];
+};
+
+union nvme_error_entry {
+	uint8_t bytes[64];
+	le64 count;
+	AT(8, le16 sqid);
+	AT(10, le16 cid);
+	AT(12, le16 status);
+	AT(14, le16 location);
+	AT(16, le64 lba);
+	AT(24, le32 nsid);
+};
+
+/* The counters are 16 bytes wide; these are their low halves. */
+union nvme_health_log {
+	uint8_t bytes[512];
+	uint8_t critical_warning;
+	AT(3, uint8_t available_spare);
+	AT(32, le64 data_units_read);
+	AT(48, le64 data_units_written);
+	AT(64, le64 host_reads);
+	AT(80, le64 host_writes);
+	AT(176, le64 error_entries);
+};
+
+#define NVME_WARNING_RELIABILITY 0x04
+
+enum {
+	NVME_TRANSPORT_RDMA = 1,
+	NVME_TRANSPORT_TCP = 3,
+	NVME_FAMILY_IPV4 = 1,
+	NVME_FAMILY_IPV6 = 2,
+	NVME_SUBTYPE_NVM = 2,
+};
+
+/* The log is a header, and then entries of the same size. */
+union nvme_discovery_record {
+	uint8_t bytes[1024];
+	struct {
+		le64 genctr;
+		le64 numrec;
+	} header;
+	struct {
+		uint8_t trtype, adrfam, subtype, treq;
+		le16 portid, cntlid, asqsz;
+	};
+	AT(32, char trsvcid[32]);
+	AT(256, char subnqn[NVME_NQN_FIELD]);
+	AT(512, char traddr[256]);
+	AT(768, uint8_t rdma_qptype);
+	AT(769, uint8_t rdma_prtype);
+	AT(770, uint8_t rdma_cms);
+};
+
+#undef AT
+
+/* NVMe/RDMA's private data. */
+struct nvme_rdma_request {
+	le16 recfmt, qid, hrqsize, hsqsize, cntlid;
+	uint8_t reserved[22];
+};
+WIRE_SIZE(struct nvme_rdma_request, 32);
+
+struct nvme_rdma_accept {
+	le16 recfmt, crqsize;
+	uint8_t reserved[28];
+};
+WIRE_SIZE(struct nvme_rdma_accept, 32);
+
+struct nvme_rdma_reject {
+	le16 recfmt, status;
+};
+
+enum nvme_rdma_status {
+	NVME_RDMA_ACCEPTED,
+	NVME_RDMA_BAD_LENGTH,
+	NVME_RDMA_BAD_FORMAT,
+	NVME_RDMA_BAD_QUEUE_ID,
+	NVME_RDMA_BAD_HSQSIZE,
+	NVME_RDMA_BAD_HRQSIZE,
+	NVME_RDMA_NO_RESOURCES,
+	NVME_RDMA_BAD_IRD,
+	NVME_RDMA_BAD_ORD,
+	NVME_RDMA_BAD_CONTROLLER_ID,
+};
+
+const char *nvme_rdma_status_text(unsigned status);
+
+/* The status for what a volume reported about a request, and the errno for a status. */
+uint16_t nvme_status_from_errno(int code, bool reading);
+int nvme_status_to_errno(uint16_t status);
+
+/* The URL scheme of a transport type, or NULL. */
+const char *nvme_transport_scheme(unsigned trtype);
+
+/* Copies an NQN as a user gave it, without surrounding space, if it is one. */
+int nvme_parse_nqn(char out[NVME_NQN_MAX + 1], const char *text, struct error *err);
+
+/* Text fields are padded with spaces. Reading needs room for `size` + 1 bytes. */
+void nvme_field_write(char *field, size_t size, const char *text);
+void nvme_field_read(char *out, const char *field, size_t size);

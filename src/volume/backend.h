@@ -1,0 +1,30 @@
+/* What a kind of storage implements. */
+#pragma once
+
+#include "volume/volume.h"
+
+/* What `attempt` returns for a request that would block. */
+#define VOLUME_LATER 1
+
+/* The core has checked range, alignment and write protection. Empty ranges do not get here. */
+struct volume_backend {
+	const char *scheme; /* With its colon; "" for whatever no other claims. */
+	/* Sets `size_bytes`, `identity`, `discard_zeroes` and `state`. */
+	int (*open)(struct volume *volume, const char *location, const struct volume_config *config,
+		    struct error *err);
+	/* Does it now, if that is quick: 0 or a negative errno. Else VOLUME_LATER. */
+	int (*attempt)(struct volume *volume, struct volume_io *io);
+	/* After VOLUME_LATER. Ends with volume_io_complete() on the I/O's loop. NULL: never needed.
+	 */
+	void (*start)(struct volume *volume, struct volume_io *io);
+	/* Flushes and frees. No I/O is in flight. */
+	int (*close)(struct volume *volume);
+};
+
+extern const struct volume_backend file_backend, memory_backend, null_backend;
+
+void volume_io_complete(struct volume_io *io, int status);
+
+/* For `open`: a size has to be whole blocks. `remedy` is followed by one that would do. */
+int volume_check_size(uint64_t size_bytes, uint32_t block_size, const char *remedy,
+		      struct error *err);

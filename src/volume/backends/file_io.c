@@ -1,0 +1,220 @@
+/*
+ * A cached read or write costs a microsecond as a plain call, and tens through a worker. So they
+ * run on the loop while they are quick. What would block goes to io_uring where the kernel can do
+ * it without a thread, and otherwise to the volume's own lanes.
+ */
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "base/pool.h"
+#include "base/sys.h"
+#include "volume/backends/file.h"
+
+#define SLOW_NS (2 * NS_PER_MS)
+#define SLOW_FOR_NS (1 * NS_PER_S)
+
+static struct volume_io *io_of(struct job *job)
+{
+	return container_of(job, struct volume_io, job);
+}
+
+static void *buffer_of(const struct volume_io *io)
+{
+	return io->bounce ? io->bounce : io->request.data;
+}
+
+static int transfer(const struct file_volume *file, const struct volume_io *io)
+{
+	const struct block_request *request = &io->request;
+
+	return request->op == BLOCK_READ
+		       ? file_read_all(file->fd, buffer_of(io), request->length, request->offset)
+		       : file_write_all(file->fd, buffer_of(io), request->length, request->offset);
+}
+
+static int timed_transfer(struct file_volume *file, const struct volume_io *io, uint64_t start_ns)
+{
+	int status = transfer(file, io);
+	uint64_t end_ns = sys->now_ns();
+
+	if (end_ns - start_ns > SLOW_NS)
+		atomic_store_explicit(&file->slow_until_ns[io->request.op], end_ns + SLOW_FOR_NS,
+				      memory_order_relaxed);
+	return status;
+}
+
+static bool wants_sync(const struct block_request *request)
+{
+	return request->op == BLOCK_FLUSH || (request->fua && request->op != BLOCK_READ);
+}
+
+static int attempt(struct volume *volume, struct volume_io *io)
+{
+	struct file_volume *file = volume->state;
+	const struct block_request *request = &io->request;
+
+	io->bounce = NULL;
+	if (request->op == BLOCK_FLUSH && volume->read_only)
+		return 0;
+	if (request->op > BLOCK_WRITE || wants_sync(request) || file->direct_unit)
+		return VOLUME_LATER;
+	if (file->in_memory)
+		return transfer(file, io);
+	if (request->op == BLOCK_READ && file->reads_nowait) {
+		ssize_t count = sys->file_read(file->fd, request->data, request->length,
+					       request->offset, RWF_NOWAIT);
+
+		return (uint64_t)count == request->length ? 0 : VOLUME_LATER;
+	}
+	uint64_t now_ns = sys->now_ns();
+	if (now_ns <
+		    atomic_load_explicit(&file->slow_until_ns[request->op], memory_order_relaxed) ||
+	    lane_stuck(&file->io_lane, now_ns, SLOW_NS))
+		return VOLUME_LATER;
+	return timed_transfer(file, io, now_ns);
+}
+
+/* After a failure the kernel forgets the pages that it could not write, so none may succeed. */
+static int sync_now(struct volume *volume)
+{
+	struct file_volume *file = volume->state;
+
+	if (file->sync_failure)
+		return file->sync_failure;
+	atomic_fetch_add(&file->syncs_begun, 1);
+	file->sync_failure = sys->file_sync(file->fd);
+	if (file->sync_failure) {
+		atomic_store(&volume->lost_writes, true);
+		log_line("%s: cannot flush: %s; writes since the last flush may be lost, and every "
+			 "flush fails from now on; repair the storage, then restart ferry",
+			 volume->name, strerror(-file->sync_failure));
+	}
+	return file->sync_failure;
+}
+
+static void sync_work(struct job *job)
+{
+	struct volume_io *io = io_of(job);
+	struct file_volume *file = io->volume->state;
+
+	/* Any sync that began after this request did has covered it. */
+	io->status = atomic_load(&file->syncs_begun) > io->ticket ? file->sync_failure
+								  : sync_now(io->volume);
+}
+
+static void synced(struct job *job)
+{
+	volume_io_complete(io_of(job), io_of(job)->status);
+}
+
+static void start_sync(struct volume_io *io)
+{
+	struct file_volume *file = io->volume->state;
+
+	io->ticket = atomic_load(&file->syncs_begun);
+	job_submit(&io->job, &file->sync_lane, io->loop, sync_work, synced);
+}
+
+static int discard(const struct volume *volume, uint64_t offset, uint64_t length)
+{
+	const struct file_volume *file = volume->state;
+
+	if (volume->discard_zeroes)
+		return file_zero(file->fd, offset, length, true);
+	int status = file->is_device ? sys->device_discard(file->fd, offset, length) : 0;
+	return status == -EOPNOTSUPP || status == -EINVAL ? 0 : status; /* It is only a hint. */
+}
+
+static void work(struct job *job)
+{
+	struct volume_io *io = io_of(job);
+	struct file_volume *file = io->volume->state;
+	const struct block_request *request = &io->request;
+
+	if (request->op == BLOCK_DISCARD) {
+		io->status = discard(io->volume, request->offset, request->length);
+	} else if (request->op == BLOCK_ZERO) {
+		io->status = file_zero(file->fd, request->offset, request->length,
+				       request->may_deallocate);
+	} else {
+		io->status = timed_transfer(file, io, sys->now_ns());
+	}
+}
+
+static void worked(struct job *job)
+{
+	struct volume_io *io = io_of(job);
+
+	if (io->bounce && !io->status && io->request.op == BLOCK_READ)
+		memcpy(io->request.data, io->bounce, io->request.length);
+	free(io->bounce);
+	io->bounce = NULL;
+	if (!io->status && wants_sync(&io->request))
+		start_sync(io);
+	else
+		volume_io_complete(io, io->status);
+}
+
+static void start_work(struct volume_io *io)
+{
+	job_submit(&io->job, &((struct file_volume *)io->volume->state)->io_lane, io->loop, work,
+		   worked);
+}
+
+static void ring_done(struct ring_io *ring, int result)
+{
+	struct volume_io *io = container_of(ring, struct volume_io, ring);
+
+	io->status = MIN(result, 0);
+	/* A worker does again what was cut short, and finds out why. */
+	if (result >= 0 ? (uint64_t)result != io->request.length
+			: result == -EAGAIN || result == -EINTR || result == -EINVAL)
+		start_work(io);
+	else
+		worked(&io->job);
+}
+
+static void start(struct volume *volume, struct volume_io *io)
+{
+	struct file_volume *file = volume->state;
+	const struct block_request *request = &io->request;
+	bool write = request->op == BLOCK_WRITE;
+
+	if (request->op == BLOCK_FLUSH) {
+		start_sync(io);
+		return;
+	}
+	if (request->op <= BLOCK_WRITE && (file->direct_unit || (!write && file->reads_nowait))) {
+		if (file->direct_unit && (uintptr_t)request->data % file->direct_unit) {
+			io->bounce = must(
+				aligned_alloc(POOL_PAGE, round_up(request->length, POOL_PAGE)));
+			if (write)
+				memcpy(io->bounce, request->data, request->length);
+		}
+		io->ring.done = ring_done;
+		if (ring_submit(io->loop, &io->ring, write, file->fd, buffer_of(io),
+				request->length, request->offset))
+			return;
+	}
+	start_work(io);
+}
+
+static int file_close(struct volume *volume)
+{
+	struct file_volume *file = volume->state;
+	int status = volume->read_only ? 0 : sync_now(volume);
+
+	close(file->fd);
+	free(file);
+	return status;
+}
+
+const struct volume_backend file_backend = {
+	.scheme = "",
+	.open = file_volume_open,
+	.attempt = attempt,
+	.start = start,
+	.close = file_close,
+};

@@ -1,0 +1,38 @@
+/* One block request, the same towards a local volume and towards a remote disk. */
+#pragma once
+
+#include "base/util.h"
+
+enum block_op {
+	BLOCK_READ,
+	BLOCK_WRITE,
+	BLOCK_FLUSH,   /* Makes durable every write that had completed. It has no range. */
+	BLOCK_DISCARD, /* A hint: the range may read as anything afterwards. */
+	BLOCK_ZERO,
+};
+
+struct block_request {
+	enum block_op op;
+	bool fua;	     /* Durable before it completes. */
+	bool may_deallocate; /* For BLOCK_ZERO. */
+	uint64_t offset, length;
+	void *data;
+};
+
+static inline bool block_op_changes_data(enum block_op op)
+{
+	return op != BLOCK_READ && op != BLOCK_FLUSH;
+}
+
+/* 0, -EROFS, -ERANGE or -EINVAL (not whole blocks). */
+static inline int block_request_check(const struct block_request *request, uint64_t size_bytes,
+				      uint32_t block_size, bool read_only)
+{
+	if (request->op == BLOCK_FLUSH)
+		return 0;
+	if (read_only && block_op_changes_data(request->op))
+		return -EROFS;
+	if (!range_within(request->offset, request->length, size_bytes))
+		return -ERANGE;
+	return (request->offset | request->length) & (block_size - 1) ? -EINVAL : 0;
+}

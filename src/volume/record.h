@@ -1,0 +1,19 @@
+/* The stored record of one file or device, as text. docs/volumes.md describes the format. */
+#pragma once
+
+#include "volume/fingerprint.h"
+#include "volume/identity.h"
+
+#define RECORD_VERSION 1
+#define RECORD_BYTES_MAX (1 * MIB)
+
+struct record {
+	struct identity identity;
+	struct fingerprint source;
+	uint32_t block_size;
+};
+
+int record_parse(struct record *record, const char *text, size_t length, struct error *err);
+
+/* The caller frees it. */
+char *record_format(const struct record *record);

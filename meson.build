@@ -38,7 +38,7 @@ libraries = [
 
 subdir('src')
 
-executable('ferry', cli_sources, dependencies: core_dep, install: true)
+ferry = executable('ferry', cli_sources, dependencies: core_dep, install: true)
 
 version_script = files('src/lib/libferry.map')
 libferry = shared_library(
@@ -61,3 +61,10 @@ import('pkgconfig').generate(
   description: 'Asynchronous block I/O on remote disks, over RDMA and TCP',
   libraries: ['-L${libdir}', '-lferry'],
 )
+
+subdir('bench')
+subdir('man')
+
+if get_option('tests')
+  subdir('tests')
+endif

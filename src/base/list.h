@@ -67,7 +67,9 @@ static inline void *list_pop_at(struct list *head, size_t offset)
 #define list_pop(head, type, member) ((type *)list_pop_at(head, offsetof(type, member)))
 
 /* Declares `item`. The body may remove `item`, but no other element. */
+// NOLINTBEGIN(bugprone-macro-parentheses): a type and a declared name cannot have them.
 #define list_for_each(item, head, type, member)                                           \
 	for (struct list *item##_at = (head)->next, *item##_next = item##_at->next;       \
 	     item##_at != (head); item##_at = item##_next, item##_next = item##_at->next) \
 		for (type *item = container_of(item##_at, type, member); item; item = NULL)
+// NOLINTEND(bugprone-macro-parentheses)

@@ -17,6 +17,7 @@ struct pool {
 	size_t slab_count;
 	size_t first_open; /* Every slab below is full. */
 	size_t touched;	   /* No slab from here on has been used since the last rest. */
+	size_t ever_touched;
 	size_t quota_bytes;
 	bool pinned, active;
 	struct list turns;
@@ -54,6 +55,7 @@ static void rest(struct timer *timer)
 		timer_start(pool->loop, timer, REST_MS);
 		return;
 	}
+	pool->ever_touched = MAX(pool->ever_touched, pool->touched);
 	for (size_t slab = 0; slab < pool->touched; slab++)
 		if (!pool->used[slab])
 			madvise(pool->base + slab * POOL_BUFFER_MAX, POOL_BUFFER_MAX,
@@ -148,7 +150,8 @@ void pool_destroy(struct pool *pool)
 	       all_zero(pool->used, pool->slab_count * sizeof(uint64_t)));
 	task_cancel(&pool->grant);
 	timer_stop(&pool->rest);
-	ASAN_UNPOISON_MEMORY_REGION(pool->base, pool_bytes(pool));
+	ASAN_UNPOISON_MEMORY_REGION(pool->base,
+				    MAX(pool->ever_touched, pool->touched) * POOL_BUFFER_MAX);
 	munmap(pool->base, pool_bytes(pool));
 	free(pool->used);
 	free(pool);

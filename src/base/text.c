@@ -95,7 +95,7 @@ void text_hex(char *out, const uint8_t *bytes, size_t length)
 
 int text_choice(const char *text, const char *const *words, size_t count)
 {
-	char word[64];
+	char word[64] = "";
 
 	if (!text_trim(word, sizeof(word), text))
 		return -1;
@@ -130,7 +130,7 @@ static const char *decimal(const char *text, uint64_t *value, uint64_t *scale)
 int text_parse_number(const char *text, uint64_t low, uint64_t high, uint64_t *value,
 		      struct error *err)
 {
-	char word[64];
+	char word[64] = "";
 	uint64_t scale;
 	const char *rest =
 		text_trim(word, sizeof(word), text) ? decimal(word, value, &scale) : NULL;
@@ -159,7 +159,7 @@ static int unit_shift(const char *unit)
 
 int text_parse_size(const char *text, uint64_t *bytes, struct error *err)
 {
-	char word[64];
+	char word[64] = "";
 	uint64_t value, scale;
 	const char *unit =
 		text_trim(word, sizeof(word), text) ? decimal(word, &value, &scale) : NULL;
@@ -183,7 +183,7 @@ int text_parse_size(const char *text, uint64_t *bytes, struct error *err)
 int text_parse_seconds(const char *text, uint64_t *ms, struct error *err)
 {
 	static const char *const units[] = { "", "s" };
-	char word[64];
+	char word[64] = "";
 	uint64_t value, scale;
 	const char *unit =
 		text_trim(word, sizeof(word), text) ? decimal(word, &value, &scale) : NULL;

@@ -97,7 +97,7 @@ static int parse_option(struct parser *parser, const char *word, struct error *e
 		table = tables[i];
 		index = find_spec(table, option + 2);
 	}
-	if (index < 0)
+	if (!table || index < 0)
 		return error_set(err, -EINVAL, "%s is no option of this command", option);
 	if (table[index].value && !value && !(value = *parser->next++))
 		return error_set(err, -EINVAL, "%s needs a value: %s", option, table[index].value);

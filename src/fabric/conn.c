@@ -44,7 +44,6 @@ static void enter(struct fabric_conn *conn)
 		conn->provider->accept(conn);
 		break;
 	case FABRIC_CLOSED:
-		conn_free(conn);
 		break;
 	default: /* The protocol hears of these from a task, so never inside its own call. */
 		loop_defer(conn->loop, &conn->advance);
@@ -124,12 +123,15 @@ static void drain(struct fabric_conn *conn)
 			conn->params.ops->closing(conn);
 		conn->provider->stop(conn);
 	}
-	if (conn->drain != DRAIN_STOPPED)
+	if (conn->drain != DRAIN_STOPPED && conn->drain != DRAIN_WAITING)
 		return;
 	while ((message = list_pop(&conn->early, struct fabric_message, link)))
 		fabric_release(conn, message);
 	if (!fallback(conn)) {
 		fabric_queue_cancel(conn);
+		if (conn->drain == DRAIN_STOPPED && conn->params.ops && conn->params.ops->stopped)
+			conn->params.ops->stopped(conn);
+		conn->drain = DRAIN_WAITING;
 		if (conn->holds || conn->messages_held)
 			return;
 	}
@@ -161,6 +163,7 @@ void fabric_destroyed(struct fabric_conn *conn)
 	if (!next) {
 		fabric_queue_cancel(conn);
 		fabric_report(conn, FABRIC_EV_DRAINED);
+		conn_free(conn);
 		return;
 	}
 	conn->provider = next;

@@ -87,6 +87,11 @@ struct fabric_conn_ops {
 	void (*closing)(struct fabric_conn *conn);
 	/* Every operation is done, every message released and every hold dropped. */
 	void (*closed)(struct fabric_conn *conn);
+	/*
+	 * Between those two, and may be NULL: neither the peer nor the device can reach memory any
+	 * more. The last moment to give back the pool's buffers, but for a hold.
+	 */
+	void (*stopped)(struct fabric_conn *conn);
 };
 
 struct fabric_private {
@@ -143,6 +148,7 @@ struct fabric_conn {
 		DRAIN_BEGIN,
 		DRAIN_STOPPING,
 		DRAIN_STOPPED,
+		DRAIN_WAITING,
 		DRAIN_DESTROYING
 	} drain;
 	bool active, announced, abandoned, muted;

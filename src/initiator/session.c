@@ -99,12 +99,11 @@ static void path_closed(struct path *path)
 			log_limited("%s: %s; reconnecting", address_text(&path->address).text,
 				    path->error.text);
 	}
-	if (session->error.code || !path->error.code || path->hopeless) {
-		end(session);
-	} else if (!session->opened && session->address_at + 1 < session->address_count) {
+	bool retry = !session->error.code && path->error.code && !path->hopeless;
+	if (retry && !session->opened && session->address_at + 1 < session->address_count) {
 		session->address_at++;
 		open_path(session);
-	} else if (session->opened && now_ns < session->give_up_ns) {
+	} else if (retry && session->opened && now_ns < session->give_up_ns) {
 		session->state = SESSION_WAITING;
 		timer_start(session->loop, &session->timer, session->pause_ms);
 		session->pause_ms = MIN(2 * session->pause_ms, PAUSE_LAST_MS);

@@ -7,19 +7,14 @@
 #include "base/text.h"
 #include "volume/backend.h"
 
-static const struct volume_backend *const backends[] = {
-	&memory_backend,
-	&null_backend,
-	&file_backend,
-};
-
 static const struct volume_backend *backend_for(const char *source)
 {
-	const struct volume_backend *const *backend = backends;
+	static const struct volume_backend *const named[] = { &memory_backend, &null_backend };
 
-	while (strncasecmp(source, (*backend)->scheme, strlen((*backend)->scheme)) != 0)
-		backend++;
-	return *backend;
+	for (size_t i = 0; i < ARRAY_SIZE(named); i++)
+		if (strncasecmp(source, named[i]->scheme, strlen(named[i]->scheme)) == 0)
+			return named[i];
+	return &file_backend;
 }
 
 bool volume_source_has_scheme(const char *source)

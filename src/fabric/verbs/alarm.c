@@ -30,6 +30,11 @@ static void raise_alarms(struct ibv_context *context, const void *only, unsigned
 	pthread_mutex_unlock(&ears_lock);
 }
 
+void verbs_alarm_device_failed(struct ibv_context *context)
+{
+	raise_alarms(context, NULL, ALARM_DEVICE_FAILED);
+}
+
 static void pass_on(struct ibv_context *context, const struct ibv_async_event *event)
 {
 	switch (event->event_type) {
@@ -45,7 +50,7 @@ static void pass_on(struct ibv_context *context, const struct ibv_async_event *e
 		raise_alarms(context, event->element.cq->cq_context, ALARM_QUEUE_FAILED);
 		break;
 	case IBV_EVENT_DEVICE_FATAL:
-		raise_alarms(context, NULL, ALARM_DEVICE_FAILED);
+		verbs_alarm_device_failed(context);
 		break;
 	default:
 		break;
@@ -63,7 +68,7 @@ static void listen_once(struct watch *watch, uint32_t events)
 	} else if (errno != EAGAIN && errno != EINTR) {
 		/* The kernel has cut this context off, and the file stays readable for ever. */
 		loop_watch(ear->loop, watch, 0);
-		raise_alarms(ear->context, NULL, ALARM_DEVICE_FAILED);
+		verbs_alarm_device_failed(ear->context);
 	}
 }
 

@@ -24,5 +24,8 @@ struct verbs_alarm {
 
 int verbs_alarm_start(struct verbs_alarm *alarm, struct loop *loop, struct ibv_context *context);
 
+/* Tells every alarm on the device that it has failed. From any thread. */
+void verbs_alarm_device_failed(struct ibv_context *context);
+
 /* Does nothing to an alarm that was not started. */
 void verbs_alarm_stop(struct verbs_alarm *alarm);

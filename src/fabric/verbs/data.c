@@ -45,7 +45,9 @@ static void describe(struct verbs_link *link, struct fabric_op *op, struct ibv_s
 	} else {
 		request->opcode = op->invalidate ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND;
 		request->invalidate_rkey = op->invalidate ? op->key : 0;
-		if (request->num_sge && op->header_length + op->length <= link->inline_bytes)
+		/* siw (Linux 6.12) refuses a Send that is both inline and invalidating. */
+		if (request->num_sge && op->header_length + op->length <= link->inline_bytes &&
+		    !(op->invalidate && verbs_is_iwarp(link->cm.id->verbs)))
 			request->send_flags = IBV_SEND_INLINE;
 	}
 }
@@ -68,7 +70,7 @@ static int post_chain(struct verbs_link *link)
 		link->unposted = next_op(link->unposted);
 		if (!link->unposted || i + 1 == POST_BATCH) {
 			requests[i].send_flags |= IBV_SEND_SIGNALED;
-			return -abs(ibv_post_send(link->cm.id->qp, requests, &bad));
+			return verbs_post_result(ibv_post_send(link->cm.id->qp, requests, &bad));
 		}
 		requests[i].next = &requests[i + 1];
 	}

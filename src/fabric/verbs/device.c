@@ -72,6 +72,13 @@ int verbs_id_attach(struct verbs_id *cm)
 	return code;
 }
 
+bool verbs_device_gone(struct verbs_device *device)
+{
+	if (access(device->context->device->dev_path, F_OK) && errno == ENOENT)
+		atomic_store(&device->removed, true);
+	return atomic_load(&device->removed);
+}
+
 /*
  * Linux cannot finish removing rxe or siw while a process has the device open, and librdmacm (44)
  * never closes the last device of a machine. So take the files from under it. The descriptors stay,
@@ -95,7 +102,7 @@ void verbs_id_close(struct verbs_id *cm)
 	pthread_mutex_lock(&devices_lock);
 	if (device && --device->users == 0) {
 		ibv_dealloc_pd(device->pd);
-		if (atomic_load(&device->removed))
+		if (verbs_device_gone(device))
 			let_go(device->context);
 		list_remove(&device->link);
 		free(device);

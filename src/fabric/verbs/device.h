@@ -34,6 +34,12 @@ int verbs_id_attach(struct verbs_id *cm); /* The id is bound to a device. */
 /* Everything made on the device for this id has been destroyed. */
 void verbs_id_close(struct verbs_id *cm);
 
+/*
+ * Whether the device is being removed. Linux may wait for us to close it before it tells the
+ * connection manager, depending on the order in which its modules were loaded.
+ */
+bool verbs_device_gone(struct verbs_device *device);
+
 static inline bool verbs_is_iwarp(const struct ibv_context *context)
 {
 	return context->device->transport_type == IBV_TRANSPORT_IWARP;
@@ -47,4 +53,10 @@ static inline int verbs_errno(void)
 	int code = errno;
 
 	return code > 0 ? -code : -EIO;
+}
+
+/* Posting returns an errno, by the manual. siw's provider negates it, or returns -1 and sets it. */
+static inline int verbs_post_result(int result)
+{
+	return result == -1 ? verbs_errno() : -abs(result);
 }

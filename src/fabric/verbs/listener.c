@@ -2,6 +2,8 @@
  * Listens on each local address that a suitable device has, and follows both as they come and go.
  * A wildcard rdma_listen() would fail whole if one device failed, and take siw's TCP port too.
  */
+#include <glob.h>
+
 #include "base/log.h"
 #include "fabric/pinned.h"
 #include "fabric/verbs/link.h"
@@ -94,7 +96,7 @@ static void binding_ready(struct watch *watch, uint32_t events)
 	rdma_ack_cm_event(event);
 	if (type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
 		atomic_store(&binding->cm.device->removed, true);
-		drop(binding, "the device was removed");
+		verbs_alarm_device_failed(binding->cm.device->context);
 	} else if (type == RDMA_CM_EVENT_ADDR_CHANGE) {
 		drop(binding, "the address moved to another device");
 	}
@@ -102,7 +104,10 @@ static void binding_ready(struct watch *watch, uint32_t events)
 
 static void alarm_raised(struct verbs_alarm *alarm, unsigned events)
 {
-	drop(container_of(alarm, struct binding, alarm), "the device failed");
+	struct binding *binding = container_of(alarm, struct binding, alarm);
+
+	drop(binding, verbs_device_gone(binding->cm.device) ? "the device was removed"
+							    : "the device failed");
 }
 
 /* -ENODEV: no suitable device has this address. */
@@ -119,6 +124,8 @@ static int binding_open(struct binding *binding, bool iwarp_too)
 	if (!id->verbs || (verbs_is_iwarp(id->verbs) && !iwarp_too))
 		return -ENODEV;
 	int code = verbs_id_attach(&binding->cm);
+	if (!code && verbs_device_gone(binding->cm.device)) /* It keeps its address for a while. */
+		return -ENODEV;
 	return !code && rdma_listen(id, BACKLOG) ? verbs_errno() : code;
 }
 
@@ -223,9 +230,12 @@ static void survey_apply(struct listener *listener)
 	struct survey *survey = &listener->survey;
 	struct binding *fresh;
 
-	list_for_each (binding, &listener->bindings, struct binding, link)
-		if (!among(&binding->address, survey->local, survey->local_count))
+	list_for_each (binding, &listener->bindings, struct binding, link) {
+		if (verbs_device_gone(binding->cm.device))
+			verbs_alarm_device_failed(binding->cm.device->context);
+		else if (!among(&binding->address, survey->local, survey->local_count))
 			drop(binding, "the address is gone");
+	}
 	while ((fresh = list_pop(&survey->fresh, struct binding, link)))
 		adopt(listener, fresh);
 	free(survey->have);
@@ -272,14 +282,15 @@ static void something_changed(struct changes *changes)
 	look_soon(container_of(changes, struct listener, changes));
 }
 
+/* Not through libibverbs, which prints a warning of its own under a small locked-memory limit. */
 static bool have_devices(void)
 {
-	int count = 0;
-	struct ibv_device **devices = ibv_get_device_list(&count);
+	glob_t found;
 
-	if (devices)
-		ibv_free_device_list(devices);
-	return count > 0;
+	if (glob("/sys/class/infiniband_verbs/uverbs*", GLOB_NOSORT, NULL, &found))
+		return false;
+	globfree(&found);
+	return true;
 }
 
 static int no_device(const struct fabric_listen_params *params, struct error *err)

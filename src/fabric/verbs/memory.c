@@ -85,7 +85,7 @@ int verbs_receives_post(struct verbs_receives *receives, struct ibv_qp *qp, stru
 			code = receives->srq ? ibv_post_srq_recv(receives->srq, requests, &bad)
 					     : ibv_post_recv(qp, requests, &bad);
 	}
-	return -abs(code);
+	return verbs_post_result(code);
 }
 
 static void receives_destroy(struct verbs_receives *receives)
@@ -103,7 +103,8 @@ static struct verbs_receives *receives_create(struct ibv_pd *pd, const struct fa
 	struct verbs_receives *receives = NEW(struct verbs_receives);
 	size_t stride = pinned_receive_stride(params);
 
-	if (verbs_memory_create(&receives->memory, pd, count * stride, err)) {
+	verbs_memory_create(&receives->memory, pd, count * stride, err);
+	if (!receives->memory.mr) {
 		receives_destroy(receives);
 		return NULL;
 	}

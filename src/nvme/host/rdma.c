@@ -153,8 +153,12 @@ static void closing(struct fabric_conn *conn)
 			       nvme_rdma_status_text(from_le16(reject.status)));
 	else
 		nvme_host_fail(queue->core.host, conn->error.code, "%s", conn->error.text);
+}
 
-	/* Nothing takes a buffer from here on, so a peer that still writes to one harms nobody. */
+static void stopped(struct fabric_conn *conn)
+{
+	struct rdma_queue *queue = conn->owner;
+
 	for (unsigned i = 0; i < queue->core.entries; i++) {
 		struct rdma_command *command = command_of(nvme_host_command_at(&queue->core, i));
 
@@ -171,7 +175,8 @@ static void closed(struct fabric_conn *conn)
 
 static void rdma_connect(struct nvme_host_queue *core)
 {
-	static const struct fabric_conn_ops ops = { established, received, closing, closed };
+	static const struct fabric_conn_ops ops = { established, received, closing, closed,
+						    stopped };
 	struct path *path = core->host->path;
 	struct nvme_rdma_request request = {
 		.qid = to_le16(core->id),

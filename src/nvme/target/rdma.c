@@ -219,7 +219,7 @@ static enum nvme_rdma_status check_request(const struct fabric_conn *conn,
 
 static struct fabric_params params_for(struct rdma_queue *queue, unsigned entries)
 {
-	static const struct fabric_conn_ops ops = { established, received, closing, closed };
+	static const struct fabric_conn_ops ops = { established, received, closing, closed, NULL };
 	struct nvme_rdma_accept accept = { .crqsize = to_le16((uint16_t)entries) };
 	struct nvme_rdma_reject refusal = { .status = to_le16(NVME_RDMA_NO_RESOURCES) };
 	struct fabric_params params = {

@@ -1,0 +1,59 @@
+# A front to Meson. Packagers can use `meson setup` directly, which installs no packages.
+
+PREFIX ?= /usr/local
+ARGS ?= demo=mem:1G
+FUZZ_SECONDS ?= 600
+# Debian's own, because that is the one for which its packages are installed.
+PYTHON ?= /usr/bin/python3
+
+.PHONY: all run test test-builds lint format fuzz bench install clean
+.NOTPARALLEL:
+
+all: build/build.ninja
+	@ninja -C build
+
+build/build.ninja:
+	@scripts/packages build
+	meson setup build
+
+build/asan/build.ninja:
+	CC=clang meson setup build/asan -Dwerror=true -Dtests=true -Dfuzzers=true -Doptimization=1 \
+		-Db_sanitize=address,undefined -Db_lundef=false -Dc_args=-fno-sanitize-recover=all
+
+run: all
+	@exec build/ferry serve $(ARGS)
+
+test-builds:
+	@scripts/packages test
+	@$(MAKE) --no-print-directory build/build.ninja build/asan/build.ninja
+	@meson configure build -Dwerror=true -Dtests=true
+	ninja -C build
+	ninja -C build/asan
+
+test: test-builds
+	@$(PYTHON) -m pytest -q tests $(TESTS)
+
+lint: test-builds
+	@$(PYTHON) -m pytest -q tests/test_lint.py
+
+format:
+	git ls-files -z '*.[ch]' | xargs -0 clang-format -i
+
+fuzz: test-builds
+	for name in $(patsubst tests/fuzz/%.c,%,$(wildcard tests/fuzz/fuzz_*.c)); do \
+		mkdir -p build/corpus/$$name && \
+		build/asan/tests/$$name -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/ \
+			build/corpus/$$name tests/samples || exit; \
+	done
+
+bench: all
+	@scripts/packages bench
+	ninja -C build bench/ceiling
+	@$(PYTHON) bench/run.py $(BENCH)
+
+install: build/build.ninja
+	meson configure build --prefix '$(PREFIX)'
+	DESTDIR='$(DESTDIR)' meson install -C build
+
+clean:
+	rm -rf build

@@ -1,0 +1,1 @@
+executable('ceiling', 'ceiling.c', build_by_default: false)

@@ -1,0 +1,164 @@
+"""ferry beside its baselines, interleaved in one run. docs/performance.md has the method."""
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+FERRY = ROOT / "build/ferry"
+CEILING = ROOT / "build/bench/ceiling"
+LAB = ROOT / "tests/lab"
+MIB = 1 << 20
+# What, beside what, and the ratio that it should reach.
+RATIOS = [
+    ("NVMe/TCP", "ceiling", 0.6),
+    ("NVMe/RDMA, embedded iWARP", "NVMe/TCP", 0.8),
+    ("rxe: ferry NVMe/RDMA", "rxe: nvmet-rdma", None),
+]
+
+Samples = dict[str, list[float]]
+
+
+@dataclass
+class Bench:
+    folder: Path
+    seconds: float
+    target_cpu: int
+    client_cpu: int
+
+    @property
+    def disk(self) -> Path:
+        return self.folder / "disk.img"
+
+    @contextlib.contextmanager
+    def target(self, *command: object) -> Iterator[tuple[int, str]]:
+        """Gives the server's process ID, and the line that it prints once it listens."""
+        with subprocess.Popen(["taskset", "-c", str(self.target_cpu), *map(str, command)],
+                              stdout=subprocess.PIPE, text=True) as server:
+            try:
+                assert server.stdout
+                yield server.pid, server.stdout.readline()
+            finally:
+                server.terminate()
+
+    def client(self, *command: object) -> Any:
+        return json.loads(subprocess.check_output(
+            ["taskset", "-c", str(self.client_cpu), *map(str, command)]))
+
+    def serve(self) -> contextlib.AbstractContextManager[tuple[int, str]]:
+        return self.target(FERRY, "serve", "--json", "--listen", "127.0.0.1", "--nvme-port", 0,
+                           "--discovery-port", 0, "--state-dir", self.folder, self.disk)
+
+    def drive(self, url: str) -> float:
+        return float(self.client(FERRY, "bench", "--json", "--fabric", "iwarp", "--seconds",
+                                 self.seconds, url)["iops"])
+
+    def ceiling(self) -> float:
+        with self.target(CEILING, "serve", self.disk) as (_, port):
+            return float(self.client(CEILING, "drive", port.strip(), self.disk, self.seconds))
+
+    def ferry(self, scheme: str) -> float:
+        with self.serve() as (_, banner):
+            urls = json.loads(banner)["volumes"][0]["urls"]
+            return self.drive(next(url for url in urls if url.startswith(scheme + ":")))
+
+    def cases(self) -> dict[str, Callable[[], float]]:
+        return {
+            "ceiling": self.ceiling,
+            "NVMe/TCP": lambda: self.ferry("nvme+tcp"),
+            "NVMe/RDMA, embedded iWARP": lambda: self.ferry("nvme+rdma"),
+        }
+
+
+def cpu_ns(pid: int) -> int:
+    return sum(int(path.read_text().split()[0])
+               for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+
+
+def resident_mib(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB
+
+
+def report_footprint(bench: Bench) -> None:
+    starts = []
+    for _ in range(9):
+        begun = time.monotonic()
+        with bench.serve():
+            starts.append(time.monotonic() - begun)
+    print(f"Listens after {1000 * statistics.median(starts):.1f} ms (goal: 50)")
+    with bench.serve() as (pid, banner):
+        fresh = resident_mib(pid)
+        for url in json.loads(banner)["volumes"][0]["urls"]:
+            bench.client(FERRY, "bench", "--json", "--bs", "128k", "--seconds", 0.5, url)
+        time.sleep(5)
+        before = cpu_ns(pid)
+        time.sleep(3)
+        print(f"Rests in {fresh:.1f} MiB, and {resident_mib(pid):.1f} after a load (goal: 16)")
+        print(f"Uses {(cpu_ns(pid) - before) / 1000:.0f} us of CPU in 3 idle seconds (goal: 0)")
+
+
+def measure_in_lab(rounds: int) -> Samples:
+    samples: Samples = {}
+    subprocess.run([LAB / "setup"], check=True)
+    output = subprocess.check_output(
+        [LAB / "run", ROOT / "bench/rxe.sh"], cwd=ROOT, text=True, stdin=subprocess.DEVNULL,
+        env=dict(os.environ, LAB_ARGUMENT=str(rounds), LAB_SECONDS="1800"))
+    for line in output.splitlines():
+        if line.startswith("rxe: "):
+            name, iops = line.rsplit(maxsplit=1)
+            samples.setdefault(name, []).append(float(iops))
+    return samples
+
+
+def report_speeds(samples: Samples) -> None:
+    print(f"\n{'4 KiB random reads, depth 32':32}{'median':>9}{'lowest':>9}{'highest':>9}  IOPS")
+    for name, values in samples.items():
+        print(f"{name:32}{statistics.median(values):9.0f}{min(values):9.0f}{max(values):9.0f}")
+    print()
+    for name, baseline, goal in RATIOS:
+        if name not in samples or baseline not in samples:
+            print(f"{name} / {baseline}: not measured")
+            continue
+        ratio = statistics.median(samples[name]) / statistics.median(samples[baseline])
+        print(f"{name} / {baseline}: {ratio:.2f}" + (f" (goal: {goal})" if goal else ""))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--only", choices=["loopback", "footprint", "lab"])
+    options = parser.parse_args()
+    cpus = sorted(os.sched_getaffinity(0))
+    if len(cpus) < 2:
+        parser.error("the target and the client each need a CPU")
+
+    samples: Samples = {}
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        bench = Bench(Path(folder), options.seconds, cpus[0], cpus[-1])
+        with bench.disk.open("wb") as disk:
+            for _ in range(1024):
+                disk.write(os.urandom(MIB))
+        if options.only in (None, "footprint"):
+            report_footprint(bench)
+        for _ in range(options.rounds if options.only in (None, "loopback") else 0):
+            for name, measure in bench.cases().items():
+                samples.setdefault(name, []).append(measure())
+    if options.only in (None, "lab") and os.geteuid() == 0:
+        samples.update(measure_in_lab(options.rounds))
+    elif options.only in (None, "lab"):
+        print("Skipped the lab, which needs root")
+    if samples:
+        report_speeds(samples)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,183 @@
+ferry(1)
+
+# NAME
+
+ferry - RDMA storage in userspace
+
+# SYNOPSIS
+
+*ferry serve* [_OPTION_]... [_NAME_=]_SOURCE_...++
+*ferry ls* [_OPTION_]... _URL_++
+*ferry info* [_OPTION_]... _URL_++
+*ferry copy* [_OPTION_]... _SOURCE_ _DESTINATION_++
+*ferry bench* [_OPTION_]... _URL_
+
+# DESCRIPTION
+
+*ferry serve* offers disks to other machines over NVMe/RDMA and NVMe/TCP. It
+needs no root. Without an RDMA device it speaks iWARP on an ordinary TCP socket.
+The other commands are clients, for ferry and for other targets.
+
+Results go to standard output, and messages to standard error. Every command
+takes *--help*, and *--json* for a report that programs read. Sizes are written
+like 4096, 512M, 1GiB or 1.5T; every unit is a power of 1024.
+
+# SERVE
+
+_SOURCE_ is a file, a block device, *mem:*_SIZE_ (kept in memory) or
+*null:*_SIZE_ (reads as zeros, drops writes). _NAME_ defaults to the file's
+stem, in lower case. Each volume is namespace 1 of a subsystem of its own.
+
+Once every volume is open and every port is bound, ferry prints each volume's
+URLs and the commands that connect to it. SIGINT and SIGTERM make it finish its
+I/O, flush, and exit. A second signal ends it at once.
+
+*--listen* _ADDR_
+	An IPv4 or IPv6 address, *localhost*, or *\** for all. Repeatable.
+	Default: loopback.
+
+*--allow* _WHO_
+	*any*, an address, a network such as 192.0.2.0/24, or a host's NQN.
+	Repeatable; a host has to match one entry. Required once an address is
+	not loopback. Once given, it binds loopback too. A host states its own
+	NQN, so only addresses keep out one that lies.
+
+*--nqn* _NQN_
+	Names the subsystem of the one volume. The default is made from the
+	volume's name and identity, so it differs between servers and survives
+	restarts.
+
+*--subsystem* _NQN_
+	Makes the volumes namespaces 1, 2, ... of one subsystem, up to 1024.
+
+*--size* _SIZE_
+	Creates a missing file, sparse. An existing file is not resized.
+
+*--read-only*
+	Refuses every change.
+
+*--block-size* *512*|*4096*
+	Default: 512.
+
+*--adopt-identity* _UUID_
+	Gives the one volume the identity by which hosts know the disk that it
+	is a restored copy of. It is needed once.
+
+*--protocols* _LIST_
+	Of *nvme-rdma* and *nvme-tcp*, separated by commas. Default: all.
+
+*--fabric* *auto*|*verbs*|*iwarp*
+	*auto*, the default, listens through InfiniBand and RoCE devices, and
+	with the embedded iWARP on every TCP port. *verbs* uses only devices,
+	and *iwarp* only the embedded iWARP.
+
+*--crc*
+	Requires CRC32C on the embedded iWARP.
+
+*--srq* _ENTRIES_
+	Shares receive queues of this size between connections, on InfiniBand
+	and RoCE.
+
+*--nvme-port* _PORT_
+	Default: 4420. 0 picks a free port. Discovery answers here too.
+
+*--discovery-port* _PORT_
+	A port for NVMe discovery alone. Default: 8009. *none* turns it off.
+
+*--nvme-verbs-port* _PORT_
+	A port of their own for RDMA devices. An iWARP device takes the real TCP
+	port, so it needs this to serve beside NVMe/TCP.
+
+*--threads* _N_
+	At most _N_ I/O loops. Default: the CPUs that the process may use.
+
+*--state-dir* _DIR_
+	Where identities are kept. Default: *$STATE_DIRECTORY*, else
+	*$XDG_STATE_HOME/ferry*, else *~/.local/state/ferry*.
+
+With *--json* it prints one line: *nvme_port*, *discovery_port*, and *volumes*,
+each with *name*, *source*, *size_bytes*, *block_size*, *read_only*, *uuid*,
+*nqn*, *nsid*, *urls* and *commands*.
+
+# URLS
+
+```
+nvme+rdma://HOST[:PORT]/NQN[/NSID]
+nvme+tcp://HOST[:PORT]/NQN[/NSID]
+```
+
+An IPv6 address goes in brackets. Names are percent-decoded. Without _NSID_, the
+URL means the subsystem's first namespace.
+
+# CLIENT OPTIONS
+
+*--fabric* *auto*|*verbs*|*iwarp*
+	*auto*, the default, tries an RDMA device and then the embedded iWARP.
+
+*--crc*
+	Asks for CRC32C on the embedded iWARP.
+
+*--digests*
+	Asks for header and data digests on TCP.
+
+*--host-nqn* _NQN_
+	Default: the one in /etc/nvme/hostnqn, else one made from the machine's
+	ID.
+
+*--timeout* _SECONDS_
+	For connecting, and for each request. Default: 30.
+
+*--reconnect* _SECONDS_
+	How long to retry a lost connection. Default: 30. Nothing is sent to a
+	disk that comes back with another identity.
+
+# LS
+
+Lists the disks that a target offers, one URL a line. The URL needs only a
+scheme and a host. JSON: *urls*.
+
+# INFO
+
+Shows a disk's size, identity and features. JSON: *size_bytes*, *block_size*,
+*read_only*, *uuid*, *nguid*, *serial*, *model*, *firmware*, *write_cache*,
+*discard*, *write_zeroes*, *max_transfer_bytes*, *queue_depth* and *carrier*.
+What the disk does not have is null.
+
+# COPY
+
+Copies between files, block devices and URLs, keeping holes, and flushes the
+copy. A destination file is replaced. A destination disk keeps what lies beyond
+the source's size. Progress is shown on a terminal. JSON: *size_bytes*,
+*zero_bytes*, *seconds* and *verified*.
+
+*--verify*
+	Reads both sides again, and compares. A copy whose destination had to be
+	reconnected to is always verified.
+
+# BENCH
+
+Measures a disk. JSON: *rw*, *bs*, *depth*, *carrier*, *seconds*, *ios*, *iops*,
+*bytes_per_second*, and *latency_us* with *mean*, *p50*, *p99*, *p999* and *max*.
+
+*--rw* *randread*|*randwrite*|*read*|*write*
+	Default: randread.
+
+*--bs* _SIZE_
+	Of each request. Default: 4k.
+
+*--depth* _N_
+	Requests at once. Default: 32.
+
+*--seconds* _SECONDS_
+	Default: 5.
+
+*--overwrite*
+	Allows writing, which destroys the disk's data.
+
+# EXIT STATUS
+
+0 when done, 1 after a failure, 2 for a mistake in the command.
+
+# SEE ALSO
+
+*libferry*(3), *nvme-connect*(1), *rdma-link*(8)

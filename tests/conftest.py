@@ -1,0 +1,58 @@
+"""Fixtures, and the closing count. Under CI=true a skip is a failure."""
+import os
+
+import pytest
+
+from harness import Server
+from peer import Host
+
+
+@pytest.fixture(autouse=True)
+def private_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.delenv("STATE_DIRECTORY", raising=False)
+
+
+@pytest.fixture
+def serve(private_folder):
+    """Starts servers. Any that is left must then exit 0, which means no sanitizer spoke."""
+    servers = []
+
+    def start(*arguments, **options):
+        servers.append(Server(*arguments, **options))
+        return servers[-1]
+
+    yield start
+    statuses = [server.stop() for server in servers if not server.stopped]
+    assert not any(statuses), [server.log for server in servers]
+
+
+@pytest.fixture
+def server(serve):
+    """Whatever a test does on its own connections, this other host notices nothing."""
+    server = serve("--size", "16M", "disk.img")
+    bystander = Host(server)
+    yield server
+    assert bystander.flush() == 0
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    report = (yield).get_result()
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"skipped under CI=true: {report.longrepr[2]}"
+
+
+def pytest_unconfigure(config):
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is None:
+        return
+
+    def names(*kinds):
+        return {report.nodeid for kind in kinds for report in reporter.stats.get(kind, [])}
+
+    failed, skipped = names("failed", "error"), names("skipped")
+    line = f"{len(names('passed') - failed)} passed, {len(failed)} failed"
+    print(line + (f", {len(skipped)} skipped" if skipped else ""))

@@ -1,0 +1,19 @@
+/* A stored record: whatever is accepted comes back the same when it is written again. */
+#include "network.h"
+#include "volume/record.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	static struct record record, again;
+	struct error err;
+
+	if (record_parse(&record, (const char *)data, size, &err))
+		return 0;
+	char *text = record_format(&record);
+	assert(record_parse(&again, text, strlen(text), &err) == 0);
+	char *text_again = record_format(&again);
+	assert(strcmp(text, text_again) == 0);
+	free(text);
+	free(text_again);
+	return 0;
+}

@@ -1,0 +1,59 @@
+/* Everything that is parsed from an argument, and the escaping of foreign text. */
+#include <jansson.h>
+
+#include "base/text.h"
+#include "lib/options.h"
+#include "network.h"
+#include "server/config.h"
+
+static void check_url(const char *text)
+{
+	struct url url, again;
+	struct address address;
+	struct error err;
+
+	if (url_parse(&url, text, &err) || !url.segment_count || !address_parse(&address, "::1"))
+		return;
+	address_set_port(&address, 1);
+	assert(!url_parse(&again, url_format(url.scheme, &address, url.segments[0], 1).text, &err));
+	assert(strcmp(again.segments[0], url.segments[0]) == 0);
+}
+
+static void check_escaping(const char *text)
+{
+	char out[40];
+
+	text_escape(out, sizeof(out), text);
+	json_t *valid = json_string(out);
+	assert(valid && !strpbrk(out, "\n\r\033"));
+	json_decref(valid);
+	text_shell_word(out, sizeof(out), text);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	char *text = must(strndup(size ? (const char *)data : "", size));
+	struct initiator_options options;
+	struct server_config config;
+	struct error err;
+	uint64_t number;
+
+	check_url(text);
+	check_escaping(text);
+	text_parse_size(text, &number, &err);
+	text_parse_seconds(text, &number, &err);
+	options_parse(&options, (const char *[]){ "host-nqn=nqn.host", text, NULL }, &err);
+	config_init(&config);
+	nvme_parse_nqn(config.nqn, text, &err);
+	access_add(&config.access, text, &err);
+	config_add_address(&config, text, &err);
+	config_set_protocols(&config, text, &err);
+	if (config_add_volume(&config, text, &err) == 0) {
+		const char *name = config.volumes[0].name;
+
+		assert(*name && !name[strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789.-")]);
+	}
+	config_free(&config);
+	free(text);
+	return 0;
+}

@@ -1,0 +1,120 @@
+/*
+ * MPA, DDP, RDMAP, NVMe/RDMA and NVMe/TCP, as both ends parse them. The real host talks to the real
+ * target, and the input damages what passes between them, so it reaches every state with no corpus.
+ *
+ * Input: a mode, a piece size, then edits of { sends to skip, kind, offset, length, bytes }.
+ */
+#include <ferry/ferry.h>
+
+#include "network.h"
+
+enum {
+	OVERWRITE,
+	INSERT,
+	CUT,
+	REPEAT,
+	KINDS
+};
+
+static const uint8_t *edits;
+static size_t edits_left, skipped;
+static bool damaged;
+static int pending, failures;
+
+static void damage(int fd, const uint8_t *bytes, size_t length)
+{
+	if (edits_left < 4 || skipped++ < edits[0]) {
+		network_deliver(fd, bytes, length);
+		return;
+	}
+	int kind = edits[1] % KINDS;
+	size_t at = (edits[2] + (size_t)edits[1] / KINDS * 256) % length;
+	size_t count = MIN(edits[3], edits_left - 4);
+	size_t resume = kind == OVERWRITE || kind == CUT ? MIN(at + count, length) : at;
+
+	network_deliver(fd, bytes, kind == REPEAT ? length : at);
+	if (kind == OVERWRITE || kind == INSERT)
+		network_deliver(fd, edits + 4, kind == INSERT ? count : resume - at);
+	network_deliver(fd, bytes + resume, length - resume);
+	edits += 4 + count;
+	edits_left -= 4 + count;
+	skipped = 0;
+	damaged = true;
+}
+
+static void found(void *context, const char *url)
+{
+	assert(strncmp(url, "nvme+", 5) == 0 && !strpbrk(url, " \n"));
+}
+
+static void done(void *context, int status)
+{
+	pending--;
+	failures += status != 0;
+}
+
+static void submitted(int code)
+{
+	pending += !code;
+	failures += code != 0;
+}
+
+static void await_all(struct ferry_disk *disk)
+{
+	while (pending)
+		ferry_poll(disk, -1);
+}
+
+static void use(struct ferry_disk *disk)
+{
+	/* On the heap and exact, so that the sanitizer sees a byte too many. */
+	const size_t small = 4096, large = 20480;
+	uint8_t *out = must(malloc(small + large)), *in = must(calloc(1, small + large));
+
+	memset(out, 0x5a, small + large);
+	submitted(ferry_write(disk, out, small, 0, FERRY_FUA, done, NULL));
+	submitted(ferry_write(disk, out + small, large, small, 0, done, NULL));
+	await_all(disk);
+	submitted(ferry_read(disk, in, small + large, 0, done, NULL));
+	submitted(ferry_write_zeroes(disk, small, MIB, 0, done, NULL));
+	submitted(ferry_discard(disk, small, MIB, done, NULL));
+	submitted(ferry_flush(disk, done, NULL));
+	await_all(disk);
+	assert(damaged || (!failures && memcmp(in, out, small + large) == 0));
+	ferry_property(disk, "model");
+	ferry_close(disk);
+	free(out);
+	free(in);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	struct ferry_disk *disk = NULL;
+
+	if (size < 2)
+		return 0;
+	const char *url =
+		data[0] & 1 ? "nvme+rdma://127.0.0.1/" FUZZ_NQN : "nvme+tcp://127.0.0.1/" FUZZ_NQN;
+	const char *options[] = { "fabric=iwarp",
+				  "timeout=1",
+				  "reconnect=0.3",
+				  "host-nqn=nqn.host",
+				  data[0] & 2 ? "crc=on" : NULL,
+				  "digests=on",
+				  NULL };
+	edits = data + 2;
+	edits_left = size - 2;
+	skipped = pending = failures = damaged = 0;
+	network_begin();
+	network_tap = damage;
+	if (data[0] & 4)
+		network_piece_bytes = 5 + data[1];
+
+	int code = data[0] & 8 ? ferry_discover(url, options, found, NULL)
+			       : ferry_open(url, options, &disk);
+	assert(damaged || !code);
+	if (disk)
+		use(disk);
+	network_end();
+	return 0;
+}

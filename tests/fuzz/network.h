@@ -1,0 +1,24 @@
+/* The seam in memory: sockets, readiness and a clock that jumps, all on the calling thread. */
+#pragma once
+
+#include "nvme/target/target.h"
+
+#define FUZZ_NQN "nqn.2026-01.test:disk"
+
+/* Called for each send, whose bytes it passes to network_deliver(), changed as it likes. */
+extern void (*network_tap)(int fd, const uint8_t *bytes, size_t length);
+
+/* The most that one receive returns. */
+extern size_t network_piece_bytes;
+
+/* Starts the network, and a target on it with a small mem: volume, at 127.0.0.1:4420. */
+void network_begin(void);
+void network_end(void);
+
+/* To the other end of `fd`. */
+void network_deliver(int fd, const uint8_t *bytes, size_t length);
+
+/* Lets the target do all that it can. A client's own loop does this whenever it would wait. */
+void network_run_target(void);
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

@@ -1,0 +1,108 @@
+"""Runs the programs under test. Unless a test says otherwise, they are the sanitized ones."""
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build"
+CHECKED = BUILD / "asan"
+FERRY = CHECKED / "ferry"
+NQN = "nqn.2026-01.test:disk"
+KIB = 1024
+MIB = 1024 * KIB
+PATIENCE_S = 60
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+each_transport = pytest.mark.parametrize("transport", ["rdma", "tcp"])
+
+
+def run(*command, status=0, timeout=PATIENCE_S, **options):
+    done = subprocess.run([str(word) for word in command], capture_output=True, timeout=timeout,
+                          encoding="utf-8", errors="surrogateescape", **options)
+    assert status is None or done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def ferry(*arguments, **options):
+    return run(FERRY, *arguments, **options)
+
+
+def ferry_json(*arguments):
+    return json.loads(ferry(*arguments, "--json").stdout)
+
+
+def refusal(*arguments, status):
+    """The one line with which ferry turns these arguments down."""
+    done = ferry(*arguments, status=status)
+    assert done.stdout == "" and done.stderr.count("\n") == 1, done.stderr
+    return done.stderr
+
+
+def await_true(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+class Server:
+    """`faults` chooses the ferry of faulty_sys.c, and holds its further environment."""
+
+    def __init__(self, *arguments, port=0, nqn=NQN, program=FERRY, prefix=(), faults=None):
+        environment = dict(os.environ)
+        self.faults = Path(tempfile.mkdtemp(dir=".")).resolve()
+        if faults is not None:
+            program = CHECKED / "tests/faulty_ferry"
+            environment.update(faults, FAULTS=str(self.faults))
+        self.log_path = self.faults / "log"
+        self.stopped = False
+        self.admin_queues = []
+        command = [*prefix, program, "serve", "--json", "--nvme-port", port, "--threads", 2,
+                   "--discovery-port", "none", *(["--nqn", nqn] if nqn else []), *arguments]
+        with self.log_path.open("w") as log:
+            self.process = subprocess.Popen([str(word) for word in command], env=environment,
+                                            stdout=subprocess.PIPE, stderr=log)
+        line = self.process.stdout.readline()
+        assert line, self.log
+        self.banner = json.loads(line)
+        self.port = self.banner["nvme_port"]
+        self.volumes = self.banner["volumes"]
+        self.uuid = self.volumes[0]["uuid"]
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def url(self, transport="tcp", index=0):
+        return f"nvme+{transport}://127.0.0.1:{self.port}/{self.volumes[index]['nqn']}"
+
+    def descriptors(self):
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+    def stall(self, what):
+        (self.faults / "stalled").unlink(missing_ok=True)
+        (self.faults / f"stall-{what}").touch()
+
+    def await_stall(self):
+        await_true((self.faults / "stalled").exists)
+
+    def release(self):
+        for path in self.faults.glob("stall-*"):
+            path.unlink()
+
+    def stop(self, how=signal.SIGTERM):
+        self.stopped = True
+        self.process.send_signal(how)
+        self.release()
+        try:
+            return self.process.wait(PATIENCE_S)
+        finally:
+            self.process.kill()
+            self.process.stdout.close()
+            self.admin_queues.clear()

@@ -1,0 +1,207 @@
+# shellcheck shell=bash
+# What the lab's suites share. A suite is a guest script: it sources this file, defines functions
+# named test_*, and ends with run_tests. Both the guest and tests/lab/host read this file.
+
+# shellcheck disable=SC2034 # The suites use these.
+host=192.0.2.1 guest=192.0.2.2 nqn=nqn.2026-01.test:disk
+ferry=$PWD/build/ferry checked_ferry=$PWD/build/asan/ferry
+# The commands to paste are all that a server prints, and they come last.
+listening='nvme connect'
+export XDG_STATE_HOME=/dev/shm/state
+
+fail() { echo "failed: $*" >&2; return 1; }
+
+await() {
+  local deadline=$((SECONDS + 90))
+  while ((SECONDS < deadline)); do "$@" && return; sleep 0.2; done
+  fail "timed out: $*"
+}
+
+# Runs a command outside the guest, through tests/lab/host, with its output and status.
+on_host() {
+  rm -f "$LAB/reply.status"
+  printf '%q ' "$@" >"$LAB/request.new"
+  mv "$LAB/request.new" "$LAB/request"
+  await test -s "$LAB/reply.status"
+  cat "$LAB/reply"
+  return "$(<"$LAB/reply.status")"
+}
+
+# start_server COMMAND...: a server, on whichever side this runs, until stop_server.
+start_server() {
+  rm -f "$scratch"/server.{out,pid,status}
+  (
+    set +e
+    "$@" >"$scratch/server.out" 2>>"$scratch/server.log" &
+    echo $! >"$scratch/server.pid"
+    wait $!
+    echo $? >"$scratch/server.status"
+  ) </dev/null >/dev/null 2>&1 &
+  await server_settled
+  [[ ! -s $scratch/server.status ]] || fail "the server ended: $(cat "$scratch/server.log")"
+}
+
+server_settled() { grep -qs "$listening" "$scratch/server.out" || [[ -s $scratch/server.status ]]; }
+server_pid() { cat "$scratch/server.pid"; }
+logged() { grep -q "$1" "$scratch/server.log"; }
+
+# Without a signal: SIGTERM, and the server has to exit 0, which it does not after a sanitizer's report.
+stop_server() {
+  kill "-${1:-TERM}" "$(server_pid)"
+  await test -s "$scratch/server.status"
+  rm "$scratch/server.pid"
+  [[ -n ${1:-} || $(<"$scratch/server.status") == 0 ]] || fail "the server did not exit 0"
+}
+
+clean_scratch() {
+  [[ ! -s $scratch/server.pid ]] || stop_server KILL || true
+  cat "$scratch/server.log" 2>/dev/null || true
+  rm -rf "${scratch:?}"/*
+}
+
+# The block device of the only connected subsystem.
+disk() {
+  local devices
+  devices=$(compgen -G "/dev/nvme[0-9]*n1") && [[ ! -f $devices ]] && echo "$devices"
+}
+
+controller() { basename "$(compgen -G '/sys/class/nvme/nvme*' | head -n 1)"; }
+all_live() { ! grep -qvx live /sys/class/nvme/nvme*/state; }
+
+# connect TRANSPORT ADDRESS [OPTION]...
+connect() {
+  nvme connect -t "$1" -a "$2" -s 4420 -n "$nqn" --reconnect-delay=1 --keep-alive-tmo=30 "${@:3}"
+  await disk >/dev/null
+}
+
+# nvme-cli declines a second connection to the same place, whatever it is told.
+connect_again() {
+  echo "transport=$1,traddr=$2,trsvcid=4420,nqn=$nqn,keep_alive_tmo=30,duplicate_connect" >/dev/nvme-fabrics
+}
+
+disconnect() { nvme disconnect-all; }
+
+# verify DEVICE [FIO_OPTION]...
+verify() {
+  fio --name=verify --filename="$1" --direct=1 --ioengine=libaio --rw=randwrite --iodepth=16 \
+    --size=16M --bssplit=512/20:4k/30:8k/10:36k/15:128k/15:1M/10 --blockalign=512 \
+    --serialize_overlap=1 --verify=crc32c --verify_fatal=1 --verify_state_save=0 \
+    --allow_file_create=0 "${@:2}" >/dev/null
+}
+
+ios() { cat /sys/block/nvme*c*n1/stat | awk '{ sum += $1 + $5 } END { print sum + 0 }'; }
+busier() { (($(ios) > $1 + 50)); }
+flowing() { await all_live && await busier "$(ios)"; }
+
+# Verifying I/O in the background until stop_load, which any error fails. Each round has a pattern
+# of its own, so that a lost write cannot pass for the one before.
+start_load() {
+  rm -f "$scratch/enough"
+  while [[ ! -e $scratch/enough ]]; do
+    verify "$(disk)" --size=4M --bssplit=4k/50:64k/50 --blockalign=4k \
+      --verify=pattern --verify_pattern="0x$(printf %08x $SRANDOM)%o" || exit 1
+  done &
+  load=$!
+  flowing
+}
+
+stop_load() { touch "$scratch/enough" && wait "$load"; }
+
+# Linux's own target: start_nvmet DEVICE TRANSPORT:PORT...
+start_nvmet() {
+  local root=/sys/kernel/config/nvmet number=0 way
+  modprobe -a nvmet-rdma nvmet-tcp
+  mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config
+  mkdir -p "$root/subsystems/$nqn/namespaces/1"
+  echo 1 >"$root/subsystems/$nqn/attr_allow_any_host"
+  echo "$1" >"$root/subsystems/$nqn/namespaces/1/device_path"
+  [[ -b $1 ]] || echo 1 >"$root/subsystems/$nqn/namespaces/1/buffered_io"
+  echo 1 >"$root/subsystems/$nqn/namespaces/1/enable"
+  for way in "${@:2}"; do
+    mkdir "$root/ports/$((++number))"
+    echo "${way%:*}" >"$root/ports/$number/addr_trtype"
+    echo ipv4 >"$root/ports/$number/addr_adrfam"
+    echo $guest >"$root/ports/$number/addr_traddr"
+    echo "${way#*:}" >"$root/ports/$number/addr_trsvcid"
+    ln -s "$root/subsystems/$nqn" "$root/ports/$number/subsystems/"
+  done
+}
+
+stop_nvmet() {
+  local root=/sys/kernel/config/nvmet
+  [[ -d $root/subsystems/$nqn ]] || return 0
+  rm -f "$root"/ports/*/subsystems/*
+  rmdir "$root"/ports/* "$root/subsystems/$nqn/namespaces/1" "$root/subsystems/$nqn"
+}
+
+# With the host connected: a file system on the disk survives a new connection, and checks clean.
+holds_ext4() {
+  modprobe ext4
+  mkfs.ext4 -q -F "$(disk)"
+  mkdir -p /mnt/disk
+  mount "$(disk)" /mnt/disk
+  head -c 6M /dev/urandom >"$scratch/sample"
+  for copy in {1..20}; do head -c $((copy * 7001)) "$scratch/sample" >"/mnt/disk/$copy"; done
+  cp "$scratch/sample" /mnt/disk/
+  umount /mnt/disk
+  disconnect
+  connect "$@"
+  fsck.ext4 -fn "$(disk)"
+  mount -o ro "$(disk)" /mnt/disk
+  cmp "$scratch/sample" /mnt/disk/sample
+  umount /mnt/disk
+}
+
+# rides_out RESTART...: under load, a reset, and then a command that kills and restarts the server.
+rides_out() {
+  start_load
+  nvme reset "/dev/$(controller)"
+  flowing
+  local before
+  before=$(cat /sys/class/nvme/nvme*/cntlid)
+  "$@"
+  await new_controller "$before"
+  flowing
+  stop_load
+}
+
+new_controller() { [[ $(cat /sys/class/nvme/nvme*/cntlid) != "$1" ]]; }
+
+# copies_both_ways FERRY URL [OPTION]...: leaves what it wrote in $LAB/sample.
+copies_both_ways() {
+  { head -c 3M /dev/urandom && head -c 1M /dev/zero && head -c 1234944 /dev/urandom; } >"$scratch/sample"
+  "$1" copy "${@:3}" "$scratch/sample" "$2"
+  "$1" copy "${@:3}" "$2" "$scratch/back"
+  cmp -n "$(stat -c %s "$scratch/sample")" "$scratch/sample" "$scratch/back"
+  cp "$scratch/sample" "$LAB/sample"
+}
+
+holds_sample() { blockdev --flushbufs "$1" && cmp -n "$(stat -c %s "$LAB/sample")" "$LAB/sample" "$1"; }
+
+# Prints "ok NAME" or "not ok NAME" for each test, after its output. LAB_ONLY is a pattern of names.
+run_tests() {
+  local name failures=0 started
+  scratch=/dev/shm/scratch
+  mkdir -m 777 $scratch
+  modprobe -a nvme-rdma nvme-tcp
+  modprobe brd rd_nr=1 rd_size=8192
+  # shellcheck disable=SC2013 # Names have no spaces.
+  for name in $(grep -oP '^test_\w+(?=\(\))' "$0" | grep -E "${LAB_ONLY:-.}"); do
+    started=$SECONDS
+    dmesg -C
+    (
+      set -euo pipefail
+      "$name"
+    ) 2>&1
+    # shellcheck disable=SC2181 # As a condition, the test would run without set -e.
+    if (($? == 0)); then result=ok; else result='not ok' failures=$((failures + 1)) && dmesg | tail -n 20; fi
+    touch $scratch/enough
+    mountpoint -q /mnt/disk && umount -l /mnt/disk
+    disconnect
+    stop_nvmet
+    clean_scratch
+    on_host clean_scratch
+    echo "$result $name # $((SECONDS - started)) s"
+  done
+  ((failures == 0))
+}

@@ -1,0 +1,223 @@
+# shellcheck shell=bash
+# The verbs provider on rxe, against Linux's host and target in the same guest.
+# shellcheck source=tests/lab/lib.sh
+source tests/lab/lib.sh
+
+guest6=2001:db8::2
+ip addr add $guest6/64 dev eth0 nodad
+
+# serve PROGRAM... -- OPTION...
+serve() {
+  local command=()
+  while [[ $1 != -- ]]; do command+=("$1") && shift; done
+  start_server "${command[@]}" serve --allow any --nqn $nqn --size 64M --state-dir "$scratch/state" \
+    --threads 2 "${@:2}" "$scratch/disk.img"
+}
+
+serve_with_shim() {
+  serve env LD_PRELOAD="$PWD/build/tests/verbs_shim.so" SHIM_FOLDER="$scratch" "$ferry" -- --listen $guest
+}
+
+restart() { stop_server KILL && serve "$ferry" -- --listen $guest; }
+listens() { (($(grep -c "$guest:4420: listening for RDMA" "$scratch/server.log") >= $1)); }
+descriptors() { compgen -G "/proc/$(server_pid)/fd/*" | wc -l; }
+pinned_kib() { awk '$1 == "VmPin:" { print $2 }' "/proc/$(server_pid)/status"; }
+at_most() { (($("$1") <= $2)); }
+
+# limited KIB: the prefix for a server that has no root, and that much locked memory.
+limited() {
+  cp "$ferry" "$scratch/ferry"
+  chmod 666 /dev/infiniband/* # As udev would.
+  echo prlimit --memlock=$(($1 * 1024)) setpriv --reuid=65534 --regid=65534 --clear-groups "$scratch/ferry"
+}
+
+test_discovers_verifies_and_holds_ext4() {
+  serve "$checked_ferry" -- --listen '*'
+  nvme discover -t rdma -a $guest -s 8009 -o json |
+    jq -e --arg nqn $nqn --arg guest $guest \
+      '.records | map(.trtype) == ["rdma", "tcp"] and all(.subnqn == $nqn and .traddr == $guest)'
+  connect rdma $guest
+  verify "$(disk)"
+  holds_ext4 rdma $guest
+  stop_server
+}
+
+test_ipv4_and_ipv6_share_a_port() {
+  serve "$ferry" -- --listen '*'
+  connect rdma $guest6
+  connect rdma $guest
+  [[ $(compgen -G '/sys/class/nvme/nvme*' | wc -l) == 2 ]]
+  verify "$(disk)" --size=4M
+  stop_server
+}
+
+test_rides_out_reset_and_kill() {
+  serve "$ferry" -- --listen $guest
+  connect rdma $guest
+  rides_out restart
+  stop_server
+}
+
+test_shared_receive_queue() {
+  serve "$checked_ferry" -- --listen $guest --srq 64
+  connect rdma $guest
+  rdma resource show srq | grep ferry
+  start_load
+  nvme reset "/dev/$(controller)"
+  flowing
+  stop_load
+  stop_server
+}
+
+test_host_copies_with_nvmet() {
+  start_nvmet /dev/ram0 rdma:4420
+  [[ $("$ferry" ls nvme+rdma://$guest) == "nvme+rdma://$guest:4420/$nqn" ]]
+  "$ferry" info --json nvme+rdma://$guest/$nqn | jq -e '.carrier == "verbs" and .size_bytes == 8388608'
+  copies_both_ways "$checked_ferry" nvme+rdma://$guest/$nqn
+  holds_sample /dev/ram0
+}
+
+test_host_falls_back_to_the_embedded_iwarp() {
+  serve "$ferry" -- --listen $guest --fabric iwarp
+  "$checked_ferry" info --json nvme+rdma://$guest/$nqn | jq -e '.carrier == "iwarp"'
+  if "$ferry" info --fabric verbs nvme+rdma://$guest/$nqn 2>"$scratch/error"; then fail "it connected"; fi
+  grep 'nothing listens' "$scratch/error"
+  stop_server
+}
+
+test_busy_rdma_port_is_fatal() {
+  start_nvmet /dev/ram0 rdma:4420
+  local status=0
+  "$ferry" serve --listen $guest --allow any mem:1M 2>"$scratch/error" || status=$?
+  ((status == 1))
+  grep "cannot listen for RDMA on $guest:4420" "$scratch/error"
+}
+
+test_8_mib_of_locked_memory_is_enough() {
+  # shellcheck disable=SC2046 # A command's words.
+  serve $(limited 8192) -- --listen $guest
+  connect rdma $guest
+  for _ in {1..7}; do connect_again rdma $guest; done
+  verify "$(disk)" --size=8M --iodepth=64
+  (($(pinned_kib) > 0))
+  disconnect
+  await at_most pinned_kib 0
+  stop_server
+}
+
+test_a_connection_that_cannot_be_funded_is_refused() {
+  # shellcheck disable=SC2046
+  serve $(limited 512) -- --listen $guest
+  connect rdma $guest
+  for _ in {1..8}; do connect_again rdma $guest || break; done
+  logged 'it needs a locked-memory limit of [0-9]* KiB, and the limit is 512 KiB'
+  verify "$(disk)" --size=2M
+  stop_server
+}
+
+test_64_kib_of_locked_memory_leaves_tcp() {
+  # shellcheck disable=SC2046
+  serve $(limited 64) -- --listen $guest
+  logged 'limit of at least 512 KiB, and it is 64 KiB'
+  connect tcp $guest
+  verify "$(disk)" --size=2M
+  stop_server
+}
+
+test_listener_follows_its_address() {
+  serve "$checked_ferry" -- --listen '*'
+  nvme discover -t tcp -a $guest -s 8009 --persistent >/dev/null
+  timeout 90 busybox uevent sh -c "env >>$scratch/events" &
+  ip addr add 192.0.2.7/24 dev eth0
+  await logged '192.0.2.7:4420: listening for RDMA'
+  "$ferry" info --fabric verbs nvme+rdma://192.0.2.7/$nqn
+  ip addr del 192.0.2.7/24 dev eth0
+  await logged '192.0.2.7:4420: no longer listening'
+  await grep -qs NVME_AEN=0x70f002 "$scratch/events" # The discovery log has changed.
+  kill $!
+  stop_server
+}
+
+test_device_removal_under_load() {
+  # librdmacm cannot free its own protection domain once the device has been taken from it.
+  echo leak:librxe >"$scratch/known"
+  serve env LSAN_OPTIONS="suppressions=$scratch/known" "$checked_ferry" -- --listen $guest
+  connect rdma $guest
+  start_load
+  "$ferry" bench nvme+tcp://$guest/$nqn --depth 1 --seconds 8 --reconnect 0 &
+  local tcp_host=$!
+  timeout 60 rdma link delete rxe0
+  logged 'the device was removed'
+  rdma link add rxe0 type rxe netdev eth0
+  await listens 2
+  wait $tcp_host
+  # Linux deletes a controller along with its device, so this is a new one.
+  stop_load || true
+  connect rdma $guest
+  verify "$(disk)" --size=2M
+  stop_server
+}
+
+# rxe has neither event of its own, so verbs_shim.c supplies them.
+address_changes() {
+  touch "$scratch/address-change"
+  "$ferry" ls --fabric verbs nvme+rdma://$guest >/dev/null 2>&1 || true
+  await logged 'the address moved to another device'
+}
+
+device_fails() {
+  echo >"$scratch/device-failure"
+  await logged 'because the device failed'
+}
+
+listens_again_after() {
+  mkfifo "$scratch/device-failure"
+  serve_with_shim
+  connect rdma $guest
+  start_load
+  local event rounds=0
+  for event in "$@"; do
+    "$event"
+    "$ferry" ls nvme+tcp://$guest >/dev/null
+    await listens $((++rounds + 1))
+  done
+  flowing
+  stop_load
+  stop_server
+}
+
+test_address_change_then_device_failure() { listens_again_after address_changes device_fails; }
+test_device_failure_then_address_change() { listens_again_after device_fails address_changes; }
+
+test_link_down_and_up() {
+  serve "$ferry" -- --listen $guest
+  ip link set eth0 down
+  await logged 'the address is gone'
+  ip link set eth0 up
+  await listens 2
+  # After that, rxe (Linux 6.12) carries nothing to any local target, nvmet included.
+  timeout 60 rdma link delete rxe0
+  rdma link add rxe0 type rxe netdev eth0
+  await listens 3
+  connect rdma $guest
+  stop_server
+}
+
+test_disconnects_that_fail_leak_nothing() {
+  touch "$scratch/disconnect-fails"
+  serve_with_shim
+  for _ in 1 2; do "$ferry" info --fabric verbs nvme+rdma://$guest/$nqn >/dev/null; done
+  await at_most pinned_kib 0
+  local before
+  before=$(descriptors)
+  for _ in {1..10}; do "$ferry" info --fabric verbs nvme+rdma://$guest/$nqn >/dev/null; done
+  await at_most pinned_kib 0
+  await at_most descriptors "$before"
+  connect rdma $guest
+  stop_server
+}
+
+test_contract_on_rxe() { build/asan/tests/test_fabric_contract --between verbs verbs $guest; }
+test_contract_on_rxe_with_shared_receives() { build/asan/tests/test_fabric_contract --between verbs srq $guest; }
+
+run_tests

@@ -1,0 +1,122 @@
+# shellcheck shell=bash
+# Linux on siw and on TCP, against a ferry outside the guest that has no root and no RDMA device.
+# shellcheck source=tests/lab/lib.sh
+source tests/lab/lib.sh
+
+serve() { on_host serve_unprivileged --listen $host "$@"; }
+restart() { on_host stop_server KILL && serve; }
+
+discovers_and_verifies() {
+  on_host serve_unprivileged --listen '*'
+  nvme discover -t "$1" -a $host -s 8009 -o json >"$scratch/log"
+  jq -e --arg own "$1" --arg nqn $nqn --arg host $host \
+    '.records | length == 2 and .[0].trtype == $own
+       and all(.subnqn == $nqn and .traddr == $host and .trsvcid == "4420")' "$scratch/log"
+  connect "$1" $host
+  verify "$(disk)"
+  holds_ext4 "$1" $host
+  disconnect
+  on_host stop_server
+}
+
+test_rdma_discovers_verifies_and_holds_ext4() { discovers_and_verifies rdma; }
+test_tcp_discovers_verifies_and_holds_ext4() { discovers_and_verifies tcp; }
+
+test_rdma_rides_out_reset_and_kill() {
+  serve
+  connect rdma $host
+  rides_out restart
+  on_host stop_server
+}
+
+test_tcp_rides_out_reset_and_kill() {
+  serve
+  connect tcp $host
+  rides_out restart
+  on_host stop_server
+}
+
+test_rdma_with_crc_and_4096_byte_blocks() {
+  serve --crc --block-size 4096
+  connect rdma $host
+  [[ $(blockdev --getss "$(disk)") == 4096 ]]
+  verify "$(disk)" --size=8M --bssplit=4k/40:36k/30:1M/30 --blockalign=4k
+  on_host stop_server
+}
+
+test_tcp_with_digests_and_no_flow_control() {
+  serve
+  connect tcp $host --hdr-digest --data-digest --disable-sqflow
+  verify "$(disk)" --size=8M
+  on_host stop_server
+}
+
+test_multipath_sees_one_disk_and_fails_over() {
+  serve
+  connect rdma $host
+  connect tcp $host
+  await compgen -G '/sys/block/nvme*c1n1'
+  [[ $(disk | wc -l) == 1 && $(compgen -G '/sys/block/nvme*c*n1' | wc -l) == 2 ]]
+  start_load
+  nvme disconnect -d "$(controller)"
+  flowing
+  stop_load
+  on_host stop_server
+}
+
+test_nvme_cli_reads_identity_logs_and_features() {
+  serve
+  connect tcp $host
+  local uuid control
+  control=/dev/$(controller)
+  uuid=$("$ferry" info --json nvme+tcp://$host/$nqn | jq -r .uuid)
+  [[ $(<"/sys/block/$(basename "$(disk)")/uuid") == "$uuid" ]]
+  nvme id-ctrl "$control" -o json | jq -e '.mn | startswith("ferry")'
+  dd if=/dev/urandom of="$(disk)" bs=1M count=2 oflag=direct status=none
+  nvme smart-log "$control" -o json | jq -e '(.data_units_written | tonumber) == 5'
+  nvme fw-log "$control" | grep -a frs1
+  nvme error-log "$control" | grep error_count
+  nvme effects-log -H "$control" | grep 'Write Zeroes'
+  nvme get-feature "$control" -f 6 | grep -E 'value:(0x)?0*1$'
+  blkdiscard -z -l 512K "$(disk)"
+  blkdiscard -o 512K -l 1536K "$(disk)"
+  cmp -n 2M "$(disk)" /dev/zero
+  on_host stop_server
+}
+
+test_read_only_and_allow_bind_linux() {
+  on_host serve_unprivileged --listen $host --read-only
+  connect rdma $host
+  [[ $(blockdev --getro "$(disk)") == 1 ]]
+  ip addr add 192.0.2.9/24 dev eth0
+  if nvme discover -t tcp -a $host -s 4420 -w 192.0.2.9; then fail "a stranger was admitted"; fi
+  ip addr del 192.0.2.9/24 dev eth0
+  on_host logged 'refused the host'
+  on_host stop_server
+}
+
+test_embedded_host_copies_with_nvmet() {
+  start_nvmet /dev/ram0 rdma:4420 tcp:4421
+  [[ $(on_host "$checked_ferry" ls nvme+rdma://$guest) == "nvme+rdma://$guest:4420/$nqn" ]]
+  for way in "nvme+rdma://$guest/$nqn" "nvme+rdma://$guest/$nqn --crc" \
+    "nvme+tcp://$guest:4421/$nqn" "nvme+tcp://$guest:4421/$nqn --digests"; do
+    # shellcheck disable=SC2086 # A URL and its option.
+    on_host copies_both_ways "$checked_ferry" $way
+    holds_sample /dev/ram0
+  done
+}
+
+test_verbs_target_on_an_iwarp_device() {
+  start_server "$ferry" serve --listen $guest --allow any --nqn $nqn --nvme-port 4421 \
+    --nvme-verbs-port 4420 mem:64M
+  logged 'listening for RDMA on siw0'
+  connect rdma $guest
+  verify "$(disk)" --size=8M
+  stop_server
+}
+
+test_contract_on_siw() { build/asan/tests/test_fabric_contract --between verbs verbs $guest; }
+test_contract_from_siw_to_embedded() { build/asan/tests/test_fabric_contract --between verbs iwarp $guest; }
+test_contract_from_embedded_to_siw() { build/asan/tests/test_fabric_contract --between iwarp verbs $guest; }
+
+run_tests

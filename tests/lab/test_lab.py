@@ -1,0 +1,36 @@
+"""Boots the lab once for each suite, and reports each of the suite's tests as a test."""
+import functools
+import os
+import re
+import subprocess
+
+import pytest
+
+from harness import ROOT, needs_root, run
+
+LAB = ROOT / "tests/lab"
+SUITES = {"rxe": "1", "siw": "2"}  # And how many CPUs, so how many I/O queues, its guest has.
+
+
+@functools.cache
+def boot(suite):
+    run(LAB / "setup", timeout=1800)
+    environment = dict(os.environ, LAB_RDMA=suite, LAB_CPUS=SUITES[suite], LAB_SECONDS="1200")
+    return subprocess.run([LAB / "run", LAB / f"{suite}.sh", LAB / "host"], cwd=ROOT,
+                          env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
+                          stderr=subprocess.STDOUT, text=True, errors="replace").stdout
+
+
+@needs_root
+@pytest.mark.parametrize("suite, name", [
+    (suite, name) for suite in SUITES
+    for name in re.findall(r"^test_(\w+)\(\)", (LAB / f"{suite}.sh").read_text(), re.MULTILINE)
+])
+def test_linux(suite, name):
+    # Each test's output, then its verdict, then its name; and what came after the last.
+    parts = re.split(r"^(ok|not ok) test_(\w+) # .*$", boot(suite), flags=re.MULTILINE)
+    for output, verdict, reported in zip(parts[0::3], parts[1::3], parts[2::3]):
+        if reported == name:
+            assert verdict == "ok", output
+            return
+    pytest.fail(f"the guest ended before this test did:\n{parts[-1]}")

@@ -1,0 +1,44 @@
+cmocka = dependency('cmocka')
+support = static_library('support', 'unit/support.c', dependencies: [core_dep, cmocka])
+
+foreach name : ['fabric_contract', 'lifecycle', 'loop', 'text', 'volume']
+  executable(
+    'test_' + name,
+    'unit/test_' + name + '.c',
+    name == 'text' ? '../src/cli/histogram.c' : [],
+    link_with: support,
+    dependencies: [core_dep, cmocka],
+  )
+endforeach
+
+executable(
+  'faulty_ferry',
+  'interop/faulty_sys.c',
+  objects: ferry.extract_all_objects(recursive: false),
+  dependencies: core_dep,
+)
+
+foreach source : ['interop/library_contract', '../examples/first_block']
+  executable(
+    source.split('/')[-1],
+    source + '.c',
+    include_directories: '../include',
+    link_with: libferry,
+  )
+endforeach
+
+shared_module('verbs_shim', 'lab/verbs_shim.c', name_prefix: '', dependencies: libraries)
+
+if get_option('fuzzers')
+  network = static_library('network', 'fuzz/network.c', dependencies: core_dep)
+  foreach name : ['commands', 'record', 'text', 'wire']
+    executable(
+      'fuzz_' + name,
+      'fuzz/fuzz_' + name + '.c',
+      c_args: fuzz_args,
+      link_args: '-fsanitize=fuzzer',
+      link_with: network,
+      dependencies: core_dep,
+    )
+  endforeach
+endif

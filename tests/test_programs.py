@@ -1,0 +1,32 @@
+"""Runs the C tests one by one, and each fuzzer briefly from a fixed seed."""
+import shutil
+
+import pytest
+
+from harness import CHECKED, ROOT, run
+
+PROGRAMS = CHECKED / "tests"
+FUZZ_RUNS = {"commands": 10000, "record": 30000, "text": 30000, "wire": 2000}
+
+
+def unit_tests():
+    for source in sorted((ROOT / "tests/unit").glob("test_*.c")):
+        program = PROGRAMS / source.stem
+        for name in run(program, "--list").stdout.split():
+            yield pytest.param([program, name], id=f"{source.stem[5:]}-{name}")
+            if source.stem == "test_fabric_contract":
+                yield pytest.param([program, "--between", "iwarp", "crc", "127.0.0.1", name],
+                                   id=f"fabric_contract_with_crc-{name}")
+
+
+@pytest.mark.parametrize("command", unit_tests())
+def test_unit(command):
+    assert "[  PASSED  ] 1 test(s)" in run(*command, timeout=180).stderr
+
+
+@pytest.mark.parametrize("name", sorted(p.stem[5:] for p in ROOT.glob("tests/fuzz/fuzz_*.c")))
+def test_fuzzer(name):
+    shutil.copytree(ROOT / "tests/samples", "corpus")
+    done = run(PROGRAMS / f"fuzz_{name}", "-seed=1", f"-runs={FUZZ_RUNS[name]}", "-len_control=0",
+               "-max_len=1024", "-max_total_time=60", "corpus", timeout=300)
+    assert "DONE" in done.stderr

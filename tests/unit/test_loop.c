@@ -1,0 +1,208 @@
+/* Timers, mail, jobs and pools. */
+#include "base/crew.h"
+#include "base/job.h"
+#include "base/pool.h"
+#include "support.h"
+
+struct counted_timer {
+	struct timer timer;
+	unsigned fired;
+	bool due;
+};
+
+static uint64_t last_deadline_ns;
+
+static void count_timer(struct timer *timer)
+{
+	assert_true(timer->deadline_ns >= last_deadline_ns);
+	assert_true(timer->deadline_ns <= test_loop->now_ns);
+	last_deadline_ns = timer->deadline_ns;
+	container_of(timer, struct counted_timer, timer)->fired++;
+}
+
+static void timers_fire_in_order_and_stopped_ones_never(void **state)
+{
+	static struct counted_timer timers[500];
+
+	for (int step = 0; step < 20000; step++) {
+		struct counted_timer *one = &timers[seeded(ARRAY_SIZE(timers))];
+
+		one->timer.expired = count_timer;
+		one->due = seeded(3);
+		if (one->due)
+			timer_start(test_loop, &one->timer, 1000 + seeded(100000));
+		else
+			timer_stop(&one->timer);
+	}
+	while (test_loop->timers) {
+		clock_skip_ms(700);
+		loop_turn(test_loop, 0);
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(timers); i++)
+		assert_int_equal(timers[i].fired, timers[i].due);
+}
+
+static void a_loop_with_nothing_to_do_may_sleep_for_ever(void **state)
+{
+	struct timer timer = { 0 };
+
+	assert_int_equal(loop_timeout_ms(test_loop), -1);
+	timer_start(test_loop, &timer, 500000);
+	assert_in_range(loop_timeout_ms(test_loop), 400000, 500000);
+	timer_stop(&timer);
+	assert_int_equal(loop_timeout_ms(test_loop), -1);
+}
+
+struct ball {
+	struct task task;
+	struct loop *sides[2];
+	pthread_t threads[2];
+	atomic_uint bounces;
+};
+
+static void bounce(struct task *task)
+{
+	struct ball *ball = container_of(task, struct ball, task);
+	unsigned count = ball->bounces;
+
+	ball->threads[count % 2] = pthread_self();
+	if (++ball->bounces < 1000)
+		loop_post(ball->sides[(count + 1) % 2], task);
+}
+
+static void mail_runs_on_the_thread_of_the_loop_it_was_posted_to(void **state)
+{
+	struct crew *crew = crew_create(test_loop, 2);
+	struct ball ball = { .task.run = bounce, .sides = { crew_deal(crew, 2), test_loop } };
+
+	loop_post(ball.sides[0], &ball.task);
+	turn_until(ball.bounces == 1000);
+	assert_false(pthread_equal(ball.threads[0], pthread_self()));
+	assert_true(pthread_equal(ball.threads[1], pthread_self()));
+	assert_ptr_not_equal(crew_deal(crew, 2), ball.sides[0]);
+	assert_ptr_equal(crew_deal(crew, 2), ball.sides[0]);
+	crew_destroy(crew);
+}
+
+static pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+static atomic_uint at_gate;
+static unsigned jobs_done;
+
+static void wait_at_gate(struct job *job)
+{
+	at_gate++;
+	pthread_mutex_lock(&gate);
+	pthread_mutex_unlock(&gate);
+}
+
+static void do_nothing(struct job *job)
+{
+}
+
+static void count_job(struct job *job)
+{
+	jobs_done++;
+}
+
+static void a_stuck_lane_keeps_to_its_width_and_holds_up_no_other(void **state)
+{
+	struct lane stuck, other;
+	struct job jobs[20], quick;
+
+	lane_init(&stuck, 3);
+	lane_init(&other, 1);
+	pthread_mutex_lock(&gate);
+	for (size_t i = 0; i < ARRAY_SIZE(jobs); i++)
+		job_submit(&jobs[i], &stuck, test_loop, wait_at_gate, count_job);
+	job_submit(&quick, &other, test_loop, do_nothing, count_job);
+	turn_until(jobs_done == 1 && at_gate >= 3);
+	assert_int_equal(at_gate, 3);
+	clock_skip_ms(100);
+	assert_true(lane_stuck(&stuck, sys->now_ns(), NS_PER_MS));
+	assert_false(lane_stuck(&other, sys->now_ns(), NS_PER_MS));
+	pthread_mutex_unlock(&gate);
+	turn_until(jobs_done == 1 + ARRAY_SIZE(jobs));
+}
+
+static void pool_buffers_never_overlap_and_all_come_back(void **state)
+{
+	struct pool *pool = pool_create(test_loop, 4 * POOL_BUFFER_MAX, true);
+	struct pool_account accounts[4];
+	struct {
+		uint8_t *data;
+		size_t length;
+	} held[40] = { 0 };
+
+	for (size_t i = 0; i < ARRAY_SIZE(accounts); i++)
+		pool_account_init(&accounts[i], pool);
+	for (size_t step = 0; step < 3000 + ARRAY_SIZE(held); step++) {
+		size_t i = step < 3000 ? seeded(ARRAY_SIZE(held)) : step - 3000;
+
+		if (held[i].data) {
+			for (size_t at = 0; at < held[i].length; at += 512)
+				assert_int_equal(held[i].data[at], i);
+			pool_give(&accounts[i % 4], held[i].data, held[i].length);
+			held[i].data = NULL;
+		} else if (step < 3000) {
+			held[i].length = 1 + seeded(POOL_BUFFER_MAX >> seeded(7));
+			held[i].data = pool_take(&accounts[i % 4], held[i].length);
+			if (held[i].data)
+				memset(held[i].data, (int)i, held[i].length);
+		}
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(accounts); i++) {
+		held[i].data = pool_take(&accounts[i], POOL_BUFFER_MAX);
+		assert_non_null(held[i].data);
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(accounts); i++)
+		pool_give(&accounts[i], held[i].data, POOL_BUFFER_MAX);
+	pool_destroy(pool);
+}
+
+struct named_claim {
+	struct pool_claim claim;
+	struct pool_account *account;
+	char name;
+};
+
+static char grants[8];
+
+static void note_and_give_back(struct pool_claim *claim, void *buffer)
+{
+	struct named_claim *named = container_of(claim, struct named_claim, claim);
+
+	grants[strlen(grants)] = named->name;
+	pool_give(named->account, buffer, claim->length);
+}
+
+static void waiting_accounts_take_turns(void **state)
+{
+	struct pool *pool = pool_create(test_loop, POOL_BUFFER_MAX, true);
+	struct pool_account greedy, modest;
+	struct named_claim claims[5];
+
+	pool_account_init(&greedy, pool);
+	pool_account_init(&modest, pool);
+	void *all = pool_take(&greedy, POOL_BUFFER_MAX);
+	for (size_t i = 0; i < ARRAY_SIZE(claims); i++) {
+		claims[i] = (struct named_claim){
+			.claim = { .length = POOL_BUFFER_MAX, .granted = note_and_give_back },
+			.account = i < 3 ? &greedy : &modest,
+			.name = i < 3 ? 'g' : 'm',
+		};
+		pool_wait(claims[i].account, &claims[i].claim);
+		/* An account that is over its quota waits for itself, and not for the pool. */
+		assert_int_equal(pool_starving(pool), i >= 3);
+	}
+	pool_give(&greedy, all, POOL_BUFFER_MAX);
+	assert_string_equal(grants, "");
+	settle();
+	assert_string_equal(grants, "mgmgg");
+	pool_destroy(pool);
+}
+
+TEST_MAIN(TEST(timers_fire_in_order_and_stopped_ones_never),
+	  TEST(a_loop_with_nothing_to_do_may_sleep_for_ever),
+	  TEST(mail_runs_on_the_thread_of_the_loop_it_was_posted_to),
+	  TEST(a_stuck_lane_keeps_to_its_width_and_holds_up_no_other),
+	  TEST(pool_buffers_never_overlap_and_all_come_back), TEST(waiting_accounts_take_turns))

@@ -29,6 +29,7 @@ fuzz_args = get_option('fuzzers') ? ['-fsanitize=fuzzer-no-link'] : []
 libraries = [
   dependency('threads'),
   dependency('jansson'),
+  dependency('libcrypto'),
   dependency('libibverbs'),
   dependency('librdmacm'),
   dependency('libisal'),

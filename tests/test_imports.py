@@ -12,10 +12,12 @@ MAY_IMPORT = {
     "auth": {"net"},
     "fabric": {"net"},
     "volume": set(),
-    "initiator": {"fabric", "net", "volume"},
+    "initiator": {"auth", "fabric", "net", "volume"},
     "nvme": {"auth", "fabric", "initiator", "net", "volume"},
-    "lib": {"initiator", "nvme"},
-    "server": {"auth", "fabric", "net", "nvme", "volume"},
+    "scsi": {"volume"},
+    "iscsi": {"auth", "fabric", "initiator", "net", "scsi", "volume"},
+    "lib": {"initiator", "iscsi", "nvme"},
+    "server": {"auth", "fabric", "iscsi", "net", "nvme", "volume"},
     "cli": {"net", "server"},
 }
 # Headers that only the files under a folder may include.
@@ -27,6 +29,9 @@ PRIVATE = {
     r"volume/backend.*": "volume/",
     r"nvme/target/(?!target\.h).*": "nvme/target/",
     r"nvme/host/(?!host\.h).*": "nvme/host/",
+    r"scsi/disk\.h": "scsi/",
+    r"iscsi/target/(?!target\.h).*": "iscsi/target/",
+    r"iscsi/initiator/(?!initiator\.h).*": "iscsi/initiator/",
     r"liburing\.h": "base/",
 }
 # What has to go through the seam, and the few files that stand behind it or beside it.

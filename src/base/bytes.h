@@ -30,6 +30,22 @@ WIRE_INTEGER(be, 16)
 WIRE_INTEGER(be, 32)
 WIRE_INTEGER(be, 64)
 
+/* For SCSI, whose fields have any width and lie wherever a command puts them. */
+static inline uint64_t be_load(const uint8_t *bytes, size_t width)
+{
+	be64 wire = { 0 };
+
+	memcpy(wire.bytes + sizeof(wire) - width, bytes, width);
+	return from_be64(wire);
+}
+
+static inline void be_store(uint8_t *bytes, size_t width, uint64_t value)
+{
+	be64 wire = to_be64(value);
+
+	memcpy(bytes, wire.bytes + sizeof(wire) - width, width);
+}
+
 #define WIRE_SIZE(type, bytes) static_assert(sizeof(type) == (bytes), #type " has the wrong size")
 #define WIRE_OFFSET(type, field, bytes) \
 	static_assert(offsetof(type, field) == (bytes), #field " is at the wrong offset")

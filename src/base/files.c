@@ -16,6 +16,7 @@
 /* A killed server's lock lasts until the kernel has finished that server's I/O. */
 #define LOCK_TRIES 25
 #define LOCK_PAUSE_US 10000
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 #define ZEROS_BYTES (256 * KIB)
 
 bool file_clean_path(char *out, size_t size, const char *text)
@@ -30,7 +31,10 @@ bool file_read_line(const char *path, char *out, size_t size)
 {
 	char line[PATH_MAX];
 	FILE *file = fopen(path, "re");
-	bool found = file && fgets(line, sizeof(line), file) && text_trim(out, size, line) && *out;
+	bool found =
+		file && fgets(line, sizeof(line), file) && !strpbrk(line, "\xfe\xff") &&
+		text_trim(out, size, line + (strncmp(line, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0)) &&
+		*out;
 
 	if (file)
 		fclose(file);

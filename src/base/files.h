@@ -9,7 +9,7 @@
  */
 bool file_clean_path(char *out, size_t size, const char *text);
 
-/* Reads a short text file, without surrounding white space. False if missing or empty. */
+/* Reads a file's first line, trimmed. False if it is missing, empty, too long or in UTF-16. */
 bool file_read_line(const char *path, char *out, size_t size);
 
 /* Makes a folder and its parents, for the owner only, durably. */

@@ -40,6 +40,7 @@ struct sys_ops {
 	ssize_t (*file_write)(int fd, const void *data, size_t length, uint64_t offset);
 	int (*file_sync)(int fd);
 	int (*file_allocate)(int fd, int mode, uint64_t offset, uint64_t length);
+	int64_t (*file_seek)(int fd, uint64_t offset, int whence);
 	int (*device_discard)(int fd, uint64_t offset, uint64_t length);
 	/* If this fails, the ring's I/O comes through the file calls instead. */
 	int (*ring_open)(struct io_uring *ring, unsigned entries);

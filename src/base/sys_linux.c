@@ -197,6 +197,11 @@ static int linux_file_allocate(int fd, int mode, uint64_t offset, uint64_t lengt
 	return (int)RESULT(fallocate(fd, mode, (off_t)offset, (off_t)length));
 }
 
+static int64_t linux_file_seek(int fd, uint64_t offset, int whence)
+{
+	return RESULT(lseek(fd, (off_t)offset, whence));
+}
+
 static int linux_device_discard(int fd, uint64_t offset, uint64_t length)
 {
 	uint64_t range[] = { offset, length };
@@ -231,6 +236,7 @@ const struct sys_ops sys_linux = {
 	.file_write = linux_file_write,
 	.file_sync = linux_file_sync,
 	.file_allocate = linux_file_allocate,
+	.file_seek = linux_file_seek,
 	.device_discard = linux_device_discard,
 	.ring_open = linux_ring_open,
 	.offload = threads_offload,

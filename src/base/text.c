@@ -15,7 +15,7 @@ void text_copy(char *out, size_t size, const char *text)
 {
 	size_t length = strnlen(text, size - 1);
 
-	memcpy(out, text, length);
+	memmove(out, text, length);
 	out[length] = '\0';
 }
 
@@ -208,4 +208,28 @@ struct size_text text_size(uint64_t bytes)
 		value /= 1024;
 	snprintf(out.text, sizeof(out.text), "%.4g %s", value, units[unit]);
 	return out;
+}
+
+void text_to_field(void *field, size_t size, const char *text)
+{
+	memset(field, ' ', size);
+	memcpy(field, text, strnlen(text, size));
+}
+
+void text_from_field(char *out, const void *field, size_t size)
+{
+	memcpy(out, field, size);
+	out[size] = '\0';
+	text_trim(out, size + 1, out);
+}
+
+bool text_is_clean(const char *text)
+{
+	size_t size = strlen(text) + sizeof("\\xNN");
+	char *shown = must(malloc(size));
+
+	text_escape(shown, size, text);
+	bool clean = strcmp(shown, text) == 0;
+	free(shown);
+	return clean;
 }

@@ -12,6 +12,13 @@ bool text_trim(char *out, size_t size, const char *text);
 /* Copies, with \xNN in place of control characters and of bytes that are not UTF-8. */
 void text_escape(char *out, size_t size, const char *text);
 
+/* Whether text_escape() would leave it alone. */
+bool text_is_clean(const char *text);
+
+/* A field of fixed width, padded with spaces. `out` has room for one byte more. */
+void text_to_field(void *field, size_t size, const char *text);
+void text_from_field(char *out, const void *field, size_t size);
+
 /* Copies as one word for a POSIX shell, quoted only if it needs to be. */
 void text_shell_word(char *out, size_t size, const char *text);
 

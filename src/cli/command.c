@@ -7,15 +7,17 @@
 #include "base/log.h"
 #include "base/text.h"
 
-#define HELP_COLUMN 26
+#define HELP_COLUMN 28
 
 /* Each is the library's option of the same name. */
 static const struct option_spec remote_specs[] = {
 	{ "fabric", "auto|verbs|iwarp",
 	  "RDMA by device, embedded, or whichever answers (default)" },
 	{ "crc", NULL, "CRC32C on the embedded iWARP" },
-	{ "digests", NULL, "header and data digests on NVMe/TCP" },
+	{ "digests", NULL, "header and data digests on TCP" },
 	{ "host-nqn", "NQN", "this host's name (default: from /etc/nvme/hostnqn)" },
+	{ "initiator-iqn", "IQN", "its iSCSI name (default: from /etc/machine-id)" },
+	CHAP_OPTION_SPECS,
 	{ "timeout", "SECONDS", "for connecting, and for each request (default: 30)" },
 	{ "reconnect", "SECONDS", "how long to retry a lost connection (default: 30)" },
 	{ 0 },

@@ -11,7 +11,17 @@ enum {
 	EXIT_MISUSED = 2,
 };
 
-#define REMOTE_OPTIONS_MAX 8
+#define REMOTE_OPTIONS_MAX 16
+
+/* The same four, in this order, for a server and for a client. */
+#define CHAP_OPTION_SPECS                                                                   \
+	{ "chap-user", "NAME", "the initiator's CHAP account, for iSER and iSCSI" },        \
+		{ "chap-secret-file", "FILE", "its secret (default: $FERRY_CHAP_SECRET)" }, \
+		{ "mutual-chap-user", "NAME", "the target's own account" },                 \
+	{                                                                                   \
+		"mutual-chap-secret-file", "FILE",                                          \
+			"its secret (default: $FERRY_MUTUAL_CHAP_SECRET)"                   \
+	}
 
 struct option_spec {
 	const char *name;

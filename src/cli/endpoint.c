@@ -22,6 +22,7 @@ static int open_remote(struct endpoint *endpoint, bool writing, const char *cons
 {
 	int code = ferry_open(endpoint->name, options, &endpoint->disk);
 
+	url_hide_account(endpoint->name);
 	if (code)
 		return error_set(err, code, "%s", ferry_error());
 	endpoint->size_bytes = ferry_size(endpoint->disk);

@@ -31,6 +31,7 @@ const struct command ls_command = {
 	.summary = "List the disks that a target offers, one URL a line.\n"
 		   "The URL needs only a scheme and a host.",
 	.examples = "  ferry ls nvme+rdma://192.0.2.1\n"
+		    "  ferry ls iser://192.0.2.1\n"
 		    "  ferry ls --json 'nvme+tcp://[2001:db8::1]:8009'\n",
 	.is_client = true,
 	.operands = 1,

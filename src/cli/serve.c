@@ -16,6 +16,12 @@ enum {
 	ALLOW,
 	NQN,
 	SUBSYSTEM,
+	IQN,
+	TARGET,
+	CHAP_USER,
+	CHAP_SECRET_FILE,
+	MUTUAL_CHAP_USER,
+	MUTUAL_CHAP_SECRET_FILE,
 	SIZE,
 	READ_ONLY,
 	BLOCK_SIZE,
@@ -26,29 +32,37 @@ enum {
 	SRQ,
 	NVME_PORT_OPTION,
 	DISCOVERY_PORT,
-	VERBS_PORT,
+	NVME_VERBS_PORT,
+	ISCSI_PORT_OPTION,
+	ISCSI_VERBS_PORT,
 	THREADS,
 	STATE_DIR,
 };
 
 static const struct option_spec options[] = {
 	[LISTEN] = { "listen", "ADDR", "IPv4, IPv6 or '*'; repeatable (default: loopback)" },
-	[ALLOW] = { "allow", "WHO", "any, an address, a network or a host's NQN; repeatable" },
+	[ALLOW] = { "allow", "WHO", "any, an address, a network, an NQN or an IQN; repeatable" },
 	[NQN] = { "nqn", "NQN", "name the one volume's subsystem" },
 	[SUBSYSTEM] = { "subsystem", "NQN",
 			"make all volumes namespaces 1, 2, ... of one subsystem" },
+	[IQN] = { "iqn", "IQN", "name the one volume's target" },
+	[TARGET] = { "target", "IQN", "make all volumes LUNs 0, 1, ... of one target" },
+	[CHAP_USER] = CHAP_OPTION_SPECS,
 	[SIZE] = { "size", "SIZE", "create a missing file, sparse" },
 	[READ_ONLY] = { "read-only", NULL, "refuse every change" },
 	[BLOCK_SIZE] = { "block-size", "512|4096", "(default: 512)" },
 	[ADOPT_IDENTITY] = { "adopt-identity", "UUID",
 			     "make a restored copy the disk that hosts know" },
-	[PROTOCOLS] = { "protocols", "LIST", "of nvme-rdma,nvme-tcp (default: all)" },
+	[PROTOCOLS] = { "protocols", "LIST", "of nvme-rdma,nvme-tcp,iser,iscsi (default: all)" },
 	[FABRIC] = { "fabric", "auto|verbs|iwarp", "RDMA by device, embedded, or both (default)" },
 	[CRC] = { "crc", NULL, "require CRC32C on the embedded iWARP" },
 	[SRQ] = { "srq", "ENTRIES", "share receive queues on InfiniBand and RoCE" },
 	[NVME_PORT_OPTION] = { "nvme-port", "PORT", "(default: 4420; 0 picks a free one)" },
 	[DISCOVERY_PORT] = { "discovery-port", "PORT", "(default: 8009; none turns it off)" },
-	[VERBS_PORT] = { "nvme-verbs-port", "PORT", "a port of their own for RDMA devices" },
+	[NVME_VERBS_PORT] = { "nvme-verbs-port", "PORT", "a port of their own for RDMA devices" },
+	[ISCSI_PORT_OPTION] = { "iscsi-port", "PORT",
+				"for iSER too (default: 3260; 0 picks a free one)" },
+	[ISCSI_VERBS_PORT] = { "iscsi-verbs-port", "PORT", "likewise for iSER on RDMA devices" },
 	[THREADS] = { "threads", "N", "at most N I/O loops (default: the usable CPUs)" },
 	[STATE_DIR] = { "state-dir", "DIR", "where identities are kept" },
 	{ 0 },
@@ -101,9 +115,20 @@ static int take_option(void *context, int index, const char *value, struct error
 		return access_add(&config->access, value, err);
 	case NQN:
 	case SUBSYSTEM:
-		config->one_subsystem = index == SUBSYSTEM;
-		return *config->nqn ? error_set(err, -EINVAL, "an NQN has been given already")
-				    : nvme_parse_nqn(config->nqn, value, err);
+		return config_set_name(config, SERVICE_NVME, value, index == SUBSYSTEM, err);
+	case IQN:
+	case TARGET:
+		return config_set_name(config, SERVICE_ISCSI, value, index == TARGET, err);
+	case CHAP_USER:
+	case MUTUAL_CHAP_USER:
+		return chap_set_user(index == CHAP_USER ? &config->chap.initiator
+							: &config->chap.target,
+				     value, err);
+	case CHAP_SECRET_FILE:
+	case MUTUAL_CHAP_SECRET_FILE:
+		return chap_read_secret(index == CHAP_SECRET_FILE ? &config->chap.initiator
+								  : &config->chap.target,
+					value, err);
 	case PROTOCOLS:
 		return config_set_protocols(config, value, err);
 	case FABRIC:
@@ -115,14 +140,21 @@ static int take_option(void *context, int index, const char *value, struct error
 		return take_number((int *)&config->fabric.shared_receives, value,
 				   NVME_ADMIN_ENTRIES, UINT16_MAX, err);
 	case NVME_PORT_OPTION:
-		return take_number(&config->nvme_port, value, 0, UINT16_MAX, err);
+		return take_number(&config->services[SERVICE_NVME].port, value, 0, UINT16_MAX, err);
+	case ISCSI_PORT_OPTION:
+		return take_number(&config->services[SERVICE_ISCSI].port, value, 0, UINT16_MAX,
+				   err);
 	case DISCOVERY_PORT:
 		config->discovery_port = PORT_NONE;
 		return text_choice(value, none, ARRAY_SIZE(none)) >= 0
 			       ? 0
 			       : take_number(&config->discovery_port, value, 0, UINT16_MAX, err);
-	case VERBS_PORT:
-		return take_number(&config->verbs_port, value, 1, UINT16_MAX, err);
+	case NVME_VERBS_PORT:
+		return take_number(&config->services[SERVICE_NVME].verbs_port, value, 1, UINT16_MAX,
+				   err);
+	case ISCSI_VERBS_PORT:
+		return take_number(&config->services[SERVICE_ISCSI].verbs_port, value, 1,
+				   UINT16_MAX, err);
 	case THREADS:
 		return take_number((int *)&config->threads, value, 1, THREADS_MAX, err);
 	case STATE_DIR:
@@ -216,7 +248,7 @@ static int run(const struct command *command, int argc, char **argv)
 const struct command serve_command = {
 	.name = "serve",
 	.synopsis = "[OPTION]... [NAME=]SOURCE...",
-	.summary = "Serve disks over NVMe/RDMA and NVMe/TCP.\n"
+	.summary = "Serve disks over NVMe/RDMA, NVMe/TCP, iSER and iSCSI.\n"
 		   "SOURCE is a file, a block device, mem:SIZE or null:SIZE.",
 	.examples = "  ferry serve --size 10G disk.img\n"
 		    "  ferry serve --listen 192.0.2.1 --allow 192.0.2.0/24 vm=/dev/zvol/tank/vm\n"

@@ -257,6 +257,14 @@ const char *fabric_provider_name(const struct fabric_conn *conn)
 	return conn->provider->name;
 }
 
+const char *fabric_failure_text(const struct fabric_conn *conn)
+{
+	bool ordinary = conn->cause == FABRIC_EV_CLOSE || conn->cause == FABRIC_EV_DISCONNECTED ||
+			conn->cause == FABRIC_EV_TIMEWAIT_EXIT;
+
+	return ordinary ? NULL : conn->error.text;
+}
+
 void fabric_close(struct fabric_conn *conn)
 {
 	conn->abandoned = true;

@@ -36,6 +36,14 @@ struct fabric_config {
 	const struct fabric_provider *provider; /* A test's own, in place of `mode`. */
 };
 
+enum fabric_op_kind {
+	FABRIC_SEND,
+	FABRIC_WRITE,
+	FABRIC_READ,
+	FABRIC_BIND, /* These two are a provider's own, for its keys. */
+	FABRIC_UNBIND,
+};
+
 /* A received Send. It is the protocol's, and uses up a receive, until fabric_release(). */
 struct fabric_message {
 	struct list link; /* The protocol may use it. */
@@ -61,11 +69,7 @@ struct fabric_op {
 	/* 0, -ECANCELED, or -EOPNOTSUPP for a Read that the peer cannot serve. May be NULL. */
 	void (*done)(struct fabric_op *op, int status);
 
-	enum {
-		FABRIC_SEND,
-		FABRIC_WRITE,
-		FABRIC_READ
-	} kind;
+	enum fabric_op_kind kind;
 	struct list link;
 	struct fabric_conn *conn;
 	struct stream_note note; /* The provider's. */
@@ -78,6 +82,7 @@ struct fabric_window {
 	bool readable, writable;
 	uint64_t address; /* Set by fabric_expose(), for the peer. */
 	uint32_t key;
+	void *handle; /* The provider's. */
 };
 
 struct fabric_conn_ops {
@@ -201,6 +206,9 @@ void fabric_reject(struct fabric_conn *conn, const void *data, size_t length);
 
 /* For showing to a person; code tests the capabilities in the connection instead. */
 const char *fabric_provider_name(const struct fabric_conn *conn);
+
+/* For the log of a server: why a connection is closing, or NULL if either end has merely left. */
+const char *fabric_failure_text(const struct fabric_conn *conn);
 
 /* Idempotent; frees nothing. Operations that are not done may or may not take effect. */
 void fabric_close(struct fabric_conn *conn);

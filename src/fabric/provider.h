@@ -74,6 +74,8 @@ void fabric_deliver(struct fabric_conn *conn, struct fabric_message *message);
 
 void fabric_finish(struct fabric_op *op);
 
+/* Queues one of the provider's own operations, in order with Sends. */
+void fabric_queue_local(struct fabric_conn *conn, struct fabric_op *op, enum fabric_op_kind kind);
 /* Lets operations go that waited because the provider had set `muted`. */
 void fabric_unmute(struct fabric_conn *conn);
 

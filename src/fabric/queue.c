@@ -84,6 +84,12 @@ void fabric_read(struct fabric_conn *conn, struct fabric_op *op)
 	submit(conn, op);
 }
 
+void fabric_queue_local(struct fabric_conn *conn, struct fabric_op *op, enum fabric_op_kind kind)
+{
+	op->kind = kind;
+	submit(conn, op);
+}
+
 void fabric_finish(struct fabric_op *op)
 {
 	struct fabric_conn *conn = op->conn;

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "auth/chap.h"
 #include "fabric/fabric.h"
 #include "net/url.h"
 #include "volume/block.h"
@@ -12,9 +13,10 @@
 struct initiator_options {
 	struct fabric_config fabric;
 	bool digests;
-	char host_nqn[224];
-	uint64_t timeout_ms;   /* For a request, and for connecting. */
-	uint64_t reconnect_ms; /* How long to keep trying after a connection is lost. */
+	char host_nqn[224], initiator_iqn[224];
+	struct chap_config chap; /* As given; the environment and the URL may add to it. */
+	uint64_t timeout_ms;	 /* For a request, and for connecting. */
+	uint64_t reconnect_ms;	 /* How long to keep trying after a connection is lost. */
 };
 
 /* The texts are the target's own, and may hold any bytes. */
@@ -55,7 +57,8 @@ struct path {
 	const struct initiator_options *options;
 	const struct url *url;
 	struct address address;
-	bool discover; /* Report what the target has through `found`, and then close. */
+	const uint8_t *session_id; /* 16 random bytes, the same for every path of a session. */
+	bool discover;		   /* Report what the target has through `found`, and then close. */
 
 	void *state;
 	struct disk_info info; /* From `ready` on. */
@@ -67,9 +70,14 @@ struct path {
 struct initiator {
 	const char *scheme;
 	uint16_t default_port;
-	int (*check_url)(const struct url *url, bool discover, struct error *err);
+	bool takes_account;
+	int (*check_url)(const struct url *url, const struct initiator_options *options,
+			 bool discover, struct error *err);
 	void (*open)(struct path *path);
 	/* From `ready` until `closed`, within the depth and the limits of `info`. */
 	void (*submit)(struct path *path, struct path_io *io);
 	void (*close)(struct path *path); /* Idempotent. */
 };
+
+/* Why a TCP stream broke. `unanswered` names the protocol, if the peer has not said a word yet. */
+void path_explain_stream(struct error *err, int code, const char *unanswered);

@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "base/sys.h"
+#include "volume/identity.h"
 
 #define PAUSE_FIRST_MS 50
 #define PAUSE_LAST_MS 1000
@@ -49,7 +50,10 @@ static void path_ready(struct path *path)
 
 static void path_found(struct path *path, const char *url)
 {
-	session_of(path)->found(session_of(path)->found_context, url);
+	struct session *session = session_of(path);
+
+	timer_start(session->loop, &session->timer, session->options.timeout_ms);
+	session->found(session->found_context, url);
 }
 
 static void path_closed(struct path *path);
@@ -65,6 +69,7 @@ static void open_path(struct session *session)
 		.options = &session->options,
 		.url = &session->url,
 		.address = session->addresses[session->address_at],
+		.session_id = session->id,
 		.discover = session->found,
 	};
 	session->state = SESSION_CONNECTING;
@@ -151,7 +156,11 @@ int session_open(struct session *session, const struct initiator *initiator, con
 		.timer.expired = timer_expired,
 	};
 	session_requests_init(session);
-	if (initiator->check_url(url, found, &session->error))
+	identity_random_uuid(session->id);
+	if (*url->user && !initiator->takes_account)
+		return error_set(&session->error, -EINVAL,
+				 "this kind of URL takes no user or secret before '@'");
+	if (initiator->check_url(url, options, found, &session->error))
 		return session->error.code;
 	int count = address_resolve(session->addresses, SESSION_ADDRESSES_MAX, url->host,
 				    &session->error);

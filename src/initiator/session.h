@@ -19,6 +19,7 @@ struct session {
 	const struct initiator *initiator;
 	struct initiator_options options;
 	struct url url;
+	uuid_t id;
 	struct address addresses[SESSION_ADDRESSES_MAX];
 	size_t address_count, address_at;
 	struct crew *crew;

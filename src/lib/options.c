@@ -4,6 +4,7 @@
 
 #include "base/files.h"
 #include "base/text.h"
+#include "iscsi/wire.h"
 #include "nvme/wire.h"
 
 #define DEFAULT_TIMEOUT_MS 30000
@@ -14,13 +15,27 @@ enum key {
 	CRC,
 	DIGESTS,
 	HOST_NQN,
+	INITIATOR_IQN,
+	CHAP_USER,
+	CHAP_SECRET_FILE,
+	MUTUAL_CHAP_USER,
+	MUTUAL_CHAP_SECRET_FILE,
 	TIMEOUT,
 	RECONNECT
 };
 
 static const char *const keys[] = {
-	[FABRIC] = "fabric",	 [CRC] = "crc",		[DIGESTS] = "digests",
-	[HOST_NQN] = "host-nqn", [TIMEOUT] = "timeout", [RECONNECT] = "reconnect",
+	[FABRIC] = "fabric",
+	[CRC] = "crc",
+	[DIGESTS] = "digests",
+	[HOST_NQN] = "host-nqn",
+	[INITIATOR_IQN] = "initiator-iqn",
+	[CHAP_USER] = "chap-user",
+	[CHAP_SECRET_FILE] = "chap-secret-file",
+	[MUTUAL_CHAP_USER] = "mutual-chap-user",
+	[MUTUAL_CHAP_SECRET_FILE] = "mutual-chap-secret-file",
+	[TIMEOUT] = "timeout",
+	[RECONNECT] = "reconnect",
 };
 
 static int parse_switch(const char *text, bool *value, struct error *err)
@@ -44,6 +59,16 @@ static int parse_value(struct initiator_options *options, enum key key, const ch
 		return parse_switch(value, &options->digests, err);
 	case HOST_NQN:
 		return nvme_parse_nqn(options->host_nqn, value, err);
+	case INITIATOR_IQN:
+		return iscsi_parse_name(options->initiator_iqn, value, err);
+	case CHAP_USER:
+		return chap_set_user(&options->chap.initiator, value, err);
+	case CHAP_SECRET_FILE:
+		return chap_read_secret(&options->chap.initiator, value, err);
+	case MUTUAL_CHAP_USER:
+		return chap_set_user(&options->chap.target, value, err);
+	case MUTUAL_CHAP_SECRET_FILE:
+		return chap_read_secret(&options->chap.target, value, err);
 	case TIMEOUT:
 		if (text_parse_seconds(value, &options->timeout_ms, err))
 			return err->code;
@@ -54,23 +79,32 @@ static int parse_value(struct initiator_options *options, enum key key, const ch
 	}
 }
 
-/* The one that nvme-cli uses, so that one entry of an access list admits both. */
-static void default_host_nqn(struct initiator_options *options)
+static void name_machine(char name[UUID_STR_LEN])
 {
-	char text[NVME_NQN_FIELD], name[UUID_STR_LEN];
-	struct error ignored;
+	char id[64];
 	uuid_t uuid;
 
-	if (file_read_line("/etc/nvme/hostnqn", text, sizeof(text)) &&
-	    nvme_parse_nqn(options->host_nqn, text, &ignored) == 0)
-		return;
-	if (file_read_line("/etc/machine-id", text, sizeof(text)))
-		identity_name_uuid(uuid, text);
+	if (file_read_line("/etc/machine-id", id, sizeof(id)))
+		identity_name_uuid(uuid, id);
 	else
 		identity_random_uuid(uuid);
 	uuid_unparse_lower(uuid, name);
-	snprintf(options->host_nqn, sizeof(options->host_nqn), "nqn.2014-08.org.nvmexpress:uuid:%s",
-		 name);
+}
+
+/* The NQN is the one that nvme-cli uses, so that one entry of an access list admits both. */
+static void default_names(struct initiator_options *options)
+{
+	char text[NVME_NQN_FIELD], machine[UUID_STR_LEN];
+	struct error ignored;
+
+	name_machine(machine);
+	if (!*options->initiator_iqn)
+		snprintf(options->initiator_iqn, sizeof(options->initiator_iqn),
+			 "iqn.2026-12.ferry:host-%s", machine);
+	if (!*options->host_nqn && (!file_read_line("/etc/nvme/hostnqn", text, sizeof(text)) ||
+				    nvme_parse_nqn(options->host_nqn, text, &ignored)))
+		snprintf(options->host_nqn, sizeof(options->host_nqn),
+			 "nqn.2014-08.org.nvmexpress:uuid:%s", machine);
 }
 
 int options_parse(struct initiator_options *options, const char *const *texts, struct error *err)
@@ -86,15 +120,13 @@ int options_parse(struct initiator_options *options, const char *const *texts, s
 		text_copy(name, MIN(sizeof(name), (size_t)(equals - *texts) + 1), *texts);
 		int key = text_choice(name, keys, ARRAY_SIZE(keys));
 		if (key < 0 || !*equals)
-			return error_set(
-				err, -EINVAL,
-				"'%s' is no option; write KEY=VALUE with fabric, crc, digests, "
-				"host-nqn, timeout or reconnect",
-				name);
+			return error_set(err, -EINVAL,
+					 "'%s' is no option; write KEY=VALUE with a key that "
+					 "libferry(3) lists",
+					 name);
 		if (parse_value(options, (enum key)key, equals + 1, err))
 			return error_prefix(err, keys[key]);
 	}
-	if (!*options->host_nqn)
-		default_host_nqn(options);
+	default_names(options);
 	return 0;
 }

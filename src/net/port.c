@@ -62,7 +62,7 @@ static void pending_ready(struct watch *watch, uint32_t events)
 		return;
 	int fd = pending_end(pending);
 	list_for_each (service, &port->services, struct port_service, link) {
-		if (count == 1 && service->first_byte == first) {
+		if (count == 1 && service->first_byte == (first | service->ignored_bits)) {
 			service->accept(service, fd);
 			return;
 		}

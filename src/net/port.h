@@ -11,7 +11,7 @@ struct port;
 
 struct port_service {
 	struct list link;
-	uint8_t first_byte;
+	uint8_t first_byte, ignored_bits;
 	/*
 	 * Runs on the port's loop, and owns `fd`, with that byte still unread. The service hands it
 	 * to an I/O loop.

@@ -332,3 +332,8 @@ size_t stream_segment_bytes(const struct stream *stream)
 
 	return (size_t)MAX(bytes, 536);
 }
+
+const char *stream_failure_text(int code)
+{
+	return code == -EPIPE || code == -ECONNRESET || code == -ENOTCONN ? NULL : strerror(-code);
+}

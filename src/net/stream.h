@@ -104,3 +104,6 @@ void stream_notify(struct stream *stream, struct stream_note *note);
 
 /* The most bytes that one TCP segment carries. */
 size_t stream_segment_bytes(const struct stream *stream);
+
+/* For the log of a server: why a stream broke, or NULL if its peer has merely left. */
+const char *stream_failure_text(int code);

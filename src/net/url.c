@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <strings.h>
 
 #include "base/text.h"
 
@@ -21,14 +22,49 @@ bool url_like(const char *text)
 	return scheme_length(text + strspn(text, " \t")) > 0;
 }
 
+/* The '@' that ends the account, or NULL. A secret can hold '/' and '@', and an NQN can hold '@'.
+ */
+static char *account_end(char *rest)
+{
+	char first = rest[strcspn(rest, "%@/[")];
+
+	return first == '%' || first == '@' ? strrchr(rest, '@') : NULL;
+}
+
+void url_hide_account(char *text)
+{
+	char *rest = strstr(text, "://"), *end = rest ? account_end(rest + 3) : NULL;
+
+	if (end)
+		memmove(rest + 3, end + 1, strlen(end));
+}
+
+/* libiscsi takes ':' for '%' too. */
+static int parse_account(struct url *url, char *user, struct error *err)
+{
+	char *secret = strchr(user, '%');
+
+	if (!secret && strncasecmp(user, "iqn.", 4) != 0)
+		secret = strchr(user, ':');
+	if (secret)
+		*secret++ = '\0';
+	if (!*user || strlen(user) >= sizeof(url->user) ||
+	    (secret && strlen(secret) >= sizeof(url->secret)))
+		return error_set(err, -EINVAL, "the URL's user and secret have 1 to %zu bytes each",
+				 sizeof(url->user) - 1);
+	text_copy(url->user, sizeof(url->user), user);
+	text_copy(url->secret, sizeof(url->secret), secret ? secret : "");
+	return 0;
+}
+
 static int parse_authority(struct url *url, char *host, struct error *err)
 {
 	char *port = strchr(host, ':');
 	uint64_t number;
 
-	if (strchr(host, '@'))
+	if (*host != '[' && strchr(host, '%'))
 		return error_set(err, -EINVAL,
-				 "this kind of URL takes no user or secret before '@'");
+				 "the URL has a secret but no host; write USER%%SECRET@HOST");
 	if (*host == '[') {
 		char *end = strchr(++host, ']');
 
@@ -92,7 +128,13 @@ int url_parse(struct url *url, const char *text, struct error *err)
 	for (size_t i = 0; i < length; i++)
 		url->scheme[i] = (char)tolower((uint8_t)copy[i]);
 
-	char *rest = copy + length + 3;
+	char *rest = copy + length + 3, *end = account_end(rest);
+	if (end) {
+		*end = '\0';
+		if (parse_account(url, rest, err))
+			return err->code;
+		rest = end + 1;
+	}
 	int code = parse_authority(url, strsep(&rest, "/"), err);
 	while (!code && (segment = strsep(&rest, "/"))) {
 		if (!*segment)

@@ -1,4 +1,5 @@
-/* SCHEME://HOST[:PORT][/SEGMENT]... What the segments mean is each protocol's business. */
+/* SCHEME://[USER[%SECRET]@]HOST[:PORT][/SEGMENT]... What the segments mean is each protocol's
+ * business. */
 #pragma once
 
 #include "net/address.h"
@@ -8,9 +9,10 @@
 #define URL_TEXT_BYTES 1024
 
 struct url {
-	char scheme[16];				    /* In lower case. */
-	char host[256];					    /* Without brackets. */
-	uint16_t port;					    /* 0 if the URL has none. */
+	char scheme[16];	     /* In lower case. */
+	char user[256], secret[256]; /* As they were written: nothing in them is decoded. */
+	char host[256];		     /* Without brackets. */
+	uint16_t port;		     /* 0 if the URL has none. */
 	char segments[URL_SEGMENTS_MAX][URL_SEGMENT_BYTES]; /* Percent-decoded. */
 	size_t segment_count;
 };
@@ -29,3 +31,6 @@ int url_parse(struct url *url, const char *text, struct error *err);
  */
 struct url_text url_format(const char *scheme, const struct address *address, const char *name,
 			   int64_t number);
+
+/* Removes the user and the secret from a URL that is to be shown. */
+void url_hide_account(char *text);

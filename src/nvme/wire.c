@@ -60,12 +60,9 @@ const char *nvme_transport_scheme(unsigned trtype)
 
 int nvme_parse_nqn(char out[NVME_NQN_MAX + 1], const char *text, struct error *err)
 {
-	char shown[4 * NVME_NQN_FIELD];
-
 	if (!text_trim(out, NVME_NQN_MAX + 1, text))
 		return error_set(err, -EINVAL, "an NQN has at most %d bytes", NVME_NQN_MAX);
-	text_escape(shown, sizeof(shown), out);
-	if (strncasecmp(out, "nqn.", 4) != 0 || !out[4] || strcmp(shown, out) != 0)
+	if (strncasecmp(out, "nqn.", 4) != 0 || !out[4] || !text_is_clean(out))
 		return error_set(err, -EINVAL,
 				 "'%s' is not an NQN; write one like nqn.2026-01.com.example:disk",
 				 text);
@@ -74,20 +71,4 @@ int nvme_parse_nqn(char out[NVME_NQN_MAX + 1], const char *text, struct error *e
 			err, -EINVAL,
 			"hosts compare NQNs exactly, and want 'nqn.' in lower case, not '%s'", out);
 	return 0;
-}
-
-void nvme_field_write(char *field, size_t size, const char *text)
-{
-	memset(field, ' ', size);
-	memcpy(field, text, strnlen(text, size));
-}
-
-void nvme_field_read(char *out, const char *field, size_t size)
-{
-	size_t length = strnlen(field, size);
-
-	while (length && field[length - 1] == ' ')
-		length--;
-	memcpy(out, field, length);
-	out[length] = '\0';
 }

@@ -411,7 +411,3 @@ const char *nvme_transport_scheme(unsigned trtype);
 
 /* Copies an NQN as a user gave it, without surrounding space, if it is one. */
 int nvme_parse_nqn(char out[NVME_NQN_MAX + 1], const char *text, struct error *err);
-
-/* Text fields are padded with spaces. Reading needs room for `size` + 1 bytes. */
-void nvme_field_write(char *field, size_t size, const char *text);
-void nvme_field_read(char *out, const char *field, size_t size);

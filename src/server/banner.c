@@ -5,43 +5,85 @@
 #include "base/text.h"
 #include "net/url.h"
 
-static void add_way(json_t *entry, const struct served_volume *served, uint8_t trtype,
-		    const struct address *address, bool with_nsid)
-{
-	const char *scheme = nvme_transport_scheme(trtype);
-	char nqn[4 * NVME_NQN_FIELD], host[2 * sizeof(struct address_text)];
+struct word {
+	char text[4 * CHAP_TEXT_BYTES + 3];
+};
 
-	text_shell_word(nqn, sizeof(nqn), served->nqn);
-	text_shell_word(host, sizeof(host), address_host_text(address).text);
-	json_array_append_new(json_object_get(entry, "urls"),
-			      json_string(url_format(scheme, address, served->nqn,
-						     with_nsid ? (int64_t)served->nsid : -1)
-						  .text));
+static struct word quoted(const char *text)
+{
+	struct word word;
+
+	text_shell_word(word.text, sizeof(word.text), text);
+	return word;
+}
+
+static json_t *nvme_command(const char *nqn, bool rdma, const struct address *address)
+{
+	return json_sprintf("nvme connect -t %s -a %s -s %u -n %s", rdma ? "rdma" : "tcp",
+			    quoted(address_host_text(address).text).text, address_port(address),
+			    quoted(nqn).text);
+}
+
+/* It names the variables that hold the secrets, and never a secret. */
+static json_t *iscsi_command(const char *iqn, bool rdma, const struct address *address,
+			     const struct chap_config *chap)
+{
+	char node[2 * sizeof(struct word) + 64],
+		one_way[sizeof(node) + 2 * sizeof(struct word)] = "",
+							 mutual[2 * sizeof(struct word)] = "";
+
+	snprintf(node, sizeof(node), "iscsiadm -m node -T %s -p %s -I %s", quoted(iqn).text,
+		 quoted(address_text(address).text).text, rdma ? "iser" : "default");
+	if (*chap->initiator.user)
+		snprintf(one_way, sizeof(one_way),
+			 " && %s -o update -n node.session.auth.authmethod -v CHAP -n "
+			 "node.session.auth.username -v %s -n node.session.auth.password -v "
+			 "\"$FERRY_CHAP_SECRET\"",
+			 node, quoted(chap->initiator.user).text);
+	if (*chap->target.user)
+		snprintf(mutual, sizeof(mutual),
+			 " -n node.session.auth.username_in -v %s -n node.session.auth.password_in "
+			 "-v \"$FERRY_MUTUAL_CHAP_SECRET\"",
+			 quoted(chap->target.user).text);
+	return json_sprintf("%s -o new%s%s && %s --login", node, one_way, mutual, node);
+}
+
+static void add_way(json_t *entry, const struct server *server, const struct served_volume *served,
+		    enum service service, bool rdma, const struct address *address)
+{
+	const char *name = served->names[service];
+	bool numbered = service == SERVICE_ISCSI || server->config->services[service].grouped;
+
+	json_array_append_new(
+		json_object_get(entry, "urls"),
+		json_string(url_format(services[service].schemes[rdma], address, name,
+				       numbered ? (int64_t)served->numbers[service] : -1)
+				    .text));
 	json_array_append_new(json_object_get(entry, "commands"),
-			      json_sprintf("nvme connect -t %s -a %s -s %u -n %s",
-					   strchr(scheme, '+') + 1, host, address_port(address),
-					   nqn));
+			      service == SERVICE_NVME
+				      ? nvme_command(name, rdma, address)
+				      : iscsi_command(name, rdma, address, &server->config->chap));
 }
 
 static void add_ways(json_t *entry, const struct server *server, const struct served_volume *served,
 		     struct address address)
 {
-	const struct server_config *config = server->config;
-	const struct {
-		uint8_t trtype;
-		int port;
-	} ways[] = {
-		{ NVME_TRANSPORT_RDMA,
-		  config->verbs_port == server->nvme_port ? PORT_NONE : config->verbs_port },
-		{ NVME_TRANSPORT_RDMA, server->nvme_port },
-		{ NVME_TRANSPORT_TCP, server->nvme_port },
-	};
+	for (enum service service = 0; service < SERVICE_COUNT; service++) {
+		int port = server->port_numbers[service],
+		    verbs_port = server->config->services[service].verbs_port;
+		const struct {
+			bool rdma;
+			int port;
+		} ways[] = { { true, verbs_port == port ? PORT_NONE : verbs_port },
+			     { true, port },
+			     { false, port } };
 
-	for (size_t i = 0; i < ARRAY_SIZE(ways); i++) {
-		address_set_port(&address, (uint16_t)ways[i].port);
-		if (ways[i].port != PORT_NONE &&
-		    nvme_target_serves(server->nvme, ways[i].trtype, &address))
-			add_way(entry, served, ways[i].trtype, &address, config->one_subsystem);
+		for (size_t i = 0; i < ARRAY_SIZE(ways); i++) {
+			address_set_port(&address, (uint16_t)ways[i].port);
+			if (ways[i].port != PORT_NONE &&
+			    server_serves(server, service, ways[i].rdma, &address))
+				add_way(entry, server, served, service, ways[i].rdma, &address);
+		}
 	}
 }
 
@@ -76,11 +118,22 @@ static json_t *describe(const struct served_volume *served)
 
 	uuid_unparse_lower(volume->identity.uuid, uuid);
 	text_escape(source, sizeof(source), served->source);
-	return must(json_pack("{s:s, s:s, s:I, s:i, s:b, s:s, s:s, s:i, s:[], s:[]}", "name",
-			      volume->name, "source", source, "size_bytes",
-			      (json_int_t)volume->size_bytes, "block_size", (int)volume->block_size,
-			      "read_only", volume->read_only, "uuid", uuid, "nqn", served->nqn,
-			      "nsid", (int)served->nsid, "urls", "commands"));
+	json_t *entry =
+		must(json_pack("{s:s, s:s, s:I, s:i, s:b, s:s, s:[], s:[]}", "name", volume->name,
+			       "source", source, "size_bytes", (json_int_t)volume->size_bytes,
+			       "block_size", (int)volume->block_size, "read_only",
+			       volume->read_only, "uuid", uuid, "urls", "commands"));
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		json_object_set_new(entry, services[i].name_key, json_string(served->names[i]));
+		json_object_set_new(entry, services[i].number_key,
+				    json_integer(served->numbers[i]));
+	}
+	return entry;
+}
+
+static json_t *port_json(int port)
+{
+	return port == PORT_NONE ? json_null() : json_integer(port);
 }
 
 json_t *banner_json(const struct server *server)
@@ -104,11 +157,13 @@ json_t *banner_json(const struct server *server)
 		json_array_append_new(volumes, entry);
 	}
 	free(local);
-	return must(json_pack("{s:i, s:o, s:o}", "nvme_port", server->nvme_port, "discovery_port",
-			      server->discovery_port == PORT_NONE
-				      ? json_null()
-				      : json_integer(server->discovery_port),
-			      "volumes", volumes));
+
+	json_t *banner = must(json_pack("{s:o, s:o}", "discovery_port",
+					port_json(server->discovery_port), "volumes", volumes));
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		json_object_set_new(banner, services[i].port_key,
+				    port_json(server->port_numbers[i]));
+	return banner;
 }
 
 static void print_lines(const char *heading, const json_t *lines)

@@ -8,17 +8,44 @@
 #include "base/files.h"
 #include "base/text.h"
 
+const struct service_kind services[SERVICE_COUNT] = {
+	[SERVICE_NVME] = { { "nvme-tcp", "nvme-rdma" },
+			   { "nvme+tcp", "nvme+rdma" },
+			   NVME_PORT,
+			   "--nvme-port",
+			   "--nqn",
+			   "--subsystem",
+			   "nqn.2026-12.ferry:",
+			   1,
+			   nvme_parse_nqn,
+			   "nvme_port",
+			   "nqn",
+			   "nsid" },
+	[SERVICE_ISCSI] = { { "iscsi", "iser" },
+			    { "iscsi", "iser" },
+			    ISCSI_PORT,
+			    "--iscsi-port",
+			    "--iqn",
+			    "--target",
+			    "iqn.2026-12.ferry:",
+			    0,
+			    iscsi_parse_name,
+			    "iscsi_port",
+			    "iqn",
+			    "lun" },
+};
+
 void config_init(struct server_config *config)
 {
 	*config = (struct server_config){
 		.each.block_size = 512,
-		.nvme_port = NVME_PORT,
 		.discovery_port = NVME_DISCOVERY_PORT,
-		.verbs_port = PORT_NONE,
 		.threads = crew_usable_cpus(),
 	};
-	for (int i = 0; i < PROTOCOL_COUNT; i++)
-		config->protocols[i] = true;
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		config->services[i] = (struct service_config){ .carried = { true, true },
+							       .port = services[i].default_port,
+							       .verbs_port = PORT_NONE };
 }
 
 void config_free(struct server_config *config)
@@ -132,32 +159,71 @@ int config_add_address(struct server_config *config, const char *text, struct er
 		return error_set(
 			err, -EINVAL,
 			"'%s' is not an IPv4 or IPv6 address, or '*' for all; a port goes in "
-			"--nvme-port",
+			"--nvme-port or --iscsi-port",
 			text);
 	}
 	return 0;
 }
 
+static bool enable_protocol(struct server_config *config, const char *name)
+{
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		int carrier =
+			text_choice(name, services[i].protocols, ARRAY_SIZE(services[i].protocols));
+
+		if (carrier >= 0)
+			return config->services[i].carried[carrier] = true;
+	}
+	return false;
+}
+
 int config_set_protocols(struct server_config *config, const char *list, struct error *err)
 {
-	static const char *const names[] = { "nvme-rdma", "nvme-tcp", "iser", "iscsi", "rnbd" };
 	char copy[256], *rest = copy, *name;
 	bool any = false;
 
-	memset(config->protocols, 0, sizeof(config->protocols));
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		memset(config->services[i].carried, 0, sizeof(config->services[i].carried));
 	text_copy(copy, sizeof(copy), list);
 	while ((name = strsep(&rest, ", \t\r\n"))) {
-		int index = text_choice(name, names, ARRAY_SIZE(names));
-
-		if (!*name)
-			continue;
-		if (index < 0 || index >= PROTOCOL_COUNT)
+		if (*name && !enable_protocol(config, name))
 			return error_set(err, -EINVAL,
-					 "'%s' is %s; choose from nvme-rdma and nvme-tcp", name,
-					 index < 0 ? "no protocol" : "not in this version");
-		any = config->protocols[index] = true;
+					 "'%s' is no protocol; choose from nvme-rdma, nvme-tcp, "
+					 "iser and iscsi",
+					 name);
+		any |= *name != '\0';
 	}
 	return any ? 0 : error_set(err, -EINVAL, "the list is empty; try nvme-rdma,nvme-tcp");
+}
+
+int config_set_name(struct server_config *config, enum service service, const char *text,
+		    bool grouped, struct error *err)
+{
+	if (*config->services[service].name)
+		return error_set(err, -EINVAL, "%s or %s has been given already",
+				 services[service].name_option, services[service].group_option);
+	config->services[service].grouped = grouped;
+	return services[service].parse_name(config->services[service].name, text, err);
+}
+
+static int check_names(const struct server_config *config, struct error *err)
+{
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		const struct service_config *service = &config->services[i];
+
+		if (config->volume_count > 1 && *service->name && !service->grouped)
+			return error_set(
+				err, -EINVAL,
+				"%s names one volume; to put several under one name, use %s",
+				services[i].name_option, services[i].group_option);
+		if (service->grouped && config->volume_count > GROUP_VOLUMES_MAX)
+			return error_set(err, -EINVAL, "%s holds up to %d volumes",
+					 services[i].group_option, GROUP_VOLUMES_MAX);
+	}
+	if (strcmp(config->services[SERVICE_NVME].name, NVME_DISCOVERY_NQN) == 0)
+		return error_set(err, -EINVAL, "%s is discovery's own NQN; choose another",
+				 NVME_DISCOVERY_NQN);
+	return 0;
 }
 
 static const char *environment(const char *name)
@@ -188,19 +254,11 @@ int config_finish(struct server_config *config, struct error *err)
 {
 	if (!config->volume_count)
 		return error_set(err, -EINVAL, "name something to serve, like disk.img or mem:1G");
-	if (config->volume_count > 1 && *config->nqn && !config->one_subsystem)
-		return error_set(
-			err, -EINVAL,
-			"--nqn names one volume; for one subsystem of several, use --subsystem");
+	if (check_names(config, err) || chap_config_finish(&config->chap, err))
+		return err->code;
 	if (config->volume_count > 1 && !uuid_is_null(config->each.adopt))
 		return error_set(err, -EINVAL,
 				 "--adopt-identity is for one volume; serve that one alone, once");
-	if (config->one_subsystem && config->volume_count > NVME_NAMESPACES_MAX)
-		return error_set(err, -EINVAL, "a subsystem holds up to %d volumes",
-				 NVME_NAMESPACES_MAX);
-	if (strcmp(config->nqn, NVME_DISCOVERY_NQN) == 0)
-		return error_set(err, -EINVAL, "%s is discovery's own NQN; choose another",
-				 config->nqn);
 	if (!config->address_count)
 		config_add_address(config, "localhost", err);
 	for (size_t i = 0; i < config->address_count && !config->access.count; i++)
@@ -208,7 +266,7 @@ int config_finish(struct server_config *config, struct error *err)
 			return error_set(
 				err, -EINVAL,
 				"other machines can reach %s, so say who may connect: --allow "
-				"with an address, a network, a host's NQN, or any",
+				"with an address, a network, a host's NQN or IQN, or any",
 				address_host_text(&config->addresses[i]).text);
 	if (!*config->state_dir)
 		default_state_dir(config->state_dir, sizeof(config->state_dir));

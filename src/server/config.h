@@ -4,15 +4,43 @@
 
 #include <limits.h>
 
+#include "iscsi/target/target.h"
 #include "nvme/target/target.h"
 
-enum protocol {
-	PROTOCOL_NVME_RDMA,
-	PROTOCOL_NVME_TCP,
-	PROTOCOL_COUNT,
+/* A family of protocols, which share a port and a name for each volume. */
+enum service {
+	SERVICE_NVME,
+	SERVICE_ISCSI,
+	SERVICE_COUNT,
 };
 
+enum {
+	OVER_TCP,
+	OVER_RDMA
+};
+
+struct service_kind {
+	const char *protocols[2], *schemes[2]; /* Over TCP, and over RDMA. */
+	int default_port;
+	const char *port_option, *name_option, *group_option;
+	const char *name_prefix; /* Of a default name. Hosts store those, so it never changes. */
+	unsigned first_number;
+	int (*parse_name)(char *out, const char *text, struct error *err);
+	const char *port_key, *name_key, *number_key; /* In JSON. */
+};
+
+extern const struct service_kind services[SERVICE_COUNT];
+
+#define SERVICE_NAME_BYTES 224
+#define GROUP_VOLUMES_MAX NVME_NAMESPACES_MAX
 #define PORT_NONE (-1)
+
+struct service_config {
+	bool carried[2];
+	int port, verbs_port; /* 0 lets the kernel choose. */
+	char name[SERVICE_NAME_BYTES];
+	bool grouped; /* `name` holds every volume. */
+};
 
 struct server_volume_config {
 	char name[VOLUME_NAME_BYTES];
@@ -24,15 +52,14 @@ struct server_config {
 	size_t volume_count;
 	struct volume_config each; /* What all volumes have in common. */
 	char state_dir[PATH_MAX];
-	char nqn[NVME_NQN_MAX + 1];
-	bool one_subsystem; /* `nqn` holds every volume. */
 
 	struct address *addresses;
 	size_t address_count;
 	bool ipv6_optional; /* The IPv6 address was implied, so a machine may lack it. */
 	struct access_list access;
-	bool protocols[PROTOCOL_COUNT];
-	int nvme_port, discovery_port, verbs_port; /* 0 lets the kernel choose. */
+	struct chap_config chap;
+	struct service_config services[SERVICE_COUNT];
+	int discovery_port;
 	struct fabric_config fabric;
 	unsigned threads;
 };
@@ -44,6 +71,15 @@ void config_free(struct server_config *config);
 int config_add_volume(struct server_config *config, const char *text, struct error *err);
 int config_add_address(struct server_config *config, const char *text, struct error *err);
 int config_set_protocols(struct server_config *config, const char *list, struct error *err);
+
+int config_set_name(struct server_config *config, enum service service, const char *text,
+		    bool grouped, struct error *err);
+
+static inline bool config_serves(const struct server_config *config, enum service service)
+{
+	return config->services[service].carried[OVER_TCP] ||
+	       config->services[service].carried[OVER_RDMA];
+}
 
 /* Fills in the defaults, and checks the whole. */
 int config_finish(struct server_config *config, struct error *err);

@@ -7,9 +7,7 @@
 #include "base/sys.h"
 #include "base/text.h"
 
-/* Hosts store NQNs, so this never changes. */
-#define NQN_PREFIX "nqn.2026-12.ferry:"
-#define NQN_ID_BYTES 6
+#define NAME_ID_BYTES 6
 #define DRAIN_POLL_MS 2
 #define DRAIN_PATIENCE_NS (5 * NS_PER_S)
 
@@ -23,6 +21,23 @@ static void raise_limit(int resource)
 	}
 }
 
+static void name_volume(const struct server_config *config, struct served_volume *served,
+			unsigned index)
+{
+	char id[2 * NAME_ID_BYTES + 1];
+
+	text_hex(id, served->volume->identity.uuid, NAME_ID_BYTES);
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		served->numbers[i] =
+			services[i].first_number + (config->services[i].grouped ? index : 0);
+		if (*config->services[i].name)
+			text_copy(served->names[i], SERVICE_NAME_BYTES, config->services[i].name);
+		else
+			snprintf(served->names[i], SERVICE_NAME_BYTES, "%s%s-%s",
+				 services[i].name_prefix, served->volume->name, id);
+	}
+}
+
 static int open_volumes(struct server *server, struct error *err)
 {
 	const struct server_config *config = server->config;
@@ -31,109 +46,37 @@ static int open_volumes(struct server *server, struct error *err)
 	for (size_t i = 0; i < config->volume_count; i++) {
 		struct served_volume *served = &server->volumes[i];
 		struct volume_config wanted = config->each;
-		char id[2 * NQN_ID_BYTES + 1];
 
 		text_copy(wanted.name, sizeof(wanted.name), config->volumes[i].name);
 		wanted.source = served->source = config->volumes[i].source;
 		if (volume_open(&served->volume, &wanted, err))
 			return err->code;
 		server->volume_count++;
-		served->nsid = config->one_subsystem ? (uint32_t)i + 1 : 1;
-		text_hex(id, served->volume->identity.uuid, NQN_ID_BYTES);
-		if (*config->nqn)
-			text_copy(served->nqn, sizeof(served->nqn), config->nqn);
-		else
-			snprintf(served->nqn, sizeof(served->nqn), NQN_PREFIX "%s-%s", wanted.name,
-				 id);
+		name_volume(config, served, (unsigned)i);
 	}
 	return 0;
 }
 
-static void add_subsystems(struct server *server)
+static void export_volumes(struct server *server)
 {
+	const struct service_config *wanted = server->config->services;
 	struct volume **volumes = NEW_ARRAY(struct volume *, server->volume_count);
-	size_t each = server->config->one_subsystem ? server->volume_count : 1;
+	size_t count = server->volume_count;
 
-	for (size_t i = 0; i < server->volume_count; i++)
+	for (size_t i = 0; i < count; i++)
 		volumes[i] = server->volumes[i].volume;
-	for (size_t i = 0; i < server->volume_count; i += each)
-		nvme_target_add_subsystem(server->nvme, server->volumes[i].nqn, &volumes[i], each);
+	for (size_t i = 0, each = wanted[SERVICE_NVME].grouped ? count : 1; i < count; i += each)
+		nvme_target_add_subsystem(server->nvme, server->volumes[i].names[SERVICE_NVME],
+					  &volumes[i], each);
+	for (size_t i = 0, each = wanted[SERVICE_ISCSI].grouped ? count : 1; i < count; i += each)
+		iscsi_target_add_node(server->iscsi, server->volumes[i].names[SERVICE_ISCSI],
+				      &volumes[i], each);
 	free(volumes);
-}
-
-static int listen_for_nvme(struct server *server, struct address address, bool discovery_only,
-			   struct error *err)
-{
-	const struct server_config *config = server->config;
-	int *number = discovery_only ? &server->discovery_port : &server->nvme_port;
-	bool rdma = config->protocols[PROTOCOL_NVME_RDMA],
-	     tcp = config->protocols[PROTOCOL_NVME_TCP];
-	struct nvme_listen_config listen = { .discovery_only = discovery_only };
-
-	address_set_port(&address, (uint16_t)*number);
-	if (tcp || config->fabric.mode != FABRIC_VERBS) {
-		if (port_open(&listen.where.port, server->home, &address, err))
-			return error_prefix(err,
-					    discovery_only ? "--discovery-port" : "--nvme-port");
-		server->ports[server->port_count++] = listen.where.port;
-		address = *port_address(listen.where.port);
-		*number = address_port(&address);
-	}
-	listen.where.address = address;
-
-	bool verbs_apart =
-		config->verbs_port != PORT_NONE && config->verbs_port != server->nvme_port;
-	if (verbs_apart && !discovery_only)
-		listen.where.devices = FABRIC_NO_DEVICES;
-	else if (config->fabric.mode == FABRIC_VERBS && !discovery_only)
-		listen.where.devices = FABRIC_ALL_DEVICES;
-	else
-		listen.where.devices = FABRIC_DEVICES_BESIDE_TCP;
-	listen.trtype = NVME_TRANSPORT_RDMA;
-	if (rdma && nvme_target_listen(server->nvme, &listen, err))
-		return err->code;
-	listen.trtype = NVME_TRANSPORT_TCP;
-	if (tcp && nvme_target_listen(server->nvme, &listen, err))
-		return err->code;
-	if (!rdma || !verbs_apart || discovery_only)
-		return 0;
-
-	listen = (struct nvme_listen_config){
-		.trtype = NVME_TRANSPORT_RDMA,
-		.where = { .address = address, .devices = FABRIC_ALL_DEVICES },
-	};
-	address_set_port(&listen.where.address, (uint16_t)config->verbs_port);
-	return nvme_target_listen(server->nvme, &listen, err);
-}
-
-static int listen_everywhere(struct server *server, struct error *err)
-{
-	const struct server_config *config = server->config;
-	bool discovery = config->discovery_port != PORT_NONE &&
-			 (!config->discovery_port || config->discovery_port != config->nvme_port);
-
-	server->ports = NEW_ARRAY(struct port *, 2 * config->address_count);
-	for (size_t i = 0; i < config->address_count; i++) {
-		const struct address *address = &config->addresses[i];
-		bool optional = config->ipv6_optional && address->any.sa_family == AF_INET6 &&
-				(address_is_loopback(address) || address_is_wildcard(address));
-		int code = listen_for_nvme(server, *address, false, err);
-
-		if (!code && discovery)
-			code = listen_for_nvme(server, *address, true, err);
-		if (code && !(optional && (code == -EADDRNOTAVAIL || code == -EAFNOSUPPORT)))
-			return code;
-	}
-	return 0;
 }
 
 int server_start(struct server *server, const struct server_config *config, struct error *err)
 {
-	*server = (struct server){
-		.config = config,
-		.nvme_port = config->nvme_port,
-		.discovery_port = config->discovery_port,
-	};
+	*server = (struct server){ .config = config };
 	raise_limit(RLIMIT_NOFILE);
 	raise_limit(RLIMIT_MEMLOCK);
 	if (open_volumes(server, err) || loop_create(&server->home, err))
@@ -141,9 +84,14 @@ int server_start(struct server *server, const struct server_config *config, stru
 	server->crew = crew_create(server->home, config->threads);
 	server->fabric = fabric_create(server->home, server->crew, &config->fabric);
 	server->nvme = nvme_target_create(server->crew, server->fabric, &config->access);
-	add_subsystems(server);
-	if (listen_everywhere(server, err))
+	server->iscsi =
+		iscsi_target_create(server->crew, server->fabric, &config->access, &config->chap);
+	export_volumes(server);
+	if (server_listen(server, err))
 		return err->code;
+	if (*config->chap.initiator.user && config_serves(config, SERVICE_NVME))
+		log_line("CHAP guards only iSER and iSCSI; to close the other ways in, add "
+			 "--protocols iser,iscsi");
 	ring_available(); /* So that a refusal is logged now, and not in the middle of I/O. */
 	return 0;
 }
@@ -153,9 +101,11 @@ static void drain(struct server *server)
 	uint64_t complain_ns = sys->now_ns() + DRAIN_PATIENCE_NS;
 
 	nvme_target_stop(server->nvme);
+	iscsi_target_stop(server->iscsi);
 	for (size_t i = 0; i < server->port_count; i++)
 		port_close(server->ports[i]);
-	while (!nvme_target_idle(server->nvme) || !fabric_idle(server->fabric)) {
+	while (!nvme_target_idle(server->nvme) || !iscsi_target_idle(server->iscsi) ||
+	       !fabric_idle(server->fabric)) {
 		loop_turn(server->home, DRAIN_POLL_MS);
 		if (server->home->now_ns > complain_ns) {
 			log_line(
@@ -166,6 +116,7 @@ static void drain(struct server *server)
 	}
 	crew_destroy(server->crew);
 	nvme_target_destroy(server->nvme);
+	iscsi_target_destroy(server->iscsi);
 	fabric_destroy(server->fabric);
 	loop_destroy(server->home);
 }

@@ -6,8 +6,8 @@
 struct served_volume {
 	struct volume *volume;
 	const char *source;
-	char nqn[NVME_NQN_MAX + 1];
-	uint32_t nsid;
+	char names[SERVICE_COUNT][SERVICE_NAME_BYTES];
+	unsigned numbers[SERVICE_COUNT];
 };
 
 /* Embedded by its caller, whose thread turns `home`. */
@@ -17,11 +17,13 @@ struct server {
 	struct crew *crew;
 	struct fabric *fabric;
 	struct nvme_target *nvme;
+	struct iscsi_target *iscsi;
 	struct served_volume *volumes;
 	size_t volume_count;
 	struct port **ports;
 	size_t port_count;
-	int nvme_port, discovery_port; /* With what the kernel chose. */
+	int port_numbers[SERVICE_COUNT],
+		discovery_port; /* With what the kernel chose, or PORT_NONE. */
 };
 
 /* Opens every volume, and only then listens. Whatever it returns, server_stop() is due. */
@@ -29,3 +31,9 @@ int server_start(struct server *server, const struct server_config *config, stru
 
 /* Blocks until backend I/O has drained and every volume is flushed. Fails if a flush does. */
 int server_stop(struct server *server);
+
+/* listeners.c */
+int server_listen(struct server *server, struct error *err);
+/* Whether a host can reach volumes at this address and port, in that way. */
+bool server_serves(const struct server *server, enum service service, bool rdma,
+		   const struct address *address);

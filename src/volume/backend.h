@@ -17,6 +17,8 @@ struct volume_backend {
 	/* After VOLUME_LATER. Ends with volume_io_complete() on the I/O's loop. NULL: never needed.
 	 */
 	void (*start)(struct volume *volume, struct volume_io *io);
+	/* Blocks until they are durable. NULL: the volume does not outlive the process. */
+	int (*save)(struct volume *volume, const struct reservations *reservations);
 	/* Flushes and frees. No I/O is in flight. */
 	int (*close)(struct volume *volume);
 };

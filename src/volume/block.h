@@ -9,6 +9,13 @@ enum block_op {
 	BLOCK_FLUSH,   /* Makes durable every write that had completed. It has no range. */
 	BLOCK_DISCARD, /* A hint: the range may read as anything afterwards. */
 	BLOCK_ZERO,
+	BLOCK_MAP, /* Fills in the struct block_extent at `data`. Only for local volumes. */
+};
+
+/* The run of blocks that a range begins with. */
+struct block_extent {
+	uint64_t length;
+	bool hole; /* It has no storage, and reads as zeros. */
 };
 
 struct block_request {
@@ -21,7 +28,7 @@ struct block_request {
 
 static inline bool block_op_changes_data(enum block_op op)
 {
-	return op != BLOCK_READ && op != BLOCK_FLUSH;
+	return op == BLOCK_WRITE || op == BLOCK_DISCARD || op == BLOCK_ZERO;
 }
 
 /* 0, -EROFS, -ERANGE or -EINVAL (not whole blocks). */

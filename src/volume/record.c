@@ -1,11 +1,25 @@
 #include "volume/record.h"
 
+#include <inttypes.h>
 #include <jansson.h>
 #include <stdio.h>
 
+#include "base/bytes.h"
+#include "base/files.h"
 #include "base/text.h"
 
 #define LAYOUT "{s:i, s:s, s:s, s:s, s:i, s:{s:s, s:s, s:s, s:s, s:s}}"
+
+#define RESERVATIONS_LAYOUT "{s:I, s:b, s:s, s:i, s:i, s:o}"
+#define REGISTRANT_LAYOUT "{s:s, s:s, s:i, s:s}"
+
+static const char *const protocols[] = { [HOST_SCSI] = "scsi", [HOST_NVME] = "nvme" };
+
+static void read_boot_id(char id[UUID_STR_LEN])
+{
+	if (!file_read_line("/proc/sys/kernel/random/boot_id", id, UUID_STR_LEN))
+		*id = '\0';
+}
 
 static bool take(char *out, size_t size, const char *text)
 {
@@ -20,6 +34,78 @@ static bool take_hex(uint8_t *out, size_t size, const char *text)
 	for (size_t i = 0; i < size; i++)
 		out[i] = (uint8_t)strtoul((char[]){ text[2 * i], text[2 * i + 1], 0 }, NULL, 16);
 	return true;
+}
+
+static bool take_registrant(struct reservations *state, json_t *entry)
+{
+	struct registrant *registrant = &state->registrants[state->count];
+	const char *protocol, *name, *key;
+	be64 key_bytes;
+	int port;
+
+	if (json_unpack(entry, REGISTRANT_LAYOUT, "protocol", &protocol, "name", &name, "port",
+			&port, "key", &key) ||
+	    !take(registrant->host.name, HOST_NAME_BYTES, name) ||
+	    !take_hex(key_bytes.bytes, sizeof(key_bytes), key))
+		return false;
+
+	int index = text_choice(protocol, protocols, ARRAY_SIZE(protocols));
+	registrant->host.protocol = index == HOST_NVME ? HOST_NVME : HOST_SCSI;
+	registrant->host.port = (uint16_t)port;
+	registrant->key = from_be64(key_bytes);
+	bool known = reservations_find(state, &registrant->host) >= 0;
+	state->count++;
+	return index >= 0 && registrant->host.port == port && registrant->key && !known;
+}
+
+static bool take_reservations(struct reservations *state, json_t *object)
+{
+	char this_boot[UUID_STR_LEN];
+	json_int_t generation;
+	json_t *registrants;
+	int persistent, type;
+	const char *boot;
+
+	if (json_unpack(object, RESERVATIONS_LAYOUT, "generation", &generation, "persistent",
+			&persistent, "boot", &boot, "type", &type, "holder", &state->holder,
+			"registrants", &registrants) ||
+	    !json_is_array(registrants) || json_array_size(registrants) > REGISTRANTS_MAX)
+		return false;
+	while ((size_t)state->count < json_array_size(registrants))
+		if (!take_registrant(state, json_array_get(registrants, (size_t)state->count)))
+			return false;
+	if (type &&
+	    (!reservation_type_valid((unsigned)type) || !state->count ||
+	     (!reservation_held_by_all(type) && (unsigned)state->holder >= (unsigned)state->count)))
+		return false;
+	state->type = type;
+	state->persistent = persistent;
+	read_boot_id(this_boot);
+	if (strcmp(boot, this_boot) == 0)
+		state->generation = (uint32_t)generation;
+	else if (!persistent)
+		memset(state, 0, sizeof(*state));
+	return true;
+}
+
+static json_t *pack_reservations(const struct reservations *state)
+{
+	json_t *registrants = json_array();
+	char boot[UUID_STR_LEN], key[2 * sizeof(uint64_t) + 1];
+
+	for (int i = 0; i < state->count; i++) {
+		const struct host_id *host = &state->registrants[i].host;
+
+		snprintf(key, sizeof(key), "%016" PRIx64, state->registrants[i].key);
+		json_array_append_new(
+			registrants,
+			must(json_pack(REGISTRANT_LAYOUT, "protocol", protocols[host->protocol],
+				       "name", host->name, "port", host->port, "key", key)));
+	}
+	read_boot_id(boot);
+	return json_pack(RESERVATIONS_LAYOUT, "generation", (json_int_t)state->generation,
+			 "persistent", state->persistent, "boot", boot, "type", state->type,
+			 "holder", state->holder, "registrants", registrants);
 }
 
 static int unpack(struct record *record, json_t *root, struct error *err)
@@ -52,6 +138,10 @@ static int unpack(struct record *record, json_t *root, struct error *err)
 	    !take(source->generation, FINGERPRINT_FIELD, generation) ||
 	    !take(source->file_system, FINGERPRINT_FIELD, file_system))
 		return error_set(err, -EBADMSG, "it is damaged (a field has an impossible value)");
+
+	json_t *reservations = json_object_get(root, "reservations");
+	if (reservations && !take_reservations(&record->reservations, reservations))
+		return error_set(err, -EBADMSG, "it is damaged (its reservations are impossible)");
 	return 0;
 }
 
@@ -82,6 +172,8 @@ char *record_format(const struct record *record)
 				      (int)record->block_size, "source", "place", source->place,
 				      "inode", source->inode, "birth", source->birth, "generation",
 				      source->generation, "file_system", source->file_system));
+	if (record->reservations.count || record->reservations.generation)
+		json_object_set_new(root, "reservations", pack_reservations(&record->reservations));
 	char *body = must(json_dumps(root, JSON_INDENT(2)));
 	if (asprintf(&text, "%s\n", body) < 0)
 		abort();

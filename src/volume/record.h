@@ -3,6 +3,7 @@
 
 #include "volume/fingerprint.h"
 #include "volume/identity.h"
+#include "volume/reservations.h"
 
 #define RECORD_VERSION 1
 #define RECORD_BYTES_MAX (1 * MIB)
@@ -11,6 +12,7 @@ struct record {
 	struct identity identity;
 	struct fingerprint source;
 	uint32_t block_size;
+	struct reservations reservations; /* Parsing drops those that a reboot has ended. */
 };
 
 int record_parse(struct record *record, const char *text, size_t length, struct error *err);

@@ -29,6 +29,7 @@ struct search {
 	const struct record *wanted;
 	const uint8_t *adopt;
 	struct found same, adopted, earlier;
+	char path[PATH_BYTES]; /* Of the record in the end. */
 };
 
 static int load(struct found *found, struct error *err)
@@ -112,18 +113,26 @@ static void forget(const struct found *found, const char *kept)
 		file_sync_entry(found->path);
 }
 
-static int save(const struct search *search, const struct record *record, struct error *err)
+int store_save(const char *path, const struct record *record, struct error *err)
 {
-	char path[PATH_BYTES], uuid[UUID_STR_LEN];
 	char *text = record_format(record);
+	int code = file_replace(path, text, err);
+
+	free(text);
+	return code;
+}
+
+static int save(struct search *search, const struct record *record, struct error *err)
+{
+	char uuid[UUID_STR_LEN];
 
 	uuid_unparse_lower(record->identity.uuid, uuid);
-	snprintf(path, sizeof(path), "%s/%s.%s.json", search->folder, search->place, uuid);
-	int code = file_replace(path, text, err);
-	free(text);
+	snprintf(search->path, sizeof(search->path), "%s/%s.%s.json", search->folder, search->place,
+		 uuid);
+	int code = store_save(search->path, record, err);
 	if (!code) {
-		forget(&search->same, path);
-		forget(&search->adopted, path);
+		forget(&search->same, search->path);
+		forget(&search->adopted, search->path);
 	}
 	return code;
 }
@@ -150,6 +159,8 @@ static int identify(struct search *search, struct record *record, const char *la
 		return code;
 
 	const struct found *known = adopting ? &search->adopted : &search->same;
+	text_copy(search->path, sizeof(search->path), known->path);
+	record->reservations = known->record.reservations;
 	if (*known->path)
 		record->identity = known->record.identity;
 	else if (adopting)
@@ -173,7 +184,7 @@ static int identify(struct search *search, struct record *record, const char *la
 }
 
 int store_identify(const char *state_dir, struct record *record, const uuid_t adopt,
-		   const char *label, struct error *err)
+		   const char *label, char **path, struct error *err)
 {
 	struct search *search = NEW(struct search);
 	uuid_t place;
@@ -192,6 +203,7 @@ int store_identify(const char *state_dir, struct record *record, const uuid_t ad
 	} else {
 		code = identify(search, record, label, err);
 	}
+	*path = code ? NULL : must(strdup(search->path));
 	free(search);
 	return code;
 }

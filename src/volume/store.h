@@ -4,8 +4,11 @@
 #include "volume/record.h"
 
 /*
- * Fills in `record->identity` for `record->source`: the stored one, that of `adopt` unless it is
- * null, or else a new one. The record is durable on return. `label` names the source in the log.
+ * Fills in the identity and the reservations for `record->source`: the stored one, that of `adopt`
+ * unless it is null, or else a new one. The record is durable on return. `label` names the source
+ * in the log. The caller frees `*path`.
  */
 int store_identify(const char *state_dir, struct record *record, const uuid_t adopt,
-		   const char *label, struct error *err);
+		   const char *label, char **path, struct error *err);
+
+int store_save(const char *path, const struct record *record, struct error *err);

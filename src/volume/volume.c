@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "volume/backend.h"
+#include "volume/users.h"
 
 static const struct volume_backend *backend_for(const char *source)
 {
@@ -31,7 +32,9 @@ int volume_open(struct volume **out, const struct volume_config *config, struct 
 	volume->read_only = config->read_only;
 	volume->backend = backend_for(config->source);
 	pthread_mutex_init(&volume->lock, NULL);
-	list_init(&volume->changing);
+	list_init(&volume->users);
+	order_init(&volume->order);
+	lane_init(&volume->record_lane, 1);
 	if (volume->backend->open(volume, config->source + strlen(volume->backend->scheme), config,
 				  err)) {
 		free(volume);
@@ -55,61 +58,16 @@ int volume_check_size(uint64_t size_bytes, uint32_t block_size, const char *reme
 
 int volume_close(struct volume *volume)
 {
-	assert(list_empty(&volume->changing));
+	assert(list_empty(&volume->order.turns) && list_empty(&volume->users));
 	int code = volume->backend->close(volume);
+	free(volume->reservations);
 	free(volume);
 	return code;
 }
 
-static bool overlap(const struct block_request *a, const struct block_request *b)
-{
-	return a->offset < b->offset + b->length && b->offset < a->offset + a->length;
-}
-
-/* With the lock held. `io` is on the list. */
-static bool behind_another(const struct volume_io *io)
-{
-	for (const struct list *at = io->order.prev; at != &io->volume->changing; at = at->prev)
-		if (overlap(&container_of(at, struct volume_io, order)->request, &io->request))
-			return true;
-	return false;
-}
-
-/* Returns whether the change may go ahead. If not, its task is posted when it may. */
-static bool join_order(struct volume_io *io)
-{
-	struct volume *volume = io->volume;
-
-	io->ordered = true;
-	pthread_mutex_lock(&volume->lock);
-	list_append(&volume->changing, &io->order);
-	atomic_fetch_add(&volume->changing_count, 1);
-	bool clear = !behind_another(io);
-	io->held_back = !clear;
-	pthread_mutex_unlock(&volume->lock);
-	return clear;
-}
-
-static void leave_order(struct volume_io *io)
-{
-	struct volume *volume = io->volume;
-
-	pthread_mutex_lock(&volume->lock);
-	list_remove(&io->order);
-	atomic_fetch_sub(&volume->changing_count, 1);
-	list_for_each (other, &volume->changing, struct volume_io, order) {
-		if (other->held_back && overlap(&other->request, &io->request) &&
-		    !behind_another(other)) {
-			other->held_back = false;
-			loop_post(other->loop, &other->task);
-		}
-	}
-	pthread_mutex_unlock(&volume->lock);
-}
-
 static int report_failure(const struct volume_io *io, int status)
 {
-	static const char *const verbs[] = { "read", "write", "flush", "discard", "zero" };
+	static const char *const verbs[] = { "read", "write", "flush", "discard", "zero", "map" };
 	const struct block_request *request = &io->request;
 	bool full = status == -ENOSPC || status == -EDQUOT;
 
@@ -120,34 +78,63 @@ static int report_failure(const struct volume_io *io, int status)
 	return full ? -ENOSPC : -EIO;
 }
 
-void volume_io_complete(struct volume_io *io, int status)
+static void finish(struct volume_io *io, int status)
 {
 	if (io->ordered)
-		leave_order(io);
-	io->done(io, status ? report_failure(io, status) : 0);
+		order_leave(&io->volume->order, &io->turn);
+	io->done(io, status);
+}
+
+void volume_io_complete(struct volume_io *io, int status)
+{
+	finish(io, status ? report_failure(io, status) : 0);
+}
+
+/* After the request has its turn, so that no ruling can come between this and the backend. */
+static int admit(struct volume_io *io)
+{
+	enum block_op op = io->request.op;
+	unsigned needs = block_op_changes_data(op) ? DENY_WRITE : op == BLOCK_FLUSH ? 0 : DENY_READ;
+
+	if (volume_pass_expired(io->pass))
+		return -ECANCELED;
+	return volume_denied(io->volume, io->pass.user) & needs ? -EBUSY : 0;
 }
 
 static void dispatch(struct task *task)
 {
 	struct volume_io *io = container_of(task, struct volume_io, task);
+	const struct block_request *request = &io->request;
 	struct volume *volume = io->volume;
-	int status = block_request_check(&io->request, volume->size_bytes, volume->block_size,
+	int status = block_request_check(request, volume->size_bytes, volume->block_size,
 					 volume->read_only);
-	bool changes = block_op_changes_data(io->request.op);
 
-	if (status || (!io->request.length && io->request.op != BLOCK_FLUSH)) {
-		io->done(io, status);
+	if (status || (!request->length && request->op != BLOCK_FLUSH)) {
+		finish(io, status);
 		return;
 	}
-	/* While every change is quick, the list stays empty and nobody takes the lock. */
-	if (changes && !io->ordered &&
-	    atomic_load_explicit(&volume->changing_count, memory_order_acquire) && !join_order(io))
+	if (block_op_changes_data(request->op) && !io->ordered && !io->behind_barrier) {
+		io->ordered = true;
+		io->turn = (struct order_turn){ .offset = request->offset,
+						.length = request->length,
+						.loop = io->loop,
+						.task = task };
+		if (!order_enter(&volume->order, &io->turn))
+			return;
+	}
+	status = admit(io);
+	if (status) {
+		finish(io, status);
 		return;
+	}
 	status = volume->backend->attempt(volume, io);
-	if (status != VOLUME_LATER)
+	if (status != VOLUME_LATER) {
 		volume_io_complete(io, status);
-	else if (!changes || io->ordered || join_order(io))
-		volume->backend->start(volume, io);
+		return;
+	}
+	if (io->ordered)
+		order_linger(&volume->order, &io->turn);
+	volume->backend->start(volume, io);
 }
 
 void volume_submit(struct volume *volume, struct loop *loop, struct volume_io *io)
@@ -157,4 +144,44 @@ void volume_submit(struct volume *volume, struct loop *loop, struct volume_io *i
 	io->ordered = false;
 	io->task = (struct task){ .run = dispatch };
 	loop_defer(loop, &io->task);
+}
+
+static void barrier_drained(struct task *task)
+{
+	struct volume_barrier *barrier = container_of(task, struct volume_barrier, task);
+
+	barrier->drained(barrier);
+}
+
+/* From a task, like a request, so that it falls in with those that were submitted before it. */
+static void barrier_enter(struct task *task)
+{
+	struct volume_barrier *barrier = container_of(task, struct volume_barrier, task);
+
+	task->run = barrier_drained;
+	if (!order_enter(&barrier->volume->order, &barrier->turn))
+		return;
+	order_linger(&barrier->volume->order, &barrier->turn);
+	barrier->drained(barrier);
+}
+
+void volume_barrier_raise(struct volume_barrier *barrier, struct volume *volume, struct loop *loop,
+			  uint64_t offset, uint64_t length,
+			  void (*drained)(struct volume_barrier *))
+{
+	*barrier = (struct volume_barrier){
+		.volume = volume,
+		.drained = drained,
+		.turn = { .offset = offset,
+			  .length = length,
+			  .loop = loop,
+			  .task = &barrier->task },
+		.task.run = barrier_enter,
+	};
+	loop_defer(loop, &barrier->task);
+}
+
+void volume_barrier_lower(struct volume_barrier *barrier)
+{
+	order_leave(&barrier->volume->order, &barrier->turn);
 }

@@ -7,8 +7,13 @@
 #include "base/ring.h"
 #include "volume/block.h"
 #include "volume/identity.h"
+#include "volume/order.h"
+#include "volume/reservations.h"
 
 #define VOLUME_NAME_BYTES 65
+#define VOLUME_WHOLE (UINT64_C(1) << 63) /* A length that covers any volume. */
+
+struct volume_user;
 
 struct volume_config {
 	char name[VOLUME_NAME_BYTES];
@@ -32,22 +37,44 @@ struct volume {
 
 	const struct volume_backend *backend;
 	void *state;
-	pthread_mutex_t lock;
-	struct list changing; /* The changes that are waiting or left their loop, oldest first. */
-	atomic_uint changing_count;
+	struct order order;
+	struct lane record_lane;
+	_Atomic uint64_t policy; /* See users.c. */
+
+	pthread_mutex_t lock; /* For the rest. */
+	struct list users;
+	struct reservations *reservations; /* NULL until there have been any. */
+	const struct volume_user *seized_by;
 };
 
-/* The caller embeds it, sets the first two fields, and leaves it alone until `done`. */
+/* In whose name a request is made; see users.h. Zeroed, it is a host that cannot register. */
+struct volume_pass {
+	struct volume_user *user;
+	unsigned epoch;
+};
+
+/* Keeps every other change out of a range. The caller embeds it. */
+struct volume_barrier {
+	struct volume *volume;
+	void (*drained)(struct volume_barrier *barrier);
+	struct order_turn turn;
+	struct task task;
+};
+
+/* The caller embeds it, sets the first group, and leaves it alone until `done`. */
 struct volume_io {
 	struct block_request request;
-	/* 0, or -EROFS, -ERANGE, -EINVAL, -ENOSPC or -EIO. */
+	struct volume_pass pass;
+	bool behind_barrier; /* The caller has one up over this range. */
+	/* 0, -EROFS, -ERANGE, -EINVAL, -ENOSPC, -EIO, -EBUSY (reserved) or -ECANCELED (the pass).
+	 */
 	void (*done)(struct volume_io *io, int status);
 
 	struct volume *volume;
 	struct loop *loop;
 	struct task task;
-	struct list order;
-	bool ordered, held_back;
+	struct order_turn turn;
+	bool ordered;
 
 	/* The backend's. */
 	struct job job;
@@ -68,6 +95,16 @@ int volume_close(struct volume *volume);
  * Changes that overlap land in the order submitted, so a slow one never lands on a later one.
  */
 void volume_submit(struct volume *volume, struct loop *loop, struct volume_io *io);
+
+/*
+ * `drained` runs on `loop`, never inside this call, once every earlier change to the range has
+ * finished. That waits for the backend and never for a peer; nor may the caller, until it lowers
+ * it.
+ */
+void volume_barrier_raise(struct volume_barrier *barrier, struct volume *volume, struct loop *loop,
+			  uint64_t offset, uint64_t length,
+			  void (*drained)(struct volume_barrier *));
+void volume_barrier_lower(struct volume_barrier *barrier);
 
 /* Whether `source` begins with a backend's prefix, such as "mem:". */
 bool volume_source_has_scheme(const char *source);

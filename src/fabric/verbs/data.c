@@ -66,7 +66,10 @@ static int post_chain(struct verbs_link *link)
 	struct ibv_sge buffers[POST_BATCH][2];
 
 	for (size_t i = 0;; i++) {
-		describe(link, link->unposted, &requests[i], buffers[i]);
+		if (link->unposted->kind >= FABRIC_BIND)
+			verbs_describe_key(link, link->unposted, &requests[i]);
+		else
+			describe(link, link->unposted, &requests[i], buffers[i]);
 		link->unposted = next_op(link->unposted);
 		if (!link->unposted || i + 1 == POST_BATCH) {
 			requests[i].send_flags |= IBV_SEND_SIGNALED;
@@ -199,19 +202,4 @@ void verbs_data_stop(struct verbs_link *link)
 	loop_watch(link->conn->loop, &link->cq_watch, 0);
 	list_remove(&link->poller.link);
 	task_cancel(&link->flush);
-}
-
-/* The arena is this connection's alone, and registered whole, so a window is just its address. */
-void verbs_expose(struct fabric_conn *conn, struct fabric_window *window)
-{
-	const struct ibv_mr *mr = ((struct verbs_link *)conn->link)->arena->mr;
-
-	assert(verbs_mr_holds(mr, window->data, window->length));
-	window->address = (uintptr_t)window->data;
-	window->key = mr->rkey;
-}
-
-bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window)
-{
-	return true;
 }

@@ -45,6 +45,12 @@ static inline bool verbs_is_iwarp(const struct ibv_context *context)
 	return context->device->transport_type == IBV_TRANSPORT_IWARP;
 }
 
+static inline bool verbs_has_windows(const struct verbs_device *device)
+{
+	return device->limits.device_cap_flags &
+	       (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
+}
+
 int verbs_set_nonblocking(int fd);
 
 /* The negative errno of a call that has just failed, even if the library forgot to set one. */

@@ -34,6 +34,16 @@ struct verbs_link {
 	struct task flush;
 	struct list released;	    /* Messages to post again. */
 	struct fabric_op *unposted; /* From here to the end of `conn->posted`. */
+	struct list keys, spare_keys;
+};
+
+/* The key of one window at a time. */
+struct verbs_key {
+	struct list link;
+	struct ibv_mw *mw;
+	struct ibv_mr *mr;
+	unsigned access;
+	struct fabric_op bind, unbind;
 };
 
 /* resources.c: on a worker. After a failure to create, the other two clean up. */
@@ -47,8 +57,13 @@ void verbs_data_stop(struct verbs_link *link);
 void verbs_poll_now(struct verbs_link *link);
 void verbs_post(struct fabric_conn *conn, struct fabric_op *op);
 void verbs_release(struct fabric_conn *conn, struct fabric_message *message);
+
+/* windows.c: on the loop, but for the last. */
 void verbs_expose(struct fabric_conn *conn, struct fabric_window *window);
 bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window);
+void verbs_describe_key(const struct verbs_link *link, struct fabric_op *op,
+			struct ibv_send_wr *request);
+void verbs_keys_destroy(struct verbs_link *link);
 
 /* listener.c: on the home loop. */
 int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *params, void **state,

@@ -186,13 +186,17 @@ static void arena_destroy(struct verbs_arena *arena)
 	free(arena);
 }
 
-static int arena_create(struct verbs_arena **out, const struct verbs_arena *wanted, unsigned loops,
-			struct error *err)
+static unsigned arena_access(const struct verbs_device *device, const struct fabric_params *params)
 {
-	static const unsigned access[] = {
-		[ARENA_OF_HOST] = IBV_ACCESS_REMOTE_WRITE,
-		[ARENA_PRIVATE] = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
-	};
+	return (verbs_is_iwarp(device->context) && params->reads_out ? IBV_ACCESS_REMOTE_WRITE
+								     : 0) |
+	       (params->exposes && verbs_has_windows(device) ? IBV_ACCESS_MW_BIND : 0);
+}
+
+static int arena_create(struct verbs_arena **out, const struct verbs_arena *wanted,
+			const struct fabric_conn *conn, struct error *err)
+{
+	unsigned loops = pinned_loops(crew_size(conn->fabric->crew));
 	struct verbs_arena *arena = NEW(struct verbs_arena);
 	bool shared = wanted->sharing == ARENA_SHARED;
 	size_t bytes = shared ? pinned_pool_bytes(loops)
@@ -205,7 +209,7 @@ static int arena_create(struct verbs_arena **out, const struct verbs_arena *want
 	if (arena->pd) {
 		arena->pool = pool_create(arena->loop, bytes, true);
 		code = pin(&arena->mr, arena->pd, arena->pool ? pool_base(arena->pool) : NULL,
-			   bytes, access[arena->sharing], PINNED_POOLS, err);
+			   bytes, arena_access(arena->device, &conn->params), PINNED_POOLS, err);
 	} else {
 		code = error_set(err, -ENOMEM, "the device has no protection domain left");
 	}
@@ -238,7 +242,7 @@ int verbs_arena_get(struct verbs_arena **out, struct verbs_device *device,
 		     address_same_host(&arena->host, &conn->peer)))
 			*out = arena;
 	if (!*out)
-		code = arena_create(out, &wanted, pinned_loops(crew_size(conn->fabric->crew)), err);
+		code = arena_create(out, &wanted, conn, err);
 	if (*out)
 		(*out)->users++;
 	pthread_mutex_unlock(&arenas_lock);

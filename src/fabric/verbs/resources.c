@@ -116,6 +116,7 @@ void verbs_queues_destroy(struct verbs_link *link)
 
 void verbs_buffers_destroy(struct verbs_link *link)
 {
+	verbs_keys_destroy(link);
 	pinned_refund(PINNED_CONNECTIONS, link->driver_bytes);
 	verbs_memory_destroy(&link->headers);
 	if (link->receives && link->receives->srq)

@@ -281,6 +281,8 @@ static struct verbs_link *link_create(void)
 
 	link->alarm.raised = alarm_raised;
 	list_init(&link->released);
+	list_init(&link->keys);
+	list_init(&link->spare_keys);
 	return link;
 }
 

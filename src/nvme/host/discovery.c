@@ -43,11 +43,11 @@ static void keep(struct nvme_host *host, const union nvme_discovery_record *reco
 	struct error ignored;
 	uint64_t port;
 
-	nvme_field_read(nqn, record->subnqn, sizeof(record->subnqn));
-	nvme_field_read(text, record->traddr, sizeof(record->traddr));
+	text_from_field(nqn, record->subnqn, sizeof(record->subnqn));
+	text_from_field(text, record->traddr, sizeof(record->traddr));
 	if (!scheme || record->subtype != NVME_SUBTYPE_NVM || !address_parse(&address, text))
 		return;
-	nvme_field_read(text, record->trsvcid, sizeof(record->trsvcid));
+	text_from_field(text, record->trsvcid, sizeof(record->trsvcid));
 	if (text_parse_number(text, 1, UINT16_MAX, &port, &ignored))
 		return;
 	if (address_is_wildcard(&address))

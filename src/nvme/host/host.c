@@ -55,7 +55,8 @@ void nvme_host_fail(struct nvme_host *host, int code, const char *format, ...)
 	path_close(host->path);
 }
 
-static int check_url(const struct url *url, bool discover, struct error *err)
+static int check_url(const struct url *url, const struct initiator_options *options, bool discover,
+		     struct error *err)
 {
 	uint64_t nsid;
 
@@ -97,9 +98,9 @@ static void open_tcp(struct path *path)
 }
 
 const struct initiator nvme_rdma_initiator = {
-	"nvme+rdma", NVME_PORT, check_url, open_rdma, nvme_host_submit, path_close,
+	"nvme+rdma", NVME_PORT, false, check_url, open_rdma, nvme_host_submit, path_close,
 };
 
 const struct initiator nvme_tcp_initiator = {
-	"nvme+tcp", NVME_PORT, check_url, open_tcp, nvme_host_submit, path_close,
+	"nvme+tcp", NVME_PORT, false, check_url, open_tcp, nvme_host_submit, path_close,
 };

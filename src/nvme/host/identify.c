@@ -1,4 +1,5 @@
 /* Learns the controller's limits, and the namespace's shape and identity. */
+#include "base/text.h"
 #include "nvme/host/core.h"
 
 #define ZERO_BYTES_MAX (32 * MIB) /* As many of the smallest blocks as a command can count. */
@@ -102,9 +103,9 @@ static void got_controller(struct nvme_host *host, uint64_t result)
 	bool takes_capsule_data = host->transport->trtype == NVME_TRANSPORT_TCP ||
 				  (from_le32(id->sgls) & NVME_SGLS_OFFSETS);
 
-	nvme_field_read(info->serial, id->sn, sizeof(id->sn));
-	nvme_field_read(info->model, id->mn, sizeof(id->mn));
-	nvme_field_read(info->firmware, id->fr, sizeof(id->fr));
+	text_from_field(info->serial, id->sn, sizeof(id->sn));
+	text_from_field(info->model, id->mn, sizeof(id->mn));
+	text_from_field(info->firmware, id->fr, sizeof(id->fr));
 	info->write_cache = id->vwc & 1;
 	info->limit_bytes[BLOCK_READ] = pages_limit(id->mdts, POOL_BUFFER_MAX);
 	info->limit_bytes[BLOCK_WRITE] = info->limit_bytes[BLOCK_READ];

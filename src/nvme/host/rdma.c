@@ -1,12 +1,11 @@
 /* The host over NVMe/RDMA. Where the fabric needs registered memory, data goes through its pool. */
+#include "initiator/staging.h"
 #include "nvme/host/core.h"
 
 struct rdma_command {
 	struct nvme_host_command core;
 	struct fabric_op send;
-	struct fabric_window window; /* Exposed while its length is not 0. */
-	struct pool_claim claim;
-	void *buffer;
+	struct staging staging;
 };
 
 struct rdma_queue {
@@ -25,79 +24,48 @@ static struct rdma_command *command_of(struct nvme_host_command *core)
 	return container_of(core, struct rdma_command, core);
 }
 
-static void give_buffer(struct rdma_command *command)
-{
-	if (command->buffer)
-		pool_give(&queue_of(command->core.queue)->account, command->buffer,
-			  command->claim.length);
-	command->buffer = NULL;
-}
-
 static void sent(struct fabric_op *op, int status)
 {
 	struct rdma_command *command = container_of(op, struct rdma_command, send);
 
 	if (op->length)
-		give_buffer(command);
+		staging_abandon(&command->staging);
 	if (!status)
 		nvme_host_command_sent(&command->core);
 }
 
-static void send_with(struct rdma_command *command, void *data)
+static void staged(struct staging *staging)
 {
+	struct rdma_command *command = container_of(staging, struct rdma_command, staging);
 	struct nvme_host_command *core = &command->core;
-	struct fabric_conn *conn = queue_of(core->queue)->conn;
 	struct nvme_sgl *sgl = &core->command.sgl;
-	bool sends = nvme_command_sends_data(&core->command);
-	bool in_capsule = core->length && sends && core->length <= core->queue->capsule_data_bytes;
+	bool in_capsule = core->length && staging->outbound &&
+			  core->length <= core->queue->capsule_data_bytes;
 
 	sgl->type = in_capsule ? NVME_SGL_IN_CAPSULE : NVME_SGL_KEYED;
 	sgl->length = to_le32(core->length);
 	if (core->length && !in_capsule) {
-		command->window = (struct fabric_window){
-			.data = data, .length = core->length, .readable = sends, .writable = !sends
-		};
-		fabric_expose(conn, &command->window);
-		sgl->address = to_le64(command->window.address);
-		sgl->key = to_le32(command->window.key);
-		if (conn->keys_invalidable)
+		staging_expose(staging);
+		sgl->address = to_le64(staging->window.address);
+		sgl->key = to_le32(staging->window.key);
+		if (staging->conn->keys_invalidable)
 			sgl->type = NVME_SGL_KEYED_INVALIDATE;
 	}
 	command->send.header = &core->command;
 	command->send.header_length = sizeof(core->command);
-	command->send.data = data;
+	command->send.data = staging->data;
 	command->send.length = in_capsule ? core->length : 0;
 	command->send.done = sent;
-	fabric_send(conn, &command->send);
-}
-
-static void have_buffer(struct pool_claim *claim, void *buffer)
-{
-	struct rdma_command *command = container_of(claim, struct rdma_command, claim);
-
-	command->buffer = buffer;
-	if (nvme_command_sends_data(&command->core.command))
-		memcpy(buffer, command->core.data, command->core.length);
-	send_with(command, buffer);
+	fabric_send(staging->conn, &command->send);
 }
 
 static void submit(struct nvme_host_command *core)
 {
 	struct rdma_queue *queue = queue_of(core->queue);
-	struct rdma_command *command = command_of(core);
 
 	core->sending = true;
-	if (!core->length || queue->conn->any_memory) {
-		send_with(command, core->data);
-		return;
-	}
-	command->claim.length = core->length;
-	command->claim.granted = have_buffer;
-	void *buffer = pool_take(&queue->account, core->length);
-	if (buffer)
-		have_buffer(&command->claim, buffer);
-	else
-		pool_wait(&queue->account, &command->claim);
+	staging_begin(&command_of(core)->staging, queue->conn, &queue->account, core->data,
+		      core->length, nvme_command_sends_data(&core->command), staged);
 }
 
 static void received(struct fabric_conn *conn, struct fabric_message *message)
@@ -115,20 +83,15 @@ static void received(struct fabric_conn *conn, struct fabric_message *message)
 	if (!core)
 		return;
 
-	struct rdma_command *command = command_of(core);
-	if (list_linked(&command->claim.link)) {
+	struct staging *staging = &command_of(core)->staging;
+	if (staging_waits(staging)) {
 		nvme_host_fail(queue->core.host, -EPROTO,
 			       "the target answered a command not yet sent");
 		return;
 	}
-	if (command->window.length) {
-		if (!fabric_withdraw(conn, &command->window))
-			return;
-		if (command->buffer && command->window.writable && !nvme_host_status(&completion))
-			memcpy(core->data, command->buffer, core->length);
-		command->window.length = 0;
-		give_buffer(command);
-	}
+	if (staging->window.length &&
+	    !staging_end(staging, nvme_host_status(&completion) ? 0 : core->length))
+		return;
 	nvme_host_command_answered(core, &completion);
 }
 
@@ -159,13 +122,8 @@ static void stopped(struct fabric_conn *conn)
 {
 	struct rdma_queue *queue = conn->owner;
 
-	for (unsigned i = 0; i < queue->core.entries; i++) {
-		struct rdma_command *command = command_of(nvme_host_command_at(&queue->core, i));
-
-		if (list_linked(&command->claim.link))
-			pool_cancel(&queue->account, &command->claim);
-		give_buffer(command);
-	}
+	for (unsigned i = 0; i < queue->core.entries; i++)
+		staging_abandon(&command_of(nvme_host_command_at(&queue->core, i))->staging);
 }
 
 static void closed(struct fabric_conn *conn)
@@ -189,7 +147,7 @@ static void rdma_connect(struct nvme_host_queue *core)
 		.owner = queue_of(core),
 		.receive_depth = core->entries,
 		.receive_bytes = sizeof(struct nvme_completion),
-		.send_depth = core->entries,
+		.send_depth = STAGING_OPERATIONS * core->entries,
 		.reads_in = FABRIC_READ_DEPTH_MAX,
 		.exposes = true,
 	};

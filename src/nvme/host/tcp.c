@@ -194,19 +194,10 @@ static void connected(struct stream *stream)
 static void broken(struct stream *stream, int code)
 {
 	struct tcp_queue *queue = container_of(stream, struct tcp_queue, link.stream);
-	struct nvme_host *host = queue->core.host;
+	struct error err;
 
-	if (code == -ECONNREFUSED)
-		nvme_host_fail(host, code, "%s", fabric_event_text(FABRIC_EV_REFUSED));
-	else if (code != -EPIPE && code != -ECONNRESET)
-		nvme_host_fail(host, code, "%s; check the address and the network",
-			       strerror(-code));
-	else if (queue->link.initialized)
-		nvme_host_fail(host, -ECONNRESET, "%s", fabric_event_text(FABRIC_EV_DISCONNECTED));
-	else
-		nvme_host_fail(
-			host, -ECONNRESET,
-			"the peer hung up on our NVMe/TCP request; it may not serve that there");
+	path_explain_stream(&err, code, queue->link.initialized ? NULL : "NVMe/TCP");
+	nvme_host_fail(queue->core.host, err.code, "%s", err.text);
 }
 
 static void tcp_connect(struct nvme_host_queue *core)

@@ -9,7 +9,7 @@
 
 static pthread_mutex_t *lock_of(const struct nvme_queue *queue)
 {
-	return &queue->portal->target->lock;
+	return &queue->portal->target->roster.lock;
 }
 
 static void keep_alive_expired(struct timer *timer)
@@ -77,7 +77,7 @@ static void evict_io_queues(struct nvme_controller *controller)
 {
 	controller->takes_io_queues = false;
 	list_for_each (queue, &controller->io_queues, struct nvme_queue, controller_link)
-		nvme_queue_evict(queue);
+		roster_evict(&queue->member);
 }
 
 /* A reset or shutdown completes only once no write of its I/O queues can still land. */

@@ -7,7 +7,7 @@
 #define NVME_EVENT_REQUESTS 4
 #define NVME_DISCOVERY_EVENT_BIT (UINT32_C(1) << 31)
 
-/* Fixed once listening begins, but for what `target->lock` guards. */
+/* Fixed once listening begins, but for what `target->roster.lock` guards. */
 struct nvme_subsystem {
 	struct list link;
 	char nqn[NVME_NQN_MAX + 1];
@@ -28,11 +28,11 @@ struct nvme_target {
 	struct list subsystems; /* Without discovery. */
 	struct nvme_subsystem discovery;
 
-	/* Taken to connect, to disconnect and for admin commands; never for I/O that succeeds. */
-	pthread_mutex_t lock;
-	struct list portals, queues;
+	/* Its lock is taken to connect, to leave and for admin commands; never for I/O that
+	 * succeeds. */
+	struct roster roster;
+	struct list portals;
 	uint64_t generation; /* Of the discovery log. */
-	bool stopping;
 };
 
 enum nvme_event {
@@ -56,7 +56,7 @@ struct nvme_controller {
 	uint32_t features[NVME_FEATURE_EVENTS + 1]; /* Those that are only stored. */
 	unsigned events_reported;		    /* Held back until their log is read. */
 
-	/* Under `target->lock`. */
+	/* Under `target->roster.lock`. */
 	struct list link;
 	struct nvme_queue *admin; /* NULL once it has closed. */
 	struct list io_queues;
@@ -85,10 +85,6 @@ struct nvme_subsystem *nvme_target_find(struct nvme_target *target, const char *
 struct volume *nvme_subsystem_volume(const struct nvme_subsystem *subsystem, uint32_t nsid);
 /* With the lock held: whether the portal hears what is sent to `local`, ports aside. */
 bool nvme_portal_serves(const struct nvme_portal *portal, const struct address *local);
-
-/* queue.c */
-void nvme_queue_evict(struct nvme_queue *queue); /* With the lock held, from any thread. */
-void nvme_queue_watch_for_stall(struct nvme_queue *queue);
 
 /* request.c */
 void nvme_request_complete(struct nvme_request *request, uint16_t status);

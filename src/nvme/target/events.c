@@ -32,7 +32,7 @@ static struct nvme_request *held_request(const struct nvme_queue *admin, unsigne
 /* Returns whether the event was pending. */
 static bool clear_pending(struct nvme_controller *controller, unsigned event)
 {
-	pthread_mutex_t *lock = &controller->admin->portal->target->lock;
+	pthread_mutex_t *lock = &controller->admin->portal->target->roster.lock;
 
 	pthread_mutex_lock(lock);
 	bool pending = controller->events_pending & 1U << event;

@@ -104,9 +104,9 @@ static uint16_t admit(struct nvme_request *request, const struct nvme_connect_da
 	if (!id)
 		return nvme_controller_create(queue, subsystem, host,
 					      from_le32(request->command.connect.kato));
-	pthread_mutex_lock(&target->lock);
+	pthread_mutex_lock(&target->roster.lock);
 	uint16_t status = join(request, subsystem, host, id);
-	pthread_mutex_unlock(&target->lock);
+	pthread_mutex_unlock(&target->roster.lock);
 	return status;
 }
 

@@ -15,9 +15,9 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 {
 	const struct nvme_subsystem *subsystem = queue->controller->subsystem;
 
-	nvme_field_write(id->sn, sizeof(id->sn), subsystem->serial);
-	nvme_field_write(id->mn, sizeof(id->mn), "ferry");
-	nvme_field_write(id->fr, sizeof(id->fr), FERRY_VERSION);
+	text_to_field(id->sn, sizeof(id->sn), subsystem->serial);
+	text_to_field(id->mn, sizeof(id->mn), "ferry");
+	text_to_field(id->fr, sizeof(id->fr), FERRY_VERSION);
 	text_copy(id->subnqn, sizeof(id->subnqn), subsystem->nqn);
 	id->mdts = NVME_MDTS;
 	id->cntlid = to_le16(queue->controller->id);

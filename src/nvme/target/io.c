@@ -29,9 +29,9 @@ static uint16_t status_of(struct nvme_request *request, int code)
 	struct nvme_target *target = request->queue->portal->target;
 
 	if (code && atomic_load(&request->io.volume->lost_writes)) {
-		pthread_mutex_lock(&target->lock);
+		pthread_mutex_lock(&target->roster.lock);
 		nvme_event_raise(subsystem_of(request), NVME_EVENT_RELIABILITY);
-		pthread_mutex_unlock(&target->lock);
+		pthread_mutex_unlock(&target->roster.lock);
 	}
 	return nvme_status_from_errno(code, request->io.request.op == BLOCK_READ);
 }

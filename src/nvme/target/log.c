@@ -1,4 +1,5 @@
 /* Get Log Page. Each page writes what was asked of it, and returns its whole size. */
+#include "base/text.h"
 #include "nvme/target/core.h"
 
 #define DATA_UNIT_BYTES 512000
@@ -58,7 +59,7 @@ static uint64_t firmware_log(struct nvme_request *request)
 {
 	char log[512] = { 1 }; /* Slot 1 is active. */
 
-	nvme_field_write(log + 8, 8, FERRY_VERSION);
+	text_to_field(log + 8, 8, FERRY_VERSION);
 	return whole(request, log, sizeof(log));
 }
 
@@ -104,7 +105,7 @@ static uint16_t prepare(struct nvme_request *request)
 
 static void execute(struct nvme_request *request)
 {
-	pthread_mutex_t *lock = &request->queue->portal->target->lock;
+	pthread_mutex_t *lock = &request->queue->portal->target->roster.lock;
 	uint8_t page = request->command.log.lid;
 
 	memset(request->data, 0, request->length);

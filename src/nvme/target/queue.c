@@ -3,10 +3,6 @@
 #include "nvme/target/core.h"
 
 #define CONNECT_MS 10000
-#define STALL_CHECK_MS 1000
-/* How long a host may sit on a buffer: as long as it waits itself, or less if others need one. */
-#define STALL_NS (30 * NS_PER_S)
-#define STALL_WHILE_STARVING_NS (5 * NS_PER_S)
 
 void nvme_queue_close(struct nvme_queue *queue, const char *why)
 {
@@ -19,14 +15,9 @@ void nvme_queue_close(struct nvme_queue *queue, const char *why)
 	loop_defer(queue->loop, &queue->teardown);
 }
 
-void nvme_queue_evict(struct nvme_queue *queue)
-{
-	loop_post(queue->loop, &queue->eviction);
-}
-
 static void evicted(struct task *task)
 {
-	nvme_queue_close(container_of(task, struct nvme_queue, eviction), NULL);
+	nvme_queue_close(container_of(task, struct nvme_queue, member.eviction), NULL);
 }
 
 static void teardown(struct task *task)
@@ -36,11 +27,10 @@ static void teardown(struct task *task)
 	if (!queue->closed) {
 		queue->closed = true;
 		timer_stop(&queue->connect_deadline);
-		timer_stop(&queue->stall_watch);
+
 		queue->transport->close(queue);
 		list_for_each (request, &queue->active, struct nvme_request, link) {
-			if (request->state == NVME_REQUEST_CLAIMING)
-				pool_cancel(&queue->account, &request->claim);
+
 			if (request->state == NVME_REQUEST_CLAIMING ||
 			    request->state == NVME_REQUEST_HELD)
 				nvme_request_end(request);
@@ -58,15 +48,12 @@ static void teardown(struct task *task)
 
 void nvme_queue_finish(struct nvme_queue *queue)
 {
-	struct nvme_target *target = queue->portal->target;
 	struct nvme_request *request;
 
 	while ((request = list_pop(&queue->spare, struct nvme_request, link)))
 		free(request);
-	pthread_mutex_lock(&target->lock);
-	list_remove(&queue->link);
-	loop_unpost(queue->loop, &queue->eviction);
-	pthread_mutex_unlock(&target->lock);
+	lessee_stop(&queue->lessee);
+	roster_leave(&queue->member);
 }
 
 static void connect_overdue(struct timer *timer)
@@ -75,58 +62,30 @@ static void connect_overdue(struct timer *timer)
 			 "it did not connect to a subsystem in time");
 }
 
-static void check_for_stall(struct timer *timer)
+static void stalled(struct lessee *lessee)
 {
-	struct nvme_queue *queue = container_of(timer, struct nvme_queue, stall_watch);
-	uint64_t patience_ns =
-		pool_starving(queue->account.pool) ? STALL_WHILE_STARVING_NS : STALL_NS;
-
-	list_for_each (request, &queue->active, struct nvme_request, link) {
-		bool on_host = request->state == NVME_REQUEST_FETCHING ||
-			       request->state == NVME_REQUEST_RESPONDING;
-
-		if (on_host && request->waiting_since_ns + patience_ns < queue->loop->now_ns)
-			nvme_queue_close(queue, "the host has stopped sending or taking its data");
-	}
-	if (queue->account.held_bytes)
-		nvme_queue_watch_for_stall(queue);
-}
-
-void nvme_queue_watch_for_stall(struct nvme_queue *queue)
-{
-	if (!timer_running(&queue->stall_watch) && !queue->closing)
-		timer_start(queue->loop, &queue->stall_watch, STALL_CHECK_MS);
+	nvme_queue_close(container_of(lessee, struct nvme_queue, lessee),
+			 "the host has stopped sending or taking its data");
 }
 
 bool nvme_queue_init(struct nvme_queue *queue, const struct nvme_transport *transport,
 		     struct nvme_portal *portal, struct loop *loop, struct task *first)
 {
-	struct nvme_target *target = portal->target;
-
 	queue->transport = transport;
 	queue->portal = portal;
 	queue->loop = loop;
 	queue->flow_control = true;
 	queue->teardown.run = teardown;
-	queue->eviction.run = evicted;
 	queue->connect_deadline.expired = connect_overdue;
-	queue->stall_watch.expired = check_for_stall;
 	list_init(&queue->active);
 	list_init(&queue->spare);
 
-	pthread_mutex_lock(&target->lock);
-	bool welcome = !target->stopping;
-	if (welcome)
-		list_append(&target->queues, &queue->link);
-	if (welcome && first)
-		loop_post(loop, first);
-	pthread_mutex_unlock(&target->lock);
-	return welcome;
+	return roster_join(&portal->target->roster, &queue->member, loop, evicted, first);
 }
 
 void nvme_queue_start(struct nvme_queue *queue, struct pool *pool)
 {
-	pool_account_init(&queue->account, pool);
+	lessee_start(&queue->lessee, queue->loop, pool, stalled);
 	if (!queue->closing)
 		timer_start(queue->loop, &queue->connect_deadline, CONNECT_MS);
 }

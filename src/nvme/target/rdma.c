@@ -176,11 +176,7 @@ static void established(struct fabric_conn *conn)
 
 static void closing(struct fabric_conn *conn)
 {
-	bool ordinary = conn->cause == FABRIC_EV_CLOSE || conn->cause == FABRIC_EV_DISCONNECTED ||
-			conn->cause == FABRIC_EV_TIMEWAIT_EXIT;
-
-	nvme_queue_close(&((struct rdma_queue *)conn->owner)->core,
-			 ordinary ? NULL : conn->error.text);
+	nvme_queue_close(&((struct rdma_queue *)conn->owner)->core, fabric_failure_text(conn));
 }
 
 static void closed(struct fabric_conn *conn)

@@ -4,9 +4,7 @@
 static void wait_for_host(struct nvme_request *request, int state)
 {
 	request->state = state;
-	request->waiting_since_ns = request->queue->loop->now_ns;
-	if (request->buffer)
-		nvme_queue_watch_for_stall(request->queue);
+	lease_await_peer(&request->lease);
 }
 
 struct nvme_request *nvme_request_take(struct nvme_queue *queue)
@@ -18,7 +16,7 @@ struct nvme_request *nvme_request_take(struct nvme_queue *queue)
 	if (!request)
 		request = must(calloc(1, queue->transport->request_bytes));
 	request->queue = queue;
-	request->data = request->buffer = NULL;
+	request->data = NULL;
 	request->sgl_bytes = request->length = request->reply_bytes = 0;
 	request->completion.result = to_le64(0);
 	request->state = NVME_REQUEST_EXECUTING;
@@ -29,12 +27,9 @@ struct nvme_request *nvme_request_take(struct nvme_queue *queue)
 
 void *nvme_request_capsule_buffer(struct nvme_request *request, size_t length)
 {
-	request->buffer = pool_take(&request->queue->account, length);
-	request->claim.length = request->buffer ? length : 0;
-	if (!request->buffer)
-		request->buffer = must(malloc(length));
+	lease_take_now(&request->lease, &request->queue->lessee, length, length);
 	wait_for_host(request, NVME_REQUEST_FETCHING);
-	return request->buffer;
+	return request->lease.buffer;
 }
 
 uint16_t nvme_request_use_capsule(struct nvme_request *request, uint8_t *data, size_t length)
@@ -54,20 +49,11 @@ uint16_t nvme_request_use_capsule(struct nvme_request *request, uint8_t *data, s
 	return NVME_SUCCESS;
 }
 
-static void give_buffer(struct nvme_request *request)
-{
-	if (request->buffer && request->claim.length)
-		pool_give(&request->queue->account, request->buffer, request->claim.length);
-	else
-		free(request->buffer);
-	request->buffer = NULL;
-}
-
 void nvme_request_end(struct nvme_request *request)
 {
 	struct nvme_queue *queue = request->queue;
 
-	give_buffer(request);
+	lease_end(&request->lease);
 	list_remove(&request->link);
 	list_prepend(&queue->spare, &request->link);
 	queue->outstanding--;
@@ -95,7 +81,7 @@ void nvme_request_complete(struct nvme_request *request, uint16_t status)
 	if (!status && !nvme_command_sends_data(&request->command))
 		request->reply_bytes = request->length;
 	if (!request->reply_bytes)
-		give_buffer(request);
+		lease_end(&request->lease);
 	wait_for_host(request, NVME_REQUEST_RESPONDING);
 	queue->transport->respond(request);
 }
@@ -104,17 +90,18 @@ void nvme_request_complete(struct nvme_request *request, uint16_t status)
 void nvme_request_fetched(struct nvme_request *request, uint16_t status)
 {
 	request->state = NVME_REQUEST_EXECUTING;
+	lease_peer_done(&request->lease);
 	if (status || request->queue->closing)
 		nvme_request_complete(request, status);
 	else
 		request->handler->execute(request);
 }
 
-static void have_buffer(struct pool_claim *claim, void *buffer)
+static void have_buffer(struct lease *lease)
 {
-	struct nvme_request *request = container_of(claim, struct nvme_request, claim);
+	struct nvme_request *request = container_of(lease, struct nvme_request, lease);
 
-	request->data = request->buffer = buffer;
+	request->data = lease->buffer;
 	if (!nvme_command_sends_data(&request->command) || request->queue->closing) {
 		nvme_request_fetched(request, NVME_SUCCESS);
 		return;
@@ -176,13 +163,7 @@ void nvme_request_start(struct nvme_request *request, uint16_t status)
 		nvme_request_fetched(request, status);
 		return;
 	}
-	request->claim.length = request->length;
-	void *buffer = pool_take(&queue->account, request->length);
-	if (buffer) {
-		have_buffer(&request->claim, buffer);
-		return;
-	}
 	request->state = NVME_REQUEST_CLAIMING;
-	request->claim.granted = have_buffer;
-	pool_wait(&queue->account, &request->claim);
+	if (lease_take(&request->lease, &queue->lessee, request->length, have_buffer))
+		have_buffer(&request->lease);
 }

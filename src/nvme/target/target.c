@@ -25,10 +25,10 @@ struct nvme_target *nvme_target_create(struct crew *crew, struct fabric *fabric,
 	target->crew = crew;
 	target->fabric = fabric;
 	target->access = access;
-	pthread_mutex_init(&target->lock, NULL);
+	roster_init(&target->roster);
 	list_init(&target->subsystems);
 	list_init(&target->portals);
-	list_init(&target->queues);
+
 	subsystem_init(&target->discovery, NVME_DISCOVERY_NQN);
 	target->discovery.is_discovery = true;
 	return target;
@@ -73,9 +73,9 @@ void nvme_portal_changed(void *owner)
 
 	if (portal->config.discovery_only)
 		return;
-	pthread_mutex_lock(&portal->target->lock);
+	pthread_mutex_lock(&portal->target->roster.lock);
 	discovery_changed(portal->target);
-	pthread_mutex_unlock(&portal->target->lock);
+	pthread_mutex_unlock(&portal->target->roster.lock);
 }
 
 int nvme_target_listen(struct nvme_target *target, const struct nvme_listen_config *config,
@@ -91,14 +91,14 @@ int nvme_target_listen(struct nvme_target *target, const struct nvme_listen_conf
 		free(portal);
 		return err->code;
 	}
-	pthread_mutex_lock(&target->lock);
+	pthread_mutex_lock(&target->roster.lock);
 	list_for_each (other, &target->portals, struct nvme_portal, link)
 		portal->id = other->id;
 	portal->id++;
 	portal->open = true;
 	list_append(&target->portals, &portal->link);
 	discovery_changed(target);
-	pthread_mutex_unlock(&target->lock);
+	pthread_mutex_unlock(&target->roster.lock);
 	return 0;
 }
 
@@ -114,45 +114,38 @@ bool nvme_target_serves(struct nvme_target *target, uint8_t trtype, const struct
 {
 	bool serves = false;
 
-	pthread_mutex_lock(&target->lock);
+	pthread_mutex_lock(&target->roster.lock);
 	list_for_each (portal, &target->portals, struct nvme_portal, link)
 		serves |= portal->config.trtype == trtype &&
 			  address_port(&portal->config.where.address) == address_port(address) &&
 			  nvme_portal_serves(portal, address);
-	pthread_mutex_unlock(&target->lock);
+	pthread_mutex_unlock(&target->roster.lock);
 	return serves;
 }
 
 void nvme_target_unlisten(struct nvme_target *target)
 {
-	pthread_mutex_lock(&target->lock);
+	pthread_mutex_lock(&target->roster.lock);
 	list_for_each (portal, &target->portals, struct nvme_portal, link) {
 		if (portal->open && portal->listener)
 			fabric_listener_close(portal->listener);
 		list_remove(&portal->service.link);
 		portal->open = false;
 	}
-	if (!target->stopping)
+	if (!target->roster.stopping)
 		discovery_changed(target);
-	pthread_mutex_unlock(&target->lock);
+	pthread_mutex_unlock(&target->roster.lock);
 }
 
 void nvme_target_stop(struct nvme_target *target)
 {
-	pthread_mutex_lock(&target->lock);
-	target->stopping = true;
-	list_for_each (queue, &target->queues, struct nvme_queue, link)
-		nvme_queue_evict(queue);
-	pthread_mutex_unlock(&target->lock);
+	roster_stop(&target->roster);
 	nvme_target_unlisten(target);
 }
 
 bool nvme_target_idle(struct nvme_target *target)
 {
-	pthread_mutex_lock(&target->lock);
-	bool idle = list_empty(&target->queues);
-	pthread_mutex_unlock(&target->lock);
-	return idle;
+	return roster_empty(&target->roster);
 }
 
 void nvme_target_destroy(struct nvme_target *target)
@@ -160,7 +153,7 @@ void nvme_target_destroy(struct nvme_target *target)
 	struct nvme_subsystem *subsystem;
 	struct nvme_portal *portal;
 
-	assert(target->stopping && nvme_target_idle(target));
+	assert(target->roster.stopping && nvme_target_idle(target));
 	while ((subsystem = list_pop(&target->subsystems, struct nvme_subsystem, link))) {
 		free(subsystem->volumes);
 		free(subsystem);

@@ -55,7 +55,7 @@ static void start_command(struct nvme_request *request, uint32_t capsule_bytes, 
 	if (!sound)
 		status = NVME_TRANSIENT_TRANSPORT_ERROR;
 	else if (sgl->type == NVME_SGL_IN_CAPSULE)
-		status = nvme_request_use_capsule(request, request->buffer, capsule_bytes);
+		status = nvme_request_use_capsule(request, request->lease.buffer, capsule_bytes);
 	else if (!capsule_bytes && (sgl->type == NVME_SGL_TRANSPORT || !from_le32(sgl->length)))
 		request->sgl_bytes = from_le32(sgl->length);
 	else
@@ -221,10 +221,8 @@ static const struct nvme_transport transport = {
 
 static void broken(struct stream *stream, int code)
 {
-	bool ordinary = code == -EPIPE || code == -ECONNRESET || code == -ENOTCONN;
-
 	nvme_queue_close(&container_of(stream, struct tcp_queue, link.stream)->core,
-			 ordinary ? NULL : strerror(-code));
+			 stream_failure_text(code));
 }
 
 static void start(struct task *task)

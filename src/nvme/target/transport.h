@@ -1,6 +1,8 @@
 /* Between the target's one core and its transports. Everything here runs on the queue's loop. */
 #pragma once
 
+#include "base/lease.h"
+#include "base/roster.h"
 #include "nvme/target/target.h"
 
 #define NVME_MDTS 5
@@ -18,7 +20,7 @@ struct nvme_portal {
 	struct nvme_target *target;
 	struct nvme_listen_config config;
 	uint16_t id;
-	bool open; /* Under `target->lock`. */
+	bool open; /* Under `target->roster.lock`. */
 	struct port_service service;
 	struct fabric_listener *listener;
 };
@@ -56,7 +58,7 @@ struct nvme_queue {
 
 	/* The transport sets these before the first command. */
 	struct address local, peer;
-	struct pool_account account;
+	struct lessee lessee;
 	uint32_t capsule_data_bytes; /* What an I/O queue on this kind of connection takes. */
 	unsigned entries_limit;	     /* Likewise. */
 	unsigned io_queues_limit;    /* What a controller on it can be granted. */
@@ -68,9 +70,10 @@ struct nvme_queue {
 	bool flow_control, closing, closed;
 	unsigned outstanding;
 	struct list active, spare;
-	struct timer connect_deadline, stall_watch;
-	struct task teardown, eviction;
-	struct list link, controller_link;	  /* Under `target->lock`. */
+	struct timer connect_deadline;
+	struct task teardown;
+	struct member member;
+	struct list controller_link;		  /* Under `target->roster.lock`. */
 	_Atomic uint64_t counters[NVME_COUNTERS]; /* Written by this loop alone. */
 };
 
@@ -85,7 +88,6 @@ struct nvme_request {
 		NVME_REQUEST_HELD,	 /* Waits for an event. */
 		NVME_REQUEST_RESPONDING, /* Waits for the host, to take the response. */
 	} state;
-	uint64_t waiting_since_ns;
 
 	/* The transport sets these before nvme_request_start(). */
 	struct nvme_command command;
@@ -96,9 +98,7 @@ struct nvme_request {
 	uint32_t length;
 	uint32_t reply_bytes;
 	struct nvme_completion completion;
-	void *buffer; /* Ours to give back: to the pool if `claim.length`, else to the heap. */
-	struct pool_claim claim;
-
+	struct lease lease;
 	struct volume *volume;
 	struct volume_io io;
 	unsigned step;

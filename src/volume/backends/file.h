@@ -2,6 +2,7 @@
 #pragma once
 
 #include "volume/backend.h"
+#include "volume/fingerprint.h"
 
 struct file_volume {
 	int fd;
@@ -14,7 +15,11 @@ struct file_volume {
 	_Atomic uint64_t slow_until_ns[BLOCK_WRITE + 1];
 	_Atomic uint64_t syncs_begun;
 	int sync_failure; /* The sync lane's. */
+
+	struct fingerprint source;
+	char *record_path;
 };
 
 int file_volume_open(struct volume *volume, const char *path, const struct volume_config *config,
 		     struct error *err);
+int file_volume_save(struct volume *volume, const struct reservations *reservations);

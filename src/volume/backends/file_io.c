@@ -47,7 +47,7 @@ static int timed_transfer(struct file_volume *file, const struct volume_io *io, 
 
 static bool wants_sync(const struct block_request *request)
 {
-	return request->op == BLOCK_FLUSH || (request->fua && request->op != BLOCK_READ);
+	return request->op == BLOCK_FLUSH || (request->fua && block_op_changes_data(request->op));
 }
 
 static int attempt(struct volume *volume, struct volume_io *io)
@@ -127,13 +127,36 @@ static int discard(const struct volume *volume, uint64_t offset, uint64_t length
 	return status == -EOPNOTSUPP || status == -EINVAL ? 0 : status; /* It is only a hint. */
 }
 
+/* A block is a hole only if all of it is. Where the file system cannot say, nothing is. */
+static struct block_extent map(const struct volume *volume, const struct block_request *request)
+{
+	const struct file_volume *file = volume->state;
+	int64_t data =
+		file->is_device ? -EINVAL : sys->file_seek(file->fd, request->offset, SEEK_DATA);
+
+	if (data < 0)
+		return (struct block_extent){ request->length, data == -ENXIO };
+
+	uint64_t gap = ((uint64_t)data - request->offset) & ~(uint64_t)(volume->block_size - 1);
+	if (gap)
+		return (struct block_extent){ MIN(gap, request->length), true };
+
+	int64_t hole = sys->file_seek(file->fd, (uint64_t)data, SEEK_HOLE);
+	uint64_t run = hole > data ? round_up((uint64_t)hole - request->offset, volume->block_size)
+				   : request->length;
+	return (struct block_extent){ MIN(run, request->length), false };
+}
+
 static void work(struct job *job)
 {
 	struct volume_io *io = io_of(job);
 	struct file_volume *file = io->volume->state;
 	const struct block_request *request = &io->request;
 
-	if (request->op == BLOCK_DISCARD) {
+	if (request->op == BLOCK_MAP) {
+		*(struct block_extent *)request->data = map(io->volume, request);
+		io->status = 0;
+	} else if (request->op == BLOCK_DISCARD) {
 		io->status = discard(io->volume, request->offset, request->length);
 	} else if (request->op == BLOCK_ZERO) {
 		io->status = file_zero(file->fd, request->offset, request->length,
@@ -207,6 +230,7 @@ static int file_close(struct volume *volume)
 	int status = volume->read_only ? 0 : sync_now(volume);
 
 	close(file->fd);
+	free(file->record_path);
 	free(file);
 	return status;
 }
@@ -216,5 +240,6 @@ const struct volume_backend file_backend = {
 	.open = file_volume_open,
 	.attempt = attempt,
 	.start = start,
+	.save = file_volume_save,
 	.close = file_close,
 };

@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "volume/backends/file.h"
 #include "volume/store.h"
+#include "volume/users.h"
 
 #define WORKERS_PER_VOLUME 16
 
@@ -104,7 +105,7 @@ static void probe_file(struct volume *volume, struct file_volume *file)
 	}
 }
 
-static int identify(struct volume *volume, int fd, const char *path,
+static int identify(struct volume *volume, struct file_volume *file, const char *path,
 		    const struct volume_config *config, struct error *err)
 {
 	struct record record = { .block_size = volume->block_size };
@@ -113,13 +114,29 @@ static int identify(struct volume *volume, int fd, const char *path,
 		return error_set(
 			err, -ENOENT,
 			"there is no home folder to keep its identity in; give --state-dir");
-	if (!fingerprint_take(&record.source, fd, path))
+	if (!fingerprint_take(&record.source, file->fd, path))
 		log_line("%s has no serial number or UUID, so its identity goes with that path",
 			 path);
-	if (store_identify(config->state_dir, &record, config->adopt, path, err))
+	if (store_identify(config->state_dir, &record, config->adopt, path, &file->record_path,
+			   err))
 		return err->code;
 	volume->identity = record.identity;
+	file->source = record.source;
+	volume_restore_reservations(volume, &record.reservations);
 	return 0;
+}
+
+int file_volume_save(struct volume *volume, const struct reservations *reservations)
+{
+	const struct file_volume *file = volume->state;
+	struct record record = { volume->identity, file->source, volume->block_size,
+				 *reservations };
+	struct error err;
+	int code = store_save(file->record_path, &record, &err);
+
+	if (code)
+		log_limited("%s: refused a change of reservations: %s", volume->name, err.text);
+	return code;
 }
 
 static int prepare(struct volume *volume, struct file_volume *file, const char *path,
@@ -143,7 +160,7 @@ static int prepare(struct volume *volume, struct file_volume *file, const char *
 		probe_file(volume, file);
 	else if (probe_device(volume, file, err))
 		return err->code;
-	return identify(volume, file->fd, path, config, err);
+	return identify(volume, file, path, config, err);
 }
 
 int file_volume_open(struct volume *volume, const char *path, const struct volume_config *config,

@@ -29,6 +29,9 @@ static int null_attempt(struct volume *volume, struct volume_io *io)
 {
 	if (io->request.op == BLOCK_READ)
 		memset(io->request.data, 0, io->request.length);
+	if (io->request.op == BLOCK_MAP)
+		*(struct block_extent *)io->request.data =
+			(struct block_extent){ io->request.length, true };
 	return 0;
 }
 
@@ -84,6 +87,10 @@ static int memory_attempt(struct volume *volume, struct volume_io *io)
 		memcpy(request->data, data + request->offset, request->length);
 	else if (request->op == BLOCK_WRITE)
 		memcpy(data + request->offset, request->data, request->length);
+	else if (request->op ==
+		 BLOCK_MAP) /* Linux cannot tell an untouched page from one in swap. */
+		*(struct block_extent *)request->data =
+			(struct block_extent){ request->length, false };
 	else if (request->length <= QUICK_ZERO_BYTES)
 		zero(&io->job);
 	else

@@ -1,0 +1,46 @@
+#include "base/roster.h"
+
+void roster_init(struct roster *roster)
+{
+	*roster = (struct roster){ .lock = PTHREAD_MUTEX_INITIALIZER };
+	list_init(&roster->members);
+}
+
+bool roster_join(struct roster *roster, struct member *member, struct loop *loop,
+		 void (*evicted)(struct task *task), struct task *first)
+{
+	*member = (struct member){ .roster = roster, .loop = loop, .eviction.run = evicted };
+	pthread_mutex_lock(&roster->lock);
+	bool welcome = !roster->stopping;
+	if (welcome)
+		list_append(&roster->members, &member->link);
+	if (welcome && first)
+		loop_post(loop, first);
+	pthread_mutex_unlock(&roster->lock);
+	return welcome;
+}
+
+void roster_leave(struct member *member)
+{
+	pthread_mutex_lock(&member->roster->lock);
+	list_remove(&member->link);
+	loop_unpost(member->loop, &member->eviction);
+	pthread_mutex_unlock(&member->roster->lock);
+}
+
+void roster_stop(struct roster *roster)
+{
+	pthread_mutex_lock(&roster->lock);
+	roster->stopping = true;
+	list_for_each (member, &roster->members, struct member, link)
+		roster_evict(member);
+	pthread_mutex_unlock(&roster->lock);
+}
+
+bool roster_empty(struct roster *roster)
+{
+	pthread_mutex_lock(&roster->lock);
+	bool empty = list_empty(&roster->members);
+	pthread_mutex_unlock(&roster->lock);
+	return empty;
+}

@@ -1,0 +1,122 @@
+/*
+ * Keys for the peer, each good for one window and no longer. Where the device has type 2 memory
+ * windows, they are bound and invalidated in the send queue. Elsewhere each is a registration.
+ */
+#include "fabric/verbs/link.h"
+
+static unsigned access_of(const struct fabric_window *window)
+{
+	return (window->readable ? IBV_ACCESS_REMOTE_READ : 0) |
+	       (window->writable ? IBV_ACCESS_REMOTE_WRITE : 0);
+}
+
+static void retire(struct verbs_link *link, struct verbs_key *key)
+{
+	list_remove(&key->link);
+	list_prepend(&link->spare_keys, &key->link);
+}
+
+static void unbound(struct fabric_op *op, int status)
+{
+	retire(op->conn->link, container_of(op, struct verbs_key, unbind));
+}
+
+static bool bind_window(struct verbs_link *link, struct verbs_key *key,
+			struct fabric_window *window)
+{
+	if (!key->mw) {
+		key->mw = ibv_alloc_mw(link->arena->pd, IBV_MW_TYPE_2);
+		if (!key->mw)
+			return false;
+		key->bind.key = key->mw->rkey;
+	}
+	key->access = access_of(window);
+	key->bind.data = window->data;
+	key->bind.length = window->length;
+	window->key = key->bind.key = ibv_inc_rkey(key->bind.key);
+	fabric_queue_local(link->conn, &key->bind, FABRIC_BIND);
+	return true;
+}
+
+static bool register_window(struct verbs_link *link, struct verbs_key *key,
+			    struct fabric_window *window)
+{
+	key->mr = (ibv_reg_mr)(link->arena->pd, window->data, window->length,
+			       (int)(IBV_ACCESS_LOCAL_WRITE | access_of(window)));
+	window->key = key->mr ? key->mr->rkey : 0;
+	return key->mr;
+}
+
+void verbs_expose(struct fabric_conn *conn, struct fabric_window *window)
+{
+	struct verbs_link *link = conn->link;
+	struct verbs_key *key = list_pop(&link->spare_keys, struct verbs_key, link);
+
+	assert(verbs_mr_holds(link->arena->mr, window->data, window->length));
+	window->handle = key = key ? key : NEW(struct verbs_key);
+	window->address = (uintptr_t)window->data;
+	list_append(&link->keys, &key->link);
+	if (conn->state == FABRIC_LIVE &&
+	    !(verbs_has_windows(link->cm.device) ? bind_window : register_window)(link, key,
+										  window))
+		fabric_fail(conn, FABRIC_EV_NO_RESOURCES,
+			    "cannot make a key: %s; raise LimitMEMLOCK= (ulimit -l)",
+			    strerror(-verbs_errno()));
+}
+
+/* The invalidation is ahead of whatever will tell the peer of this memory's next use. */
+bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window)
+{
+	struct verbs_key *key = window->handle;
+
+	if (conn->state != FABRIC_LIVE)
+		return false;
+	if (key->mw) {
+		key->unbind.key = key->bind.key;
+		key->unbind.done = unbound;
+		fabric_queue_local(conn, &key->unbind, FABRIC_UNBIND);
+		return true;
+	}
+	if (ibv_dereg_mr(key->mr))
+		return false;
+	key->mr = NULL;
+	retire(conn->link, key);
+	return true;
+}
+
+void verbs_describe_key(const struct verbs_link *link, struct fabric_op *op,
+			struct ibv_send_wr *request)
+{
+	*request = (struct ibv_send_wr){ .wr_id = (uintptr_t)op,
+					 .opcode = IBV_WR_LOCAL_INV,
+					 .invalidate_rkey = op->key };
+	if (op->kind == FABRIC_UNBIND)
+		return;
+
+	const struct verbs_key *key = container_of(op, struct verbs_key, bind);
+	request->opcode = IBV_WR_BIND_MW;
+	request->bind_mw.mw = key->mw;
+	request->bind_mw.rkey = op->key;
+	request->bind_mw.bind_info =
+		(struct ibv_mw_bind_info){ link->arena->mr, (uintptr_t)op->data, op->length,
+					   key->access };
+}
+
+static void destroy_all(struct list *keys)
+{
+	struct verbs_key *key;
+
+	while ((key = list_pop(keys, struct verbs_key, link))) {
+		if (key->mw)
+			ibv_dealloc_mw(key->mw);
+		if (key->mr)
+			ibv_dereg_mr(key->mr);
+		free(key);
+	}
+}
+
+void verbs_keys_destroy(struct verbs_link *link)
+{
+	destroy_all(&link->keys);
+	destroy_all(&link->spare_keys);
+}

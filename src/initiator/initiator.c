@@ -1,0 +1,15 @@
+#include "initiator/initiator.h"
+
+void path_explain_stream(struct error *err, int code, const char *unanswered)
+{
+	if (code == -ECONNREFUSED)
+		error_format(err, code, "%s", fabric_event_text(FABRIC_EV_REFUSED));
+	else if (stream_failure_text(code))
+		error_format(err, code, "%s; check the address and the network", strerror(-code));
+	else if (unanswered)
+		error_format(err, -ECONNRESET,
+			     "the peer hung up on our %s request; it may not serve that there",
+			     unanswered);
+	else
+		error_format(err, -ECONNRESET, "%s", fabric_event_text(FABRIC_EV_DISCONNECTED));
+}

@@ -1,0 +1,26 @@
+/* CHAP in login keys (RFC 7143 section 12.1.3). Either end may challenge, and either answer. */
+#pragma once
+
+#include "auth/chap.h"
+#include "iscsi/text.h"
+
+#define ISCSI_CHAP_ALGORITHMS "7,6,5" /* The strongest first. */
+
+struct iscsi_challenge {
+	enum chap_algorithm algorithm;
+	uint8_t id, bytes[CHAP_RESPONSE_MAX];
+	bool sent;
+};
+
+/* Takes the first of the peer's CHAP_A that we have. */
+bool iscsi_challenge_choose(struct iscsi_challenge *challenge, const struct iscsi_text *in);
+
+void iscsi_challenge_send(struct iscsi_challenge *challenge, struct iscsi_text *out);
+
+/* Whether the peer has answered our challenge as `account`. */
+bool iscsi_challenge_met(const struct iscsi_challenge *challenge, const struct iscsi_text *in,
+			 const struct chap_account *account);
+
+/* Answers the peer's challenge. False if that is malformed, or our own played back. */
+bool iscsi_challenge_answer(const struct iscsi_challenge *ours, const struct iscsi_text *in,
+			    const struct chap_account *account, struct iscsi_text *out);

@@ -1,0 +1,85 @@
+/* Block requests as SCSI commands. */
+#include "iscsi/initiator/core.h"
+
+static bool worth_retrying(uint32_t outcome)
+{
+	enum scsi_sense_key key = scsi_key_of(outcome);
+
+	return outcome != SCSI_CONFLICT && key != SCSI_KEY_ILLEGAL && key != SCSI_KEY_PROTECT;
+}
+
+static void send_flush(struct iscsi_client *client, struct path_io *io);
+
+static void io_done(struct iscsi_entry *entry)
+{
+	struct iscsi_client *client = entry->conn->client;
+	struct path_io *io = entry->io;
+	uint8_t opcode = entry->header.cdb[0];
+	bool flush = opcode == SCSI_SYNCHRONIZE_CACHE_10;
+	int status = scsi_outcome_to_errno(entry->outcome);
+
+	if (!status && entry->moved_bytes != entry->length)
+		status = -EIO;
+	if (flush && status == -EOPNOTSUPP && !client->path->info.write_cache)
+		status = 0;
+	/* Only a write can carry FUA, and only to a disk that knows it. */
+	if (!status && !flush && io->request.fua && !(opcode == SCSI_WRITE_16 && client->can_fua))
+		send_flush(client, io);
+	else
+		io->done(io, status, status && worth_retrying(entry->outcome));
+}
+
+static void send_flush(struct iscsi_client *client, struct path_io *io)
+{
+	struct iscsi_entry *entry = iscsi_command_take(client, io_done);
+
+	entry->io = io;
+	entry->header.cdb[0] = SCSI_SYNCHRONIZE_CACHE_10;
+	iscsi_entry_submit(entry);
+}
+
+static void describe_unmap(struct iscsi_entry *entry, uint64_t lba, uint32_t blocks)
+{
+	entry->header.cdb[0] = SCSI_UNMAP;
+	entry->header.cdb[8] = sizeof(entry->unmap);
+	entry->unmap.header[1] = sizeof(entry->unmap) - 2;
+	entry->unmap.header[3] = sizeof(entry->unmap.range);
+	entry->unmap.range =
+		(struct scsi_unmap_descriptor){ .lba = to_be64(lba), .blocks = to_be32(blocks) };
+	entry->data = (uint8_t *)&entry->unmap;
+	entry->length = sizeof(entry->unmap);
+}
+
+void iscsi_submit(struct path *path, struct path_io *io)
+{
+	static uint8_t zeros[4096];
+	struct iscsi_client *client = path->state;
+	const struct block_request *request = &io->request;
+	int shift = __builtin_ctz(path->info.block_size);
+
+	if (request->op == BLOCK_FLUSH) {
+		send_flush(client, io);
+		return;
+	}
+
+	struct iscsi_entry *entry = iscsi_command_take(client, io_done);
+	uint8_t *cdb = entry->header.cdb;
+	entry->io = io;
+	entry->inbound = request->op == BLOCK_READ;
+	if (request->op == BLOCK_DISCARD) {
+		describe_unmap(entry, request->offset >> shift,
+			       (uint32_t)(request->length >> shift));
+	} else {
+		bool zero = request->op == BLOCK_ZERO;
+
+		cdb[0] = zero ? SCSI_WRITE_SAME_16 : entry->inbound ? SCSI_READ_16 : SCSI_WRITE_16;
+		if (zero ? request->may_deallocate && client->zeroes_may_unmap
+			 : request->fua && client->can_fua)
+			cdb[1] = zero ? SCSI_WRITE_SAME_UNMAP : SCSI_FUA;
+		be_store(cdb + 2, 8, request->offset >> shift);
+		be_store(cdb + 10, 4, request->length >> shift);
+		entry->data = zero ? zeros : request->data;
+		entry->length = zero ? path->info.block_size : (uint32_t)request->length;
+	}
+	iscsi_entry_submit(entry);
+}

@@ -1,0 +1,181 @@
+/* The initiator over iSER. Each command's buffer is open to the target only until its response. */
+#include "initiator/staging.h"
+#include "iscsi/initiator/core.h"
+#include "iscsi/iser_pdu.h"
+
+#define DEPTH 64
+#define UNASKED_RECEIVES 8
+
+struct iser_entry {
+	struct iscsi_entry core;
+	struct staging staging;
+	struct iser_send send;
+	struct list unsent;
+};
+
+struct iser_conn {
+	struct iscsi_path_conn core;
+	struct fabric_conn *fabric;
+	struct pool_account account;
+	struct list unsent; /* In the order of their numbers, behind one that waits for a buffer. */
+};
+
+static struct iser_conn *conn_of(struct iscsi_path_conn *core)
+{
+	return container_of(core, struct iser_conn, core);
+}
+
+static struct iser_entry *entry_of(struct iscsi_entry *core)
+{
+	return container_of(core, struct iser_entry, core);
+}
+
+static void sent(struct fabric_op *op, int status)
+{
+	if (!status)
+		iscsi_entry_sent(&container_of(op, struct iser_entry, send.op)->core);
+}
+
+/* A write's data goes either all with the command, or all by RDMA Read. */
+static bool goes_along(const struct iscsi_entry *entry)
+{
+	const uint32_t *agreed = entry->conn->terms.agreed;
+
+	return !iscsi_entry_is_command(entry) || !entry->length ||
+	       (!entry->inbound && agreed[ISCSI_IMMEDIATE_DATA] &&
+		entry->length <= MIN(agreed[ISCSI_FIRST_BURST], agreed[ISCSI_TARGET_SEGMENT]));
+}
+
+static void send_entry(struct iser_conn *conn, struct iser_entry *entry)
+{
+	struct staging *staging = &entry->staging;
+	struct iser_header *keys = &entry->send.iser;
+	bool along = goes_along(&entry->core);
+
+	*keys = (struct iser_header){ 0 };
+	if (!along) {
+		staging_expose(staging);
+		keys->flags = staging->outbound ? ISER_WRITE_KEY : ISER_READ_KEY;
+		*(staging->outbound ? &keys->write : &keys->read) =
+			(struct iser_buffer){ to_be32(staging->window.key),
+					      to_be64(staging->window.address) };
+	}
+	entry->send.op.done = sent;
+	iser_send(conn->fabric, &entry->send, &entry->core.header, staging->data,
+		  along ? staging->length : 0);
+}
+
+static void staged(struct staging *staging)
+{
+	struct iser_conn *conn =
+		conn_of(container_of(staging, struct iser_entry, staging)->core.conn);
+	struct iser_entry *entry;
+
+	while ((entry = list_first(&conn->unsent, struct iser_entry, unsent)) &&
+	       !staging_waits(&entry->staging)) {
+		list_remove(&entry->unsent);
+		send_entry(conn, entry);
+	}
+}
+
+static void submit(struct iscsi_entry *core)
+{
+	struct iser_conn *conn = conn_of(core->conn);
+
+	list_append(&conn->unsent, &entry_of(core)->unsent);
+	staging_begin(&entry_of(core)->staging, conn->fabric, &conn->account, core->data,
+		      core->length, !core->inbound, staged);
+}
+
+static bool settle(struct iscsi_entry *core)
+{
+	return staging_end(&entry_of(core)->staging, core->moved_bytes);
+}
+
+static void logged_in(struct iscsi_path_conn *conn)
+{
+	if (*conn->client->target && !conn->terms.agreed[ISCSI_RDMA_EXTENSIONS])
+		iscsi_fail(conn->client, -ENOTSUP,
+			   "the target does not agree to iSER; use iscsi://");
+}
+
+static void established(struct fabric_conn *fabric)
+{
+	struct iser_conn *conn = fabric->owner;
+
+	conn->core.client->path->info.carrier = fabric_provider_name(fabric);
+	pool_account_init(&conn->account, fabric->pool);
+	iscsi_login_start(&conn->core);
+}
+
+static void received(struct fabric_conn *fabric, struct fabric_message *message)
+{
+	struct iser_header ignored;
+
+	iser_deliver(fabric, message, &((struct iser_conn *)fabric->owner)->core.inbox, &ignored);
+}
+
+static void closing(struct fabric_conn *fabric)
+{
+	iscsi_fail(((struct iser_conn *)fabric->owner)->core.client, fabric->error.code, "%s%s",
+		   fabric->error.text,
+		   fabric->cause == FABRIC_EV_REJECTED
+			   ? ": its portal is not ready, has no room, or does not serve iSER"
+			   : "");
+}
+
+static void stopped(struct fabric_conn *fabric)
+{
+	struct iser_conn *conn = fabric->owner;
+
+	for (unsigned i = 0; i < conn->core.entry_count; i++)
+		staging_abandon(&entry_of(iscsi_entry_at(&conn->core, i))->staging);
+}
+
+static void closed(struct fabric_conn *fabric)
+{
+	iscsi_conn_closed(&((struct iser_conn *)fabric->owner)->core);
+}
+
+static void iser_connect(struct iscsi_path_conn *core)
+{
+	static const struct fabric_conn_ops ops = { established, received, closing, closed,
+						    stopped };
+	static const struct iser_greeting greeting = { .flags = ISER_NO_ZERO_BASED |
+								ISER_NO_INVALIDATE };
+	struct iser_conn *conn = conn_of(core);
+	struct path *path = core->client->path;
+	struct fabric_params params = {
+		.ops = &ops,
+		.owner = conn,
+		.receive_depth = core->entry_count + UNASKED_RECEIVES,
+		.receive_bytes = ISER_RECEIVE_BYTES,
+		.send_depth = STAGING_OPERATIONS * core->entry_count,
+		.reads_in = FABRIC_READ_DEPTH_MAX,
+		.exposes = true,
+	};
+
+	list_init(&conn->unsent);
+	core->terms.ours[ISCSI_RDMA_EXTENSIONS] = true;
+	core->terms.ours[ISCSI_SEGMENT] = ISCSI_LOGIN_SEGMENT_BYTES;
+	core->transport_keys = ISCSI_KEY(ISCSI_RDMA_EXTENSIONS) |
+			       ISCSI_KEY(ISCSI_INITIATOR_SEGMENT) | ISCSI_KEY(ISCSI_TARGET_SEGMENT);
+	fabric_private_set(&params.greeting, &greeting, sizeof(greeting));
+	conn->fabric = fabric_connect(path->fabric, path->loop, &core->client->address, &params);
+}
+
+static void iser_close(struct iscsi_path_conn *core)
+{
+	fabric_close(conn_of(core)->fabric);
+}
+
+const struct iscsi_initiator_transport iscsi_over_iser = {
+	.conn_bytes = sizeof(struct iser_conn),
+	.entry_bytes = sizeof(struct iser_entry),
+	.depth = DEPTH,
+	.connect = iser_connect,
+	.submit = submit,
+	.settle = settle,
+	.logged_in = logged_in,
+	.close = iser_close,
+};

@@ -1,0 +1,50 @@
+/* The operational keys of a login, for either end. One table has their rules. */
+#pragma once
+
+#include "iscsi/text.h"
+
+enum iscsi_key {
+	ISCSI_HEADER_DIGEST,
+	ISCSI_DATA_DIGEST,
+	ISCSI_MAX_CONNECTIONS,
+	ISCSI_INITIAL_R2T,
+	ISCSI_IMMEDIATE_DATA,
+	ISCSI_MAX_BURST,
+	ISCSI_FIRST_BURST,
+	ISCSI_TIME_TO_WAIT,
+	ISCSI_TIME_TO_RETAIN,
+	ISCSI_MAX_R2T,
+	ISCSI_PDUS_IN_ORDER,
+	ISCSI_SEQUENCES_IN_ORDER,
+	ISCSI_RECOVERY_LEVEL,
+	ISCSI_IN_MARKER,
+	ISCSI_OUT_MARKER,
+	ISCSI_SEGMENT, /* Declared: `ours` is what we take in a PDU, and `agreed` what the peer
+			  does. */
+	ISCSI_RDMA_EXTENSIONS,
+	ISCSI_INITIATOR_SEGMENT,
+	ISCSI_TARGET_SEGMENT,
+	ISCSI_KEY_COUNT,
+};
+
+#define ISCSI_KEY(key) (1U << (key))
+
+struct iscsi_terms {
+	uint32_t ours[ISCSI_KEY_COUNT]; /* Our offer, or our limit. For a digest: whether we have
+					   it. */
+	uint32_t agreed[ISCSI_KEY_COUNT];
+	unsigned offered; /* The keys that wait for an answer. */
+	bool terse;	  /* Leave out answers that only repeat the offer. */
+};
+
+/* With the standard's defaults agreed, and what both of ferry's ends want. */
+void iscsi_terms_init(struct iscsi_terms *terms);
+
+void iscsi_terms_offer(struct iscsi_terms *terms, unsigned keys, struct iscsi_text *out);
+
+/*
+ * Takes the peer's answers, and answers its offers, in a valid text. The keys of names and of
+ * authentication are the caller's. Returns a pair that answers us with the impossible, or NULL.
+ */
+const char *iscsi_terms_take(struct iscsi_terms *terms, const struct iscsi_text *in,
+			     struct iscsi_text *out);

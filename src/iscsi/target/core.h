@@ -1,0 +1,204 @@
+/* The target's objects, and the seam to its transports. A connection is a session, on one loop. */
+#pragma once
+
+#include "base/roster.h"
+#include "iscsi/inbox.h"
+#include "iscsi/keys.h"
+#include "iscsi/target/target.h"
+#include "scsi/scsi.h"
+
+#define ISCSI_WINDOW 128
+#define ISCSI_IMMEDIATE_ROOM 8	  /* For requests beside the window. */
+#define ISCSI_TEXT_MAX (32 * KIB) /* Of one request, across its PDUs. */
+
+struct iscsi_conn;
+struct iscsi_task;
+
+struct iscsi_node {
+	struct list link;
+	struct scsi_device device;
+};
+
+/* One listener. It lasts as long as the target, so connections can point to it. */
+struct iscsi_portal {
+	struct list link;
+	struct iscsi_target *target;
+	struct iscsi_listen_config config;
+	bool open; /* Under the roster's lock. */
+	struct port_service service;
+	struct fabric_listener *listener;
+};
+
+struct iscsi_target {
+	struct crew *crew;
+	struct fabric *fabric;
+	const struct access_list *access;
+	const struct chap_config *chap;
+	struct list nodes;
+
+	struct roster roster; /* Its lock guards the rest, and is never taken for I/O. */
+	struct list portals;
+	uint16_t last_tsih;
+};
+
+struct iscsi_transport {
+	size_t task_bytes; /* Its own task, which begins with the core's. */
+	/* A command has arrived. May be NULL. */
+	void (*command)(struct iscsi_task *task);
+
+	/* Both move `scsi.piece`, and call scsi_task_moved(). */
+	void (*fetch)(struct iscsi_task *task);
+	void (*send)(struct iscsi_task *task);
+	/*
+	 * Sends a command's last piece, then this PDU, and calls iscsi_task_end(). `data` is in the
+	 * task's lease, or no more than sense data, which is copied.
+	 */
+	void (*respond)(struct iscsi_task *task, struct iscsi_header *header, const void *data,
+			uint32_t length);
+
+	/* The final login response has been queued. */
+	void (*logged_in)(struct iscsi_conn *conn);
+	/* Ends the connection. Whatever is being fetched or sent then ends too, now or soon. */
+	void (*close)(struct iscsi_conn *conn);
+	/* No task is left. The transport calls iscsi_conn_finish() and frees the connection. */
+	void (*drained)(struct iscsi_conn *conn);
+};
+
+/* The transport embeds it. */
+struct iscsi_conn {
+	const struct iscsi_transport *transport;
+	struct iscsi_portal *portal;
+	struct loop *loop;
+	struct member member;
+
+	/* The transport sets these, and its own terms, before the first PDU. */
+	struct address local, peer;
+	unsigned window;
+	uint32_t peer_segment_limit; /* After the login, whatever the peer says; 0 for none. */
+	bool small_receives;	     /* That holds from its second login request on. */
+	unsigned linger_ms;	     /* How long the peer has to hang up after a last response. */
+	struct iscsi_terms terms;
+
+	struct iscsi_inbox inbox;
+	struct lessee lessee;
+	struct iscsi_login *login; /* Until it is over. */
+	char initiator[ISCSI_NAME_MAX + 1];
+	struct iscsi_node *node; /* NULL in a discovery session. */
+	bool has_nexus;		 /* Under the roster's lock. */
+	struct scsi_nexus nexus;
+
+	uint32_t stat_sn, exp_cmd_sn, last_transfer_tag;
+	unsigned window_used, task_count;
+	struct list tasks, spare;
+	struct list receiving;	     /* The tasks that wait for Data-Out. */
+	struct list managing;	     /* Those that wait for aborted ones to end. */
+	struct iscsi_task *arriving; /* Whose PDU's data is on its way in. */
+
+	struct iscsi_text text_in, text_out;
+	size_t text_sent;
+	struct iscsi_task
+		*text_reply; /* It waits for a buffer, and still points into `text_out`. */
+
+	bool closing, closed;
+	struct timer deadline;
+	struct task teardown, review;
+};
+
+/* One request, of any kind, until its response has left. It belongs to its connection. */
+struct iscsi_task {
+	struct list link;
+	struct iscsi_conn *conn;
+	struct iscsi_header request;
+	enum {
+		ISCSI_TASK_IDLE, /* Nothing else refers to it, so teardown can end it. */
+		ISCSI_TASK_AT_DISK,
+		ISCSI_TASK_RESETTING,
+		ISCSI_TASK_RESPONDING,
+	} state;
+	bool in_window;
+	void (*left)(struct iscsi_conn *conn); /* To call when it ends. May be NULL. */
+	struct scsi_task scsi;		       /* Its lease serves the other kinds too. */
+
+	struct list queued; /* On `receiving` or `managing`. */
+	struct {
+		uint8_t *place;
+		uint32_t offset, end, tag, data_sn, outcome;
+		void (*then)(struct iscsi_task *task);
+	} burst;
+	uint32_t early_bytes;
+	uint32_t data_sn; /* Of our next Data-In or R2T. */
+
+	struct iscsi_header reply;
+	const void *reply_data;
+	uint32_t reply_bytes;
+	void *owned; /* Freed with the task. */
+};
+
+/* target.c */
+struct iscsi_node *iscsi_target_find(struct iscsi_target *target, const char *name);
+bool iscsi_portal_serves(const struct iscsi_portal *portal,
+			 const struct address *local); /* Locked. */
+/* Ends the session that this one replaces, and returns the new one's TSIH. */
+uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6]);
+void iscsi_session_end(struct iscsi_conn *conn);
+void iscsi_node_evict(struct iscsi_conn *conn); /* Every session of its node. */
+
+/* connection.c */
+/* As roster_join(). If it returns false, the connection is not in use. */
+bool iscsi_conn_init(struct iscsi_conn *conn, const struct iscsi_transport *transport,
+		     struct iscsi_portal *portal, struct loop *loop, struct task *first);
+/* The connection is up: the initiator has a limited time to log in. */
+void iscsi_conn_start(struct iscsi_conn *conn, struct pool *pool);
+/* Idempotent, and frees nothing. `why` is logged, unless NULL. */
+void iscsi_conn_close(struct iscsi_conn *conn, const char *why);
+void iscsi_conn_hang_up(struct iscsi_conn *conn); /* After a last response. */
+void iscsi_conn_finish(struct iscsi_conn *conn);
+
+/* task.c */
+/* NULL, and the connection is closing, if the initiator has too many. */
+struct iscsi_task *iscsi_task_take(struct iscsi_conn *conn);
+void iscsi_task_end(struct iscsi_task *task);
+/* Fills in the sequence numbers, without using up a StatSN. */
+void iscsi_stamp(const struct iscsi_conn *conn, struct iscsi_header *header);
+void iscsi_task_respond(struct iscsi_task *task, struct iscsi_header *header, const void *data,
+			uint32_t length);
+/* For a response that is not a command's. `data` has to last until the task ends. */
+void iscsi_task_reply(struct iscsi_task *task, struct iscsi_header header, const void *data,
+		      uint32_t length);
+void iscsi_task_reject(struct iscsi_task *task, enum iscsi_reject_reason reason);
+uint32_t iscsi_peer_segment(const struct iscsi_conn *conn);
+
+/* requests.c */
+extern const struct iscsi_inbox_ops iscsi_target_inbox;
+
+/* Each kind of request has two calls: one for its header, which places the data, and one after. */
+void *iscsi_text_arrives(struct iscsi_task *task); /* Login too. */
+void iscsi_login_received(struct iscsi_task *task);
+void iscsi_text_received(struct iscsi_task *task);
+void *iscsi_command_arrives(struct iscsi_task *task);
+void iscsi_command_received(struct iscsi_task *task);
+void iscsi_management_received(struct iscsi_task *task);
+void iscsi_logout_received(struct iscsi_task *task);
+
+/* login.c */
+void iscsi_login_begin(struct iscsi_conn *conn);
+void iscsi_login_refuse(struct iscsi_task *task, enum iscsi_login_status status, const char *why);
+
+/* discovery.c: the next piece of `text_out`, in whole pairs where that is possible. */
+uint32_t iscsi_text_piece(struct iscsi_task *task, uint32_t limit, const void **data);
+
+/* command.c */
+extern const struct scsi_transport iscsi_scsi_transport;
+/* Expects one sequence of Data-Out. `then` finds how it went in `burst.outcome`. */
+void iscsi_expect_burst(struct iscsi_task *task, uint8_t *place, uint32_t offset, uint32_t length,
+			uint32_t tag, void (*then)(struct iscsi_task *task));
+void *iscsi_data_out_arrives(struct iscsi_conn *conn);
+void iscsi_data_out_received(struct iscsi_task *task);
+void iscsi_command_abort(struct iscsi_task *task);
+
+/* management.c: answers those that have nothing more to wait for. */
+void iscsi_management_review(struct task *review);
+
+/* tcp.c and iser.c */
+void iscsi_tcp_listen(struct iscsi_portal *portal);
+int iscsi_iser_listen(struct iscsi_portal *portal, struct error *err);

@@ -1,0 +1,143 @@
+/* Text requests, of any length both ways, and SendTargets. */
+#include <strings.h>
+
+#include "iscsi/target/core.h"
+
+void *iscsi_text_arrives(struct iscsi_task *task)
+{
+	struct iscsi_conn *conn = task->conn;
+
+	if (conn->text_reply) {
+		iscsi_inbox_break(&conn->inbox, "two text requests at once");
+		return NULL;
+	}
+	if (!conn->login && conn->text_in.length + conn->inbox.data_bytes > ISCSI_TEXT_MAX) {
+		iscsi_inbox_break(&conn->inbox, "a text of more than 32 KiB");
+		return NULL;
+	}
+	return iscsi_text_extend(&conn->text_in, conn->inbox.data_bytes);
+}
+
+uint32_t iscsi_text_piece(struct iscsi_task *task, uint32_t limit, const void **data)
+{
+	struct iscsi_conn *conn = task->conn;
+	size_t length = MIN(conn->text_out.length - conn->text_sent, limit);
+
+	*data = length ? conn->text_out.bytes + conn->text_sent : NULL;
+
+	const char *end = length ? memrchr(*data, '\0', length) : NULL;
+	if (end)
+		length = (size_t)(end - (const char *)*data) + 1;
+	conn->text_sent += length;
+	conn->text_reply = task;
+	return (uint32_t)length;
+}
+
+/*
+ * The address that the initiator used comes first. Others follow where they were given by name,
+ * since nobody knows which addresses behind a wildcard it can reach.
+ */
+static void list_portals(struct iscsi_conn *conn, struct iscsi_text *out)
+{
+	struct iscsi_target *target = conn->portal->target;
+
+	pthread_mutex_lock(&target->roster.lock);
+	for (int used = 1; used >= 0; used--) {
+		struct address last = { 0 };
+
+		list_for_each (portal, &target->portals, struct iscsi_portal, link) {
+			const struct address *listening = &portal->config.where.address;
+			struct address address = used ? conn->local : *listening;
+
+			address_set_port(&address, address_port(listening));
+			if (address.any.sa_family == AF_INET6)
+				address.v6.sin6_scope_id = 0;
+			if (!used &&
+			    (address_covers(listening, &conn->local) ||
+			     address_is_wildcard(listening) || address_is_loopback(listening)))
+				continue;
+			if (!iscsi_portal_serves(portal, used ? &conn->local : listening) ||
+			    (address_same_host(&address, &last) &&
+			     address_port(&address) == address_port(&last)))
+				continue;
+			iscsi_text_add(out, "TargetAddress=%s,%u", address_text(&address).text,
+				       portal->config.group);
+			last = address;
+		}
+	}
+	pthread_mutex_unlock(&target->roster.lock);
+}
+
+static void send_targets(struct iscsi_conn *conn, const char *which)
+{
+	struct iscsi_text portals = { 0 };
+	bool all = strcmp(which, "All") == 0;
+
+	if (conn->node ? all : !*which) {
+		iscsi_text_add(&conn->text_out, "SendTargets=Reject");
+		return;
+	}
+	list_portals(conn, &portals);
+	list_for_each (node, &conn->portal->target->nodes, struct iscsi_node, link) {
+		if (!all &&
+		    (*which ? strcasecmp(which, node->device.name) != 0 : node != conn->node))
+			continue;
+		iscsi_text_add(&conn->text_out, "TargetName=%s", node->device.name);
+		if (portals.length)
+			memcpy(iscsi_text_extend(&conn->text_out, portals.length), portals.bytes,
+			       portals.length);
+	}
+	iscsi_text_free(&portals);
+}
+
+/* Of the login's keys, only the length that the initiator takes can change afterwards. */
+static void answer(struct iscsi_conn *conn)
+{
+	const char *which = iscsi_text_find(&conn->text_in, "SendTargets");
+	uint32_t bytes;
+
+	conn->text_sent = conn->text_out.length = 0;
+	for (const char *pair = NULL; (pair = iscsi_text_next(&conn->text_in, pair));) {
+		if (iscsi_value_number(iscsi_pair_value(pair, "MaxRecvDataSegmentLength"), 512,
+				       0xffffff, &bytes))
+			conn->terms.agreed[ISCSI_SEGMENT] = bytes;
+		else if (!iscsi_pair_value(pair, "SendTargets") &&
+			 !iscsi_pair_value(pair, "InitiatorAlias"))
+			iscsi_text_add(&conn->text_out, "%.*s=NotUnderstood",
+				       (int)strcspn(pair, "="), pair);
+	}
+	if (which)
+		send_targets(conn, which);
+}
+
+void iscsi_text_received(struct iscsi_task *task)
+{
+	struct iscsi_conn *conn = task->conn;
+	struct iscsi_header header = { .opcode = ISCSI_TEXT_RESPONSE, .lun = task->request.lun };
+	bool whole = !(task->request.flags & ISCSI_CONTINUE);
+	const void *data;
+
+	if (from_be32(task->request.transfer_tag) == ISCSI_NO_TAG)
+		conn->text_sent = conn->text_out.length = 0;
+	if (whole && conn->text_in.length) {
+		bool valid = iscsi_text_valid(&conn->text_in);
+
+		if (valid)
+			answer(conn);
+		conn->text_in.length = 0;
+		if (!valid) {
+			iscsi_task_reject(task, ISCSI_REJECT_FIELD);
+			return;
+		}
+	}
+
+	uint32_t length = iscsi_text_piece(task, iscsi_peer_segment(conn), &data);
+	bool more = conn->text_sent < conn->text_out.length;
+	if (!more && whole && (task->request.flags & ISCSI_FINAL)) {
+		header.flags = ISCSI_FINAL;
+		header.transfer_tag = to_be32(ISCSI_NO_TAG);
+	} else if (length && ((const char *)data)[length - 1]) {
+		header.flags = ISCSI_CONTINUE;
+	}
+	iscsi_task_reply(task, header, data, length);
+}

@@ -1,0 +1,265 @@
+/* The target over iSER, on any provider of the fabric: data by RDMA Write and RDMA Read. */
+#include "base/log.h"
+#include "iscsi/iser_pdu.h"
+#include "iscsi/target/core.h"
+
+#define SEND_DEPTH 128
+#define WINDOW_MIN 4
+#define SHARE_OF_ONE_HOST                                                       \
+	4 /* A connection may take a quarter of the locked memory that is left. \
+	   */
+/* After the login, ib_iser and libiscsi have receives of this much data, whatever they declared. */
+#define PEER_RECEIVE_BYTES 128
+#define LINGER_MS 1000
+#define PROBE_MS 60000
+
+struct iser_task {
+	struct iscsi_task core;
+	struct iser_header keys;
+	struct fabric_op transfer;
+	struct iser_send reply;
+};
+
+/* Owned by its loop, and freed when the connection has closed. */
+struct iser_conn {
+	struct iscsi_conn core;
+	struct fabric_conn *fabric;
+	struct iser_header keys; /* Of the PDU that is arriving. */
+	bool invalidates;
+	struct timer probe_due;
+	struct iser_send probe;
+};
+
+static struct iser_conn *conn_of(struct iscsi_conn *core)
+{
+	return container_of(core, struct iser_conn, core);
+}
+
+static struct iser_task *task_of(struct iscsi_task *core)
+{
+	return container_of(core, struct iser_task, core);
+}
+
+static void command(struct iscsi_task *core)
+{
+	struct iser_header *keys = &task_of(core)->keys;
+	uint32_t solicited = core->scsi.expected_out -
+			     MIN(core->scsi.expected_out, core->conn->inbox.data_bytes);
+
+	*keys = conn_of(core->conn)->keys;
+	if ((core->scsi.expected_in && !(keys->flags & ISER_READ_KEY)) ||
+	    (solicited && !(keys->flags & ISER_WRITE_KEY)))
+		core->burst.outcome = SCSI_BAD_COMMAND_UNIT;
+}
+
+static void moved(struct fabric_op *op, int status)
+{
+	scsi_task_moved(&container_of(op, struct iser_task, transfer)->core.scsi,
+			status ? SCSI_DATA_PHASE_ERROR : SCSI_GOOD);
+}
+
+/* `skipped` is how much of the command's data lies before the buffer. */
+static struct fabric_op *transfer_of(struct iscsi_task *core, const struct iser_buffer *buffer,
+				     uint32_t skipped,
+				     void (*done)(struct fabric_op *op, int status))
+{
+	struct fabric_op *op = &task_of(core)->transfer;
+
+	op->data = core->scsi.piece.data;
+	op->length = core->scsi.piece.length;
+	op->remote_address = from_be64(buffer->address) + core->scsi.piece.offset - skipped;
+	op->key = from_be32(buffer->key);
+	op->done = done;
+	return op;
+}
+
+static void fetch(struct iscsi_task *core)
+{
+	fabric_read(conn_of(core->conn)->fabric,
+		    transfer_of(core, &task_of(core)->keys.write, core->early_bytes, moved));
+}
+
+static void send_piece(struct iscsi_task *core)
+{
+	fabric_write(conn_of(core->conn)->fabric,
+		     transfer_of(core, &task_of(core)->keys.read, 0, moved));
+}
+
+static void replied(struct fabric_op *op, int status)
+{
+	iscsi_task_end(&container_of(op, struct iser_task, reply.op)->core);
+}
+
+static void respond(struct iscsi_task *core, struct iscsi_header *header, const void *data,
+		    uint32_t length)
+{
+	struct iser_conn *conn = conn_of(core->conn);
+	struct iser_task *task = task_of(core);
+	const struct iser_header *keys = &task->keys;
+
+	if (core->scsi.piece.length)
+		fabric_write(conn->fabric, transfer_of(core, &keys->read, 0, NULL));
+	task->reply.op.invalidate = conn->invalidates && header->opcode == ISCSI_RESPONSE &&
+				    (keys->flags & (ISER_READ_KEY | ISER_WRITE_KEY));
+	task->reply.op.key =
+		from_be32(keys->flags & ISER_READ_KEY ? keys->read.key : keys->write.key);
+	task->reply.op.done = replied;
+	iser_send(conn->fabric, &task->reply, header, data, length);
+}
+
+/* A device learns that its peer has died only by sending. This NOP-In asks for no answer. */
+static void probe(struct timer *timer)
+{
+	struct iser_conn *conn = container_of(timer, struct iser_conn, probe_due);
+	struct iscsi_header header = { .opcode = ISCSI_NOP_IN,
+				       .flags = ISCSI_FINAL,
+				       .task_tag = to_be32(ISCSI_NO_TAG),
+				       .transfer_tag = to_be32(ISCSI_NO_TAG) };
+
+	iscsi_stamp(&conn->core, &header);
+	iser_send(conn->fabric, &conn->probe, &header, NULL, 0);
+}
+
+static void probed(struct fabric_op *op, int status)
+{
+	struct iser_conn *conn = container_of(op, struct iser_conn, probe.op);
+
+	if (!conn->core.closing)
+		timer_start(conn->core.loop, &conn->probe_due, PROBE_MS);
+}
+
+static void logged_in(struct iscsi_conn *core)
+{
+	struct iser_conn *conn = conn_of(core);
+
+	core->peer_segment_limit =
+		core->node ? PEER_RECEIVE_BYTES : core->terms.agreed[ISCSI_INITIATOR_SEGMENT];
+	conn->probe_due.expired = probe;
+	conn->probe.op.done = probed;
+	if (core->node && conn->fabric->pins_memory)
+		probed(&conn->probe.op, 0);
+}
+
+static void iser_close(struct iscsi_conn *core)
+{
+	timer_stop(&conn_of(core)->probe_due);
+	fabric_close(conn_of(core)->fabric);
+}
+
+static void drained(struct iscsi_conn *core)
+{
+	fabric_drop(conn_of(core)->fabric);
+}
+
+static const struct iscsi_transport transport = {
+	.task_bytes = sizeof(struct iser_task),
+	.command = command,
+	.fetch = fetch,
+	.send = send_piece,
+	.respond = respond,
+	.logged_in = logged_in,
+	.close = iser_close,
+	.drained = drained,
+};
+
+static void established(struct fabric_conn *fabric)
+{
+	iscsi_conn_start(&((struct iser_conn *)fabric->owner)->core, fabric->pool);
+}
+
+static void received(struct fabric_conn *fabric, struct fabric_message *message)
+{
+	struct iser_conn *conn = fabric->owner;
+
+	iser_deliver(fabric, message, &conn->core.inbox, &conn->keys);
+}
+
+static void closing(struct fabric_conn *fabric)
+{
+	iscsi_conn_close(&((struct iser_conn *)fabric->owner)->core, fabric_failure_text(fabric));
+}
+
+static void closed(struct fabric_conn *fabric)
+{
+	struct iser_conn *conn = fabric->owner;
+
+	iscsi_conn_finish(&conn->core);
+	free(conn);
+}
+
+/* Every receive has to hold a login request, so the window is what locked memory can pay for. */
+static void size_window(struct iser_conn *conn, struct fabric_params *params)
+{
+	const struct fabric_conn *fabric = conn->fabric;
+	unsigned *window = &conn->core.window;
+
+	/* A stranger is told why at its login, and gets nothing more costly. */
+	if (!access_admits(conn->core.portal->target->access, &fabric->peer, ACCESS_IQN, NULL))
+		*window = 1;
+	for (;; *window /= 2) {
+		params->receive_depth = *window + ISCSI_IMMEDIATE_ROOM;
+		if (*window <= WINDOW_MIN ||
+		    (params->receive_depth <= fabric->depth_limit &&
+		     (!fabric->pins_memory || fabric_pinned_room(params) >= SHARE_OF_ONE_HOST)))
+			return;
+	}
+}
+
+static void accept_request(struct iser_conn *conn, uint8_t flags)
+{
+	static const struct fabric_conn_ops ops = { established, received, closing, closed, NULL };
+	struct iscsi_conn *core = &conn->core;
+	struct fabric_conn *fabric = conn->fabric;
+	struct fabric_params params = { .ops = &ops,
+					.owner = conn,
+					.receive_bytes = ISER_RECEIVE_BYTES,
+					.send_depth = SEND_DEPTH,
+					.reads_out = FABRIC_READ_DEPTH_MAX };
+
+	core->local = fabric->local;
+	core->peer = fabric->peer;
+	core->linger_ms = LINGER_MS;
+	core->terms.ours[ISCSI_RDMA_EXTENSIONS] = true;
+	core->terms.ours[ISCSI_SEGMENT] = ISCSI_LOGIN_SEGMENT_BYTES;
+	/*
+	 * libiscsi 1.19 offers immediate data that it cannot send, and shrinks its receives after
+	 * one login response. Its flags tell it from ib_iser.
+	 */
+	core->small_receives = flags & ISER_NO_INVALIDATE;
+	core->terms.ours[ISCSI_IMMEDIATE_DATA] = !core->small_receives;
+	conn->invalidates = !(flags & ISER_NO_INVALIDATE) && fabric->can_invalidate;
+	size_window(conn, &params);
+
+	struct iser_greeting greeting = { .flags = ISER_NO_ZERO_BASED |
+						   (conn->invalidates ? 0 : ISER_NO_INVALIDATE) };
+	fabric_private_set(&params.greeting, &greeting, sizeof(greeting));
+	fabric_hold(fabric);
+	fabric_accept(fabric, &params);
+}
+
+static void requested(struct fabric_conn *fabric)
+{
+	struct iser_conn *conn = NEW(struct iser_conn);
+
+	conn->fabric = fabric;
+	if (fabric->read_depth &&
+	    iscsi_conn_init(&conn->core, &transport, fabric->owner, fabric->loop, NULL)) {
+		accept_request(conn, fabric->greeting.length ? fabric->greeting.data[0]
+							     : ISER_NO_INVALIDATE);
+		return;
+	}
+	log_limited("%s: rejected an iSER connection: %s", address_text(&fabric->peer).text,
+		    fabric->read_depth ? "the target is stopping"
+				       : "the initiator allows no RDMA Reads");
+	fabric_reject(fabric, NULL, 0);
+	free(conn);
+}
+
+int iscsi_iser_listen(struct iscsi_portal *portal, struct error *err)
+{
+	struct fabric_listen_params params = portal->config.where;
+
+	params.owner = portal;
+	params.request = requested;
+	return fabric_listen(portal->target->fabric, &params, &portal->listener, err);
+}

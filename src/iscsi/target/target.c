@@ -1,0 +1,175 @@
+/* Nodes, listeners, and the register of sessions. */
+#include <stdio.h>
+#include <strings.h>
+
+#include "base/text.h"
+#include "iscsi/target/core.h"
+
+struct iscsi_target *iscsi_target_create(struct crew *crew, struct fabric *fabric,
+					 const struct access_list *access,
+					 const struct chap_config *chap)
+{
+	struct iscsi_target *target = NEW(struct iscsi_target);
+
+	target->crew = crew;
+	target->fabric = fabric;
+	target->access = access;
+	target->chap = chap;
+	roster_init(&target->roster);
+	list_init(&target->nodes);
+	list_init(&target->portals);
+	return target;
+}
+
+void iscsi_target_add_node(struct iscsi_target *target, const char *name,
+			   struct volume *const *volumes, size_t count)
+{
+	struct iscsi_node *node = NEW(struct iscsi_node);
+
+	assert(list_empty(&target->portals) && count && count <= SCSI_LUN_MAX);
+	text_copy(node->device.name, sizeof(node->device.name), name);
+	node->device.units = NEW_ARRAY(struct scsi_unit, count);
+	node->device.unit_count = count;
+	for (unsigned i = 0; i < count; i++)
+		node->device.units[i] = (struct scsi_unit){ .volume = volumes[i], .lun = i };
+	list_append(&target->nodes, &node->link);
+}
+
+struct iscsi_node *iscsi_target_find(struct iscsi_target *target, const char *name)
+{
+	list_for_each (node, &target->nodes, struct iscsi_node, link)
+		if (strcasecmp(node->device.name, name) == 0)
+			return node;
+	return NULL;
+}
+
+int iscsi_target_listen(struct iscsi_target *target, const struct iscsi_listen_config *config,
+			struct error *err)
+{
+	struct iscsi_portal *portal = NEW(struct iscsi_portal);
+
+	portal->target = target;
+	portal->config = *config;
+	if (!config->iser) {
+		iscsi_tcp_listen(portal);
+	} else if (iscsi_iser_listen(portal, err)) {
+		free(portal);
+		return err->code;
+	}
+	pthread_mutex_lock(&target->roster.lock);
+	portal->open = true;
+	list_append(&target->portals, &portal->link);
+	pthread_mutex_unlock(&target->roster.lock);
+	return 0;
+}
+
+bool iscsi_portal_serves(const struct iscsi_portal *portal, const struct address *local)
+{
+	if (!portal->open)
+		return false;
+	return portal->listener ? fabric_listener_serves(portal->listener, local)
+				: address_covers(&portal->config.where.address, local);
+}
+
+bool iscsi_target_serves(struct iscsi_target *target, bool iser, const struct address *address)
+{
+	bool serves = false;
+
+	pthread_mutex_lock(&target->roster.lock);
+	list_for_each (portal, &target->portals, struct iscsi_portal, link)
+		serves |= portal->config.iser == iser &&
+			  address_port(&portal->config.where.address) == address_port(address) &&
+			  iscsi_portal_serves(portal, address);
+	pthread_mutex_unlock(&target->roster.lock);
+	return serves;
+}
+
+/*
+ * The old session is revoked here and now, so the new one need not wait for it: what it has at the
+ * backend already lands before anything that overlaps it.
+ */
+uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
+{
+	struct iscsi_target *target = conn->portal->target;
+	struct scsi_nexus *nexus = &conn->nexus;
+	char digits[2 * 6 + 1];
+
+	if (conn->node) {
+		*nexus = (struct scsi_nexus){ .transport = &iscsi_scsi_transport,
+					      .device = &conn->node->device,
+					      .lessee = &conn->lessee,
+					      .host.port = conn->portal->config.group };
+		text_hex(digits, isid, 6);
+		snprintf(nexus->host.name, sizeof(nexus->host.name), "%s,i,0x%s", conn->initiator,
+			 digits);
+		snprintf(nexus->port_name, sizeof(nexus->port_name), "%s,t,0x%04x",
+			 nexus->device->name, nexus->host.port);
+		scsi_nexus_open(nexus);
+	}
+	pthread_mutex_lock(&target->roster.lock);
+	list_for_each (other, &target->roster.members, struct iscsi_conn, member.link) {
+		if (other->has_nexus && other->node == conn->node &&
+		    host_id_equal(&other->nexus.host, &nexus->host)) {
+			scsi_nexus_revoke(&other->nexus);
+			roster_evict(&other->member);
+		}
+	}
+	conn->has_nexus = conn->node;
+	uint16_t tsih = target->last_tsih = (uint16_t)(target->last_tsih % UINT16_MAX + 1);
+	pthread_mutex_unlock(&target->roster.lock);
+	return tsih;
+}
+
+void iscsi_session_end(struct iscsi_conn *conn)
+{
+	if (!conn->has_nexus)
+		return;
+	pthread_mutex_lock(&conn->member.roster->lock);
+	conn->has_nexus = false;
+	pthread_mutex_unlock(&conn->member.roster->lock);
+	scsi_nexus_close(&conn->nexus);
+}
+
+void iscsi_node_evict(struct iscsi_conn *conn)
+{
+	struct roster *roster = conn->member.roster;
+
+	pthread_mutex_lock(&roster->lock);
+	list_for_each (other, &roster->members, struct iscsi_conn, member.link)
+		if (other->has_nexus && other->node == conn->node)
+			roster_evict(&other->member);
+	pthread_mutex_unlock(&roster->lock);
+}
+
+void iscsi_target_stop(struct iscsi_target *target)
+{
+	roster_stop(&target->roster);
+	pthread_mutex_lock(&target->roster.lock);
+	list_for_each (portal, &target->portals, struct iscsi_portal, link) {
+		if (portal->open && portal->listener)
+			fabric_listener_close(portal->listener);
+		list_remove(&portal->service.link);
+		portal->open = false;
+	}
+	pthread_mutex_unlock(&target->roster.lock);
+}
+
+bool iscsi_target_idle(struct iscsi_target *target)
+{
+	return roster_empty(&target->roster);
+}
+
+void iscsi_target_destroy(struct iscsi_target *target)
+{
+	struct iscsi_portal *portal;
+	struct iscsi_node *node;
+
+	assert(target->roster.stopping && iscsi_target_idle(target));
+	while ((node = list_pop(&target->nodes, struct iscsi_node, link))) {
+		free(node->device.units);
+		free(node);
+	}
+	while ((portal = list_pop(&target->portals, struct iscsi_portal, link)))
+		free(portal);
+	free(target);
+}

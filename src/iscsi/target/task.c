@@ -1,0 +1,118 @@
+/* Tasks, their place in the command window, and their responses. */
+#include "iscsi/target/core.h"
+
+struct iscsi_task *iscsi_task_take(struct iscsi_conn *conn)
+{
+	/* A response opens the window when it is queued, and its task ends only when it has left.
+	 */
+	if (conn->task_count >= 2 * (conn->window + ISCSI_IMMEDIATE_ROOM)) {
+		iscsi_conn_close(conn, "it sends requests and does not take the responses");
+		return NULL;
+	}
+
+	struct iscsi_task *task = list_pop(&conn->spare, struct iscsi_task, link);
+	if (!task)
+		task = must(calloc(1, conn->transport->task_bytes));
+	task->conn = conn;
+	task->request = conn->inbox.in;
+	task->state = ISCSI_TASK_IDLE;
+	task->left = NULL;
+	task->scsi.piece.length = task->burst.outcome = task->data_sn = 0;
+	list_append(&conn->tasks, &task->link);
+	conn->task_count++;
+	return task;
+}
+
+static void leave_window(struct iscsi_task *task)
+{
+	task->conn->window_used -= task->in_window;
+	task->in_window = false;
+}
+
+void iscsi_task_end(struct iscsi_task *task)
+{
+	struct iscsi_conn *conn = task->conn;
+
+	leave_window(task);
+	lease_end(&task->scsi.lease);
+	if (task->owned)
+		free(task->owned);
+	task->owned = NULL;
+	list_remove(&task->queued);
+	list_remove(&task->link);
+	list_prepend(&conn->spare, &task->link);
+	conn->task_count--;
+	if (conn->closing)
+		loop_defer(conn->loop, &conn->teardown);
+	else if (task->left)
+		task->left(conn);
+	if (!list_empty(&conn->managing))
+		loop_defer(conn->loop, &conn->review);
+}
+
+void iscsi_stamp(const struct iscsi_conn *conn, struct iscsi_header *header)
+{
+	header->stat_sn = to_be32(conn->stat_sn);
+	header->exp_cmd_sn = to_be32(conn->exp_cmd_sn);
+	header->max_cmd_sn = to_be32(conn->exp_cmd_sn + conn->window - conn->window_used - 1);
+}
+
+void iscsi_task_respond(struct iscsi_task *task, struct iscsi_header *header, const void *data,
+			uint32_t length)
+{
+	struct iscsi_conn *conn = task->conn;
+
+	if (conn->closing) {
+		iscsi_task_end(task);
+		return;
+	}
+	leave_window(task);
+	task->state = ISCSI_TASK_RESPONDING;
+	header->task_tag =
+		header->opcode == ISCSI_REJECT ? to_be32(ISCSI_NO_TAG) : task->request.task_tag;
+	iscsi_stamp(conn, header);
+	conn->stat_sn++;
+	conn->transport->respond(task, header, data, length);
+}
+
+static void send_reply(struct lease *lease)
+{
+	struct iscsi_task *task = container_of(lease, struct iscsi_task, scsi.lease);
+	struct iscsi_conn *conn = task->conn;
+	const struct iscsi_header *reply = &task->reply;
+	bool ends_login = reply->opcode == ISCSI_LOGIN_RESPONSE && !conn->login && !conn->closing;
+
+	if (conn->text_reply == task)
+		conn->text_reply = NULL;
+	if (task->reply_bytes)
+		memcpy(lease->buffer, task->reply_data, task->reply_bytes);
+	lease_await_peer(lease);
+	iscsi_task_respond(task, &task->reply, lease->buffer, task->reply_bytes);
+	if (ends_login)
+		conn->transport->logged_in(conn);
+}
+
+void iscsi_task_reply(struct iscsi_task *task, struct iscsi_header header, const void *data,
+		      uint32_t length)
+{
+	task->reply = header;
+	task->reply_data = data;
+	task->reply_bytes = length;
+	if (!length || lease_take(&task->scsi.lease, &task->conn->lessee, length, send_reply))
+		send_reply(&task->scsi.lease);
+}
+
+void iscsi_task_reject(struct iscsi_task *task, enum iscsi_reject_reason reason)
+{
+	iscsi_task_reply(task,
+			 (struct iscsi_header){
+				 .opcode = ISCSI_REJECT, .flags = ISCSI_FINAL, .response = reason },
+			 &task->request, sizeof(task->request));
+}
+
+uint32_t iscsi_peer_segment(const struct iscsi_conn *conn)
+{
+	uint32_t bytes = MIN(conn->terms.agreed[ISCSI_SEGMENT], SCSI_CHUNK_BYTES);
+
+	return conn->peer_segment_limit ? MIN(bytes, conn->peer_segment_limit) : bytes;
+}

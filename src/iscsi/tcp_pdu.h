@@ -1,0 +1,32 @@
+/* iSCSI's framing on TCP, for both ends: padding and digests. */
+#pragma once
+
+#include "iscsi/inbox.h"
+#include "iscsi/keys.h"
+#include "net/stream.h"
+
+/* Embedded by its owner, who opens and closes the stream. */
+struct iscsi_tcp_link {
+	struct stream stream;
+	struct iscsi_inbox *inbox;
+	bool header_digest, data_digest;
+
+	uint8_t *data;
+	uint32_t skip_bytes;
+	uint8_t rest[4 * UINT8_MAX +
+		     4]; /* Further header segments, dropped data, padding, a digest. */
+};
+
+void iscsi_tcp_start(struct iscsi_tcp_link *link, struct iscsi_inbox *inbox);
+
+/* At the end of the login. They take effect with the next PDU, each way. */
+static inline void iscsi_tcp_use_digests(struct iscsi_tcp_link *link,
+					 const struct iscsi_terms *terms)
+{
+	link->header_digest = terms->agreed[ISCSI_HEADER_DIGEST];
+	link->data_digest = terms->agreed[ISCSI_DATA_DIGEST];
+}
+
+/* It fills in the header's length. More than a sense buffer of `data` is lent. */
+void iscsi_tcp_send(struct iscsi_tcp_link *link, struct iscsi_header *header, const void *data,
+		    uint32_t length);

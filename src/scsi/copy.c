@@ -1,0 +1,258 @@
+/* EXTENDED COPY (LID1) between the units of one target, and RECEIVE COPY RESULTS. */
+#include "scsi/disk.h"
+
+#define TARGETS_MAX 16
+#define SEGMENTS_MAX 64
+#define TARGET_BY_DESIGNATOR 0xe4
+#define SEGMENT_BLOCK_TO_BLOCK 0x02
+#define SEGMENT_COUNTS_DESTINATION 0x02
+#define LIST_ID_USAGE 0x18 /* 0: keep the status. */
+
+struct list_header {
+	uint8_t id, flags;
+	be16 targets_bytes;
+	uint8_t reserved[4];
+	be32 segments_bytes, inline_bytes;
+};
+WIRE_SIZE(struct list_header, 16);
+
+struct copy_target {
+	uint8_t type, flags;
+	be16 port;
+	uint8_t code_set, designator_kind, reserved, designator_bytes;
+	uint8_t designator[20];
+	uint8_t pad, block_size[3];
+};
+WIRE_SIZE(struct copy_target, 32);
+
+struct segment {
+	uint8_t type, flags;
+	be16 length, source, destination, reserved, blocks;
+	be64 source_lba, destination_lba;
+};
+WIRE_SIZE(struct segment, 28);
+
+#define DESCRIPTORS_BYTES_MAX \
+	(TARGETS_MAX * sizeof(struct copy_target) + SEGMENTS_MAX * sizeof(struct segment))
+
+struct scsi_copy_status {
+	enum {
+		COPY_UNKNOWN,
+		COPY_RUNNING,
+		COPY_SUCCEEDED,
+		COPY_FAILED
+	} state;
+	uint16_t segments;
+	uint64_t bytes;
+};
+
+static const struct list_header *header_of(const struct scsi_task *task)
+{
+	return (const void *)task->lease.buffer;
+}
+
+static const struct copy_target *targets_of(const struct scsi_task *task, size_t *count)
+{
+	*count = from_be16(header_of(task)->targets_bytes) / sizeof(struct copy_target);
+	return (const void *)(header_of(task) + 1);
+}
+
+static const struct segment *segments_of(const struct scsi_task *task, size_t *count)
+{
+	const struct copy_target *targets = targets_of(task, count);
+	const struct segment *segments = (const void *)(targets + *count);
+
+	*count = from_be32(header_of(task)->segments_bytes) / sizeof(struct segment);
+	return segments;
+}
+
+static struct scsi_link *find_unit(const struct scsi_task *task, be16 index)
+{
+	size_t count;
+	const struct copy_target *target = targets_of(task, &count);
+
+	if (from_be16(index) >= count)
+		return NULL;
+	target += from_be16(index);
+	for (size_t i = 0; i < task->nexus->device->unit_count; i++) {
+		struct scsi_link *link = &task->nexus->links[i];
+		const struct identity *identity = &link->unit->volume->identity;
+
+		if ((target->designator_kind & SCSI_DESIGNATOR_MASK) == SCSI_DESIGNATOR_NAA &&
+		    target->designator_bytes == sizeof(identity->nguid) &&
+		    memcmp(target->designator, identity->nguid, sizeof(identity->nguid)) == 0)
+			return link;
+	}
+	return NULL;
+}
+
+static bool locate(const struct volume *volume, be64 lba, uint64_t length, uint64_t *offset)
+{
+	return !__builtin_mul_overflow(from_be64(lba), volume->block_size, offset) &&
+	       range_within(*offset, length, volume->size_bytes);
+}
+
+static struct volume_pass pass_for(const struct scsi_task *task, struct scsi_link *link)
+{
+	return link == task->at ? task->pass : volume_user_pass(&link->user);
+}
+
+static uint32_t plan(struct scsi_task *task, const struct segment *segment)
+{
+	struct scsi_link *from = find_unit(task, segment->source),
+			 *to = find_unit(task, segment->destination);
+	struct compound *copy = &task->compound;
+
+	if (!from || !to)
+		return SCSI_COPY_UNREACHABLE;
+	*copy = (struct compound){ .op = COMPOUND_COPY,
+				   .volume = to->unit->volume,
+				   .source = from->unit->volume,
+				   .pass = pass_for(task, to),
+				   .source_pass = pass_for(task, from) };
+	copy->length = (uint64_t)from_be16(segment->blocks) *
+		       (segment->flags & SEGMENT_COUNTS_DESTINATION ? copy->volume : copy->source)
+			       ->block_size;
+	if (copy->length % MAX(copy->volume->block_size, copy->source->block_size))
+		return SCSI_COPY_INEXACT;
+	if (!locate(copy->source, segment->source_lba, copy->length, &copy->source_offset) ||
+	    !locate(copy->volume, segment->destination_lba, copy->length, &copy->offset))
+		return SCSI_COPY_FAILED;
+	return scsi_check_writable(to);
+}
+
+/* The whole list is checked before anything is copied. */
+static uint32_t check_list(struct scsi_task *task)
+{
+	const struct list_header *header = header_of(task);
+	uint64_t targets_bytes = from_be16(header->targets_bytes),
+		 segments_bytes = from_be32(header->segments_bytes);
+	size_t count;
+
+	if (targets_bytes + segments_bytes >
+	    MIN(task->chunk_bytes - sizeof(*header), DESCRIPTORS_BYTES_MAX))
+		return SCSI_BAD_LIST_LENGTH;
+	if (from_be32(header->inline_bytes))
+		return SCSI_INLINE_DATA_TOO_LONG;
+
+	const struct copy_target *targets = targets_of(task, &count);
+	for (size_t i = 0; i < count; i++)
+		if (targets[i].type != TARGET_BY_DESIGNATOR)
+			return SCSI_BAD_COPY_TARGET_TYPE;
+	if (count > TARGETS_MAX)
+		return SCSI_TOO_MANY_COPY_TARGETS;
+	if (targets_bytes % sizeof(*targets))
+		return SCSI_BAD_LIST_LENGTH;
+
+	const struct segment *segments = segments_of(task, &count);
+	for (size_t i = 0; i * sizeof(*segments) < segments_bytes; i++) {
+		if (segments[i].type != SEGMENT_BLOCK_TO_BLOCK)
+			return SCSI_BAD_SEGMENT_TYPE;
+		if (i == count || from_be16(segments[i].length) != sizeof(*segments) - 4)
+			return SCSI_BAD_LIST_LENGTH;
+	}
+	uint32_t outcome = count > SEGMENTS_MAX ? SCSI_TOO_MANY_SEGMENTS : SCSI_GOOD;
+	for (size_t i = 0; i < count && !outcome; i++)
+		outcome = plan(task, &segments[i]);
+	return outcome;
+}
+
+static void record(const struct scsi_task *task, int state)
+{
+	struct scsi_link *link = task->at;
+
+	if (header_of(task)->flags & LIST_ID_USAGE)
+		return;
+	if (!link->copies)
+		link->copies = NEW_ARRAY(struct scsi_copy_status, UINT8_MAX + 1);
+	link->copies[header_of(task)->id] =
+		(struct scsi_copy_status){ state, (uint16_t)task->index, task->offset };
+}
+
+static void copy_next(struct compound *copy, int status)
+{
+	struct scsi_task *task = container_of(copy, struct scsi_task, compound);
+	uint32_t outcome = scsi_outcome_from_errno(task->aborted ? -ECANCELED : status, false);
+	size_t count;
+	const struct segment *segments = segments_of(task, &count);
+
+	task->offset += copy->done_bytes;
+	while (!outcome && task->index < count) {
+		outcome = plan(task, &segments[task->index++]);
+		if (outcome || !copy->length)
+			continue;
+		record(task, COPY_RUNNING);
+		copy->done = copy_next;
+		scsi_task_compound(task);
+		return;
+	}
+	record(task, outcome ? COPY_FAILED : COPY_SUCCEEDED);
+	scsi_task_stepped(task, outcome);
+}
+
+static void take_list(struct scsi_task *task)
+{
+	uint32_t outcome = check_list(task);
+
+	task->offset = task->index = task->compound.done_bytes = 0;
+	if (outcome)
+		scsi_task_finish(task, outcome);
+	else
+		copy_next(&task->compound, 0);
+}
+
+static uint32_t length_field(const struct scsi_task *task)
+{
+	return (uint32_t)be_load(task->cdb + 10, 4);
+}
+
+void scsi_extended_copy(struct scsi_task *task)
+{
+	if (length_field(task) && length_field(task) < sizeof(struct list_header))
+		scsi_task_finish(task, SCSI_BAD_LIST_LENGTH);
+	else
+		scsi_task_take_list(task, length_field(task), take_list);
+}
+
+static int describe_status(struct scsi_task *task, uint8_t *out)
+{
+	struct scsi_copy_status *status = task->at->copies ? &task->at->copies[task->cdb[2]] : NULL;
+
+	if (!status || status->state == COPY_UNKNOWN)
+		return -scsi_bad_field(task, 2);
+	be_store(out, 4, 8);
+	out[4] = (uint8_t)(status->state - COPY_RUNNING);
+	be_store(out + 5, 2, status->segments);
+	out[7] = status->bytes > UINT32_MAX; /* The unit is then KiB. */
+	be_store(out + 8, 4, out[7] ? status->bytes / KIB : status->bytes);
+	if (status->state != COPY_RUNNING)
+		status->state = COPY_UNKNOWN;
+	return 12;
+}
+
+void scsi_receive_copy_status(struct scsi_task *task)
+{
+	scsi_task_describe(task, 12, length_field(task), describe_status);
+}
+
+static int describe_parameters(struct scsi_task *task, uint8_t *out)
+{
+	uint32_t block_size = scsi_volume(task)->block_size;
+
+	be_store(out, 4, 42);
+	out[4] = 1; /* A list needs no identifier. */
+	be_store(out + 8, 2, TARGETS_MAX);
+	be_store(out + 10, 2, SEGMENTS_MAX);
+	be_store(out + 12, 4, DESCRIPTORS_BYTES_MAX);
+	be_store(out + 16, 4, (uint64_t)UINT16_MAX * block_size);
+	be_store(out + 34, 2, UINT8_MAX); /* Copies at once, in all and with an identifier. */
+	out[36] = UINT8_MAX;
+	out[37] = (uint8_t)__builtin_ctz(block_size);
+	memcpy(out + 43, (uint8_t[]){ 2, SEGMENT_BLOCK_TO_BLOCK, TARGET_BY_DESIGNATOR }, 3);
+	return 46;
+}
+
+void scsi_receive_copy_parameters(struct scsi_task *task)
+{
+	scsi_task_describe(task, 46, length_field(task), describe_parameters);
+}

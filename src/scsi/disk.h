@@ -1,0 +1,130 @@
+/* What the disk's commands share. Transports use scsi.h. */
+#pragma once
+
+#include "scsi/scsi.h"
+
+#define SCSI_TRANSFER_MAX (16 * MIB)
+#define SCSI_UNMAP_MAX (512 * MIB)
+#define SCSI_UNMAP_DESCRIPTORS_MAX 256
+#define SCSI_WRITE_SAME_MAX (256 * MIB)
+
+enum {
+	SCSI_SETTING_DESCRIPTOR_SENSE = 1 << 0,
+	SCSI_SETTING_WRITE_PROTECT = 1 << 1,
+};
+
+struct scsi_command {
+	/* The code, the service action if it has them, and the bits that the command looks at. */
+	uint8_t usage[SCSI_CDB_BYTES];
+	void (*execute)(struct scsi_task *task);
+	unsigned flags; /* The DENY_ bit that bars it, and these: */
+};
+
+enum {
+	SCSI_HAS_ACTIONS = 1 << 8,
+	SCSI_ANY_STATE = 1 << 9, /* It needs no unit, and leaves unit attentions alone. */
+	SCSI_CHANGES_DATA = 1 << 10,
+};
+
+static inline struct volume *scsi_volume(const struct scsi_task *task)
+{
+	return task->at->unit->volume;
+}
+
+static inline unsigned scsi_settings(const struct scsi_link *link)
+{
+	return atomic_load_explicit(&link->unit->settings, memory_order_relaxed);
+}
+
+static inline uint32_t scsi_compare_and_write_blocks(const struct volume *volume)
+{
+	return (uint32_t)MIN(SCSI_CHUNK_BYTES / 2 / volume->block_size, UINT8_MAX);
+}
+
+/* Notes which byte of the CDB is wrong, and gives the outcome for that. */
+static inline int scsi_bad_field(struct scsi_task *task, uint8_t field)
+{
+	task->detail = (struct scsi_detail){ .has_field = true, .field = field };
+	return SCSI_BAD_CDB;
+}
+
+/* task.c. A command ends with exactly one of these. */
+void scsi_task_finish(struct scsi_task *task, uint32_t outcome);
+
+/*
+ * Moves `length` bytes, or as many as the initiator expects, a chunk at a time in `lease.buffer`.
+ * `step` fills or uses each, and goes on with scsi_task_stepped().
+ */
+void scsi_task_transfer(struct scsi_task *task, bool inbound, uint64_t length,
+			void (*step)(struct scsi_task *task));
+void scsi_task_stepped(struct scsi_task *task, uint32_t outcome);
+
+/* Likewise for a parameter list, which is one chunk and has to come whole. */
+void scsi_task_take_list(struct scsi_task *task, size_t length,
+			 void (*step)(struct scsi_task *task));
+
+/* `step` gets `room` bytes, and goes on with scsi_task_replied(). */
+void scsi_task_reply(struct scsi_task *task, size_t room, uint32_t allocation_length,
+		     void (*step)(struct scsi_task *task));
+void scsi_task_replied(struct scsi_task *task, size_t length);
+
+/* For a reply that needs no waiting: `describe` returns its length, or a negated outcome. */
+void scsi_task_describe(struct scsi_task *task, size_t room, uint32_t allocation_length,
+			int (*describe)(struct scsi_task *task, uint8_t *out));
+
+/* On the task's volume, in its name. */
+void scsi_task_submit(struct scsi_task *task, struct block_request request,
+		      void (*done)(struct volume_io *io, int status));
+/* `task->compound` is filled in. */
+void scsi_task_compound(struct scsi_task *task);
+
+/* nexus.c */
+uint32_t scsi_take_attention(struct scsi_link *link); /* SCSI_GOOD if there is none. */
+uint32_t scsi_check_writable(const struct scsi_link *link);
+
+/* commands.c: checks the command against the table and the unit's state, and executes it. */
+void scsi_dispatch(struct scsi_task *task);
+
+/* blocks.c */
+/* Checks the CDB's range of blocks, and gives it in bytes: `task->offset` and `length`. */
+uint32_t scsi_range(struct scsi_task *task, uint64_t limit_bytes, uint64_t *length);
+void scsi_request_done(struct volume_io *io, int status); /* Both go on to the next step. */
+void scsi_run_compound(struct scsi_task *task, enum compound_op op, uint64_t length,
+		       size_t data_bytes);
+void scsi_read(struct scsi_task *task);
+void scsi_write(struct scsi_task *task);
+void scsi_verify(struct scsi_task *task);
+void scsi_write_and_verify(struct scsi_task *task);
+void scsi_compare_and_write(struct scsi_task *task);
+void scsi_orwrite(struct scsi_task *task);
+void scsi_pre_fetch(struct scsi_task *task);
+void scsi_synchronize_cache(struct scsi_task *task);
+void scsi_start_stop_unit(struct scsi_task *task);
+
+/* provisioning.c */
+void scsi_write_same(struct scsi_task *task);
+void scsi_unmap(struct scsi_task *task);
+void scsi_get_lba_status(struct scsi_task *task);
+
+/* inquiry.c and reports.c */
+void scsi_inquiry(struct scsi_task *task);
+void scsi_test_unit_ready(struct scsi_task *task);
+void scsi_request_sense(struct scsi_task *task);
+void scsi_report_luns(struct scsi_task *task);
+void scsi_read_capacity(struct scsi_task *task);
+void scsi_read_defect_data(struct scsi_task *task);
+
+/* mode.c */
+void scsi_mode_sense(struct scsi_task *task);
+void scsi_mode_select(struct scsi_task *task);
+
+/* reserve.c */
+void scsi_reserve(struct scsi_task *task);
+void scsi_release(struct scsi_task *task);
+void scsi_persistent_reserve_in(struct scsi_task *task);
+void scsi_persistent_reserve_out(struct scsi_task *task);
+
+/* copy.c */
+void scsi_extended_copy(struct scsi_task *task);
+void scsi_receive_copy_status(struct scsi_task *task);
+void scsi_receive_copy_parameters(struct scsi_task *task);

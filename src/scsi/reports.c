@@ -1,0 +1,86 @@
+/* The commands that only report a unit's state. */
+#include "scsi/disk.h"
+
+void scsi_test_unit_ready(struct scsi_task *task)
+{
+	scsi_task_finish(task, SCSI_GOOD);
+}
+
+static int describe_sense(struct scsi_task *task, uint8_t *out)
+{
+	uint32_t outcome = task->at ? scsi_take_attention(task->at) : SCSI_NO_SUCH_UNIT;
+
+	return (int)scsi_sense_format(out, outcome, task->detail, task->cdb[1]);
+}
+
+void scsi_request_sense(struct scsi_task *task)
+{
+	scsi_task_describe(task, SCSI_SENSE_BYTES, task->cdb[4], describe_sense);
+}
+
+static int describe_luns(struct scsi_task *task, uint8_t *out)
+{
+	enum {
+		ORDINARY,
+		WELL_KNOWN,
+		ALL
+	} select = task->cdb[2];
+	const struct scsi_device *device = task->nexus->device;
+	size_t count = select == WELL_KNOWN ? 0 : device->unit_count;
+
+	if (select > ALL)
+		return -scsi_bad_field(task, 2);
+	for (size_t i = 0; i < count; i++)
+		((be64 *)out)[1 + i] = scsi_lun_format(device->units[i].lun);
+	be_store(out, 4, count * sizeof(be64));
+	return (int)((1 + count) * sizeof(be64));
+}
+
+void scsi_report_luns(struct scsi_task *task)
+{
+	scsi_task_describe(task, (1 + task->nexus->device->unit_count) * sizeof(be64),
+			   (uint32_t)be_load(task->cdb + 6, 4), describe_luns);
+}
+
+static int describe_capacity(struct scsi_task *task, uint8_t *out)
+{
+	const struct volume *volume = scsi_volume(task);
+	uint64_t last = volume->size_bytes / volume->block_size - 1;
+
+	if (task->cdb[0] == SCSI_READ_CAPACITY_10) {
+		be_store(out, 4, MIN(last, UINT32_MAX));
+		be_store(out + 4, 4, volume->block_size);
+		return 8;
+	}
+	be_store(out, 8, last);
+	be_store(out + 8, 4, volume->block_size);
+	out[14] = SCSI_CAPACITY_THIN | (volume->discard_zeroes ? SCSI_CAPACITY_READS_ZEROS : 0);
+	return 32;
+}
+
+void scsi_read_capacity(struct scsi_task *task)
+{
+	scsi_task_describe(
+		task, 32,
+		task->cdb[0] == SCSI_READ_CAPACITY_10 ? 8 : (uint32_t)be_load(task->cdb + 10, 4),
+		describe_capacity);
+}
+
+/* The lists that were asked for, in the format that was asked for, both empty. */
+static int describe_defects(struct scsi_task *task, uint8_t *out)
+{
+	bool is_short = task->cdb[0] == SCSI_READ_DEFECT_DATA_10;
+
+	out[1] = task->cdb[is_short ? 2 : 1] & 0x1f;
+	return is_short ? 4 : 8;
+}
+
+void scsi_read_defect_data(struct scsi_task *task)
+{
+	const uint8_t *cdb = task->cdb;
+
+	scsi_task_describe(task, 8,
+			   (uint32_t)(cdb[0] == SCSI_READ_DEFECT_DATA_10 ? be_load(cdb + 7, 2)
+									 : be_load(cdb + 6, 4)),
+			   describe_defects);
+}

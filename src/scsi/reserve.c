@@ -1,0 +1,200 @@
+/* The reservation commands, as rulings of the volume. */
+#include "scsi/disk.h"
+
+#define LIST_BYTES 24
+#define LIST_PERSIST 0x01
+#define LIST_UNREGISTER 0x02
+#define LIST_OTHER_PORTS 0x0c /* ALL_TG_PT and SPEC_I_PT. */
+#define STATUS_BYTES 24
+
+enum in_action {
+	READ_KEYS,
+	READ_RESERVATION,
+	REPORT_CAPABILITIES,
+	READ_FULL_STATUS
+};
+
+enum out_action {
+	REGISTER,
+	RESERVE,
+	RELEASE,
+	CLEAR,
+	PREEMPT,
+	PREEMPT_AND_ABORT,
+	REGISTER_AND_IGNORE,
+	REGISTER_AND_MOVE,
+};
+
+static void ruled(struct volume_ruling *ruling, int status)
+{
+	struct scsi_task *task = container_of(ruling, struct scsi_task, ruling);
+	uint32_t outcome = scsi_outcome_from_errno(status, false);
+
+	if (status == -EINVAL || status == -ENOTSUP)
+		outcome = SCSI_BAD_LIST;
+	else if (status == -EBADE)
+		outcome = SCSI_BAD_RELEASE;
+	else if (status == -EUSERS)
+		outcome = SCSI_TOO_MANY_REGISTRANTS;
+	else if (status == -EIO)
+		outcome = SCSI_INTERNAL_FAILURE;
+	scsi_task_finish(task, outcome);
+}
+
+static void rule(struct scsi_task *task, int kind)
+{
+	task->ruling.kind = kind;
+	task->ruling.pass = task->pass;
+	task->ruling.done = ruled;
+	volume_rule(&task->ruling, task->nexus->lessee->loop);
+}
+
+void scsi_reserve(struct scsi_task *task)
+{
+	rule(task, RULING_SEIZE);
+}
+
+void scsi_release(struct scsi_task *task)
+{
+	rule(task, RULING_YIELD);
+}
+
+static size_t fill_keys(const struct reservations *state, uint8_t *out)
+{
+	for (int i = 0; i < state->count; i++)
+		((be64 *)out)[i] = to_be64(state->registrants[i].key);
+	return (size_t)state->count * sizeof(be64);
+}
+
+static size_t fill_reservation(const struct reservations *state, uint8_t *out)
+{
+	if (!state->type)
+		return 0;
+	if (!reservation_held_by_all(state->type))
+		be_store(out, 8, state->registrants[state->holder].key);
+	out[13] = state->type;
+	return 16;
+}
+
+static size_t fill_status(const struct scsi_task *task, const struct reservations *state,
+			  uint8_t *out)
+{
+	uint8_t *at = out;
+
+	for (int i = 0; i < state->count; i++) {
+		const struct host_id *host = &state->registrants[i].host;
+		size_t id_bytes = task->nexus->transport->format_id(host->name, at + STATUS_BYTES);
+
+		be_store(at, 8, state->registrants[i].key);
+		at[12] = reservations_held_by(state, host);
+		at[13] = at[12] ? state->type : 0;
+		be_store(at + 18, 2, host->port);
+		be_store(at + 20, 4, id_bytes);
+		at += STATUS_BYTES + id_bytes;
+	}
+	return (size_t)(at - out);
+}
+
+static void fill_capabilities(const struct scsi_task *task, const struct reservations *state,
+			      uint8_t *out)
+{
+	enum {
+		COMPATIBLE_RESERVE = 0x10,
+		TYPES_VALID = 0x80,
+		READS_PASS_WRITE_EXCLUSIVE = 0x30
+	};
+
+	be_store(out, 2, 8);
+	out[2] = COMPATIBLE_RESERVE | volume_can_persist(scsi_volume(task));
+	out[3] = TYPES_VALID | READS_PASS_WRITE_EXCLUSIVE | state->persistent;
+	be_store(out + 4, 2, 0xea01); /* All six. */
+}
+
+static int describe(struct scsi_task *task, uint8_t *out)
+{
+	struct reservations *state = volume_reservations(scsi_volume(task));
+	enum in_action action = task->cdb[1];
+	size_t length = 0;
+
+	if (!state)
+		return -SCSI_CONFLICT;
+	if (action == REPORT_CAPABILITIES) {
+		fill_capabilities(task, state, out);
+	} else {
+		length = action == READ_KEYS	      ? fill_keys(state, out + 8)
+			 : action == READ_RESERVATION ? fill_reservation(state, out + 8)
+						      : fill_status(task, state, out + 8);
+		be_store(out, 4, state->generation);
+		be_store(out + 4, 4, length);
+	}
+	free(state);
+	return (int)(8 + length);
+}
+
+void scsi_persistent_reserve_in(struct scsi_task *task)
+{
+	size_t each = task->cdb[1] == READ_FULL_STATUS ? STATUS_BYTES + SCSI_TRANSPORT_ID_BYTES
+						       : sizeof(be64);
+
+	scsi_task_describe(task, 8 + REGISTRANTS_MAX * each, (uint32_t)be_load(task->cdb + 7, 2),
+			   describe);
+}
+
+static bool take_destination(struct scsi_task *task, struct reservation_change *change)
+{
+	const uint8_t *list = task->lease.buffer;
+	size_t id_bytes = be_load(list + 20, 4);
+
+	change->persistent = list[17] & LIST_PERSIST;
+	change->unregister = list[17] & LIST_UNREGISTER;
+	change->destination.port = (uint16_t)be_load(list + 18, 2);
+	return change->destination.port && id_bytes <= task->chunk_bytes - LIST_BYTES &&
+	       task->nexus->transport->parse_id(change->destination.name, list + LIST_BYTES,
+						id_bytes);
+}
+
+static void take_list(struct scsi_task *task)
+{
+	static const enum reservation_action actions[] = {
+		[REGISTER] = RESERVATION_REGISTER,
+		[RESERVE] = RESERVATION_RESERVE,
+		[RELEASE] = RESERVATION_RELEASE,
+		[CLEAR] = RESERVATION_CLEAR,
+		[PREEMPT] = RESERVATION_PREEMPT,
+		[PREEMPT_AND_ABORT] = RESERVATION_PREEMPT,
+		[REGISTER_AND_IGNORE] = RESERVATION_REGISTER,
+		[REGISTER_AND_MOVE] = RESERVATION_MOVE,
+	};
+	struct reservation_change *change = &task->ruling.change;
+	const uint8_t *list = task->lease.buffer;
+	enum out_action action = task->cdb[1];
+
+	*change = (struct reservation_change){
+		.action = actions[action],
+		.key = be_load(list, 8),
+		.new_key = be_load(list + 8, 8),
+		.type = task->cdb[2], /* Any scope but the whole unit makes it invalid. */
+		.persistent = list[20] & LIST_PERSIST,
+		.ignore_key = action == REGISTER_AND_IGNORE,
+		.abort = action == PREEMPT_AND_ABORT,
+	};
+	bool other_ports = change->action == RESERVATION_REGISTER && (list[20] & LIST_OTHER_PORTS);
+	if (action == RESERVE && !reservation_type_valid(change->type))
+		scsi_task_finish(task, scsi_bad_field(task, 2));
+	else if (action == REGISTER_AND_MOVE ? !take_destination(task, change) : other_ports)
+		scsi_task_finish(task, SCSI_BAD_LIST);
+	else if (action != REGISTER_AND_MOVE && task->chunk_bytes != LIST_BYTES)
+		scsi_task_finish(task, SCSI_BAD_LIST_LENGTH);
+	else
+		rule(task, RULING_RESERVATION);
+}
+
+void scsi_persistent_reserve_out(struct scsi_task *task)
+{
+	size_t length = be_load(task->cdb + 5, 4);
+
+	if (length < LIST_BYTES)
+		scsi_task_finish(task, SCSI_BAD_LIST_LENGTH);
+	else
+		scsi_task_take_list(task, length, take_list);
+}

@@ -1,0 +1,150 @@
+/* A SCSI disk for any transport. A nexus and its tasks belong to one loop. */
+#pragma once
+
+#include "base/lease.h"
+#include "scsi/wire.h"
+#include "volume/compound.h"
+#include "volume/users.h"
+
+#define SCSI_NAME_BYTES 224
+#define SCSI_CHUNK_BYTES \
+	POOL_BUFFER_MAX /* A longer transfer moves in pieces, through one buffer. */
+#define SCSI_TRANSPORT_ID_BYTES (4 + HOST_NAME_BYTES)
+
+struct scsi_task;
+
+struct scsi_unit {
+	struct volume *volume;
+	unsigned lun;
+	atomic_uint settings; /* What MODE SELECT has changed. */
+};
+
+/* A target device. Its owner fills it in, in the order of the LUNs, and it outlives its nexuses. */
+struct scsi_device {
+	char name[SCSI_NAME_BYTES];
+	struct scsi_unit *units;
+	size_t unit_count;
+};
+
+struct scsi_transport {
+	uint8_t protocol;
+	uint16_t version;
+	/* Between an initiator port's name and its TransportID. */
+	size_t (*format_id)(const char *name, uint8_t id[SCSI_TRANSPORT_ID_BYTES]);
+	bool (*parse_id)(char name[HOST_NAME_BYTES], const uint8_t *id, size_t length);
+
+	/* Each of these two moves the task's `piece`, and calls scsi_task_moved(). */
+	void (*fetch)(struct scsi_task *task);
+	void (*send)(struct scsi_task *task);
+	/* Sends the last piece, if it is not empty, and the outcome; then it ends the lease. */
+	void (*done)(struct scsi_task *task);
+};
+
+/* A nexus's hold on one unit. */
+struct scsi_link {
+	struct scsi_unit *unit;
+	struct volume_user user;
+	struct scsi_copy_status *copies; /* By list identifier; NULL before the first. */
+};
+
+/* The transport embeds it, and sets the first group. */
+struct scsi_nexus {
+	const struct scsi_transport *transport;
+	struct scsi_device *device;
+	struct lessee *lessee;
+	struct host_id host;
+	char port_name[HOST_NAME_BYTES]; /* The target's. */
+
+	struct scsi_link *links;
+	struct list tasks;
+	unsigned ordered_count;
+	struct task wake;
+};
+
+enum scsi_attribute {
+	SCSI_SIMPLE,
+	SCSI_ORDERED,
+	SCSI_HEAD_OF_QUEUE,
+};
+
+/* One command. The transport embeds it, zeroed at first, and sets the first group. */
+struct scsi_task {
+	uint8_t cdb[SCSI_CDB_BYTES];
+	int lun;
+	enum scsi_attribute attribute;
+	uint32_t expected_in, expected_out;
+
+	struct lease lease;
+	struct {
+		uint8_t *data;
+		uint32_t offset, length;
+	} piece;
+	/* For `done`. */
+	bool aborted; /* By scsi_task_abort(): the initiator expects nothing. */
+	bool inbound; /* Whether the data went to the initiator. */
+	uint32_t outcome;
+	uint64_t length; /* What the command had to move, whatever was expected. */
+	struct scsi_detail detail;
+
+	/* The rest is the disk's. */
+	struct list link;
+	struct scsi_nexus *nexus;
+	struct scsi_link *at; /* NULL if there is no such unit. */
+	struct volume_pass pass;
+	enum {
+		SCSI_TASK_ARRIVING, /* Waits for data that the initiator sends unasked. */
+		SCSI_TASK_DORMANT,  /* Waits for earlier tasks. */
+		SCSI_TASK_CLAIMING, /* Waits for a buffer. */
+		SCSI_TASK_MOVING,   /* Waits for the transport. */
+		SCSI_TASK_WORKING,  /* Waits for a request or a ruling. */
+		SCSI_TASK_COMPOUND, /* Waits for one of those. */
+		SCSI_TASK_DONE,
+	} state;
+	uint8_t *early; /* That data, while it lies outside the lease. */
+	uint32_t early_bytes;
+	uint32_t limit, buffer_bytes;
+	uint32_t chunk_offset, chunk_bytes;
+	void (*step)(struct scsi_task *task);
+	int (*describe)(struct scsi_task *task, uint8_t *out);
+	uint64_t offset; /* On the volume. */
+	unsigned index;
+	union {
+		struct volume_io io;
+		struct compound compound;
+		struct volume_ruling ruling;
+	};
+	struct block_extent extent;
+};
+
+/* The caller embeds it. */
+struct scsi_reset {
+	struct scsi_link *next, *end;
+	struct loop *loop;
+	struct volume_ruling ruling;
+	void (*done)(struct scsi_reset *reset);
+};
+
+void scsi_nexus_open(struct scsi_nexus *nexus);
+/* From any thread: nothing more of this nexus reaches a volume. */
+void scsi_nexus_revoke(struct scsi_nexus *nexus);
+void scsi_nexus_close(struct scsi_nexus *nexus); /* No task is left. */
+struct scsi_link *scsi_nexus_find(const struct scsi_nexus *nexus, int lun);
+
+/*
+ * Resets one unit, or with NULL all of them. Once `done` runs, no task that another nexus had can
+ * change them. The transport aborts this nexus's own.
+ */
+void scsi_nexus_reset(struct scsi_nexus *nexus, struct scsi_link *only, struct scsi_reset *reset,
+		      void (*done)(struct scsi_reset *reset));
+
+/* When a command arrives. If `early_room` is not 0, returns where that much of its data can go. */
+uint8_t *scsi_task_arrive(struct scsi_task *task, struct scsi_nexus *nexus, uint32_t early_room);
+
+/* Any callback may run inside these three. An `outcome` other than good fails the task. */
+void scsi_task_start(struct scsi_task *task, uint32_t early_bytes, uint32_t outcome);
+void scsi_task_moved(struct scsi_task *task, uint32_t outcome);
+/* `done` comes once no backend and no transfer is using the task. */
+void scsi_task_abort(struct scsi_task *task);
+
+/* For `done`: the sense data, if the outcome has any. */
+size_t scsi_task_sense(const struct scsi_task *task, uint8_t sense[SCSI_SENSE_BYTES]);

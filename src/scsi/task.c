@@ -1,0 +1,246 @@
+/* A task's way: its turn, one buffer, its data a chunk at a time, and its end. */
+#include "scsi/disk.h"
+
+static struct loop *loop_of(const struct scsi_task *task)
+{
+	return task->nexus->lessee->loop;
+}
+
+uint8_t *scsi_task_arrive(struct scsi_task *task, struct scsi_nexus *nexus, uint32_t early_room)
+{
+	task->nexus = nexus;
+	task->at = scsi_nexus_find(nexus, task->lun);
+	task->pass = task->at ? volume_user_pass(&task->at->user) : (struct volume_pass){ 0 };
+	task->state = SCSI_TASK_ARRIVING;
+	task->aborted = task->inbound = false;
+	task->length = task->piece.length = task->early_bytes = task->chunk_offset = 0;
+	task->chunk_bytes = task->limit = 0;
+	task->detail = (struct scsi_detail){ 0 };
+	list_append(&nexus->tasks, &task->link);
+	nexus->ordered_count += task->attribute == SCSI_ORDERED;
+	if (!early_room)
+		return NULL;
+	/* One that may have to wait for others must not hold what they need to finish. */
+	lease_take_now(&task->lease, nexus->lessee,
+		       nexus->ordered_count ? 0 : MIN(task->expected_out, SCSI_CHUNK_BYTES),
+		       early_room);
+	lease_await_peer(&task->lease);
+	return task->lease.buffer;
+}
+
+void scsi_task_finish(struct scsi_task *task, uint32_t outcome)
+{
+	struct scsi_nexus *nexus = task->nexus;
+
+	task->state = SCSI_TASK_DONE;
+	task->outcome = outcome;
+	if (outcome)
+		task->length = task->chunk_offset;
+	if (outcome || !task->inbound || task->aborted)
+		task->piece.length = 0;
+	if (task->piece.length)
+		lease_await_peer(&task->lease);
+	else
+		lease_end(&task->lease);
+	if (task->early)
+		free(task->early);
+	task->early = NULL;
+	list_remove(&task->link);
+	if (nexus->ordered_count)
+		loop_defer(loop_of(task), &nexus->wake);
+	nexus->ordered_count -= task->attribute == SCSI_ORDERED;
+	nexus->transport->done(task);
+}
+
+void scsi_task_start(struct scsi_task *task, uint32_t early_bytes, uint32_t outcome)
+{
+	lease_peer_done(&task->lease);
+	task->early_bytes = early_bytes;
+	task->state = SCSI_TASK_DORMANT;
+	if (outcome)
+		scsi_task_finish(task, outcome);
+	else if (task->nexus->ordered_count && task->attribute != SCSI_HEAD_OF_QUEUE)
+		loop_defer(loop_of(task), &task->nexus->wake);
+	else
+		scsi_dispatch(task);
+}
+
+void scsi_task_abort(struct scsi_task *task)
+{
+	task->aborted = true;
+	if (task->state == SCSI_TASK_COMPOUND)
+		task->compound.cancelled = true;
+	else if (task->state <= SCSI_TASK_CLAIMING)
+		scsi_task_finish(task, SCSI_TASK_ABORTED);
+}
+
+size_t scsi_task_sense(const struct scsi_task *task, uint8_t sense[SCSI_SENSE_BYTES])
+{
+	bool descriptors = task->at && (scsi_settings(task->at) & SCSI_SETTING_DESCRIPTOR_SENSE);
+
+	return scsi_key_of(task->outcome)
+		       ? scsi_sense_format(sense, task->outcome, task->detail, descriptors)
+		       : 0;
+}
+
+static void set_piece(struct scsi_task *task, uint32_t skipped)
+{
+	task->piece.data = task->lease.buffer + skipped;
+	task->piece.offset = task->chunk_offset + skipped;
+	task->piece.length = task->chunk_bytes - skipped;
+}
+
+static void move(struct scsi_task *task, void (*how)(struct scsi_task *task))
+{
+	task->state = SCSI_TASK_MOVING;
+	lease_await_peer(&task->lease);
+	how(task);
+}
+
+static void next_chunk(struct scsi_task *task)
+{
+	task->chunk_offset += task->chunk_bytes;
+	task->chunk_bytes = (uint32_t)MIN(task->limit - task->chunk_offset, SCSI_CHUNK_BYTES);
+	task->state = SCSI_TASK_WORKING;
+
+	uint32_t here = task->chunk_offset ? 0 : task->early_bytes;
+	if (task->inbound || here >= task->chunk_bytes) {
+		task->step(task);
+		return;
+	}
+	set_piece(task, here);
+	move(task, task->nexus->transport->fetch);
+}
+
+void scsi_task_moved(struct scsi_task *task, uint32_t outcome)
+{
+	lease_peer_done(&task->lease);
+	task->state = SCSI_TASK_WORKING;
+	if (outcome || task->aborted)
+		scsi_task_finish(task, outcome ? outcome : SCSI_TASK_ABORTED);
+	else if (task->inbound)
+		next_chunk(task);
+	else
+		task->step(task);
+}
+
+void scsi_task_stepped(struct scsi_task *task, uint32_t outcome)
+{
+	bool last = task->chunk_offset + task->chunk_bytes == task->limit;
+
+	if (task->inbound)
+		set_piece(task, 0);
+	if (outcome || last)
+		scsi_task_finish(task, outcome);
+	else if (task->aborted)
+		scsi_task_finish(task, SCSI_TASK_ABORTED);
+	else if (task->inbound)
+		move(task, task->nexus->transport->send);
+	else
+		next_chunk(task);
+}
+
+static void have_buffer(struct lease *lease)
+{
+	struct scsi_task *task = container_of(lease, struct scsi_task, lease);
+
+	if (task->early)
+		memcpy(lease->buffer, task->early, task->early_bytes);
+	next_chunk(task);
+}
+
+static void claim(struct scsi_task *task)
+{
+	struct lease *lease = &task->lease;
+
+	if (lease->buffer && task->inbound) {
+		lease_end(lease);
+	} else if (lease->buffer && (lease->claim.length || task->early_bytes >= task->limit)) {
+		next_chunk(task);
+		return;
+	} else if (lease->buffer) { /* It is from the heap, so too small, and no device can fill it.
+				     */
+		task->early = lease->buffer;
+		lease->buffer = NULL;
+	}
+	task->state = SCSI_TASK_CLAIMING;
+	if (lease_take(lease, task->nexus->lessee, task->buffer_bytes, have_buffer))
+		have_buffer(lease);
+}
+
+void scsi_task_transfer(struct scsi_task *task, bool inbound, uint64_t length,
+			void (*step)(struct scsi_task *task))
+{
+	task->inbound = inbound;
+	task->length = length;
+	task->limit = (uint32_t)MIN(length, inbound ? task->expected_in : task->expected_out);
+	task->buffer_bytes = (uint32_t)MIN(length, SCSI_CHUNK_BYTES);
+	task->step = step;
+	if (length && !inbound && task->expected_in)
+		scsi_task_finish(task, SCSI_BAD_COMMAND_UNIT);
+	else if (task->limit)
+		claim(task);
+	else
+		scsi_task_finish(task, SCSI_GOOD);
+}
+
+void scsi_task_take_list(struct scsi_task *task, size_t length,
+			 void (*step)(struct scsi_task *task))
+{
+	if (length > task->expected_out || length > SCSI_CHUNK_BYTES)
+		scsi_task_finish(task, SCSI_BAD_LIST_LENGTH);
+	else
+		scsi_task_transfer(task, false, length, step);
+}
+
+void scsi_task_reply(struct scsi_task *task, size_t room, uint32_t allocation_length,
+		     void (*step)(struct scsi_task *task))
+{
+	task->inbound = true;
+	task->length = allocation_length;
+	task->buffer_bytes = (uint32_t)room;
+	task->step = step;
+	claim(task);
+}
+
+void scsi_task_replied(struct scsi_task *task, size_t length)
+{
+	assert(length <= task->buffer_bytes);
+	task->length = MIN(task->length, length);
+	task->chunk_bytes = task->limit = (uint32_t)MIN(task->length, task->expected_in);
+	scsi_task_stepped(task, SCSI_GOOD);
+}
+
+static void describe_now(struct scsi_task *task)
+{
+	int length = task->describe(task, memset(task->lease.buffer, 0, task->buffer_bytes));
+
+	if (length < 0)
+		scsi_task_finish(task, (uint32_t)-length);
+	else
+		scsi_task_replied(task, (size_t)length);
+}
+
+void scsi_task_describe(struct scsi_task *task, size_t room, uint32_t allocation_length,
+			int (*describe)(struct scsi_task *task, uint8_t *out))
+{
+	task->describe = describe;
+	scsi_task_reply(task, room, allocation_length, describe_now);
+}
+
+void scsi_task_submit(struct scsi_task *task, struct block_request request,
+		      void (*done)(struct volume_io *io, int status))
+{
+	task->state = SCSI_TASK_WORKING;
+	task->io.request = request;
+	task->io.pass = task->pass;
+	task->io.behind_barrier = false;
+	task->io.done = done;
+	volume_submit(scsi_volume(task), loop_of(task), &task->io);
+}
+
+void scsi_task_compound(struct scsi_task *task)
+{
+	task->state = SCSI_TASK_COMPOUND;
+	compound_start(&task->compound, loop_of(task));
+}

@@ -1,0 +1,105 @@
+/* The rules of persistent reservations (SPC-4 section 5.12), as functions of a plain state. */
+#pragma once
+
+#include "base/util.h"
+
+#define REGISTRANTS_MAX 256
+#define HOST_NAME_BYTES 244 /* An iSCSI name, ",i,0x" and an ISID. */
+#define NO_HOLDER (-1)
+
+/* Who a reservation can belong to. */
+struct host_id {
+	enum {
+		HOST_SCSI,
+		HOST_NVME
+	} protocol;
+	char name[HOST_NAME_BYTES]; /* The initiator port. */
+	uint16_t port;		    /* The target port. */
+};
+
+/* With SCSI's numbers. */
+enum reservation_type {
+	RESERVATION_NONE = 0,
+	RESERVATION_WRITE_EXCLUSIVE = 1,
+	RESERVATION_EXCLUSIVE = 3,
+	RESERVATION_WRITE_EXCLUSIVE_REGISTRANTS = 5,
+	RESERVATION_EXCLUSIVE_REGISTRANTS = 6,
+	RESERVATION_WRITE_EXCLUSIVE_ALL = 7,
+	RESERVATION_EXCLUSIVE_ALL = 8,
+};
+
+struct registrant {
+	struct host_id host;
+	uint64_t key;
+};
+
+/* A zeroed one has no registrants and no reservation. */
+struct reservations {
+	uint32_t generation;
+	bool persistent; /* Through a reboot. */
+	enum reservation_type type;
+	int holder; /* An index, if there is a reservation and not all registrants hold it. */
+	int count;
+	struct registrant registrants[REGISTRANTS_MAX];
+};
+
+enum reservation_action {
+	RESERVATION_REGISTER, /* With a `new_key` of 0, it unregisters. */
+	RESERVATION_RESERVE,
+	RESERVATION_RELEASE,
+	RESERVATION_CLEAR,
+	RESERVATION_PREEMPT, /* `new_key` is the victim's. */
+	RESERVATION_MOVE,
+};
+
+struct reservation_change {
+	enum reservation_action action;
+	uint64_t key, new_key;
+	enum reservation_type type;
+	bool persistent;	    /* To register or move. */
+	bool ignore_key;	    /* To register. */
+	bool abort;		    /* To preempt. */
+	bool unregister;	    /* To move. */
+	struct host_id destination; /* Likewise. */
+};
+
+/* What a host is told of others' doings, in its protocol's way. */
+enum {
+	NOTICE_STARTED = 1 << 0, /* Whatever it knew of the disk may be gone. */
+	NOTICE_TARGET_RESET = 1 << 1,
+	NOTICE_RESET = 1 << 2,
+	NOTICE_RESERVATION_PREEMPTED = 1 << 3,
+	NOTICE_RESERVATION_RELEASED = 1 << 4,
+	NOTICE_REGISTRATION_PREEMPTED = 1 << 5,
+	NOTICE_SETTINGS = 1 << 6,
+};
+
+/* For each registrant of the state before a change. */
+struct reservation_effects {
+	unsigned notices[REGISTRANTS_MAX];
+	bool aborted[REGISTRANTS_MAX];
+};
+
+enum {
+	DENY_WRITE = 1 << 0,
+	DENY_READ = 1 << 1,
+	DENY_USE = 1 << 2, /* Even to ask whether the disk is ready. */
+};
+
+bool host_id_equal(const struct host_id *a, const struct host_id *b);
+bool reservation_type_valid(unsigned type);
+bool reservation_held_by_all(enum reservation_type type);
+
+/* These three take a NULL host for one that cannot register. */
+int reservations_find(const struct reservations *state, const struct host_id *host); /* Or -1. */
+bool reservations_held_by(const struct reservations *state, const struct host_id *host);
+unsigned reservations_denied(const struct reservations *state, const struct host_id *host);
+
+/*
+ * `effects` starts zeroed. After a failure both it and the state are to be thrown away:
+ *   -EBUSY   a conflict             -EUSERS  no room for another registrant
+ *   -EINVAL  an impossible request  -EBADE   a release that names the wrong type
+ */
+int reservations_apply(struct reservations *state, const struct host_id *host,
+		       const struct reservation_change *change,
+		       struct reservation_effects *effects);

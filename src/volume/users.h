@@ -1,0 +1,79 @@
+/* The hosts that use a volume: what each may do, what it is told, and how that changes. */
+#pragma once
+
+#include "volume/volume.h"
+
+/* One host's hold on one volume. Any loop may submit in its name. */
+struct volume_user {
+	struct list link;
+	struct volume *volume;
+	const struct host_id *host;
+	atomic_uint notices;
+	atomic_uint epoch; /* When it moves on, requests with the earlier one are cancelled. */
+	_Atomic uint64_t verdict; /* What it is denied, and under which of the volume's policies. */
+};
+
+/* Whatever changes who may do what. The caller embeds it, and sets the first group. */
+struct volume_ruling {
+	enum {
+		RULING_RESERVATION, /* A change to the persistent ones. */
+		RULING_SEIZE,	    /* SCSI's RESERVE: it lasts no longer than its user. */
+		RULING_YIELD,	    /* And RELEASE. */
+		RULING_RESET,	    /* Ends that, and the requests of this user's protocol. */
+	} kind;
+	struct reservation_change change;
+	unsigned notice; /* Of a reset. */
+	struct volume_pass pass;
+	/* As reservations_apply(), or -ECANCELED, -EIO, or -ENOTSUP if nothing can persist. */
+	void (*done)(struct volume_ruling *ruling, int status);
+
+	struct volume_barrier barrier;
+	struct reservations *next;
+	struct reservation_effects *effects;
+	struct job job;
+	int status;
+};
+
+/* `host` outlives the user. */
+void volume_user_join(struct volume_user *user, struct volume *volume, const struct host_id *host);
+
+/*
+ * From any thread, and idempotent. No further request of this user reaches the backend; its memory
+ * stays until those in flight are done.
+ */
+void volume_user_leave(struct volume_user *user);
+
+#define EPOCH_REVOKED 1U
+
+/* To be taken when a command arrives. */
+static inline struct volume_pass volume_user_pass(struct volume_user *user)
+{
+	unsigned epoch = atomic_load_explicit(&user->epoch, memory_order_relaxed);
+
+	return (struct volume_pass){ user, epoch & ~EPOCH_REVOKED };
+}
+
+static inline bool volume_pass_expired(struct volume_pass pass)
+{
+	return pass.user && atomic_load(&pass.user->epoch) != pass.epoch;
+}
+
+/* The DENY_ bits for a user, or with NULL for a host that cannot register. */
+unsigned volume_denied(struct volume *volume, struct volume_user *user);
+
+/* Tells the other users of the same protocol. */
+void volume_user_announce(struct volume_user *user, unsigned notice);
+
+/*
+ * It takes effect, and is stored, once every change that was under way has finished. `done` runs
+ * exactly once, on `loop`, never inside this call.
+ */
+void volume_rule(struct volume_ruling *ruling, struct loop *loop);
+
+bool volume_can_persist(const struct volume *volume);
+
+/* A copy for the caller to free, or NULL while someone has seized the volume. */
+struct reservations *volume_reservations(struct volume *volume);
+
+/* For a backend's `open`. Those that a reboot has ended are dropped by then. */
+void volume_restore_reservations(struct volume *volume, const struct reservations *state);

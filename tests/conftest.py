@@ -37,6 +37,14 @@ def server(serve):
     assert bystander.flush() == 0
 
 
+@pytest.fixture
+def full_server(serve):
+    """Its file system is full, until small/ballast is removed from its folder. Needs root."""
+    os.mkdir("small")
+    mount = 'mount -t tmpfs -o size=1M none small && fallocate -l 1M small/ballast && exec "$@"'
+    return serve("--size", "64M", "small/disk.img", prefix=["unshare", "-m", "sh", "-c", mount, "-"])
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport():
     report = (yield).get_result()

@@ -14,12 +14,14 @@ BUILD = ROOT / "build"
 CHECKED = BUILD / "asan"
 FERRY = CHECKED / "ferry"
 NQN = "nqn.2026-01.test:disk"
+IQN = "iqn.2026-01.test:disk"
 KIB = 1024
 MIB = 1024 * KIB
 PATIENCE_S = 60
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 each_transport = pytest.mark.parametrize("transport", ["rdma", "tcp"])
+each_way = pytest.mark.parametrize("transport", ["rdma", "tcp", "iser", "iscsi"])
 
 
 def run(*command, status=0, timeout=PATIENCE_S, **options):
@@ -52,9 +54,12 @@ def await_true(condition):
 
 
 class Server:
-    """`faults` chooses the ferry of faulty_sys.c, and holds its further environment."""
+    """`faults` chooses the ferry of faulty_sys.c, and holds its further environment.
 
-    def __init__(self, *arguments, port=0, nqn=NQN, program=FERRY, prefix=(), faults=None):
+    It has the ports of the server that it comes `after`, and with no `nqn` the default names.
+    """
+
+    def __init__(self, *arguments, after=None, nqn=NQN, program=FERRY, prefix=(), faults=None):
         environment = dict(os.environ)
         self.faults = Path(tempfile.mkdtemp(dir=".")).resolve()
         if faults is not None:
@@ -63,8 +68,10 @@ class Server:
         self.log_path = self.faults / "log"
         self.stopped = False
         self.admin_queues = []
-        command = [*prefix, program, "serve", "--json", "--nvme-port", port, "--threads", 2,
-                   "--discovery-port", "none", *(["--nqn", nqn] if nqn else []), *arguments]
+        ports = [word for service in ("nvme", "iscsi") for word in (
+            f"--{service}-port", after.banner[f"{service}_port"] if after else 0)]
+        command = [*prefix, program, "serve", "--json", *ports, "--threads", 2, "--discovery-port",
+                   "none", *(["--nqn", nqn, "--iqn", IQN] if nqn else []), *arguments]
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen([str(word) for word in command], env=environment,
                                             stdout=subprocess.PIPE, stderr=log)
@@ -72,6 +79,7 @@ class Server:
         assert line, self.log
         self.banner = json.loads(line)
         self.port = self.banner["nvme_port"]
+        self.iscsi_port = self.banner["iscsi_port"]
         self.volumes = self.banner["volumes"]
         self.uuid = self.volumes[0]["uuid"]
 
@@ -80,7 +88,10 @@ class Server:
         return self.log_path.read_text()
 
     def url(self, transport="tcp", index=0):
-        return f"nvme+{transport}://127.0.0.1:{self.port}/{self.volumes[index]['nqn']}"
+        volume = self.volumes[index]
+        if transport in ("iser", "iscsi"):
+            return f"{transport}://127.0.0.1:{self.iscsi_port}/{volume['iqn']}/{volume['lun']}"
+        return f"nvme+{transport}://127.0.0.1:{self.port}/{volume['nqn']}"
 
     def descriptors(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

@@ -31,7 +31,7 @@ shared_module('verbs_shim', 'lab/verbs_shim.c', name_prefix: '', dependencies: l
 
 if get_option('fuzzers')
   network = static_library('network', 'fuzz/network.c', dependencies: core_dep)
-  foreach name : ['commands', 'record', 'text', 'wire']
+  foreach name : ['commands', 'keys', 'record', 'scsi', 'text', 'wire']
     executable(
       'fuzz_' + name,
       'fuzz/fuzz_' + name + '.c',

@@ -6,7 +6,8 @@ import pytest
 from harness import CHECKED, ROOT, run
 
 PROGRAMS = CHECKED / "tests"
-FUZZ_RUNS = {"commands": 10000, "record": 30000, "text": 30000, "wire": 2000}
+FUZZ_RUNS = {"commands": 10000, "keys": 30000, "record": 30000, "scsi": 10000, "text": 30000,
+             "wire": 3000}
 
 
 def unit_tests():

@@ -4,7 +4,8 @@
 #include "auth/chap.h"
 #include "iscsi/text.h"
 
-#define ISCSI_CHAP_ALGORITHMS "7,6,5" /* The strongest first. */
+/* SHA-256 comes last, because tgt 1.0.85 agrees to its number and means SHA-1 by it. */
+#define ISCSI_CHAP_ALGORITHMS "6,5,7"
 
 struct iscsi_challenge {
 	enum chap_algorithm algorithm;

@@ -32,6 +32,11 @@ uint32_t scsi_range(struct scsi_task *task, uint64_t limit_bytes, uint64_t *leng
 	return *length > limit_bytes ? scsi_bad_field(task, field) : SCSI_GOOD;
 }
 
+static uint64_t transfer_max(const struct scsi_task *task)
+{
+	return (uint64_t)SCSI_TRANSFER_BLOCKS_MAX * scsi_volume(task)->block_size;
+}
+
 static bool wants_fua(const struct scsi_task *task)
 {
 	return scsi_cdb_bytes(task->cdb[0]) > 6 && (task->cdb[1] & SCSI_FUA);
@@ -98,7 +103,7 @@ static void transfer_range(struct scsi_task *task, bool inbound,
 			   void (*step)(struct scsi_task *task))
 {
 	uint64_t length;
-	uint32_t outcome = scsi_range(task, SCSI_TRANSFER_MAX, &length);
+	uint32_t outcome = scsi_range(task, transfer_max(task), &length);
 
 	if (outcome)
 		scsi_task_finish(task, outcome);
@@ -165,7 +170,7 @@ void scsi_verify(struct scsi_task *task)
 	} check = task->cdb[1] >> 1 & 3;
 	uint64_t *length = &task->extent.length;
 	uint32_t outcome = check == RESERVED ? (uint32_t)scsi_bad_field(task, 1)
-					     : scsi_range(task, SCSI_TRANSFER_MAX, length);
+					     : scsi_range(task, transfer_max(task), length);
 
 	if (outcome || !*length)
 		scsi_task_finish(task, outcome);
@@ -243,7 +248,7 @@ void scsi_pre_fetch(struct scsi_task *task)
 		scsi_run_compound(
 			task, COMPOUND_COMPARE,
 			MIN(length ? length : scsi_volume(task)->size_bytes - task->offset,
-			    SCSI_TRANSFER_MAX),
+			    transfer_max(task)),
 			0);
 }
 

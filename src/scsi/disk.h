@@ -3,7 +3,7 @@
 
 #include "scsi/scsi.h"
 
-#define SCSI_TRANSFER_MAX (16 * MIB)
+#define SCSI_TRANSFER_BLOCKS_MAX 65536
 #define SCSI_UNMAP_MAX (512 * MIB)
 #define SCSI_UNMAP_DESCRIPTORS_MAX 256
 #define SCSI_WRITE_SAME_MAX (256 * MIB)

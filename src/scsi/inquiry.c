@@ -93,13 +93,13 @@ static size_t identification(const struct scsi_task *task, uint8_t *out)
 static size_t block_limits(const struct scsi_task *task, uint8_t *out)
 {
 	const struct volume *volume = scsi_volume(task);
-	uint32_t block = volume->block_size;
+	uint32_t block = volume->block_size, hint = task->nexus->transfer_hint;
 
 	*(struct scsi_block_limits *)out = (struct scsi_block_limits){
 		.wsnz = 1,
 		.compare_and_write_max = (uint8_t)scsi_compare_and_write_blocks(volume),
 		.transfer_granularity = to_be16((uint16_t)(POOL_PAGE / block)),
-		.transfer_max = to_be32(SCSI_TRANSFER_MAX / block),
+		.transfer_max = to_be32(hint ? hint / block : SCSI_TRANSFER_BLOCKS_MAX),
 		.transfer_optimal = to_be32(SCSI_CHUNK_BYTES / block),
 		.unmap_max = to_be32(SCSI_UNMAP_MAX / block),
 		.unmap_descriptors_max = to_be32(SCSI_UNMAP_DESCRIPTORS_MAX),

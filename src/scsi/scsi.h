@@ -54,6 +54,8 @@ struct scsi_nexus {
 	struct lessee *lessee;
 	struct host_id host;
 	char port_name[HOST_NAME_BYTES]; /* The target's. */
+	uint32_t transfer_hint; /* Bytes to advertise as the most in one command; 0 for the disk's.
+				 */
 
 	struct scsi_link *links;
 	struct list tasks;

@@ -71,7 +71,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	};
 	int fds[2];
 
-	network_begin();
+	network_begin(FUZZ_NVME);
 	network_tap = require_success;
 	fds[0] = connect_queue(0);
 	send_command(fds[0], command, NULL, 0);

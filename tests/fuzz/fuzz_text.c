@@ -42,9 +42,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	check_escaping(text);
 	text_parse_size(text, &number, &err);
 	text_parse_seconds(text, &number, &err);
-	options_parse(&options, (const char *[]){ "host-nqn=nqn.host", text, NULL }, &err);
+	if (!strcasestr(text, "-file")) /* That would open any path. */
+		options_parse(&options, (const char *[]){ "host-nqn=nqn.host", text, NULL }, &err);
 	config_init(&config);
-	nvme_parse_nqn(config.nqn, text, &err);
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		config_set_name(&config, i, text, false, &err);
+	chap_set_user(&config.chap.initiator, text, &err);
 	access_add(&config.access, text, &err);
 	config_add_address(&config, text, &err);
 	config_set_protocols(&config, text, &err);

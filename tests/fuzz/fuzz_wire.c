@@ -1,6 +1,7 @@
 /*
- * MPA, DDP, RDMAP, NVMe/RDMA and NVMe/TCP, as both ends parse them. The real host talks to the real
- * target, and the input damages what passes between them, so it reaches every state with no corpus.
+ * MPA, DDP, RDMAP, NVMe and iSCSI on RDMA and TCP, as both ends parse them. The real host talks to
+ * the real target, and the input damages what passes between them, so it reaches every state with
+ * no corpus.
  *
  * Input: a mode, a piece size, then edits of { sends to skip, kind, offset, length, bytes }.
  */
@@ -44,7 +45,7 @@ static void damage(int fd, const uint8_t *bytes, size_t length)
 
 static void found(void *context, const char *url)
 {
-	assert(strncmp(url, "nvme+", 5) == 0 && !strpbrk(url, " \n"));
+	assert(strstr(url, "://") && !strpbrk(url, " \n"));
 }
 
 static void done(void *context, int status)
@@ -93,19 +94,25 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	if (size < 2)
 		return 0;
-	const char *url =
-		data[0] & 1 ? "nvme+rdma://127.0.0.1/" FUZZ_NQN : "nvme+tcp://127.0.0.1/" FUZZ_NQN;
+	static const char *const urls[] = { "nvme+tcp://127.0.0.1/" FUZZ_NQN,
+					    "nvme+rdma://127.0.0.1/" FUZZ_NQN,
+					    "iscsi://user%secret@127.0.0.1/" FUZZ_IQN,
+					    "iser://user%secret@127.0.0.1/" FUZZ_IQN };
+	bool iscsi = data[0] & 16, chap = iscsi && (data[0] & 32);
+	const char *url = urls[2 * iscsi + (data[0] & 1)];
 	const char *options[] = { "fabric=iwarp",
 				  "timeout=1",
 				  "reconnect=0.3",
 				  "host-nqn=nqn.host",
-				  data[0] & 2 ? "crc=on" : NULL,
-				  "digests=on",
+				  data[0] & 2 ? "crc=on" : "crc=off",
+				  data[0] & 2 ? "digests=on" : "digests=off",
+				  chap ? "mutual-chap-user=target" : NULL,
 				  NULL };
 	edits = data + 2;
 	edits_left = size - 2;
 	skipped = pending = failures = damaged = 0;
-	network_begin();
+	setenv("FERRY_MUTUAL_CHAP_SECRET", "other", 1);
+	network_begin(chap ? FUZZ_ISCSI_WITH_CHAP : iscsi ? FUZZ_ISCSI : FUZZ_NVME);
 	network_tap = damage;
 	if (data[0] & 4)
 		network_piece_bytes = 5 + data[1];

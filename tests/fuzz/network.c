@@ -31,6 +31,7 @@ static struct {
 	struct port *port;
 	struct volume *volume;
 	struct nvme_target *nvme;
+	struct iscsi_target *iscsi;
 	struct access_list access;
 	bool worked;
 } target;
@@ -46,6 +47,8 @@ static uint64_t now_ns(void)
 static void not_random(void *data, size_t length)
 {
 	memset(data, 0, length);
+	if (length >= 20) /* The two challenges of mutual CHAP have to differ. */
+		memcpy(data, &clock_ns, sizeof(clock_ns));
 }
 
 static int open_as(int kind)
@@ -244,10 +247,24 @@ static const struct sys_ops in_memory = {
 	.offload = job_execute,
 };
 
-void network_begin(void)
+static void listen_with(enum fuzz_target kind, bool rdma)
+{
+	struct fabric_listen_params where = { .address = here, .port = target.port };
+	struct nvme_listen_config nvme = { rdma ? NVME_TRANSPORT_RDMA : NVME_TRANSPORT_TCP, false,
+					   where };
+	struct error err;
+
+	assert(kind == FUZZ_NVME ? !nvme_target_listen(target.nvme, &nvme, &err)
+				 : !iscsi_target_listen(
+					   target.iscsi,
+					   &(struct iscsi_listen_config){ rdma, 1, where }, &err));
+}
+
+void network_begin(enum fuzz_target kind)
 {
 	static const struct volume_config volume = { .source = "mem:2M", .block_size = 512 };
-	struct nvme_listen_config listen = { .trtype = NVME_TRANSPORT_RDMA };
+	static const struct chap_config no_chap,
+		chap = { { "user", "secret" }, { "target", "other" } };
 	struct error err;
 
 	sys = &in_memory;
@@ -264,10 +281,11 @@ void network_begin(void)
 				      &(struct fabric_config){ .mode = FABRIC_IWARP });
 	target.nvme = nvme_target_create(target.crew, target.fabric, &target.access);
 	nvme_target_add_subsystem(target.nvme, FUZZ_NQN, &target.volume, 1);
-	listen.where = (struct fabric_listen_params){ .address = here, .port = target.port };
-	assert(!nvme_target_listen(target.nvme, &listen, &err));
-	listen.trtype = NVME_TRANSPORT_TCP;
-	assert(!nvme_target_listen(target.nvme, &listen, &err));
+	target.iscsi = iscsi_target_create(target.crew, target.fabric, &target.access,
+					   kind == FUZZ_ISCSI_WITH_CHAP ? &chap : &no_chap);
+	iscsi_target_add_node(target.iscsi, FUZZ_IQN, &target.volume, 1);
+	listen_with(kind, true);
+	listen_with(kind, false);
 }
 
 /* Whatever a peer has done, the target ends with nothing left open. */
@@ -275,13 +293,16 @@ void network_end(void)
 {
 	network_run_target();
 	nvme_target_stop(target.nvme);
+	iscsi_target_stop(target.iscsi);
 	port_close(target.port);
-	for (int turns = 0; !nvme_target_idle(target.nvme) || !fabric_idle(target.fabric);
+	for (int turns = 0; !nvme_target_idle(target.nvme) || !iscsi_target_idle(target.iscsi) ||
+			    !fabric_idle(target.fabric);
 	     turns++) {
 		assert(turns < 100);
 		loop_turn(target.loop, 1000);
 	}
 	nvme_target_destroy(target.nvme);
+	iscsi_target_destroy(target.iscsi);
 	fabric_destroy(target.fabric);
 	crew_destroy(target.crew);
 	volume_close(target.volume);

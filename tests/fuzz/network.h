@@ -1,9 +1,18 @@
 /* The seam in memory: sockets, readiness and a clock that jumps, all on the calling thread. */
 #pragma once
 
+#include "iscsi/target/target.h"
 #include "nvme/target/target.h"
 
 #define FUZZ_NQN "nqn.2026-01.test:disk"
+
+#define FUZZ_IQN "iqn.2026-01.test:disk"
+
+enum fuzz_target {
+	FUZZ_NVME,
+	FUZZ_ISCSI,
+	FUZZ_ISCSI_WITH_CHAP, /* "user" with "secret", and "target" with "other". */
+};
 
 /* Called for each send, whose bytes it passes to network_deliver(), changed as it likes. */
 extern void (*network_tap)(int fd, const uint8_t *bytes, size_t length);
@@ -11,8 +20,8 @@ extern void (*network_tap)(int fd, const uint8_t *bytes, size_t length);
 /* The most that one receive returns. */
 extern size_t network_piece_bytes;
 
-/* Starts the network, and a target on it with a small mem: volume, at 127.0.0.1:4420. */
-void network_begin(void);
+/* Starts the network, and a target on it with a small mem: volume, which any connection reaches. */
+void network_begin(enum fuzz_target kind);
 void network_end(void);
 
 /* To the other end of `fd`. */

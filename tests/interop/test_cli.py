@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import (BUILD, FERRY, MIB, ROOT, await_true, each_transport, ferry, ferry_json,
+from harness import (BUILD, FERRY, MIB, ROOT, await_true, each_way, ferry, ferry_json,
                      needs_root, refusal, run)
 
 COMMANDS = ["serve", "ls", "info", "copy", "bench"]
@@ -35,6 +35,12 @@ COMMANDS = ["serve", "ls", "info", "copy", "bench"]
     ("serve --allow 10.0.0.0/40 mem:1M", 2, "--allow: the prefix length"),
     ("serve --nqn disk mem:1M", 2, "not an NQN"),
     ("serve --nqn nqn.a mem:1M mem:1M", 2, "--subsystem"),
+    ("serve --iqn disk mem:1M", 2, "not an IQN"),
+    ("serve --iqn iqn.a mem:1M mem:1M", 2, "--target"),
+    ("serve --chap-user a mem:1M", 2, "give --chap-secret-file, or set FERRY_CHAP_SECRET"),
+    ("serve --chap-secret-file empty.img mem:1M", 2, "has to be a secret"),
+    ("info iser://127.0.0.1", 2, "add its /IQN/LUN"),
+    ("info iscsi://127.0.0.1/iqn.a/x", 2, "the URL's LUN"),
     ("serve a=mem:1M A=mem:1M", 2, "two volumes would be named 'a'"),
     ("serve --block-size 1024 mem:1M", 2, "not 512 or 4096"),
     ("serve --protocols nfs mem:1M", 2, "'nfs' is no protocol"),
@@ -44,7 +50,7 @@ COMMANDS = ["serve", "ls", "info", "copy", "bench"]
     ("mount", 2, "'mount' is no command"),
     ("info", 2, "usage: ferry info"),
     ("info disk.img", 2, "not a URL"),
-    ("info http://127.0.0.1/x", 2, "use nvme+rdma:// or nvme+tcp://"),
+    ("info http://127.0.0.1/x", 2, "use nvme+rdma://, nvme+tcp://, iser://"),
     ("info nvme+tcp://127.0.0.1", 2, "add its /NQN"),
     ("info nvme+tcp://::1/nqn.a", 2, "brackets"),
     ("info nvme+tcp://127.0.0.1/nqn.a/0", 2, "the URL's namespace"),
@@ -68,12 +74,12 @@ def test_mistakes_that_only_the_target_can_see(server):
     assert "--bs has to be a multiple" in refusal("bench", "--bs", "1000", server.url(), status=2)
 
 
-@pytest.mark.parametrize("option", ["--nvme-port", "--discovery-port"])
+@pytest.mark.parametrize("option", ["--nvme-port", "--discovery-port", "--iscsi-port"])
 def test_a_busy_port_is_fatal(option):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
-        message = refusal("serve", "--nvme-port=0", "--discovery-port=0", option, port, "mem:1M",
-                          status=1)
+        message = refusal("serve", "--nvme-port=0", "--discovery-port=0", "--iscsi-port=0", option,
+                          port, "mem:1M", status=1)
     assert f"{option}: cannot listen on 127.0.0.1:{port}: Address already in use" in message
 
 
@@ -92,8 +98,11 @@ def test_what_it_prints_can_be_pasted(serve):
     assert len(volume["urls"]) >= 2
     for url, line in zip(volume["urls"], volume["commands"], strict=True):
         assert ferry_json("info", url)["uuid"] == volume["uuid"]
-        assert shlex.split(line)[:2] == ["nvme", "connect"] and shlex.split(line)[-1] == nqn
-    assert sorted(ferry_json("ls", volume["urls"][0])["urls"]) == sorted(volume["urls"])
+        words = shlex.split(line)
+        assert words[-1] == nqn if url.startswith("nvme") else words[:5] == [
+            "iscsiadm", "-m", "node", "-T", volume["iqn"]]
+    assert set(ferry_json("ls", volume["urls"][0])["urls"]) == {
+        url for url in volume["urls"] if url.startswith("nvme")}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -113,7 +122,8 @@ def test_the_defaults():
             inside = ["nsenter", "--net", "--target", server.pid]
             lines = run(*inside, "ss", "-Hltn").stdout.splitlines()
             listening = {line.split()[3] for line in lines}
-            assert listening - {"[::1]:4420", "[::1]:8009"} == {"127.0.0.1:4420", "127.0.0.1:8009"}
+            assert {each for each in listening if "[::1]" not in each} == {
+                "127.0.0.1:3260", "127.0.0.1:4420", "127.0.0.1:8009"}
             url = run(*inside, FERRY, "ls", "nvme+rdma://localhost").stdout.split()[0]
             assert "Block size:     512\n" in run(*inside, FERRY, "info", url).stdout
         finally:
@@ -137,7 +147,7 @@ def test_an_idle_server_never_wakes(serve):
     await_true(asleep_for_good)
 
 
-@each_transport
+@each_way
 @pytest.mark.parametrize("pattern", ["randread", "randwrite", "read", "write"])
 def test_bench_reports_what_it_did(server, transport, pattern):
     report = ferry_json("bench", server.url(transport), "--rw", pattern, "--bs", "1M", "--depth",

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import (BUILD, CHECKED, FERRY, KIB, MIB, NQN, ROOT, await_true, each_transport, ferry,
+from harness import (BUILD, CHECKED, FERRY, KIB, MIB, NQN, ROOT, await_true, each_way, ferry,
                      ferry_json, refusal, run)
 from peer import Host
 
@@ -56,7 +56,7 @@ class Proxy:
             pass
 
 
-@each_transport
+@each_way
 @pytest.mark.parametrize("options", [[], ["--crc", "--digests"]], ids=["plain", "checked"])
 def test_copy_keeps_holes_and_the_rest_of_the_last_block(serve, transport, options):
     sample, old = sparse_sample(6 * MIB + 123), os.urandom(8 * MIB)
@@ -107,38 +107,38 @@ def copy_across_a_restart(serve, transport, meanwhile):
     first.await_stall()
     first.stop(signal.SIGKILL)
     meanwhile()
-    serve("disk.img", port=first.port)
+    serve("disk.img", after=first)
     output, errors = copy.communicate(timeout=60)
     return copy.returncode, output + errors
 
 
-@each_transport
+@each_way
 def test_copy_rides_out_a_restart(serve, transport):
     status, output = copy_across_a_restart(serve, transport, lambda: None)
     assert status == 0 and json.loads(output.splitlines()[0])["verified"], output
     assert Path("disk.img").read_bytes() == Path("sample").read_bytes()
 
 
-@each_transport
+@each_way
 def test_copy_notices_writes_that_a_crashed_target_forgot(serve, transport):
     status, output = copy_across_a_restart(serve, transport,
                                            lambda: Path("disk.img").write_bytes(bytes(4 * MIB)))
     assert status == 1 and "differs from the source" in output
 
 
-@each_transport
+@each_way
 def test_a_writer_stops_when_another_disk_takes_the_name(serve, transport):
     first = serve("--size", "1M", "disk.img")
     writer = start("bench", "--rw=write", "--overwrite", "--seconds=60", first.url(transport))
     await_true(lambda: os.stat("disk.img").st_blocks)
     first.stop(signal.SIGKILL)
     os.unlink("disk.img")
-    serve("--size", "1M", "disk.img", port=first.port)
+    serve("--size", "1M", "disk.img", after=first)
     assert "another disk answers" in writer.communicate(timeout=60)[1] and writer.returncode == 1
     assert Path("disk.img").read_bytes() == bytes(MIB)
 
 
-@each_transport
+@each_way
 def test_a_target_that_stays_away_is_given_up(serve, transport):
     server = serve("--size", "1M", "disk.img")
     writer = start("bench", "--rw=write", "--overwrite", "--seconds=60", "--reconnect=0.3",
@@ -148,7 +148,7 @@ def test_a_target_that_stays_away_is_given_up(serve, transport):
     assert "did not come back" in writer.communicate(timeout=60)[1] and writer.returncode == 1
 
 
-@each_transport
+@each_way
 def test_a_request_with_no_answer_times_out(serve, transport):
     Path("sample").write_bytes(b"x" * 512)
     server = serve("--size", "1M", "disk.img", faults={})
@@ -157,10 +157,11 @@ def test_a_request_with_no_answer_times_out(serve, transport):
                                 status=1).stderr
 
 
-@each_transport
+@each_way
 def test_a_listener_that_says_nothing_times_out(transport):
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        url = f"nvme+{transport}://127.0.0.1:{mute.getsockname()[1]}/{NQN}"
+        scheme = transport if transport in ("iser", "iscsi") else "nvme+" + transport
+        url = f"{scheme}://127.0.0.1:{mute.getsockname()[1]}/{NQN}"
         assert "did not answer in time" in refusal("info", "--timeout=0.2", url, status=1)
 
 
@@ -193,7 +194,7 @@ def test_a_targets_text_stays_text(server):
     assert ferry_json("info", proxy.url)["model"] == '\\x1b[2J\\x0a"\\xffé'
 
 
-@each_transport
+@each_way
 def test_the_librarys_contract(server, transport):
     assert run(CHECKED / "tests/library_contract", server.url(transport)).stdout == "kept\n"
 

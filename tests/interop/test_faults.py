@@ -83,11 +83,8 @@ def test_a_failed_sync_is_reported_then_and_later(faulty, transport):
 
 
 @needs_root
-def test_a_full_file_system_is_out_of_space_until_there_is_space(serve, transport):
-    os.mkdir("small")
-    mount = 'mount -t tmpfs -o size=1M none small && fallocate -l 1M small/ballast && exec "$@"'
-    server = serve("--size", "64M", "small/disk.img",
-                   prefix=["unshare", "-m", "sh", "-c", mount, "-"])
+def test_a_full_file_system_is_out_of_space_until_there_is_space(full_server, transport):
+    server = full_server
     host = Host(server, transport)
     for _ in range(300):
         assert host.write(0, b"x" * 4096) == 0x81

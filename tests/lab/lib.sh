@@ -3,10 +3,10 @@
 # named test_*, and ends with run_tests. Both the guest and tests/lab/host read this file.
 
 # shellcheck disable=SC2034 # The suites use these.
-host=192.0.2.1 guest=192.0.2.2 nqn=nqn.2026-01.test:disk
+host=192.0.2.1 guest=192.0.2.2 nqn=nqn.2026-01.test:disk iqn=iqn.2026-01.test:disk
 ferry=$PWD/build/ferry checked_ferry=$PWD/build/asan/ferry
-# The commands to paste are all that a server prints, and they come last.
-listening='nvme connect'
+# A server prints all that it prints in one write.
+listening='On a Linux host'
 export XDG_STATE_HOME=/dev/shm/state
 
 fail() { echo "failed: $*" >&2; return 1; }
@@ -43,6 +43,7 @@ start_server() {
 
 server_settled() { grep -qs "$listening" "$scratch/server.out" || [[ -s $scratch/server.status ]]; }
 server_pid() { cat "$scratch/server.pid"; }
+printed_commands() { cat "$scratch/server.out"; }
 logged() { grep -q "$1" "$scratch/server.log"; }
 
 # Without a signal: SIGTERM, and the server has to exit 0, which it does not after a sanitizer's report.
@@ -66,7 +67,7 @@ disk() {
 }
 
 controller() { basename "$(compgen -G '/sys/class/nvme/nvme*' | head -n 1)"; }
-all_live() { ! grep -qvx live /sys/class/nvme/nvme*/state; }
+all_live() { ! grep -sqvx live /sys/class/nvme/nvme*/state; }
 
 # connect TRANSPORT ADDRESS [OPTION]...
 connect() {
@@ -81,6 +82,42 @@ connect_again() {
 
 disconnect() { nvme disconnect-all; }
 
+scsi_disk() {
+  local device
+  device=$(compgen -G '/dev/sd?') && [[ -b $device ]] && blockdev --getsz "$device" >/dev/null 2>&1 && echo "$device"
+}
+
+start_iscsid() {
+  [[ ! -e /run/iscsid.started ]] || return 0
+  modprobe -a ib_iser iscsi_tcp sd_mod sg crc32c_generic
+  echo InitiatorName=iqn.2026-01.test:host >/etc/iscsi/initiatorname.iscsi
+  mkdir -p /run/lock
+  iscsid </dev/null >/dev/null 2>&1
+  touch /run/iscsid.started
+}
+
+# log_in iser|default ADDRESS [SETTING VALUE]...: discovers the one target there, and logs in.
+log_in() {
+  start_iscsid
+  iscsiadm -m discovery -t sendtargets -I "$1" -p "$2" | grep -x "$2:3260,1 $iqn"
+  set -- "${@:3}" node.conn[0].timeo.noop_out_timeout 30 node.conn[0].timeo.login_timeout 5
+  for (( ; $#; )); do iscsiadm -m node -o update -n "$1" -v "$2" && shift 2; done
+  iscsiadm -m node --login
+  await scsi_disk >/dev/null
+}
+
+log_out() {
+  [[ -e /run/iscsid.started ]] || return 0
+  iscsiadm -m node --logout >/dev/null 2>&1 || true
+  rm -rf /etc/iscsi/{nodes,send_targets}/*
+}
+
+chap=(node.session.auth.authmethod CHAP node.session.auth.username alice
+  node.session.auth.password secret-of-alice node.session.auth.username_in ferry
+  node.session.auth.password_in secret-of-ferry)
+chap_options=(--chap-user alice --mutual-chap-user ferry)
+export FERRY_CHAP_SECRET=secret-of-alice FERRY_MUTUAL_CHAP_SECRET=secret-of-ferry
+
 # verify DEVICE [FIO_OPTION]...
 verify() {
   fio --name=verify --filename="$1" --direct=1 --ioengine=libaio --rw=randwrite --iodepth=16 \
@@ -89,7 +126,7 @@ verify() {
     --allow_file_create=0 "${@:2}" >/dev/null
 }
 
-ios() { cat /sys/block/nvme*c*n1/stat | awk '{ sum += $1 + $5 } END { print sum + 0 }'; }
+ios() { cat /sys/block/{nvme*c*n1,sd?}/stat 2>/dev/null | awk '{ sum += $1 + $5 } END { print sum + 0 }' || true; }
 busier() { (($(ios) > $1 + 50)); }
 flowing() { await all_live && await busier "$(ios)"; }
 
@@ -98,7 +135,7 @@ flowing() { await all_live && await busier "$(ios)"; }
 start_load() {
   rm -f "$scratch/enough"
   while [[ ! -e $scratch/enough ]]; do
-    verify "$(disk)" --size=4M --bssplit=4k/50:64k/50 --blockalign=4k \
+    verify "$(disk || scsi_disk)" --size=4M --bssplit=4k/50:64k/50 --blockalign=4k \
       --verify=pattern --verify_pattern="0x$(printf %08x $SRANDOM)%o" || exit 1
   done &
   load=$!
@@ -107,11 +144,13 @@ start_load() {
 
 stop_load() { touch "$scratch/enough" && wait "$load"; }
 
+mount_configfs() { mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config; }
+
 # Linux's own target: start_nvmet DEVICE TRANSPORT:PORT...
 start_nvmet() {
   local root=/sys/kernel/config/nvmet number=0 way
   modprobe -a nvmet-rdma nvmet-tcp
-  mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config
+  mount_configfs
   mkdir -p "$root/subsystems/$nqn/namespaces/1"
   echo 1 >"$root/subsystems/$nqn/attr_allow_any_host"
   echo "$1" >"$root/subsystems/$nqn/namespaces/1/device_path"
@@ -132,6 +171,37 @@ stop_nvmet() {
   [[ -d $root/subsystems/$nqn ]] || return 0
   rm -f "$root"/ports/*/subsystems/*
   rmdir "$root"/ports/* "$root/subsystems/$nqn/namespaces/1" "$root/subsystems/$nqn"
+}
+
+lio=/sys/kernel/config/target lio_group=/sys/kernel/config/target/iscsi/$iqn/tpgt_1
+
+# Linux's iSER target, with a device or a file as LUN 0.
+start_lio() {
+  local store=$lio/core/iblock_0/disk control=udev_path=$1
+  [[ -b $1 ]] || store=$lio/core/fileio_0/disk control=fd_dev_name=$1,fd_dev_size=$(stat -c %s "$1"),fd_buffered_io=1
+  modprobe -a ib_isert target_core_iblock target_core_file
+  mount_configfs
+  mkdir -p "$store" "$lio_group"/{lun/lun_0,np/$guest:3260}
+  echo "$control" >"$store/control"
+  echo 1 >"$store/enable"
+  ln -s "$store" "$lio_group/lun/lun_0/"
+  echo 0 | tee "$lio_group"/attrib/{authentication,demo_mode_write_protect} >/dev/null
+  echo 1 | tee "$lio_group"/{attrib/generate_node_acls,np/$guest:3260/iser,enable} >/dev/null
+}
+
+stop_lio() {
+  [[ -d $lio_group ]] || return 0
+  echo 0 >"$lio_group/enable"
+  rm "$lio_group/lun/lun_0/disk"
+  rmdir "$lio_group"/{np/*,lun/lun_0,} "$lio/iscsi/$iqn" $lio/core/*_0/{disk,}
+}
+
+# start_tgt FILE [BACKEND]: tgt's iSER target, with the file as LUN 1. stop_server KILL ends it.
+start_tgt() {
+  listening='^' start_server sh -c 'echo && exec tgtd -f --iser pool_sz_mb=128 --iscsi portal=127.0.0.1:1'
+  await tgtadm -L iser -m target -o new -t 1 -T $iqn 2>/dev/null
+  tgtadm -L iser -m logicalunit -o new -t 1 -l 1 -b "$1" --bstype "${2:-rdwr}"
+  tgtadm -L iser -m target -o bind -t 1 -I ALL
 }
 
 # With the host connected: a file system on the disk survives a new connection, and checks clean.
@@ -167,6 +237,20 @@ rides_out() {
 
 new_controller() { [[ $(cat /sys/class/nvme/nvme*/cntlid) != "$1" ]]; }
 
+session_returned() { (($(dmesg | grep -c 'Power-on or device reset') > $1)); }
+
+# scsi_rides_out RESTART...: under load, resets, and then a command that kills and restarts the server.
+scsi_rides_out() {
+  local before
+  start_load
+  for what in device target; do sg_reset --no-escalate --$what "$(scsi_disk)" && flowing; done
+  before=$(dmesg | grep -c 'Power-on or device reset')
+  "$@"
+  await session_returned "$before"
+  flowing
+  stop_load
+}
+
 # copies_both_ways FERRY URL [OPTION]...: leaves what it wrote in $LAB/sample.
 copies_both_ways() {
   { head -c 3M /dev/urandom && head -c 1M /dev/zero && head -c 1234944 /dev/urandom; } >"$scratch/sample"
@@ -198,7 +282,9 @@ run_tests() {
     touch $scratch/enough
     mountpoint -q /mnt/disk && umount -l /mnt/disk
     disconnect
+    log_out
     stop_nvmet
+    stop_lio
     clean_scratch
     on_host clean_scratch
     echo "$result $name # $((SECONDS - started)) s"

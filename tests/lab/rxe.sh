@@ -10,8 +10,8 @@ ip addr add $guest6/64 dev eth0 nodad
 serve() {
   local command=()
   while [[ $1 != -- ]]; do command+=("$1") && shift; done
-  start_server "${command[@]}" serve --allow any --nqn $nqn --size 64M --state-dir "$scratch/state" \
-    --threads 2 "${@:2}" "$scratch/disk.img"
+  start_server "${command[@]}" serve --allow any --nqn $nqn --iqn $iqn --size 64M \
+    --state-dir "$scratch/state" --threads 2 "${@:2}" "$scratch/disk.img"
 }
 
 serve_with_shim() {
@@ -56,6 +56,56 @@ test_rides_out_reset_and_kill() {
   connect rdma $guest
   rides_out restart
   stop_server
+}
+
+test_iser_discovers_verifies_and_rides_out_resets_and_kill() {
+  serve "$checked_ferry" -- --listen $guest
+  log_in iser $guest
+  verify "$(scsi_disk)"
+  scsi_rides_out restart
+  stop_server
+}
+
+test_iser_with_chap_in_8_mib_of_locked_memory() {
+  # shellcheck disable=SC2046
+  serve $(limited 8192) -- --listen $guest "${chap_options[@]}"
+  log_in iser $guest "${chap[@]}"
+  verify "$(scsi_disk)" --size=8M --iodepth=64
+  stop_server
+}
+
+test_iser_discovery_of_100_targets() {
+  # shellcheck disable=SC2046 # Operands.
+  start_server "$ferry" serve --listen $guest --allow any $(yes null:1M | head -n 100)
+  start_iscsid
+  [[ $(iscsiadm -m discovery -t sendtargets -I iser -p $guest -o nonpersistent | wc -l) == 100 ]]
+  stop_server
+}
+
+test_libiscsi_over_iser() {
+  head -c 2M /dev/urandom >"$scratch/sample"
+  serve "$ferry" -- --listen $guest
+  timeout 60 qemu-img convert -n -f raw -O raw "$scratch/sample" iser://$guest/$iqn/0
+  cmp -n 2M "$scratch/sample" "$scratch/disk.img"
+  stop_server
+  serve "$ferry" -- --listen $guest "${chap_options[@]}"
+  timeout 60 iscsi-inq iser://alice%$FERRY_CHAP_SECRET@$guest/$iqn/0 | grep FERRY
+  stop_server
+}
+
+test_initiator_copies_with_isert() {
+  start_lio /dev/ram0
+  "$ferry" ls iser://$guest | tee /dev/stderr | grep -x "iser://$guest:3260/$iqn/0"
+  copies_both_ways "$checked_ferry" iser://$guest/$iqn/0
+  holds_sample /dev/ram0
+}
+
+test_initiator_copies_with_tgt() {
+  truncate -s 8M "$scratch/disk.img"
+  start_tgt "$scratch/disk.img"
+  tgtadm -L iser -m target -o show; "$ferry" info --json iser://$guest/$iqn/1 | jq -e '.carrier == "verbs"'
+  copies_both_ways "$checked_ferry" iser://$guest/$iqn/1
+  cmp -n "$(stat -c %s "$LAB/sample")" "$LAB/sample" "$scratch/disk.img"
 }
 
 test_shared_receive_queue() {

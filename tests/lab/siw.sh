@@ -76,7 +76,7 @@ test_nvme_cli_reads_identity_logs_and_features() {
   nvme smart-log "$control" -o json | jq -e '(.data_units_written | tonumber) == 5'
   nvme fw-log "$control" | grep -a frs1
   nvme error-log "$control" | grep error_count
-  nvme effects-log -H "$control" | grep 'Write Zeroes'
+  nvme effects-log --csi 0 "$control" | grep 'Write Zeroes'
   nvme get-feature "$control" -f 6 | grep -E 'value:(0x)?0*1$'
   blkdiscard -z -l 512K "$(disk)"
   blkdiscard -o 512K -l 1536K "$(disk)"
@@ -106,12 +106,59 @@ test_embedded_host_copies_with_nvmet() {
   done
 }
 
+# logs_in_and_verifies iser|default [SETTING VALUE]...
+logs_in_and_verifies() {
+  serve
+  log_in "$1" $host
+  verify "$(scsi_disk)"
+  scsi_rides_out restart
+  log_out
+  on_host stop_server
+  serve "${chap_options[@]}"
+  log_in "$1" $host "${chap[@]}" "${@:2}"
+  verify "$(scsi_disk)" --size=4M
+  on_host stop_server
+}
+
+test_iser_verifies_with_and_without_chap() { logs_in_and_verifies iser; }
+
+test_iscsi_verifies_with_and_without_chap() {
+  logs_in_and_verifies default 'node.conn[0].iscsi.HeaderDigest' CRC32C node.session.auth.chap_algs SHA256
+}
+
+test_nvme_and_iser_show_one_disk() {
+  serve "${chap_options[@]}"
+  connect rdma $host
+  start_iscsid
+  eval "$(on_host printed_commands | grep -m1 'I iser')"
+  await scsi_disk
+  sg_inq -p 0x83 "$(scsi_disk)" | grep -F "[0x$(nvme id-ns "$(disk)" -o json | jq -r .nguid)]"
+  head -c 3M /dev/urandom >"$LAB/sample"
+  dd if="$LAB/sample" of="$(disk)" bs=1M oflag=direct status=none
+  holds_sample "$(scsi_disk)"
+  blkdiscard -l 1M "$(scsi_disk)"
+  blkdiscard -z -o 1M -l 2M "$(scsi_disk)"
+  cmp -n 3M "$(disk)" /dev/zero
+  sg_persist -n -o --register --param-sark=7 "$(scsi_disk)"
+  sg_persist -n -o --reserve --param-rk=7 --prout-type=1 "$(scsi_disk)"
+  sg_persist -n -s "$(scsi_disk)" | grep 'iqn.2026-01.test:host,i,0x'
+  if dd if=/dev/zero of="$(disk)" count=1 oflag=direct; then fail "NVMe wrote past a reservation"; fi
+  on_host stop_server
+}
+
+test_embedded_initiator_copies_with_lio() {
+  start_lio /dev/ram0
+  on_host copies_both_ways "$checked_ferry" iscsi://$guest/$iqn/0 --digests
+  holds_sample /dev/ram0
+}
+
 test_verbs_target_on_an_iwarp_device() {
   start_server "$ferry" serve --listen $guest --allow any --nqn $nqn --nvme-port 4421 \
-    --nvme-verbs-port 4420 mem:64M
+    --nvme-verbs-port 4420 --iqn $iqn --iscsi-port 3261 --iscsi-verbs-port 3260 mem:64M
   logged 'listening for RDMA on siw0'
   connect rdma $guest
   verify "$(disk)" --size=8M
+  copies_both_ways "$ferry" iser://$guest/$iqn/0 --fabric verbs
   stop_server
 }
 

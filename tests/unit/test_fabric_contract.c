@@ -437,7 +437,20 @@ static void an_address_outside_the_key_ends_the_connection(void **state)
 	read_fails_the_connection(aimed(&window, 0, 512));
 }
 
-/* A device's keys are for whole regions and cannot be invalidated, so there it must not say so. */
+static void a_key_is_dead_once_withdrawn(void **state)
+{
+	struct fabric_window window = connect_and_expose(), again = window;
+	struct work read;
+
+	assert_true(fabric_withdraw(active.conn, &window));
+	fabric_expose(active.conn, &again);
+	signal_to(&active, &passive, 0);
+	post(&passive, fabric_read, &read, aimed(&again, 0, 512));
+	assert_int_equal(await(&read), 0);
+	read_fails_the_connection(aimed(&window, 0, 512));
+}
+
+/* On a device we invalidate our keys ourselves, so there it must not say that the peer may. */
 static void a_key_is_dead_once_invalidated(void **state)
 {
 	struct fabric_window window = connect_and_expose();
@@ -528,6 +541,7 @@ int main(int argc, char **argv)
 		CONTRACT(a_read_that_the_peer_cannot_serve_fails_alone),
 		CONTRACT(a_wrong_key_ends_the_connection),
 		CONTRACT(an_address_outside_the_key_ends_the_connection),
+		CONTRACT(a_key_is_dead_once_withdrawn),
 		CONTRACT(a_key_is_dead_once_invalidated),
 		CONTRACT(a_send_longer_than_the_receive_ends_the_connection),
 		CONTRACT(closing_finishes_each_operation_once_and_tells_the_peer),

@@ -87,11 +87,11 @@ bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window)
 void verbs_describe_key(const struct verbs_link *link, struct fabric_op *op,
 			struct ibv_send_wr *request)
 {
-	*request = (struct ibv_send_wr){ .wr_id = (uintptr_t)op,
-					 .opcode = IBV_WR_LOCAL_INV,
-					 .invalidate_rkey = op->key };
-	if (op->kind == FABRIC_UNBIND)
+	*request = (struct ibv_send_wr){ .wr_id = (uintptr_t)op, .opcode = IBV_WR_LOCAL_INV };
+	if (op->kind == FABRIC_UNBIND) {
+		request->invalidate_rkey = op->key;
 		return;
+	}
 
 	const struct verbs_key *key = container_of(op, struct verbs_key, bind);
 	request->opcode = IBV_WR_BIND_MW;

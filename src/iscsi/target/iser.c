@@ -10,6 +10,8 @@
 	   */
 /* After the login, ib_iser and libiscsi have receives of this much data, whatever they declared. */
 #define PEER_RECEIVE_BYTES 128
+#define LIBISCSI_TRANSFER_BYTES \
+	(256 * KIB) /* QEMU sends it whatever the disk says that it takes. */
 #define LINGER_MS 1000
 #define PROBE_MS 60000
 
@@ -134,6 +136,8 @@ static void logged_in(struct iscsi_conn *core)
 
 	core->peer_segment_limit =
 		core->node ? PEER_RECEIVE_BYTES : core->terms.agreed[ISCSI_INITIATOR_SEGMENT];
+	if (core->small_receives)
+		core->nexus.transfer_hint = LIBISCSI_TRANSFER_BYTES;
 	conn->probe_due.expired = probe;
 	conn->probe.op.done = probed;
 	if (core->node && conn->fabric->pins_memory)

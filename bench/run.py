@@ -3,6 +3,9 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
+import signal
+import socket
 import statistics
 import subprocess
 import tempfile
@@ -21,7 +24,12 @@ MIB = 1 << 20
 RATIOS = [
     ("NVMe/TCP", "ceiling", 0.6),
     ("NVMe/RDMA, embedded iWARP", "NVMe/TCP", 0.8),
+    ("iSCSI/TCP", "NVMe/TCP", 0.9),
+    ("iSCSI/TCP", "tgt", 2.5),
+    ("iSER, embedded iWARP", "NVMe/TCP", None),
     ("rxe: ferry NVMe/RDMA", "rxe: nvmet-rdma", None),
+    ("rxe: ferry iSER", "rxe: tgt", 1.2),
+    ("rxe: ferry iSER", "rxe: ib_isert", None),
 ]
 
 Samples = dict[str, list[float]]
@@ -55,7 +63,8 @@ class Bench:
 
     def serve(self) -> contextlib.AbstractContextManager[tuple[int, str]]:
         return self.target(FERRY, "serve", "--json", "--listen", "127.0.0.1", "--nvme-port", 0,
-                           "--discovery-port", 0, "--state-dir", self.folder, self.disk)
+                           "--discovery-port", 0, "--iscsi-port", 0, "--state-dir", self.folder,
+                           self.disk)
 
     def drive(self, url: str) -> float:
         return float(self.client(FERRY, "bench", "--json", "--fabric", "iwarp", "--seconds",
@@ -70,12 +79,34 @@ class Bench:
             urls = json.loads(banner)["volumes"][0]["urls"]
             return self.drive(next(url for url in urls if url.startswith(scheme + ":")))
 
+    def tgt(self, backend: str) -> float:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        control = f"--control-port {port % 32768}"
+        with self.target("sh", "-c", f"echo && exec tgtd -f {control} --iscsi "
+                         f"portal=127.0.0.1:{port} >/dev/null 2>&1") as (pid, _):
+            try:
+                time.sleep(0.3)
+                for line in ("target -o new -t 1 -T iqn.2026-01.test:tgt",
+                             "target -o bind -t 1 -I ALL",
+                             f"logicalunit -o new -t 1 -l 1 -E {backend} -b {self.disk}"):
+                    subprocess.run(f"tgtadm {control} -L iscsi -m {line}".split(), check=True)
+                return self.drive(f"iscsi://127.0.0.1:{port}/iqn.2026-01.test:tgt/1")
+            finally:
+                os.kill(pid, signal.SIGKILL)  # It ignores SIGTERM.
+
     def cases(self) -> dict[str, Callable[[], float]]:
-        return {
+        cases = {
             "ceiling": self.ceiling,
             "NVMe/TCP": lambda: self.ferry("nvme+tcp"),
             "NVMe/RDMA, embedded iWARP": lambda: self.ferry("nvme+rdma"),
+            "iSCSI/TCP": lambda: self.ferry("iscsi"),
+            "iSER, embedded iWARP": lambda: self.ferry("iser"),
         }
+        if os.geteuid() == 0 and shutil.which("tgtd"):
+            cases.update({"tgt, rdwr": lambda: self.tgt("rdwr"),
+                          "tgt, aio": lambda: self.tgt("aio")})
+        return cases
 
 
 def cpu_ns(pid: int) -> int:
@@ -124,10 +155,13 @@ def report_speeds(samples: Samples) -> None:
         print(f"{name:32}{statistics.median(values):9.0f}{min(values):9.0f}{max(values):9.0f}")
     print()
     for name, baseline, goal in RATIOS:
-        if name not in samples or baseline not in samples:
+        # A peer is measured by its best variant.
+        variants = [statistics.median(values) for case, values in samples.items()
+                    if baseline in (case, case.split(",")[0])]
+        if name not in samples or not variants:
             print(f"{name} / {baseline}: not measured")
             continue
-        ratio = statistics.median(samples[name]) / statistics.median(samples[baseline])
+        ratio = statistics.median(samples[name]) / max(variants)
         print(f"{name} / {baseline}: {ratio:.2f}" + (f" (goal: {goal})" if goal else ""))
 
 

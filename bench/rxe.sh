@@ -22,12 +22,29 @@ measure_nvme() {
   disconnect
 }
 
+measure_iser() {
+  log_in iser $guest >/dev/null
+  measure "$1" "$(scsi_disk)"
+  log_out
+}
+
 for ((round = 0; round < LAB_ARGUMENT; round++)); do
-  start_server "$ferry" serve --listen $guest --allow any --nqn $nqn "$image"
+  start_server "$ferry" serve --listen $guest --allow any --nqn $nqn --iqn $iqn "$image"
   measure_nvme 'ferry NVMe/RDMA'
+  measure_iser 'ferry iSER'
   stop_server
 
   start_nvmet "$image" rdma:4420
   measure_nvme nvmet-rdma
   stop_nvmet
+
+  start_lio "$image"
+  measure_iser ib_isert
+  stop_lio
+
+  for backend in rdwr aio; do
+    start_tgt "$image" $backend
+    measure_iser "tgt, $backend"
+    stop_server KILL
+  done
 done

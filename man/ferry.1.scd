@@ -14,9 +14,9 @@ ferry - RDMA storage in userspace
 
 # DESCRIPTION
 
-*ferry serve* offers disks to other machines over NVMe/RDMA and NVMe/TCP. It
-needs no root. Without an RDMA device it speaks iWARP on an ordinary TCP socket.
-The other commands are clients, for ferry and for other targets.
+*ferry serve* offers disks to other machines over NVMe/RDMA, NVMe/TCP, iSER and
+iSCSI. It needs no root. Without an RDMA device it speaks iWARP on an ordinary
+TCP socket. The other commands are clients, for ferry and for other targets.
 
 Results go to standard output, and messages to standard error. Every command
 takes *--help*, and *--json* for a report that programs read. Sizes are written
@@ -26,7 +26,8 @@ like 4096, 512M, 1GiB or 1.5T; every unit is a power of 1024.
 
 _SOURCE_ is a file, a block device, *mem:*_SIZE_ (kept in memory) or
 *null:*_SIZE_ (reads as zeros, drops writes). _NAME_ defaults to the file's
-stem, in lower case. Each volume is namespace 1 of a subsystem of its own.
+stem, in lower case. Each volume is namespace 1 of a subsystem of its own, and
+LUN 0 of a target of its own.
 
 Once every volume is open and every port is bound, ferry prints each volume's
 URLs and the commands that connect to it. SIGINT and SIGTERM make it finish its
@@ -37,10 +38,11 @@ I/O, flush, and exit. A second signal ends it at once.
 	Default: loopback.
 
 *--allow* _WHO_
-	*any*, an address, a network such as 192.0.2.0/24, or a host's NQN.
+	*any*, an address, a network such as 192.0.2.0/24, a host's NQN, which
+	admits only NVMe, or an initiator's IQN, which admits only iSER and iSCSI.
 	Repeatable; a host has to match one entry. Required once an address is
 	not loopback. Once given, it binds loopback too. A host states its own
-	NQN, so only addresses keep out one that lies.
+	name, so only addresses keep out one that lies.
 
 *--nqn* _NQN_
 	Names the subsystem of the one volume. The default is made from the
@@ -49,6 +51,12 @@ I/O, flush, and exit. A second signal ends it at once.
 
 *--subsystem* _NQN_
 	Makes the volumes namespaces 1, 2, ... of one subsystem, up to 1024.
+
+*--iqn* _IQN_
+	Likewise names the target of the one volume.
+
+*--target* _IQN_
+	Makes the volumes LUNs 0, 1, ... of one target, up to 1024.
 
 *--size* _SIZE_
 	Creates a missing file, sparse. An existing file is not resized.
@@ -64,7 +72,8 @@ I/O, flush, and exit. A second signal ends it at once.
 	is a restored copy of. It is needed once.
 
 *--protocols* _LIST_
-	Of *nvme-rdma* and *nvme-tcp*, separated by commas. Default: all.
+	Of *nvme-rdma*, *nvme-tcp*, *iser* and *iscsi*, separated by commas.
+	Default: all.
 
 *--fabric* *auto*|*verbs*|*iwarp*
 	*auto*, the default, listens through InfiniBand and RoCE devices, and
@@ -88,26 +97,47 @@ I/O, flush, and exit. A second signal ends it at once.
 	A port of their own for RDMA devices. An iWARP device takes the real TCP
 	port, so it needs this to serve beside NVMe/TCP.
 
+*--iscsi-port* _PORT_, *--iscsi-verbs-port* _PORT_
+	The same two for iSER and iSCSI. Default: 3260.
+
 *--threads* _N_
 	At most _N_ I/O loops. Default: the CPUs that the process may use.
 
 *--state-dir* _DIR_
-	Where identities are kept. Default: *$STATE_DIRECTORY*, else
+	Where identities and reservations are kept. Default: *$STATE_DIRECTORY*, else
 	*$XDG_STATE_HOME/ferry*, else *~/.local/state/ferry*.
 
-With *--json* it prints one line: *nvme_port*, *discovery_port*, and *volumes*,
-each with *name*, *source*, *size_bytes*, *block_size*, *read_only*, *uuid*,
-*nqn*, *nsid*, *urls* and *commands*.
+With *--json* it prints one line: *nvme_port*, *discovery_port* and *iscsi_port*,
+each null if it is not in use, and *volumes*, each with *name*, *source*,
+*size_bytes*, *block_size*, *read_only*, *uuid*, *nqn*, *nsid*, *iqn*, *lun*,
+*urls* and *commands*.
+
+# CHAP
+
+A server and a client take the same options. On a server they make CHAP a
+condition of every iSER and iSCSI session but discovery. They do not guard the
+other protocols; see *--protocols*.
+
+*--chap-user* _NAME_, *--chap-secret-file* _FILE_
+	The initiator's account. The secret is the file's first line, or else
+	*$FERRY_CHAP_SECRET*. Windows wants one of 12 to 16 characters.
+
+*--mutual-chap-user* _NAME_, *--mutual-chap-secret-file* _FILE_
+	The target's own account, whose secret has to differ. Without the file it
+	is *$FERRY_MUTUAL_CHAP_SECRET*. A client that has it insists on it.
 
 # URLS
 
 ```
 nvme+rdma://HOST[:PORT]/NQN[/NSID]
 nvme+tcp://HOST[:PORT]/NQN[/NSID]
+iser://[USER[%SECRET]@]HOST[:PORT]/IQN[/LUN]
+iscsi://[USER[%SECRET]@]HOST[:PORT]/IQN[/LUN]
 ```
 
-An IPv6 address goes in brackets. Names are percent-decoded. Without _NSID_, the
-URL means the subsystem's first namespace.
+An IPv6 address goes in brackets. Names are percent-decoded; _USER_ and _SECRET_
+are not. Other users of a machine can see a secret in a command's arguments.
+Without _NSID_ or _LUN_, the URL means the first disk.
 
 # CLIENT OPTIONS
 
@@ -124,6 +154,9 @@ URL means the subsystem's first namespace.
 	Default: the one in /etc/nvme/hostnqn, else one made from the machine's
 	ID.
 
+*--initiator-iqn* _IQN_
+	Default: one made from the machine's ID. A refusal shows it.
+
 *--timeout* _SECONDS_
 	For connecting, and for each request. Default: 30.
 
@@ -134,7 +167,8 @@ URL means the subsystem's first namespace.
 # LS
 
 Lists the disks that a target offers, one URL a line. The URL needs only a
-scheme and a host. JSON: *urls*.
+scheme and a host. An iSCSI target that refuses the login is listed without a
+LUN. JSON: *urls*.
 
 # INFO
 
@@ -180,4 +214,4 @@ Measures a disk. JSON: *rw*, *bs*, *depth*, *carrier*, *seconds*, *ios*, *iops*,
 
 # SEE ALSO
 
-*libferry*(3), *nvme-connect*(1), *rdma-link*(8)
+*libferry*(3), *nvme-connect*(1), *iscsiadm*(8), *rdma-link*(8)

@@ -44,8 +44,8 @@ than the target's keep-alive time is disconnected, and reconnects when it is.
 
 *ferry_open*() blocks until the disk is ready. *ferry*(1) describes the URLs.
 _options_ is NULL, or a list of "KEY=VALUE" strings that ends with NULL. The keys
-are that page's client options without their dashes; a switch takes *on* or
-*off*.
+are that page's client and CHAP options without their dashes; a switch takes *on*
+or *off*.
 
 *ferry_discover*() blocks, and calls _found_ with the URL of each disk that the
 target offers.
@@ -95,6 +95,12 @@ before each wait.
 
 *-EROFS*, *-ENOSPC*, *-EIO*, *-EOPNOTSUPP*
 	The disk is read-only, is full, has failed, or cannot do this.
+
+*-EBUSY*
+	Another host has reserved the disk.
+
+*-EACCES*
+	The target does not admit this host, or authentication failed.
 
 *-ESTALE*
 	Another disk answers at the URL now.

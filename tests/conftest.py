@@ -42,7 +42,8 @@ def full_server(serve):
     """Its file system is full, until small/ballast is removed from its folder. Needs root."""
     os.mkdir("small")
     mount = 'mount -t tmpfs -o size=1M none small && fallocate -l 1M small/ballast && exec "$@"'
-    return serve("--size", "64M", "small/disk.img", prefix=["unshare", "-m", "sh", "-c", mount, "-"])
+    return serve("--size", "64M", "small/disk.img", prefix=["unshare", "-m", "sh", "-c", mount,
+                                                            "-"])
 
 
 @pytest.hookimpl(hookwrapper=True)

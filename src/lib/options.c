@@ -121,8 +121,8 @@ int options_parse(struct initiator_options *options, const char *const *texts, s
 		int key = text_choice(name, keys, ARRAY_SIZE(keys));
 		if (key < 0 || !*equals)
 			return error_set(err, -EINVAL,
-					 "'%s' is no option; write KEY=VALUE with a key that "
-					 "libferry(3) lists",
+					 "'%s' is no option; write KEY=VALUE with a client option "
+					 "of ferry(1)",
 					 name);
 		if (parse_value(options, (enum key)key, equals + 1, err))
 			return error_prefix(err, keys[key]);

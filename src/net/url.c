@@ -36,7 +36,7 @@ void url_hide_account(char *text)
 	char *rest = strstr(text, "://"), *end = rest ? account_end(rest + 3) : NULL;
 
 	if (end)
-		memmove(rest + 3, end + 1, strlen(end));
+		memmove(rest + 3, end + 1, strlen(end + 1) + 1);
 }
 
 /* libiscsi takes ':' for '%' too. */

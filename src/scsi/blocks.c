@@ -269,15 +269,13 @@ void scsi_synchronize_cache(struct scsi_task *task)
 void scsi_start_stop_unit(struct scsi_task *task)
 {
 	uint8_t bits = task->cdb[4];
-	bool sets_power = bits >> 4;
+	bool sets_power = bits >> 4, starts = !sets_power && (bits & START_STOP_START);
 
 	if (!sets_power && (bits & START_STOP_EJECT))
 		scsi_task_finish(task, scsi_bad_field(task, 4));
-	else if (!sets_power && (bits & START_STOP_START))
-		scsi_task_finish(task, SCSI_GOOD);
-	else if (volume_denied(scsi_volume(task), &task->at->user))
+	else if (!starts && volume_denied(scsi_volume(task), &task->at->user))
 		scsi_task_finish(task, SCSI_CONFLICT);
-	else if (bits & START_STOP_NO_FLUSH)
+	else if (starts || (bits & START_STOP_NO_FLUSH))
 		scsi_task_finish(task, SCSI_GOOD);
 	else
 		scsi_task_submit(task, (struct block_request){ .op = BLOCK_FLUSH },

@@ -173,7 +173,7 @@ static int describe_all(uint8_t *out, bool timeouts)
 
 		at[0] = commands[i].usage[0];
 		at[3] = has_actions ? commands[i].usage[1] : 0;
-		at[5] = (uint8_t)(timeouts << 1 | has_actions);
+		at[5] = (timeouts ? 0x02 : 0) | has_actions;
 		at[7] = (uint8_t)scsi_cdb_bytes(at[0]);
 		at = add_timeouts(at + 8, timeouts);
 	}
@@ -203,7 +203,7 @@ static int describe_opcodes(struct scsi_task *task, uint8_t *out)
 	if (option > BY_EITHER || (command && option == (has_actions ? BY_CODE : BY_ACTION)))
 		return -scsi_bad_field(task, 2);
 	command = option == BY_EITHER && !has_actions && action ? NULL : find(cdb[3], action);
-	out[1] = command ? (uint8_t)(timeouts << 7 | SUPPORTED) : UNSUPPORTED;
+	out[1] = command ? (timeouts ? 0x80 : 0) | SUPPORTED : UNSUPPORTED;
 	if (!command)
 		return 4;
 	out[3] = (uint8_t)scsi_cdb_bytes(cdb[3]);

@@ -47,6 +47,7 @@ static int log_in(uint8_t isid)
 	network_tap = network_deliver;
 	send_pdu(fd, (struct iscsi_header){ .opcode = ISCSI_COMMAND }, NULL,
 		 0); /* For the attention. */
+	network_run_target();
 	return fd;
 }
 

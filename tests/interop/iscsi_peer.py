@@ -132,8 +132,8 @@ class Session:
         header = self.header(COMMAND, flags, immediate, lun << 48, len(out) or length, cdb)
         self.wire.buffers[self.tag] = bytearray(out or length)
         buffer = struct.pack(">IQ", self.tag, (self.tag << 32) + immediate)
-        keys = struct.pack(">B3x", 0x10 | 8 * (len(out) > immediate) | 4 * bool(length)) + buffer * 2
-        self.wire.send(header, out[:immediate], keys)
+        valid = struct.pack(">B3x", 0x10 | 8 * (len(out) > immediate) | 4 * bool(length))
+        self.wire.send(header, out[:immediate], valid + buffer * 2)
         return self.tag
 
     def data_out(self, tag, transfer_tag, offset, length, step=20000):

@@ -279,7 +279,8 @@ def test_what_was_acknowledged_as_durable_survives_a_power_cut(faulty, carrier):
         assert session.write(0, fill * 512) == GOOD and block(durable, 0) != fill * 512
         session.ok(cdb, length=length)
         assert block(durable, 0) == fill * 512
-    for fill, cdb, before in ((b"e", blocks(WRITE, 0, 1, FUA), b""), (b"f", blocks(0x8E, 0, 1), b""),
+    for fill, cdb, before in ((b"e", blocks(WRITE, 0, 1, FUA), b""), (b"f", blocks(0x8E, 0, 1),
+                                                                      b""),
                               (b"g", blocks(0x89, 0, 1, FUA), b"f" * 512)):
         session.ok(cdb, before + fill * 512)
         assert block(durable, 0) == fill * 512

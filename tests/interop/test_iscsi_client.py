@@ -17,7 +17,8 @@ def test_a_secret_comes_from_the_url_a_file_or_the_environment(serve, monkeypatc
     Path("secret").write_text(SECRET + "\r\n")
     Path("mutual").write_text("the other one")
     mutual = ["--mutual-chap-user", "ferry", "--mutual-chap-secret-file", "mutual"]
-    server = serve("--read-only", "mem:1M", "--chap-user", "iqn.a:b", "--chap-secret-file", "secret",
+    server = serve("--read-only", "mem:1M", "--chap-user", "iqn.a:b", "--chap-secret-file",
+                   "secret",
                    *mutual)
     url = server.url(carrier)
     with_secret = url.replace("//", f"//iqn.a:b%{SECRET}@")
@@ -139,7 +140,8 @@ def on_big_read(edit):
     (lambda pdu: pdu.replace(b"Length=262144", b"Length=000001"), "an impossible value"),
 ])
 def test_a_target_that_lies_is_left(server, change, words):
-    url = proxy(server, change, lambda pdu: pdu[:1] + b"\0" + pdu[2:] if "not end" in words else pdu)
+    stay = "not end" in words
+    url = proxy(server, change, lambda pdu: pdu[:1] + b"\0" + pdu[2:] if stay else pdu)
     done = ferry("copy", "--reconnect", "0", url, "out", status=1)
     assert words in done.stderr
 

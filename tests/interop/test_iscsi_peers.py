@@ -1,4 +1,5 @@
 """libiscsi, QEMU and tgt, over TCP."""
+import json
 import os
 import re
 import socket
@@ -30,8 +31,9 @@ def test_qemu_converts_an_image_and_finds_its_holes(serve, monkeypatch, account)
     run("qemu-img", "convert", "-n", "-f", "raw", "-O", "raw", "sample", url)
     run("qemu-img", "convert", "-f", "raw", "-O", "raw", url, "back")
     assert Path("disk.img").read_bytes() == Path("back").read_bytes() == sample
-    assert f'"start": {3 * MIB}, "length": {4 * MIB}, "depth": 0, "present": true, "zero": true' in (
-        run("qemu-img", "map", "-f", "raw", "--output=json", url).stdout)
+    extents = json.loads(run("qemu-img", "map", "-f", "raw", "--output=json", url).stdout)
+    assert [(each["start"], each["zero"]) for each in extents] == [
+        (0, False), (3 * MIB, True), (7 * MIB, False)]
 
 
 def test_libiscsi_discovers_100_targets(serve):
@@ -54,7 +56,8 @@ def tgt():
     with subprocess.Popen(["tgtd", "-f", *control, "--iscsi", f"portal=127.0.0.1:{port}"],
                           stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as daemon:
         try:
-            await_true(lambda: not manage(f"-m target -o new -t 1 -T {IQN}", status=None).returncode)
+            await_true(lambda: not manage(f"-m target -o new -t 1 -T {IQN}",
+                                          status=None).returncode)
             manage(f"-m logicalunit -o new -t 1 -l 1 -b {Path('tgt.img').resolve()}")
             manage("-m target -o bind -t 1 -I ALL")
             yield manage, port

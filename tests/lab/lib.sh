@@ -4,6 +4,7 @@
 
 # shellcheck disable=SC2034 # The suites use these.
 host=192.0.2.1 guest=192.0.2.2 nqn=nqn.2026-01.test:disk iqn=iqn.2026-01.test:disk
+initiator=iqn.2026-01.test:host
 ferry=$PWD/build/ferry checked_ferry=$PWD/build/asan/ferry
 # A server prints all that it prints in one write.
 listening='On a Linux host'
@@ -90,7 +91,7 @@ scsi_disk() {
 start_iscsid() {
   [[ ! -e /run/iscsid.started ]] || return 0
   modprobe -a ib_iser iscsi_tcp sd_mod sg crc32c_generic
-  echo InitiatorName=iqn.2026-01.test:host >/etc/iscsi/initiatorname.iscsi
+  echo InitiatorName=$initiator >/etc/iscsi/initiatorname.iscsi
   mkdir -p /run/lock
   iscsid </dev/null >/dev/null 2>&1
   touch /run/iscsid.started
@@ -175,7 +176,7 @@ stop_nvmet() {
 
 lio=/sys/kernel/config/target lio_group=/sys/kernel/config/target/iscsi/$iqn/tpgt_1
 
-# Linux's iSER target, with a device or a file as LUN 0.
+# start_lio DEVICE|FILE [tcp]: Linux's target, with that as LUN 0, over iSER too unless told.
 start_lio() {
   local store=$lio/core/iblock_0/disk control=udev_path=$1
   [[ -b $1 ]] || store=$lio/core/fileio_0/disk control=fd_dev_name=$1,fd_dev_size=$(stat -c %s "$1"),fd_buffered_io=1
@@ -186,7 +187,8 @@ start_lio() {
   echo 1 >"$store/enable"
   ln -s "$store" "$lio_group/lun/lun_0/"
   echo 0 | tee "$lio_group"/attrib/{authentication,demo_mode_write_protect} >/dev/null
-  echo 1 | tee "$lio_group"/{attrib/generate_node_acls,np/$guest:3260/iser,enable} >/dev/null
+  [[ ${2:-} == tcp ]] || echo 1 >"$lio_group/np/$guest:3260/iser"
+  echo 1 | tee "$lio_group"/{attrib/generate_node_acls,enable} >/dev/null
 }
 
 stop_lio() {
@@ -201,7 +203,9 @@ start_tgt() {
   listening='^' start_server sh -c 'echo && exec tgtd -f --iser pool_sz_mb=128 --iscsi portal=127.0.0.1:1'
   await tgtadm -L iser -m target -o new -t 1 -T $iqn 2>/dev/null
   tgtadm -L iser -m logicalunit -o new -t 1 -l 1 -b "$1" --bstype "${2:-rdwr}"
+  # Over iSER, tgt 1.0.85 wants the address and the name each on a list.
   tgtadm -L iser -m target -o bind -t 1 -I ALL
+  tgtadm -L iser -m target -o bind -t 1 -Q $initiator
 }
 
 # With the host connected: a file system on the disk survives a new connection, and checks clean.

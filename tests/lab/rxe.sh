@@ -95,7 +95,7 @@ test_libiscsi_over_iser() {
 
 test_initiator_copies_with_isert() {
   start_lio /dev/ram0
-  "$ferry" ls iser://$guest | tee /dev/stderr | grep -x "iser://$guest:3260/$iqn/0"
+  "$ferry" ls iser://$guest | grep -x "iser://$guest:3260/$iqn/0"
   copies_both_ways "$checked_ferry" iser://$guest/$iqn/0
   holds_sample /dev/ram0
 }
@@ -103,8 +103,8 @@ test_initiator_copies_with_isert() {
 test_initiator_copies_with_tgt() {
   truncate -s 8M "$scratch/disk.img"
   start_tgt "$scratch/disk.img"
-  tgtadm -L iser -m target -o show; "$ferry" info --json iser://$guest/$iqn/1 | jq -e '.carrier == "verbs"'
-  copies_both_ways "$checked_ferry" iser://$guest/$iqn/1
+  "$ferry" info --json --initiator-iqn $initiator iser://$guest/$iqn/1 | jq -e '.carrier == "verbs"'
+  copies_both_ways "$checked_ferry" iser://$guest/$iqn/1 --initiator-iqn $initiator
   cmp -n "$(stat -c %s "$LAB/sample")" "$LAB/sample" "$scratch/disk.img"
 }
 

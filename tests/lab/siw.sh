@@ -147,7 +147,7 @@ test_nvme_and_iser_show_one_disk() {
 }
 
 test_embedded_initiator_copies_with_lio() {
-  start_lio /dev/ram0
+  start_lio /dev/ram0 tcp
   on_host copies_both_ways "$checked_ferry" iscsi://$guest/$iqn/0 --digests
   holds_sample /dev/ram0
 }

@@ -48,8 +48,18 @@ static void foreign_text_cannot_forge_a_line_or_a_command(void **state)
 static void urls_come_apart_and_go_together(void **state)
 {
 	static const char *const bad[] = {
-		"disk.img",    "x://",	    "x://::1/a",   "x://[::1/a", "x://h:0/a",
-		"x://h:65536", "x://h:p/a", "x://h/a/b/c", "x://h/a%00", "x://me%hunter2@h/a",
+		"disk.img",
+		"x://",
+		"x://::1/a",
+		"x://[::1/a",
+		"x://h:0/a",
+		"x://h:65536",
+		"x://h:p/a",
+		"x://h/a/b/c",
+		"x://h/a%00",
+		"iscsi://me%hunter2/iqn.a",
+		"iscsi://me%hunter2@host:x/iqn.a",
+		"iscsi://%hunter2@host",
 	};
 	struct address address;
 	struct error err;

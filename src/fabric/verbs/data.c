@@ -59,7 +59,7 @@ static struct fabric_op *next_op(const struct fabric_op *op)
 		       : container_of(op->link.next, struct fabric_op, link);
 }
 
-/* Only Reads and the end of a chain are signalled: a completion speaks for all before it. */
+/* Only Reads and the end of a chain are signalled: a completion speaks for the others before it. */
 static int post_chain(struct verbs_link *link)
 {
 	struct ibv_send_wr requests[POST_BATCH], *bad;
@@ -110,14 +110,20 @@ void verbs_release(struct fabric_conn *conn, struct fabric_message *message)
 		loop_defer_late(conn->loop, &link->flush);
 }
 
+/* A Read is done only by its own completion: siw (Linux 6.12) completes later Sends before it. */
 static void finish_through(struct fabric_conn *conn, uint64_t wr_id)
 {
-	for (bool reached = false; !reached;) {
-		struct fabric_op *op = list_first(&conn->posted, struct fabric_op, link);
+	struct list *kept = &conn->posted;
 
-		assert(op);
+	for (bool reached = false; !reached;) {
+		assert(kept->next != &conn->posted);
+
+		struct fabric_op *op = container_of(kept->next, struct fabric_op, link);
 		reached = (uintptr_t)op == wr_id;
-		fabric_finish(op);
+		if (reached || op->kind != FABRIC_READ)
+			fabric_finish(op);
+		else
+			kept = kept->next;
 	}
 }
 

@@ -58,12 +58,13 @@ void verbs_poll_now(struct verbs_link *link);
 void verbs_post(struct fabric_conn *conn, struct fabric_op *op);
 void verbs_release(struct fabric_conn *conn, struct fabric_message *message);
 
-/* windows.c: on the loop, but for the last. */
+/* windows.c: on the loop, but for the last two. */
 void verbs_expose(struct fabric_conn *conn, struct fabric_window *window);
 bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window);
 void verbs_describe_key(const struct verbs_link *link, struct fabric_op *op,
 			struct ibv_send_wr *request);
-void verbs_keys_destroy(struct verbs_link *link);
+void verbs_keys_revoke(struct verbs_link *link);
+void verbs_keys_free(struct verbs_link *link);
 
 /* listener.c: on the home loop. */
 int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *params, void **state,

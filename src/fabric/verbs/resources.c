@@ -106,6 +106,7 @@ void verbs_queues_destroy(struct verbs_link *link)
 		rdma_disconnect(id);
 		if (link->receives->srq)
 			recover_shared_receives(link);
+		verbs_keys_revoke(link); /* A queue pair with a bound window cannot be destroyed. */
 		rdma_destroy_qp(id);
 	}
 	if (link->cq)
@@ -116,7 +117,7 @@ void verbs_queues_destroy(struct verbs_link *link)
 
 void verbs_buffers_destroy(struct verbs_link *link)
 {
-	verbs_keys_destroy(link);
+	verbs_keys_free(link);
 	pinned_refund(PINNED_CONNECTIONS, link->driver_bytes);
 	verbs_memory_destroy(&link->headers);
 	if (link->receives && link->receives->srq)

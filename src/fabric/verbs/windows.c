@@ -50,14 +50,16 @@ static bool register_window(struct verbs_link *link, struct verbs_key *key,
 void verbs_expose(struct fabric_conn *conn, struct fabric_window *window)
 {
 	struct verbs_link *link = conn->link;
-	struct verbs_key *key = list_pop(&link->spare_keys, struct verbs_key, link);
 
+	if (conn->state != FABRIC_LIVE) /* A worker may have the keys. */
+		return;
+
+	struct verbs_key *key = list_pop(&link->spare_keys, struct verbs_key, link);
 	assert(verbs_mr_holds(link->arena->mr, window->data, window->length));
 	window->handle = key = key ? key : NEW(struct verbs_key);
 	window->address = (uintptr_t)window->data;
 	list_append(&link->keys, &key->link);
-	if (conn->state == FABRIC_LIVE &&
-	    !(verbs_has_windows(link->cm.device) ? bind_window : register_window)(link, key,
+	if (!(verbs_has_windows(link->cm.device) ? bind_window : register_window)(link, key,
 										  window))
 		fabric_fail(conn, FABRIC_EV_NO_RESOURCES,
 			    "cannot make a key: %s; raise LimitMEMLOCK= (ulimit -l)",
@@ -72,7 +74,8 @@ bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window)
 	if (conn->state != FABRIC_LIVE)
 		return false;
 	if (key->mw) {
-		key->unbind.key = key->bind.key;
+		key->mw->rkey = key->unbind.key =
+			key->bind.key; /* The next bind names it by that. */
 		key->unbind.done = unbound;
 		fabric_queue_local(conn, &key->unbind, FABRIC_UNBIND);
 		return true;
@@ -102,21 +105,27 @@ void verbs_describe_key(const struct verbs_link *link, struct fabric_op *op,
 					   key->access };
 }
 
-static void destroy_all(struct list *keys)
+static void revoke_all(struct list *keys)
 {
-	struct verbs_key *key;
-
-	while ((key = list_pop(keys, struct verbs_key, link))) {
+	list_for_each (key, keys, struct verbs_key, link) {
 		if (key->mw)
 			ibv_dealloc_mw(key->mw);
 		if (key->mr)
 			ibv_dereg_mr(key->mr);
-		free(key);
 	}
 }
 
-void verbs_keys_destroy(struct verbs_link *link)
+void verbs_keys_revoke(struct verbs_link *link)
 {
-	destroy_all(&link->keys);
-	destroy_all(&link->spare_keys);
+	revoke_all(&link->keys);
+	revoke_all(&link->spare_keys);
+}
+
+void verbs_keys_free(struct verbs_link *link)
+{
+	struct verbs_key *key;
+
+	while ((key = list_pop(&link->keys, struct verbs_key, link)) ||
+	       (key = list_pop(&link->spare_keys, struct verbs_key, link)))
+		free(key);
 }

@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 600
 # Debian's own, because that is the one for which its packages are installed.
 PYTHON ?= /usr/bin/python3
 
-.PHONY: all run test test-builds lint format fuzz bench install clean
+.PHONY: all run test test-builds lint format fuzz soak bench install clean
 .NOTPARALLEL:
 
 all: build/build.ninja
@@ -45,6 +45,9 @@ fuzz: test-builds
 		build/asan/tests/$$name -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/ \
 			build/corpus/$$name tests/samples || exit; \
 	done
+
+soak: test-builds
+	@SOAK=1 $(PYTHON) -m pytest -q tests -k soak $(TESTS)
 
 bench: all
 	@scripts/packages bench

@@ -27,6 +27,8 @@ RATIOS = [
     ("iSCSI/TCP", "NVMe/TCP", 0.9),
     ("iSCSI/TCP", "tgt", 2.5),
     ("iSER, embedded iWARP", "NVMe/TCP", None),
+    ("RNBD, embedded iWARP", "NVMe/RDMA, embedded iWARP", None),
+    ("rxe: ferry RNBD", "rxe: rnbd-server", 0.8),
     ("rxe: ferry NVMe/RDMA", "rxe: nvmet-rdma", None),
     ("rxe: ferry iSER", "rxe: tgt", 1.2),
     ("rxe: ferry iSER", "rxe: ib_isert", None),
@@ -63,8 +65,8 @@ class Bench:
 
     def serve(self) -> contextlib.AbstractContextManager[tuple[int, str]]:
         return self.target(FERRY, "serve", "--json", "--listen", "127.0.0.1", "--nvme-port", 0,
-                           "--discovery-port", 0, "--iscsi-port", 0, "--state-dir", self.folder,
-                           self.disk)
+                           "--discovery-port", 0, "--iscsi-port", 0, "--rtrs-port", 0,
+                           "--state-dir", self.folder, self.disk)
 
     def drive(self, url: str) -> float:
         return float(self.client(FERRY, "bench", "--json", "--fabric", "iwarp", "--seconds",
@@ -102,6 +104,7 @@ class Bench:
             "NVMe/RDMA, embedded iWARP": lambda: self.ferry("nvme+rdma"),
             "iSCSI/TCP": lambda: self.ferry("iscsi"),
             "iSER, embedded iWARP": lambda: self.ferry("iser"),
+            "RNBD, embedded iWARP": lambda: self.ferry("rnbd"),
         }
         if os.geteuid() == 0 and shutil.which("tgtd"):
             cases.update({"tgt, rdwr": lambda: self.tgt("rdwr"),

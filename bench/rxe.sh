@@ -9,6 +9,8 @@ scratch=$(mktemp -d -p /dev/shm)
 image=$scratch/disk.img
 head -c 64M /dev/zero | tr '\0' x >"$image"
 modprobe nvme-rdma
+modprobe brd rd_nr=1 rd_size=65536
+cat "$image" >/dev/ram0
 
 # measure NAME DEVICE
 measure() {
@@ -28,11 +30,23 @@ measure_iser() {
   log_out
 }
 
+measure_rnbd() {
+  map "$2"
+  measure "$1" /dev/rnbd0
+  unmap
+}
+
 for ((round = 0; round < LAB_ARGUMENT; round++)); do
   start_server "$ferry" serve --listen $guest --allow any --nqn $nqn --iqn $iqn "$image"
   measure_nvme 'ferry NVMe/RDMA'
   measure_iser 'ferry iSER'
+  measure_rnbd 'ferry RNBD' disk
   stop_server
+
+  # It serves only block devices, and a RAM disk is its quickest.
+  modprobe rnbd-server
+  measure_rnbd rnbd-server /dev/ram0
+  rmmod rnbd_server
 
   start_nvmet "$image" rdma:4420
   measure_nvme nvmet-rdma

@@ -14,8 +14,8 @@ ferry - RDMA storage in userspace
 
 # DESCRIPTION
 
-*ferry serve* offers disks to other machines over NVMe/RDMA, NVMe/TCP, iSER and
-iSCSI. It needs no root. Without an RDMA device it speaks iWARP on an ordinary
+*ferry serve* offers disks to other machines over NVMe/RDMA, NVMe/TCP, iSER,
+iSCSI and RNBD. It needs no root. Without an RDMA device it speaks iWARP on an ordinary
 TCP socket. The other commands are clients, for ferry and for other targets.
 
 Results go to standard output, and messages to standard error. Every command
@@ -26,8 +26,8 @@ like 4096, 512M, 1GiB or 1.5T; every unit is a power of 1024.
 
 _SOURCE_ is a file, a block device, *mem:*_SIZE_ (kept in memory) or
 *null:*_SIZE_ (reads as zeros, drops writes). _NAME_ defaults to the file's
-stem, in lower case. Each volume is namespace 1 of a subsystem of its own, and
-LUN 0 of a target of its own.
+stem, in lower case. Each volume is namespace 1 of a subsystem of its own,
+LUN 0 of a target of its own, and the RNBD device _NAME_.
 
 Once every volume is open and every port is bound, ferry prints each volume's
 URLs and the commands that connect to it. SIGINT and SIGTERM make it finish its
@@ -40,6 +40,7 @@ I/O, flush, and exit. A second signal ends it at once.
 *--allow* _WHO_
 	*any*, an address, a network such as 192.0.2.0/24, a host's NQN, which
 	admits only NVMe, or an initiator's IQN, which admits only iSER and iSCSI.
+	RNBD needs an address or *any*.
 	Repeatable; a host has to match one entry. Required once an address is
 	not loopback. Once given, it binds loopback too. A host states its own
 	name, so only addresses keep out one that lies.
@@ -72,7 +73,7 @@ I/O, flush, and exit. A second signal ends it at once.
 	is a restored copy of. It is needed once.
 
 *--protocols* _LIST_
-	Of *nvme-rdma*, *nvme-tcp*, *iser* and *iscsi*, separated by commas.
+	Of *nvme-rdma*, *nvme-tcp*, *iser*, *iscsi* and *rnbd*, separated by commas.
 	Default: all.
 
 *--fabric* *auto*|*verbs*|*iwarp*
@@ -100,6 +101,13 @@ I/O, flush, and exit. A second signal ends it at once.
 *--iscsi-port* _PORT_, *--iscsi-verbs-port* _PORT_
 	The same two for iSER and iSCSI. Default: 3260.
 
+*--rtrs-port* _PORT_, *--rtrs-verbs-port* _PORT_
+	The same two for RNBD. Default: 1234.
+
+*--rtrs-depth* _N_
+	Requests at once in an RNBD session, up to 2048. Default: 32. On a device,
+	each pins 68 KiB for each path. Linux hosts have to map again after a change.
+
 *--threads* _N_
 	At most _N_ I/O loops. Default: the CPUs that the process may use.
 
@@ -107,8 +115,8 @@ I/O, flush, and exit. A second signal ends it at once.
 	Where identities and reservations are kept. Default: *$STATE_DIRECTORY*, else
 	*$XDG_STATE_HOME/ferry*, else *~/.local/state/ferry*.
 
-With *--json* it prints one line: *nvme_port*, *discovery_port* and *iscsi_port*,
-each null if it is not in use, and *volumes*, each with *name*, *source*,
+With *--json* it prints one line: *nvme_port*, *discovery_port*, *iscsi_port* and
+*rtrs_port*, each null if it is not in use, and *volumes*, each with *name*, *source*,
 *size_bytes*, *block_size*, *read_only*, *uuid*, *nqn*, *nsid*, *iqn*, *lun*,
 *urls* and *commands*.
 
@@ -133,6 +141,7 @@ nvme+rdma://HOST[:PORT]/NQN[/NSID]
 nvme+tcp://HOST[:PORT]/NQN[/NSID]
 iser://[USER[%SECRET]@]HOST[:PORT]/IQN[/LUN]
 iscsi://[USER[%SECRET]@]HOST[:PORT]/IQN[/LUN]
+rnbd://HOST[:PORT]/NAME
 ```
 
 An IPv6 address goes in brackets. Names are percent-decoded; _USER_ and _SECRET_
@@ -157,6 +166,18 @@ Without _NSID_ or _LUN_, the URL means the first disk.
 *--initiator-iqn* _IQN_
 	Default: one made from the machine's ID. A refusal shows it.
 
+*--access-mode* *auto*|*ro*|*rw*|*migration*
+	An RNBD server admits one writer, and a second for *migration*. *auto*, the
+	default, reads only if it cannot write. *ro* makes any disk read-only, and
+	is the default for one that a command only reads.
+
+*--path* _HOST_[:_PORT_]
+	A further address of an RNBD server. Repeatable, up to 7. The port defaults
+	to the URL's.
+
+*--path-policy* *min-inflight*|*round-robin*|*min-latency*
+	Which path takes a request. Default: min-inflight.
+
 *--timeout* _SECONDS_
 	For connecting, and for each request. Default: 30.
 
@@ -168,7 +189,7 @@ Without _NSID_ or _LUN_, the URL means the first disk.
 
 Lists the disks that a target offers, one URL a line. The URL needs only a
 scheme and a host. An iSCSI target that refuses the login is listed without a
-LUN. JSON: *urls*.
+LUN. RNBD has no discovery. JSON: *urls*.
 
 # INFO
 

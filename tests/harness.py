@@ -21,7 +21,7 @@ PATIENCE_S = 60
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 each_transport = pytest.mark.parametrize("transport", ["rdma", "tcp"])
-each_way = pytest.mark.parametrize("transport", ["rdma", "tcp", "iser", "iscsi"])
+each_way = pytest.mark.parametrize("transport", ["rdma", "tcp", "iser", "iscsi", "rnbd"])
 
 
 def run(*command, status=0, timeout=PATIENCE_S, **options):
@@ -68,7 +68,7 @@ class Server:
         self.log_path = self.faults / "log"
         self.stopped = False
         self.admin_queues = []
-        ports = [word for service in ("nvme", "iscsi") for word in (
+        ports = [word for service in ("nvme", "iscsi", "rtrs") for word in (
             f"--{service}-port", after.banner[f"{service}_port"] if after else 0)]
         command = [*prefix, program, "serve", "--json", *ports, "--threads", 2, "--discovery-port",
                    "none", *(["--nqn", nqn, "--iqn", IQN] if nqn else []), *arguments]
@@ -89,6 +89,8 @@ class Server:
 
     def url(self, transport="tcp", index=0):
         volume = self.volumes[index]
+        if transport == "rnbd":
+            return f"rnbd://127.0.0.1:{self.banner['rtrs_port']}/{volume['name']}"
         if transport in ("iser", "iscsi"):
             return f"{transport}://127.0.0.1:{self.iscsi_port}/{volume['iqn']}/{volume['lun']}"
         return f"nvme+{transport}://127.0.0.1:{self.port}/{volume['nqn']}"

@@ -16,8 +16,10 @@ MAY_IMPORT = {
     "nvme": {"auth", "fabric", "initiator", "net", "volume"},
     "scsi": {"volume"},
     "iscsi": {"auth", "fabric", "initiator", "net", "scsi", "volume"},
-    "lib": {"initiator", "iscsi", "nvme"},
-    "server": {"auth", "fabric", "iscsi", "net", "nvme", "volume"},
+    "rtrs": {"fabric"},
+    "rnbd": {"auth", "initiator", "rtrs", "volume"},
+    "lib": {"initiator", "iscsi", "nvme", "rnbd"},
+    "server": {"auth", "fabric", "iscsi", "net", "nvme", "rnbd", "volume"},
     "cli": {"net", "server"},
 }
 # Headers that only the files under a folder may include.
@@ -32,6 +34,8 @@ PRIVATE = {
     r"scsi/disk\.h": "scsi/",
     r"iscsi/target/(?!target\.h).*": "iscsi/target/",
     r"iscsi/initiator/(?!initiator\.h).*": "iscsi/initiator/",
+    r"rtrs/server/path\.h": "rtrs/server/",
+    r"rtrs/client/path\.h": "rtrs/client/",
     r"liburing\.h": "base/",
 }
 # What has to go through the seam, and the few files that stand behind it or beside it.

@@ -12,6 +12,7 @@ struct access_list {
 enum access_name {
 	ACCESS_NQN,
 	ACCESS_IQN,
+	ACCESS_NAMELESS, /* The protocol gives its hosts no name. */
 };
 
 /* "any", an address, a network in CIDR form, a host's NQN or an initiator's IQN. */

@@ -6,14 +6,21 @@ void roster_init(struct roster *roster)
 	list_init(&roster->members);
 }
 
+bool roster_join_locked(struct roster *roster, struct member *member, struct loop *loop,
+			void (*evicted)(struct task *task))
+{
+	*member = (struct member){ .roster = roster, .loop = loop, .eviction.run = evicted };
+	if (!roster->stopping)
+		list_append(&roster->members, &member->link);
+	return !roster->stopping;
+}
+
 bool roster_join(struct roster *roster, struct member *member, struct loop *loop,
 		 void (*evicted)(struct task *task), struct task *first)
 {
-	*member = (struct member){ .roster = roster, .loop = loop, .eviction.run = evicted };
 	pthread_mutex_lock(&roster->lock);
-	bool welcome = !roster->stopping;
-	if (welcome)
-		list_append(&roster->members, &member->link);
+	bool welcome = roster_join_locked(roster, member, loop, evicted);
+
 	if (welcome && first)
 		loop_post(loop, first);
 	pthread_mutex_unlock(&roster->lock);

@@ -26,6 +26,10 @@ void roster_init(struct roster *roster);
 bool roster_join(struct roster *roster, struct member *member, struct loop *loop,
 		 void (*evicted)(struct task *task), struct task *first);
 
+/* The same, with the lock held. */
+bool roster_join_locked(struct roster *roster, struct member *member, struct loop *loop,
+			void (*evicted)(struct task *task));
+
 /* On the member's loop, once nothing else leads to it. */
 void roster_leave(struct member *member);
 

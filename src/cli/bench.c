@@ -215,8 +215,10 @@ static int run(const struct command *command, int argc, char **argv)
 		log_line("--rw %s destroys the disk's data; add --overwrite to allow that",
 			 patterns[bench.pattern]);
 	} else {
-		int code =
-			ferry_open(arguments.operands[0], remote_options(&arguments), &bench.disk);
+		int code = ferry_open(
+			arguments.operands[0],
+			(bench.pattern & WRITES ? remote_options : reading_options)(&arguments),
+			&bench.disk);
 
 		status = code ? library_failed(code) : run_on_disk(&bench, arguments.json);
 		ferry_close(bench.disk);

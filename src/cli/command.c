@@ -18,11 +18,13 @@ static const struct option_spec remote_specs[] = {
 	{ "host-nqn", "NQN", "this host's name (default: from /etc/nvme/hostnqn)" },
 	{ "initiator-iqn", "IQN", "its iSCSI name (default: from /etc/machine-id)" },
 	CHAP_OPTION_SPECS,
+	{ "access-mode", "auto|ro|rw|migration", "how to open an RNBD device" },
+	{ "path", "HOST[:PORT]", "a further path to an RNBD server; repeatable" },
+	{ "path-policy", "POLICY", "min-inflight (default), round-robin or min-latency" },
 	{ "timeout", "SECONDS", "for connecting, and for each request (default: 30)" },
 	{ "reconnect", "SECONDS", "how long to retry a lost connection (default: 30)" },
 	{ 0 },
 };
-static_assert(ARRAY_SIZE(remote_specs) <= REMOTE_OPTIONS_MAX, "each has a place in `remote`");
 
 enum {
 	COMMON_JSON,
@@ -71,15 +73,10 @@ struct parser {
 	void *context;
 };
 
-static void set_remote(struct arguments *arguments, int index, const char *value)
+static void add_remote(struct arguments *arguments, const char *name, const char *value)
 {
-	const char *name = remote_specs[index].name;
-	char **slot = arguments->remote;
-
-	while (*slot && strncmp(*slot, name, strlen(name)) != 0)
-		slot++;
-	free(*slot);
-	if (asprintf(slot, "%s=%s", name, value ? value : "on") < 0)
+	if (asprintf(&arguments->remote[arguments->remote_count++], "%s=%s", name,
+		     value ? value : "on") < 0)
 		abort();
 }
 
@@ -107,7 +104,7 @@ static int parse_option(struct parser *parser, const char *word, struct error *e
 		return error_set(err, -EINVAL, "%s takes no value", option);
 
 	if (table == remote_specs)
-		set_remote(parser->arguments, index, value);
+		add_remote(parser->arguments, table[index].name, value);
 	else if (table != common_specs)
 		return parser->take(parser->context, index, value, err) ? error_prefix(err, option)
 									: 0;
@@ -127,6 +124,10 @@ void arguments_parse(struct arguments *arguments, const struct command *command,
 
 	/* The operands gather at the front of argv, behind what has been read. */
 	*arguments = (struct arguments){ .operands = argv };
+	if (command->is_client) {
+		arguments->remote = NEW_ARRAY(char *, argc + 2);
+		add_remote(arguments, "access-mode", "ro");
+	}
 	while (!err.code && parser.next < argv + argc) {
 		char *word = *parser.next++;
 
@@ -147,8 +148,9 @@ void arguments_parse(struct arguments *arguments, const struct command *command,
 
 void arguments_free(struct arguments *arguments)
 {
-	for (char **option = arguments->remote; *option; option++)
-		free(*option);
+	for (size_t i = 0; i < arguments->remote_count; i++)
+		free(arguments->remote[i]);
+	free(arguments->remote);
 }
 
 int library_failed(int code)

@@ -11,8 +11,6 @@ enum {
 	EXIT_MISUSED = 2,
 };
 
-#define REMOTE_OPTIONS_MAX 16
-
 /* The same four, in this order, for a server and for a client. */
 #define CHAP_OPTION_SPECS                                                                   \
 	{ "chap-user", "NAME", "the initiator's CHAP account, for iSER and iSCSI" },        \
@@ -33,7 +31,8 @@ struct arguments {
 	char **operands;
 	int operand_count;
 	bool json;
-	char *remote[REMOTE_OPTIONS_MAX + 1]; /* For ferry_open(). */
+	char **remote; /* For ferry_open(), behind one that makes it read-only. */
+	size_t remote_count;
 };
 
 struct command {
@@ -57,6 +56,12 @@ void arguments_parse(struct arguments *arguments, const struct command *command,
 void arguments_free(struct arguments *arguments);
 
 static inline const char *const *remote_options(const struct arguments *arguments)
+{
+	return (const char *const *)arguments->remote + 1;
+}
+
+/* The same for a disk that is only read, so that it keeps no writer out. */
+static inline const char *const *reading_options(const struct arguments *arguments)
 {
 	return (const char *const *)arguments->remote;
 }

@@ -246,11 +246,13 @@ static int run(const struct command *command, int argc, char **argv)
 
 	copy.to.fd = -1;
 	arguments_parse(&arguments, command, argc, argv, take_option, &copy);
-	const char *const *remote = remote_options(&arguments);
-	int code = endpoint_open_source(&copy.from, arguments.operands[0], remote, &copy.error);
+
+	int code = endpoint_open_source(&copy.from, arguments.operands[0],
+					reading_options(&arguments), &copy.error);
 	if (!code)
 		code = endpoint_open_destination(&copy.to, arguments.operands[1],
-						 copy.from.size_bytes, remote, &copy.error);
+						 copy.from.size_bytes, remote_options(&arguments),
+						 &copy.error);
 	if (!code)
 		transfer(&copy);
 	endpoint_close(&copy.from);

@@ -35,6 +35,9 @@ enum {
 	NVME_VERBS_PORT,
 	ISCSI_PORT_OPTION,
 	ISCSI_VERBS_PORT,
+	RTRS_PORT_OPTION,
+	RTRS_VERBS_PORT,
+	RTRS_DEPTH_OPTION,
 	THREADS,
 	STATE_DIR,
 };
@@ -53,7 +56,8 @@ static const struct option_spec options[] = {
 	[BLOCK_SIZE] = { "block-size", "512|4096", "(default: 512)" },
 	[ADOPT_IDENTITY] = { "adopt-identity", "UUID",
 			     "make a restored copy the disk that hosts know" },
-	[PROTOCOLS] = { "protocols", "LIST", "of nvme-rdma,nvme-tcp,iser,iscsi (default: all)" },
+	[PROTOCOLS] = { "protocols", "LIST",
+			"of nvme-rdma,nvme-tcp,iser,iscsi,rnbd (default: all)" },
 	[FABRIC] = { "fabric", "auto|verbs|iwarp", "RDMA by device, embedded, or both (default)" },
 	[CRC] = { "crc", NULL, "require CRC32C on the embedded iWARP" },
 	[SRQ] = { "srq", "ENTRIES", "share receive queues on InfiniBand and RoCE" },
@@ -63,6 +67,11 @@ static const struct option_spec options[] = {
 	[ISCSI_PORT_OPTION] = { "iscsi-port", "PORT",
 				"for iSER too (default: 3260; 0 picks a free one)" },
 	[ISCSI_VERBS_PORT] = { "iscsi-verbs-port", "PORT", "likewise for iSER on RDMA devices" },
+	[RTRS_PORT_OPTION] = { "rtrs-port", "PORT",
+			       "for RNBD (default: 1234; 0 picks a free one)" },
+	[RTRS_VERBS_PORT] = { "rtrs-verbs-port", "PORT", "likewise for RNBD on RDMA devices" },
+	[RTRS_DEPTH_OPTION] = { "rtrs-depth", "N",
+				"requests at once in an RNBD session (default: 32)" },
 	[THREADS] = { "threads", "N", "at most N I/O loops (default: the usable CPUs)" },
 	[STATE_DIR] = { "state-dir", "DIR", "where identities are kept" },
 	{ 0 },
@@ -155,6 +164,13 @@ static int take_option(void *context, int index, const char *value, struct error
 	case ISCSI_VERBS_PORT:
 		return take_number(&config->services[SERVICE_ISCSI].verbs_port, value, 1,
 				   UINT16_MAX, err);
+	case RTRS_PORT_OPTION:
+		return take_number(&config->services[SERVICE_RNBD].port, value, 0, UINT16_MAX, err);
+	case RTRS_VERBS_PORT:
+		return take_number(&config->services[SERVICE_RNBD].verbs_port, value, 1, UINT16_MAX,
+				   err);
+	case RTRS_DEPTH_OPTION:
+		return take_number((int *)&config->rtrs_depth, value, 2, RTRS_DEPTH_MAX, err);
 	case THREADS:
 		return take_number((int *)&config->threads, value, 1, THREADS_MAX, err);
 	case STATE_DIR:
@@ -248,7 +264,7 @@ static int run(const struct command *command, int argc, char **argv)
 const struct command serve_command = {
 	.name = "serve",
 	.synopsis = "[OPTION]... [NAME=]SOURCE...",
-	.summary = "Serve disks over NVMe/RDMA, NVMe/TCP, iSER and iSCSI.\n"
+	.summary = "Serve disks over NVMe/RDMA, NVMe/TCP, iSER, iSCSI and RNBD.\n"
 		   "SOURCE is a file, a block device, mem:SIZE or null:SIZE.",
 	.examples = "  ferry serve --size 10G disk.img\n"
 		    "  ferry serve --listen 192.0.2.1 --allow 192.0.2.0/24 vm=/dev/zvol/tank/vm\n"

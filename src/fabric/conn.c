@@ -139,6 +139,14 @@ static void drain(struct fabric_conn *conn)
 	conn->provider->destroy(conn);
 }
 
+static void move(struct fabric_conn *conn)
+{
+	timer_stop(&conn->deadline);
+	conn->provider->leave(conn);
+	conn->loop = conn->destination;
+	loop_post(conn->loop, &conn->arrive);
+}
+
 static void advance(struct task *task)
 {
 	struct fabric_conn *conn = container_of(task, struct fabric_conn, advance);
@@ -147,6 +155,8 @@ static void advance(struct task *task)
 		announce(conn);
 	else if (conn->state == FABRIC_DRAINING)
 		drain(conn);
+	else if (conn->state == FABRIC_MOVING)
+		move(conn);
 }
 
 void fabric_stopped(struct fabric_conn *conn)
@@ -250,6 +260,12 @@ void fabric_reject(struct fabric_conn *conn, const void *data, size_t length)
 	fabric_private_set(&reason, data, length);
 	conn->provider->reject(conn, &reason);
 	fabric_close(conn);
+}
+
+void fabric_move(struct fabric_conn *conn, struct loop *loop)
+{
+	conn->destination = loop;
+	fabric_report(conn, FABRIC_EV_MOVE);
 }
 
 const char *fabric_provider_name(const struct fabric_conn *conn)

@@ -2,6 +2,8 @@
 #include "base/text.h"
 #include "fabric/provider.h"
 
+#include <sys/mman.h>
+
 /* Owned by the home loop. */
 struct fabric_listener {
 	struct fabric *fabric;
@@ -91,4 +93,20 @@ void fabric_listener_close(struct fabric_listener *listener)
 			listener->fabric->providers[i]->unlisten(listener->states[i]);
 	atomic_fetch_sub(&listener->fabric->users, 1);
 	free(listener);
+}
+
+bool fabric_region_create(struct fabric_region *region, size_t bytes)
+{
+	void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	*region =
+		(struct fabric_region){ .data = data == MAP_FAILED ? NULL : data, .bytes = bytes };
+	return region->data;
+}
+
+void fabric_region_destroy(struct fabric_region *region)
+{
+	if (region->data)
+		munmap(region->data, region->bytes);
+	region->data = NULL;
 }

@@ -49,13 +49,16 @@ struct fabric_message {
 	struct list link; /* The protocol may use it. */
 	uint8_t *data;
 	uint32_t length;
+	bool has_immediate; /* Then it may be a Write's, and have no length. */
+	uint32_t immediate;
 };
 
 /*
  * A Send, Write or Read. It is the caller's, and stays untouched until it is done. Sends and Writes
  * take effect and finish in the order posted; a Read may be overtaken while it waits for its turn.
  *
- * `data` lies in a buffer of `conn->pool` or in a message, or anywhere if `conn->any_memory`.
+ * `data` lies in a buffer of `conn->pool`, in the connection's region or in a message, or anywhere
+ * if `conn->any_memory`.
  */
 struct fabric_op {
 	void *data;
@@ -66,6 +69,8 @@ struct fabric_op {
 	uint64_t remote_address; /* Writes and Reads. */
 	uint32_t key;		 /* Those, and a Send with `invalidate`. */
 	bool invalidate;
+	bool has_immediate; /* Writes, if `conn->carries_immediates`. It takes a receive. */
+	uint32_t immediate;
 	/* 0, -ECANCELED, or -EOPNOTSUPP for a Read that the peer cannot serve. May be NULL. */
 	void (*done)(struct fabric_op *op, int status);
 
@@ -83,6 +88,17 @@ struct fabric_window {
 	uint64_t address; /* Set by fabric_expose(), for the peer. */
 	uint32_t key;
 	void *handle; /* The provider's. */
+};
+
+/*
+ * Memory that a peer may write through any of several connections, under one key. They are on one
+ * loop and one device, and have no pool. It starts zeroed, and outlives them.
+ */
+struct fabric_region {
+	uint8_t *data;
+	size_t bytes;
+	uint64_t address; /* For the peer, once the first connection is established. */
+	uint32_t key;
 };
 
 struct fabric_conn_ops {
@@ -119,6 +135,7 @@ struct fabric_params {
 	unsigned send_depth;	      /* A wish: operations beyond what is granted wait. */
 	unsigned reads_in, reads_out; /* IRD and ORD, likewise clamped. */
 	bool exposes;		      /* The protocol will call fabric_expose(). */
+	struct fabric_region *region; /* Instead of that, and may be NULL. */
 	struct fabric_private greeting;
 	struct fabric_private refusal; /* The rejection to send if an accept cannot be funded. */
 };
@@ -131,6 +148,7 @@ struct fabric_conn {
 	unsigned depth_limit;		/* The most receives that the device can hold. */
 	unsigned read_depth; /* In a request: the most that the peer allows. Then: agreed. */
 	bool pins_memory;    /* Receives count against the locked-memory limit. */
+	bool carries_immediates;
 
 	/* From `established` on. */
 	struct pool *pool;
@@ -147,6 +165,7 @@ struct fabric_conn {
 	const struct fabric_provider *provider;
 	void *link;
 	struct fabric_params params;
+	struct loop *destination;
 	void (*request)(struct fabric_conn *conn);
 	enum fabric_state state;
 	enum {
@@ -171,6 +190,7 @@ struct fabric_listen_params {
 		FABRIC_DEVICES_BESIDE_TCP, /* InfiniBand and RoCE, whose ports are their own. */
 		FABRIC_ALL_DEVICES,	   /* iWARP devices too, which take the real TCP port. */
 	} devices;
+	bool by_gid; /* On native InfiniBand, with AF_IB too. A GID counts as an IPv6 address. */
 	void *owner; /* Outlives the listener, until fabric_idle(). */
 	/* On the connection's loop, with `conn->owner` as above. Accepts or rejects, there and
 	 * then. */
@@ -204,6 +224,9 @@ void fabric_accept(struct fabric_conn *conn, const struct fabric_params *params)
 /* The protocol hears no more of this connection. */
 void fabric_reject(struct fabric_conn *conn, const void *data, size_t length);
 
+/* Instead of either: the listener's `request` runs again, on a loop of the crew. */
+void fabric_move(struct fabric_conn *conn, struct loop *loop);
+
 /* For showing to a person; code tests the capabilities in the connection instead. */
 const char *fabric_provider_name(const struct fabric_conn *conn);
 
@@ -231,6 +254,10 @@ void fabric_expose(struct fabric_conn *conn, struct fabric_window *window);
 /* False if the peer is still using it: the connection fails, and the memory stays until `closed`.
  */
 bool fabric_withdraw(struct fabric_conn *conn, struct fabric_window *window);
+
+/* False if there is no memory. */
+bool fabric_region_create(struct fabric_region *region, size_t bytes);
+void fabric_region_destroy(struct fabric_region *region);
 
 /* The process's locked memory that is set aside for connections; SIZE_MAX without a limit. */
 size_t fabric_pinned_budget(void);

@@ -11,6 +11,7 @@ enum fabric_state {
 	FABRIC_CONNECTING,
 	FABRIC_ARRIVING,  /* A peer is there, and its request is not whole yet. */
 	FABRIC_REQUESTED, /* The protocol decides. */
+	FABRIC_MOVING,	  /* To another loop, where it arrives again. */
 	FABRIC_ACCEPTING,
 	FABRIC_LIVE,
 	FABRIC_DRAINING,
@@ -24,6 +25,7 @@ enum fabric_event {
 	FABRIC_EV_ROUTE_RESOLVED,
 	FABRIC_EV_ARRIVAL,
 	FABRIC_EV_REQUEST,
+	FABRIC_EV_MOVE,
 	FABRIC_EV_ACCEPT,
 	FABRIC_EV_ESTABLISHED,
 	FABRIC_EV_DRAINED,

@@ -46,9 +46,21 @@ static size_t left(enum pinned_use use)
 	return budget - MIN(used, budget);
 }
 
+static size_t share(enum pinned_use half, enum pinned_use use, size_t bytes)
+{
+	return use == PINNED_REGIONS ? bytes / 2 : use == half ? bytes : 0;
+}
+
 int pinned_charge(enum pinned_use use, size_t bytes, struct error *err)
 {
-	size_t total = atomic_fetch_add(&charged[use], bytes) + bytes;
+	size_t total = 0;
+
+	for (enum pinned_use half = 0; half < PINNED_REGIONS; half++) {
+		size_t part = share(half, use, bytes);
+		size_t sum = atomic_fetch_add(&charged[half], part) + part;
+
+		total = MAX(total, sum);
+	}
 
 	if (total <= fabric_pinned_budget())
 		return 0;
@@ -62,7 +74,8 @@ int pinned_charge(enum pinned_use use, size_t bytes, struct error *err)
 
 void pinned_refund(enum pinned_use use, size_t bytes)
 {
-	atomic_fetch_sub(&charged[use], bytes);
+	for (enum pinned_use half = 0; half < PINNED_REGIONS; half++)
+		atomic_fetch_sub(&charged[half], share(half, use, bytes));
 }
 
 unsigned pinned_loops(unsigned loops)
@@ -73,9 +86,9 @@ unsigned pinned_loops(unsigned loops)
 size_t pinned_pool_bytes(unsigned sharers)
 {
 	/* Leave as much again for the pools of another device. */
-	size_t share = MIN(fabric_pinned_budget() / sharers, left(PINNED_POOLS)) / 2;
+	size_t bytes = MIN(fabric_pinned_budget() / sharers, left(PINNED_POOLS)) / 2;
 
-	return CLAMP(share / POOL_BUFFER_MAX * POOL_BUFFER_MAX, POOL_BUFFER_MAX, POOL_MAX);
+	return CLAMP(bytes / POOL_BUFFER_MAX * POOL_BUFFER_MAX, POOL_BUFFER_MAX, POOL_MAX);
 }
 
 size_t pinned_receive_stride(const struct fabric_params *params)

@@ -2,7 +2,8 @@
  * The one accountant of locked memory. RLIMIT_MEMLOCK is per process, so this is too.
  *
  * Half of the limit is for transfer pools, and half for connections: their receives, their send
- * headers, and an estimate of the queues that a driver pins on its own.
+ * headers, and an estimate of the queues that a driver pins on its own. A region is charged half to
+ * each.
  */
 #pragma once
 
@@ -11,6 +12,7 @@
 enum pinned_use {
 	PINNED_POOLS,
 	PINNED_CONNECTIONS,
+	PINNED_REGIONS,
 };
 
 /* The least limit at which one pool and one small host fit. */

@@ -32,6 +32,9 @@ struct fabric_provider {
 	/* One of these two comes first. `arrive` has the link that fabric_arrive() was given. */
 	void (*resolve_address)(struct fabric_conn *conn);
 	void (*arrive)(struct fabric_conn *conn);
+	/* Lets go of the loop, after a request. `arrive` follows on another, and reports it again.
+	 */
+	void (*leave)(struct fabric_conn *conn);
 	void (*resolve_route)(struct fabric_conn *conn);
 	/* Both post the receives first, and set `send_slots` and `read_depth` before ESTABLISHED.
 	 */

@@ -10,13 +10,32 @@
 #include "volume/block.h"
 #include "volume/identity.h"
 
+#define INITIATOR_PATHS_MAX 7
+
+enum access_mode {
+	ACCESS_MODE_ANY, /* For writing, if that can be had. */
+	ACCESS_MODE_READ,
+	ACCESS_MODE_WRITE,
+	ACCESS_MODE_MIGRATION, /* As one of two writers, where a target counts them. */
+};
+
+enum path_policy {
+	POLICY_FEWEST_IN_FLIGHT,
+	POLICY_ROUND_ROBIN,
+	POLICY_LOWEST_LATENCY,
+};
+
 struct initiator_options {
 	struct fabric_config fabric;
 	bool digests;
 	char host_nqn[224], initiator_iqn[224];
 	struct chap_config chap; /* As given; the environment and the URL may add to it. */
-	uint64_t timeout_ms;	 /* For a request, and for connecting. */
-	uint64_t reconnect_ms;	 /* How long to keep trying after a connection is lost. */
+	enum access_mode access;
+	struct address paths[INITIATOR_PATHS_MAX]; /* Beside the URL's. A port of 0 is the URL's. */
+	unsigned path_count;
+	enum path_policy policy;
+	uint64_t timeout_ms;   /* For a request, and for connecting. */
+	uint64_t reconnect_ms; /* How long to keep trying after a connection is lost. */
 };
 
 /* The texts are the target's own, and may hold any bytes. */
@@ -58,7 +77,10 @@ struct path {
 	const struct url *url;
 	struct address address;
 	const uint8_t *session_id; /* 16 random bytes, the same for every path of a session. */
-	bool discover;		   /* Report what the target has through `found`, and then close. */
+	uint16_t *attempts;	   /* The initiator's to count with, likewise. */
+	const struct disk_info
+		*before; /* What the session's last path found; NULL for the first. */
+	bool discover;	 /* Report what the target has through `found`, and then close. */
 
 	void *state;
 	struct disk_info info; /* From `ready` on. */
@@ -77,6 +99,8 @@ struct initiator {
 	/* From `ready` until `closed`, within the depth and the limits of `info`. */
 	void (*submit)(struct path *path, struct path_io *io);
 	void (*close)(struct path *path); /* Idempotent. */
+	bool takes_paths;
+	bool takes_long_names; /* More segments than URL_SEGMENTS_MAX. */
 };
 
 /* Why a TCP stream broke. `unanswered` names the protocol, if the peer has not said a word yet. */

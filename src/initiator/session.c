@@ -27,6 +27,7 @@ static bool same_disk(const struct disk_info *before, const struct disk_info *no
 	return uuid_compare(before->uuid, now->uuid) == 0 &&
 	       memcmp(before->nguid, now->nguid, sizeof(now->nguid)) == 0 &&
 	       (named || strcmp(before->serial, now->serial) == 0) &&
+	       (named || *before->serial || before->size_bytes <= now->size_bytes) &&
 	       before->block_size == now->block_size;
 }
 
@@ -44,6 +45,7 @@ static void path_ready(struct path *path)
 	session->reconnects += session->opened;
 	session->opened = true;
 	session->info = path->info;
+	session->info.read_only |= session->options.access == ACCESS_MODE_READ;
 	session->state = SESSION_READY;
 	loop_defer(session->loop, &session->pump);
 }
@@ -70,6 +72,8 @@ static void open_path(struct session *session)
 		.url = &session->url,
 		.address = session->addresses[session->address_at],
 		.session_id = session->id,
+		.attempts = &session->attempts,
+		.before = session->opened ? &session->info : NULL,
 		.discover = session->found,
 	};
 	session->state = SESSION_CONNECTING;
@@ -160,6 +164,12 @@ int session_open(struct session *session, const struct initiator *initiator, con
 	if (*url->user && !initiator->takes_account)
 		return error_set(&session->error, -EINVAL,
 				 "this kind of URL takes no user or secret before '@'");
+	if (url->segment_count > URL_SEGMENTS_MAX && !initiator->takes_long_names)
+		return error_set(&session->error, -EINVAL,
+				 "the URL has too many parts; write a '/' in a name as %%2F");
+	if (options->path_count && !initiator->takes_paths)
+		return error_set(&session->error, -EINVAL,
+				 "only an rnbd:// URL takes further paths");
 	if (initiator->check_url(url, options, found, &session->error))
 		return session->error.code;
 	int count = address_resolve(session->addresses, SESSION_ADDRESSES_MAX, url->host,

@@ -20,6 +20,7 @@ struct session {
 	struct initiator_options options;
 	struct url url;
 	uuid_t id;
+	uint16_t attempts;
 	struct address addresses[SESSION_ADDRESSES_MAX];
 	size_t address_count, address_at;
 	struct crew *crew;

@@ -8,12 +8,11 @@
 #include "iscsi/initiator/initiator.h"
 #include "lib/options.h"
 #include "nvme/host/host.h"
+#include "rnbd/client.h"
 
 static const struct initiator *const initiators[] = {
-	&nvme_rdma_initiator,
-	&nvme_tcp_initiator,
-	&iser_initiator,
-	&iscsi_initiator,
+	&nvme_rdma_initiator, &nvme_tcp_initiator, &iser_initiator,
+	&iscsi_initiator,     &rnbd_initiator,
 };
 
 static _Thread_local char last_error[sizeof(struct error)];
@@ -34,10 +33,10 @@ static const struct initiator *initiator_for(const struct url *url, struct error
 	for (size_t i = 0; i < ARRAY_SIZE(initiators); i++)
 		if (strcmp(initiators[i]->scheme, url->scheme) == 0)
 			return initiators[i];
-	error_format(
-		err, -EINVAL,
-		"ferry does not speak %s://; use nvme+rdma://, nvme+tcp://, iser:// or iscsi://",
-		url->scheme);
+	error_format(err, -EINVAL,
+		     "ferry does not speak %s://; use nvme+rdma://, nvme+tcp://, iser://, iscsi:// "
+		     "or rnbd://",
+		     url->scheme);
 	return NULL;
 }
 

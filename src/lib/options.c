@@ -20,6 +20,9 @@ enum key {
 	CHAP_SECRET_FILE,
 	MUTUAL_CHAP_USER,
 	MUTUAL_CHAP_SECRET_FILE,
+	ACCESS_MODE,
+	PATH,
+	POLICY,
 	TIMEOUT,
 	RECONNECT
 };
@@ -34,6 +37,9 @@ static const char *const keys[] = {
 	[CHAP_SECRET_FILE] = "chap-secret-file",
 	[MUTUAL_CHAP_USER] = "mutual-chap-user",
 	[MUTUAL_CHAP_SECRET_FILE] = "mutual-chap-secret-file",
+	[ACCESS_MODE] = "access-mode",
+	[PATH] = "path",
+	[POLICY] = "path-policy",
 	[TIMEOUT] = "timeout",
 	[RECONNECT] = "reconnect",
 };
@@ -45,6 +51,28 @@ static int parse_switch(const char *text, bool *value, struct error *err)
 
 	*value = index % 2;
 	return index < 0 ? error_set(err, -EINVAL, "'%s' is not on or off", text) : 0;
+}
+
+static int parse_access_mode(const char *text, enum access_mode *mode, struct error *err)
+{
+	static const char *const words[] = { "auto", "ro", "rw", "migration" };
+	int index = text_choice(text, words, ARRAY_SIZE(words));
+
+	*mode = (enum access_mode)MAX(index, 0);
+	return index < 0 ? error_set(err, -EINVAL, "'%s' is not auto, ro, rw or migration", text)
+			 : 0;
+}
+
+/* The names are those of Linux's client. */
+static int parse_policy(const char *text, enum path_policy *policy, struct error *err)
+{
+	static const char *const words[] = { "min-inflight", "round-robin", "min-latency" };
+	int index = text_choice(text, words, ARRAY_SIZE(words));
+
+	*policy = (enum path_policy)MAX(index, 0);
+	return index < 0 ? error_set(err, -EINVAL,
+				     "'%s' is not min-inflight, round-robin or min-latency", text)
+			 : 0;
 }
 
 static int parse_value(struct initiator_options *options, enum key key, const char *value,
@@ -69,6 +97,15 @@ static int parse_value(struct initiator_options *options, enum key key, const ch
 		return chap_set_user(&options->chap.target, value, err);
 	case MUTUAL_CHAP_SECRET_FILE:
 		return chap_read_secret(&options->chap.target, value, err);
+	case ACCESS_MODE:
+		return parse_access_mode(value, &options->access, err);
+	case PATH:
+		if (options->path_count == INITIATOR_PATHS_MAX)
+			return error_set(err, -EINVAL, "there can be %d beside the URL's",
+					 INITIATOR_PATHS_MAX);
+		return url_resolve_authority(&options->paths[options->path_count++], value, err);
+	case POLICY:
+		return parse_policy(value, &options->policy, err);
 	case TIMEOUT:
 		if (text_parse_seconds(value, &options->timeout_ms, err))
 			return err->code;

@@ -298,6 +298,18 @@ int stream_connect(struct stream *stream, struct loop *loop, const struct addres
 	return stream->watch.fd < 0 ? stream->watch.fd : loop_watch(loop, &stream->watch, EPOLLOUT);
 }
 
+void stream_leave(struct stream *stream)
+{
+	assert(!piece_count(stream));
+	loop_watch(stream->loop, &stream->watch, 0);
+}
+
+int stream_join(struct stream *stream, struct loop *loop)
+{
+	stream->loop = loop;
+	return loop_watch(loop, &stream->watch, EPOLLIN);
+}
+
 void stream_halt(struct stream *stream)
 {
 	stream->filled = NULL;

@@ -66,6 +66,10 @@ int stream_adopt(struct stream *stream, struct loop *loop, int fd, const struct 
 int stream_connect(struct stream *stream, struct loop *loop, const struct address *peer,
 		   const struct stream_ops *ops);
 
+/* Moves a stream with nothing queued: the first on its old loop, the second on its new one. */
+void stream_leave(struct stream *stream);
+int stream_join(struct stream *stream, struct loop *loop);
+
 /*
  * Sends what the socket takes at once, closes it, and runs the remaining notes. Idempotent. Call it
  * from a task of its own and never from one of this stream's callbacks; stream_halt() is for those.

@@ -114,6 +114,21 @@ static int decode_segment(char *out, const char *text, struct error *err)
 	return 0;
 }
 
+static int add_segment(struct url *url, const char *text, struct error *err)
+{
+	size_t used = strlen(url->whole_path);
+	char segment[URL_SEGMENT_BYTES];
+
+	if (decode_segment(segment, text, err))
+		return err->code;
+	snprintf(url->whole_path + used, sizeof(url->whole_path) - used, "%s%s", used ? "/" : "",
+		 segment);
+	if (url->segment_count < URL_SEGMENTS_MAX)
+		text_copy(url->segments[url->segment_count], URL_SEGMENT_BYTES, segment);
+	url->segment_count++;
+	return 0;
+}
+
 int url_parse(struct url *url, const char *text, struct error *err)
 {
 	char copy[URL_TEXT_BYTES], *segment;
@@ -139,13 +154,23 @@ int url_parse(struct url *url, const char *text, struct error *err)
 	while (!code && (segment = strsep(&rest, "/"))) {
 		if (!*segment)
 			continue;
-		if (url->segment_count == URL_SEGMENTS_MAX)
-			return error_set(
-				err, -EINVAL,
-				"the URL has too many parts; write a '/' in a name as %%2F");
-		code = decode_segment(url->segments[url->segment_count++], segment, err);
+		code = add_segment(url, segment, err);
 	}
 	return code;
+}
+
+int url_resolve_authority(struct address *address, const char *text, struct error *err)
+{
+	char copy[URL_TEXT_BYTES];
+	struct url url = { 0 };
+
+	if (address_parse(address, text))
+		return 0;
+	text_trim(copy, sizeof(copy), text);
+	if (parse_authority(&url, copy, err) || address_resolve(address, 1, url.host, err) < 0)
+		return err->code;
+	address_set_port(address, url.port);
+	return 0;
 }
 
 struct url_text url_format(const char *scheme, const struct address *address, const char *name,

@@ -14,7 +14,8 @@ struct url {
 	char host[256];		     /* Without brackets. */
 	uint16_t port;		     /* 0 if the URL has none. */
 	char segments[URL_SEGMENTS_MAX][URL_SEGMENT_BYTES]; /* Percent-decoded. */
-	size_t segment_count;
+	size_t segment_count;		 /* Only the first URL_SEGMENTS_MAX are above. */
+	char whole_path[URL_TEXT_BYTES]; /* All of them, with a '/' between. */
 };
 
 struct url_text {
@@ -26,6 +27,9 @@ bool url_like(const char *text);
 
 /* No message repeats the part of `text` that could hold a secret. */
 int url_parse(struct url *url, const char *text, struct error *err);
+
+/* "HOST[:PORT]", or a bare IPv6 address. It blocks. The port is 0 if there is none. */
+int url_resolve_authority(struct address *address, const char *text, struct error *err);
 
 /* With `name` percent-encoded as the first segment, and `number`, unless negative, as the second.
  */

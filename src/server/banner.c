@@ -48,6 +48,18 @@ static json_t *iscsi_command(const char *iqn, bool rdma, const struct address *a
 	return json_sprintf("%s -o new%s%s && %s --login", node, one_way, mutual, node);
 }
 
+/* A session's name has to differ between the hosts of a server, and between a host's servers. */
+static json_t *rnbd_command(const struct volume *volume, const struct address *address)
+{
+	char id[2 * 4 + 1];
+
+	text_hex(id, volume->identity.uuid, 4);
+	return json_sprintf("echo \"sessname=$(hostname -s)-%s path=ip:%s dest_port=%u "
+			    "device_path=%s%s\" >/sys/class/rnbd-client/ctl/map_device",
+			    id, address_host_text(address).text, address_port(address),
+			    volume->name, volume->read_only ? " access_mode=ro" : "");
+}
+
 static void add_way(json_t *entry, const struct server *server, const struct served_volume *served,
 		    enum service service, bool rdma, const struct address *address)
 {
@@ -60,8 +72,9 @@ static void add_way(json_t *entry, const struct server *server, const struct ser
 				       numbered ? (int64_t)served->numbers[service] : -1)
 				    .text));
 	json_array_append_new(json_object_get(entry, "commands"),
-			      service == SERVICE_NVME
-				      ? nvme_command(name, rdma, address)
+			      service == SERVICE_NVME ? nvme_command(name, rdma, address)
+			      : service == SERVICE_RNBD
+				      ? rnbd_command(served->volume, address)
 				      : iscsi_command(name, rdma, address, &server->config->chap));
 }
 
@@ -123,7 +136,7 @@ static json_t *describe(const struct served_volume *served)
 			       "source", source, "size_bytes", (json_int_t)volume->size_bytes,
 			       "block_size", (int)volume->block_size, "read_only",
 			       volume->read_only, "uuid", uuid, "urls", "commands"));
-	for (int i = 0; i < SERVICE_COUNT; i++) {
+	for (int i = 0; i < NAMED_SERVICES; i++) {
 		json_object_set_new(entry, services[i].name_key, json_string(served->names[i]));
 		json_object_set_new(entry, services[i].number_key,
 				    json_integer(served->numbers[i]));

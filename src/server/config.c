@@ -33,6 +33,11 @@ const struct service_kind services[SERVICE_COUNT] = {
 			    "iscsi_port",
 			    "iqn",
 			    "lun" },
+	[SERVICE_RNBD] = { { "", "rnbd" },
+			   { "", "rnbd" },
+			   RTRS_PORT,
+			   "--rtrs-port",
+			   .port_key = "rtrs_port" },
 };
 
 void config_init(struct server_config *config)
@@ -41,11 +46,14 @@ void config_init(struct server_config *config)
 		.each.block_size = 512,
 		.discovery_port = NVME_DISCOVERY_PORT,
 		.threads = crew_usable_cpus(),
+		.rtrs_depth = RTRS_DEPTH,
 	};
 	for (int i = 0; i < SERVICE_COUNT; i++)
-		config->services[i] = (struct service_config){ .carried = { true, true },
-							       .port = services[i].default_port,
-							       .verbs_port = PORT_NONE };
+		config->services[i] =
+			(struct service_config){ .carried = { *services[i].protocols[OVER_TCP],
+							      true },
+						 .port = services[i].default_port,
+						 .verbs_port = PORT_NONE };
 }
 
 void config_free(struct server_config *config)
@@ -159,7 +167,7 @@ int config_add_address(struct server_config *config, const char *text, struct er
 		return error_set(
 			err, -EINVAL,
 			"'%s' is not an IPv4 or IPv6 address, or '*' for all; a port goes in "
-			"--nvme-port or --iscsi-port",
+			"--nvme-port, --iscsi-port or --rtrs-port",
 			text);
 	}
 	return 0;
@@ -189,7 +197,7 @@ int config_set_protocols(struct server_config *config, const char *list, struct 
 		if (*name && !enable_protocol(config, name))
 			return error_set(err, -EINVAL,
 					 "'%s' is no protocol; choose from nvme-rdma, nvme-tcp, "
-					 "iser and iscsi",
+					 "iser, iscsi and rnbd",
 					 name);
 		any |= *name != '\0';
 	}

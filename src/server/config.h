@@ -6,11 +6,13 @@
 
 #include "iscsi/target/target.h"
 #include "nvme/target/target.h"
+#include "rnbd/server.h"
 
 /* A family of protocols, which share a port and a name for each volume. */
 enum service {
 	SERVICE_NVME,
 	SERVICE_ISCSI,
+	SERVICE_RNBD,
 	SERVICE_COUNT,
 };
 
@@ -28,6 +30,9 @@ struct service_kind {
 	int (*parse_name)(char *out, const char *text, struct error *err);
 	const char *port_key, *name_key, *number_key; /* In JSON. */
 };
+
+/* RNBD knows a volume by the volume's own name, so it has no fields for names and numbers. */
+#define NAMED_SERVICES SERVICE_RNBD
 
 extern const struct service_kind services[SERVICE_COUNT];
 
@@ -61,7 +66,7 @@ struct server_config {
 	struct service_config services[SERVICE_COUNT];
 	int discovery_port;
 	struct fabric_config fabric;
-	unsigned threads;
+	unsigned threads, rtrs_depth;
 };
 
 void config_init(struct server_config *config);

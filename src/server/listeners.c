@@ -14,6 +14,8 @@ static int listen_with(struct server *server, const struct opening *opening, boo
 {
 	if (!server->config->services[opening->service].carried[rdma])
 		return 0;
+	if (opening->service == SERVICE_RNBD)
+		return rtrs_server_listen(&server->rnbd->rtrs, &opening->where, err);
 	if (opening->service == SERVICE_ISCSI)
 		return iscsi_target_listen(
 			server->iscsi,
@@ -106,6 +108,8 @@ int server_listen(struct server *server, struct error *err)
 bool server_serves(const struct server *server, enum service service, bool rdma,
 		   const struct address *address)
 {
+	if (service == SERVICE_RNBD)
+		return rdma && rtrs_server_serves(&server->rnbd->rtrs, address);
 	if (service == SERVICE_ISCSI)
 		return iscsi_target_serves(server->iscsi, rdma, address);
 	return nvme_target_serves(server->nvme, rdma ? NVME_TRANSPORT_RDMA : NVME_TRANSPORT_TCP,

@@ -27,7 +27,8 @@ static void name_volume(const struct server_config *config, struct served_volume
 	char id[2 * NAME_ID_BYTES + 1];
 
 	text_hex(id, served->volume->identity.uuid, NAME_ID_BYTES);
-	for (int i = 0; i < SERVICE_COUNT; i++) {
+	text_copy(served->names[SERVICE_RNBD], SERVICE_NAME_BYTES, served->volume->name);
+	for (int i = 0; i < NAMED_SERVICES; i++) {
 		served->numbers[i] =
 			services[i].first_number + (config->services[i].grouped ? index : 0);
 		if (*config->services[i].name)
@@ -63,8 +64,10 @@ static void export_volumes(struct server *server)
 	struct volume **volumes = NEW_ARRAY(struct volume *, server->volume_count);
 	size_t count = server->volume_count;
 
-	for (size_t i = 0; i < count; i++)
+	for (size_t i = 0; i < count; i++) {
 		volumes[i] = server->volumes[i].volume;
+		rnbd_server_add(server->rnbd, volumes[i]);
+	}
 	for (size_t i = 0, each = wanted[SERVICE_NVME].grouped ? count : 1; i < count; i += each)
 		nvme_target_add_subsystem(server->nvme, server->volumes[i].names[SERVICE_NVME],
 					  &volumes[i], each);
@@ -86,10 +89,12 @@ int server_start(struct server *server, const struct server_config *config, stru
 	server->nvme = nvme_target_create(server->crew, server->fabric, &config->access);
 	server->iscsi =
 		iscsi_target_create(server->crew, server->fabric, &config->access, &config->chap);
+	server->rnbd = rnbd_server_create(server->fabric, &config->access, config->rtrs_depth);
 	export_volumes(server);
 	if (server_listen(server, err))
 		return err->code;
-	if (*config->chap.initiator.user && config_serves(config, SERVICE_NVME))
+	if (*config->chap.initiator.user &&
+	    (config_serves(config, SERVICE_NVME) || config_serves(config, SERVICE_RNBD)))
 		log_line("CHAP guards only iSER and iSCSI; to close the other ways in, add "
 			 "--protocols iser,iscsi");
 	ring_available(); /* So that a refusal is logged now, and not in the middle of I/O. */
@@ -102,10 +107,11 @@ static void drain(struct server *server)
 
 	nvme_target_stop(server->nvme);
 	iscsi_target_stop(server->iscsi);
+	rtrs_server_stop(&server->rnbd->rtrs);
 	for (size_t i = 0; i < server->port_count; i++)
 		port_close(server->ports[i]);
 	while (!nvme_target_idle(server->nvme) || !iscsi_target_idle(server->iscsi) ||
-	       !fabric_idle(server->fabric)) {
+	       !roster_empty(&server->rnbd->rtrs.roster) || !fabric_idle(server->fabric)) {
 		loop_turn(server->home, DRAIN_POLL_MS);
 		if (server->home->now_ns > complain_ns) {
 			log_line(
@@ -117,6 +123,7 @@ static void drain(struct server *server)
 	crew_destroy(server->crew);
 	nvme_target_destroy(server->nvme);
 	iscsi_target_destroy(server->iscsi);
+	rnbd_server_destroy(server->rnbd);
 	fabric_destroy(server->fabric);
 	loop_destroy(server->home);
 }

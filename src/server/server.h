@@ -18,6 +18,7 @@ struct server {
 	struct fabric *fabric;
 	struct nvme_target *nvme;
 	struct iscsi_target *iscsi;
+	struct rnbd_server *rnbd;
 	struct served_volume *volumes;
 	size_t volume_count;
 	struct port **ports;

@@ -45,7 +45,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	if (!strcasestr(text, "-file")) /* That would open any path. */
 		options_parse(&options, (const char *[]){ "host-nqn=nqn.host", text, NULL }, &err);
 	config_init(&config);
-	for (int i = 0; i < SERVICE_COUNT; i++)
+	for (int i = 0; i < NAMED_SERVICES; i++)
 		config_set_name(&config, i, text, false, &err);
 	chap_set_user(&config.chap.initiator, text, &err);
 	access_add(&config.access, text, &err);

@@ -1,7 +1,7 @@
 /*
- * MPA, DDP, RDMAP, NVMe and iSCSI on RDMA and TCP, as both ends parse them. The real host talks to
- * the real target, and the input damages what passes between them, so it reaches every state with
- * no corpus.
+ * MPA, DDP, RDMAP, NVMe and iSCSI on RDMA and TCP, RTRS and RNBD, as both ends parse them. The real
+ * host talks to the real target, and the input damages what passes between them, so it reaches
+ * every state with no corpus.
  *
  * Input: a mode, a piece size, then edits of { sends to skip, kind, offset, length, bytes }.
  */
@@ -99,7 +99,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 					    "iscsi://user%secret@127.0.0.1/" FUZZ_IQN,
 					    "iser://user%secret@127.0.0.1/" FUZZ_IQN };
 	bool iscsi = data[0] & 16, chap = iscsi && (data[0] & 32);
-	const char *url = urls[2 * iscsi + (data[0] & 1)];
+	bool rnbd = !iscsi && (data[0] & 32);
+	const char *url = rnbd ? "rnbd://127.0.0.1/disk" : urls[2 * iscsi + (data[0] & 1)];
 	const char *options[] = { "fabric=iwarp",
 				  "timeout=1",
 				  "reconnect=0.3",
@@ -112,13 +113,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	edits_left = size - 2;
 	skipped = pending = failures = damaged = 0;
 	setenv("FERRY_MUTUAL_CHAP_SECRET", "other", 1);
-	network_begin(chap ? FUZZ_ISCSI_WITH_CHAP : iscsi ? FUZZ_ISCSI : FUZZ_NVME);
+	network_begin(chap    ? FUZZ_ISCSI_WITH_CHAP
+		      : iscsi ? FUZZ_ISCSI
+		      : rnbd  ? FUZZ_RNBD
+			      : FUZZ_NVME);
 	network_tap = damage;
 	if (data[0] & 4)
 		network_piece_bytes = 5 + data[1];
 
-	int code = data[0] & 8 ? ferry_discover(url, options, found, NULL)
-			       : ferry_open(url, options, &disk);
+	int code = (data[0] & 8) && !rnbd ? ferry_discover(url, options, found, NULL)
+					  : ferry_open(url, options, &disk);
 	assert(damaged || !code);
 	if (disk)
 		use(disk);

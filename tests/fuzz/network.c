@@ -32,6 +32,7 @@ static struct {
 	struct volume *volume;
 	struct nvme_target *nvme;
 	struct iscsi_target *iscsi;
+	struct rnbd_server *rnbd;
 	struct access_list access;
 	bool worked;
 } target;
@@ -254,15 +255,21 @@ static void listen_with(enum fuzz_target kind, bool rdma)
 					   where };
 	struct error err;
 
-	assert(kind == FUZZ_NVME ? !nvme_target_listen(target.nvme, &nvme, &err)
-				 : !iscsi_target_listen(
-					   target.iscsi,
-					   &(struct iscsi_listen_config){ rdma, 1, where }, &err));
+	if (kind == FUZZ_RNBD)
+		assert(!rdma || !rtrs_server_listen(&target.rnbd->rtrs, &where, &err));
+	else
+		assert(kind == FUZZ_NVME
+			       ? !nvme_target_listen(target.nvme, &nvme, &err)
+			       : !iscsi_target_listen(
+					 target.iscsi,
+					 &(struct iscsi_listen_config){ rdma, 1, where }, &err));
 }
 
 void network_begin(enum fuzz_target kind)
 {
-	static const struct volume_config volume = { .source = "mem:2M", .block_size = 512 };
+	static const struct volume_config volume = { .name = "disk",
+						     .source = "mem:2M",
+						     .block_size = 512 };
 	static const struct chap_config no_chap,
 		chap = { { "user", "secret" }, { "target", "other" } };
 	struct error err;
@@ -284,6 +291,8 @@ void network_begin(enum fuzz_target kind)
 	target.iscsi = iscsi_target_create(target.crew, target.fabric, &target.access,
 					   kind == FUZZ_ISCSI_WITH_CHAP ? &chap : &no_chap);
 	iscsi_target_add_node(target.iscsi, FUZZ_IQN, &target.volume, 1);
+	target.rnbd = rnbd_server_create(target.fabric, &target.access, 4);
+	rnbd_server_add(target.rnbd, target.volume);
 	listen_with(kind, true);
 	listen_with(kind, false);
 }
@@ -294,6 +303,7 @@ void network_end(void)
 	network_run_target();
 	nvme_target_stop(target.nvme);
 	iscsi_target_stop(target.iscsi);
+	rtrs_server_stop(&target.rnbd->rtrs);
 	port_close(target.port);
 	for (int turns = 0; !nvme_target_idle(target.nvme) || !iscsi_target_idle(target.iscsi) ||
 			    !fabric_idle(target.fabric);
@@ -303,6 +313,8 @@ void network_end(void)
 	}
 	nvme_target_destroy(target.nvme);
 	iscsi_target_destroy(target.iscsi);
+	assert(roster_empty(&target.rnbd->rtrs.roster));
+	rnbd_server_destroy(target.rnbd);
 	fabric_destroy(target.fabric);
 	crew_destroy(target.crew);
 	volume_close(target.volume);

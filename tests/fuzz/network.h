@@ -3,6 +3,7 @@
 
 #include "iscsi/target/target.h"
 #include "nvme/target/target.h"
+#include "rnbd/server.h"
 
 #define FUZZ_NQN "nqn.2026-01.test:disk"
 
@@ -10,6 +11,7 @@
 
 enum fuzz_target {
 	FUZZ_NVME,
+	FUZZ_RNBD,
 	FUZZ_ISCSI,
 	FUZZ_ISCSI_WITH_CHAP, /* "user" with "secret", and "target" with "other". */
 };

@@ -74,12 +74,13 @@ def test_mistakes_that_only_the_target_can_see(server):
     assert "--bs has to be a multiple" in refusal("bench", "--bs", "1000", server.url(), status=2)
 
 
-@pytest.mark.parametrize("option", ["--nvme-port", "--discovery-port", "--iscsi-port"])
+@pytest.mark.parametrize("option", ["--nvme-port", "--discovery-port", "--iscsi-port",
+                                    "--rtrs-port"])
 def test_a_busy_port_is_fatal(option):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
-        message = refusal("serve", "--nvme-port=0", "--discovery-port=0", "--iscsi-port=0", option,
-                          port, "mem:1M", status=1)
+        message = refusal("serve", "--nvme-port=0", "--discovery-port=0", "--iscsi-port=0",
+                          "--rtrs-port=0", option, port, "mem:1M", status=1)
     assert f"{option}: cannot listen on 127.0.0.1:{port}: Address already in use" in message
 
 
@@ -99,6 +100,9 @@ def test_what_it_prints_can_be_pasted(serve):
     for url, line in zip(volume["urls"], volume["commands"], strict=True):
         assert ferry_json("info", url)["uuid"] == volume["uuid"]
         words = shlex.split(line)
+        if url.startswith("rnbd"):
+            assert words[1].endswith(" device_path=mem")
+            continue
         assert words[-1] == nqn if url.startswith("nvme") else words[:5] == [
             "iscsiadm", "-m", "node", "-T", volume["iqn"]]
     assert set(ferry_json("ls", volume["urls"][0])["urls"]) == {
@@ -123,7 +127,7 @@ def test_the_defaults():
             lines = run(*inside, "ss", "-Hltn").stdout.splitlines()
             listening = {line.split()[3] for line in lines}
             assert {each for each in listening if "[::1]" not in each} == {
-                "127.0.0.1:3260", "127.0.0.1:4420", "127.0.0.1:8009"}
+                "127.0.0.1:1234", "127.0.0.1:3260", "127.0.0.1:4420", "127.0.0.1:8009"}
             url = run(*inside, FERRY, "ls", "nvme+rdma://localhost").stdout.split()[0]
             assert "Block size:     512\n" in run(*inside, FERRY, "info", url).stdout
         finally:

@@ -160,7 +160,7 @@ def test_a_request_with_no_answer_times_out(serve, transport):
 @each_way
 def test_a_listener_that_says_nothing_times_out(transport):
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        scheme = transport if transport in ("iser", "iscsi") else "nvme+" + transport
+        scheme = transport if transport in ("iser", "iscsi", "rnbd") else "nvme+" + transport
         url = f"{scheme}://127.0.0.1:{mute.getsockname()[1]}/{NQN}"
         assert "did not answer in time" in refusal("info", "--timeout=0.2", url, status=1)
 

@@ -47,6 +47,14 @@ server_pid() { cat "$scratch/server.pid"; }
 printed_commands() { cat "$scratch/server.out"; }
 logged() { grep -q "$1" "$scratch/server.log"; }
 
+# serve PROGRAM... -- OPTION...: in the guest.
+serve() {
+  local command=()
+  while [[ $1 != -- ]]; do command+=("$1") && shift; done
+  start_server "${command[@]}" serve --allow any --nqn $nqn --iqn $iqn --size 64M \
+    --state-dir "$scratch/state" --threads 2 "${@:2}" "$scratch/disk.img"
+}
+
 # Without a signal: SIGTERM, and the server has to exit 0, which it does not after a sanitizer's report.
 stop_server() {
   kill "-${1:-TERM}" "$(server_pid)"
@@ -119,6 +127,41 @@ chap=(node.session.auth.authmethod CHAP node.session.auth.username alice
 chap_options=(--chap-user alice --mutual-chap-user ferry)
 export FERRY_CHAP_SECRET=secret-of-alice FERRY_MUTUAL_CHAP_SECRET=secret-of-ferry
 
+rnbd_disk() { [[ -b /dev/rnbd0 ]] && echo /dev/rnbd0; }
+rnbd_paths=/sys/class/rtrs-client/lab/paths
+
+# map NAME [OPTION]...: by default over one path.
+map() {
+  modprobe rnbd-client
+  [[ $* == *path=* ]] || set -- "$@" path=ip:$guest
+  echo "sessname=lab device_path=$*" >/sys/class/rnbd-client/ctl/map_device || return
+  await rnbd_disk >/dev/null
+}
+
+unmap() {
+  local control
+  for control in $(compgen -G '/sys/block/rnbd*/rnbd/unmap_device'); do echo force >"$control"; done
+  await test ! -b /dev/rnbd0
+}
+
+second=198.51.100.2
+
+# Its address is $second.
+add_second_device() {
+  [[ ! -e /sys/class/infiniband/rxe1 ]] || return 0
+  modprobe dummy
+  ip link add second mtu 9000 type dummy
+  ip addr add $second/24 dev second
+  ip link set second up
+  rdma link add rxe1 type rxe netdev second
+}
+map_two_paths() { map disk path=ip:$guest,ip:$guest path=ip:$second,ip:$second; }
+
+path_ios() { awk '{ print $1 + $3 }' "$rnbd_paths/ip:$1@"*/stats/rdma; }
+path_busier() { (($(path_ios "$1") > $2 + 50)); }
+path_is() { grep -qx "$2" "$rnbd_paths/ip:$1@"*/state; }
+path_carries() { await path_is "$1" connected && await path_busier "$1" "$(path_ios "$1")"; }
+
 # verify DEVICE [FIO_OPTION]...
 verify() {
   fio --name=verify --filename="$1" --direct=1 --ioengine=libaio --rw=randwrite --iodepth=16 \
@@ -127,7 +170,7 @@ verify() {
     --allow_file_create=0 "${@:2}" >/dev/null
 }
 
-ios() { cat /sys/block/{nvme*c*n1,sd?}/stat 2>/dev/null | awk '{ sum += $1 + $5 } END { print sum + 0 }' || true; }
+ios() { cat /sys/block/{nvme*c*n1,sd?,rnbd0}/stat 2>/dev/null | awk '{ sum += $1 + $5 } END { print sum + 0 }' || true; }
 busier() { (($(ios) > $1 + 50)); }
 flowing() { await all_live && await busier "$(ios)"; }
 
@@ -136,7 +179,7 @@ flowing() { await all_live && await busier "$(ios)"; }
 start_load() {
   rm -f "$scratch/enough"
   while [[ ! -e $scratch/enough ]]; do
-    verify "$(disk || scsi_disk)" --size=4M --bssplit=4k/50:64k/50 --blockalign=4k \
+    verify "$(disk || scsi_disk || rnbd_disk)" --size=4M --bssplit=4k/50:64k/50 --blockalign=4k \
       --verify=pattern --verify_pattern="0x$(printf %08x $SRANDOM)%o" || exit 1
   done &
   load=$!
@@ -208,20 +251,22 @@ start_tgt() {
   tgtadm -L iser -m target -o bind -t 1 -Q $initiator
 }
 
-# With the host connected: a file system on the disk survives a new connection, and checks clean.
+reconnect() { disconnect && connect "$@"; }
+remap() { unmap && map "$@"; }
+
+# holds_ext4 COMMAND...: a file system on the disk survives that new connection, and checks clean.
 holds_ext4() {
   modprobe ext4
-  mkfs.ext4 -q -F "$(disk)"
+  mkfs.ext4 -q -F "$(disk || rnbd_disk)"
   mkdir -p /mnt/disk
-  mount "$(disk)" /mnt/disk
+  mount "$(disk || rnbd_disk)" /mnt/disk
   head -c 6M /dev/urandom >"$scratch/sample"
   for copy in {1..20}; do head -c $((copy * 7001)) "$scratch/sample" >"/mnt/disk/$copy"; done
   cp "$scratch/sample" /mnt/disk/
   umount /mnt/disk
-  disconnect
-  connect "$@"
-  fsck.ext4 -fn "$(disk)"
-  mount -o ro "$(disk)" /mnt/disk
+  "$@"
+  fsck.ext4 -fn "$(disk || rnbd_disk)"
+  mount -o ro "$(disk || rnbd_disk)" /mnt/disk
   cmp "$scratch/sample" /mnt/disk/sample
   umount /mnt/disk
 }
@@ -287,6 +332,8 @@ run_tests() {
     mountpoint -q /mnt/disk && umount -l /mnt/disk
     disconnect
     log_out
+    unmap
+    [[ ! -d /sys/module/rnbd_server ]] || rmmod rnbd_server rtrs_server
     stop_nvmet
     stop_lio
     clean_scratch

@@ -6,14 +6,6 @@ source tests/lab/lib.sh
 guest6=2001:db8::2
 ip addr add $guest6/64 dev eth0 nodad
 
-# serve PROGRAM... -- OPTION...
-serve() {
-  local command=()
-  while [[ $1 != -- ]]; do command+=("$1") && shift; done
-  start_server "${command[@]}" serve --allow any --nqn $nqn --iqn $iqn --size 64M \
-    --state-dir "$scratch/state" --threads 2 "${@:2}" "$scratch/disk.img"
-}
-
 serve_with_shim() {
   serve env LD_PRELOAD="$PWD/build/tests/verbs_shim.so" SHIM_FOLDER="$scratch" "$ferry" -- --listen $guest
 }
@@ -38,7 +30,7 @@ test_discovers_verifies_and_holds_ext4() {
       '.records | map(.trtype) == ["rdma", "tcp"] and all(.subnqn == $nqn and .traddr == $guest)'
   connect rdma $guest
   verify "$(disk)"
-  holds_ext4 rdma $guest
+  holds_ext4 reconnect rdma $guest
   stop_server
 }
 
@@ -106,6 +98,64 @@ test_initiator_copies_with_tgt() {
   "$ferry" info --json --initiator-iqn $initiator iser://$guest/$iqn/1 | jq -e '.carrier == "verbs"'
   copies_both_ways "$checked_ferry" iser://$guest/$iqn/1 --initiator-iqn $initiator
   cmp -n "$(stat -c %s "$LAB/sample")" "$LAB/sample" "$scratch/disk.img"
+}
+
+test_rnbd_verifies_discards_and_holds_ext4() {
+  serve "$checked_ferry" -- --listen $guest
+  modprobe rnbd-client
+  eval "$(printed_commands | grep map_device)"
+  await rnbd_disk
+  verify /dev/rnbd0 --size=8M
+  blkdiscard -l 4M /dev/rnbd0
+  blkdiscard -z -o 4M -l 4M /dev/rnbd0
+  cmp -n 8M "$scratch/disk.img" /dev/zero
+  (($(stat -c %b "$scratch/disk.img") < 64))
+  holds_ext4 remap disk
+  unmap
+  map disk access_mode=ro
+  [[ $(blockdev --getro /dev/rnbd0) == 1 ]]
+  stop_server
+}
+
+test_rnbd_has_two_paths_in_8_mib_and_survives_losing_either() {
+  add_second_device
+  # shellcheck disable=SC2046
+  serve $(limited 8192) -- --listen $guest --listen $second
+  map_two_paths
+  connect rdma $guest
+  disconnect
+  start_load
+  local path
+  for path in $guest $second; do
+    path_carries "$path"
+    echo 1 >"$(compgen -G "$rnbd_paths/ip:$path@*/reconnect")"
+    path_carries "$path"
+  done
+  stop_load
+  unmap
+  await at_most pinned_kib 0
+  stop_server
+}
+
+test_rnbd_session_that_cannot_be_funded_is_refused() {
+  # shellcheck disable=SC2046
+  serve $(limited 2048) -- --listen $guest
+  if map disk; then fail "it mapped"; fi
+  logged 'it needs a locked-memory limit of 2176 KiB, and the limit is 2048 KiB'
+  stop_server
+}
+
+test_rnbd_client_copies_with_linux_in_both_key_modes() {
+  add_second_device
+  local mode
+  for mode in Y N; do
+    modprobe rtrs-server always_invalidate=$mode
+    modprobe rnbd-server
+    dd if=/dev/urandom of=/dev/ram0 bs=1M count=6 oflag=direct status=none
+    copies_both_ways "$checked_ferry" rnbd://$guest/dev/ram0 --path $second
+    holds_sample /dev/ram0
+    rmmod rnbd_server rtrs_server
+  done
 }
 
 test_shared_receive_queue() {

@@ -14,7 +14,7 @@ discovers_and_verifies() {
        and all(.subnqn == $nqn and .traddr == $host and .trsvcid == "4420")' "$scratch/log"
   connect "$1" $host
   verify "$(disk)"
-  holds_ext4 "$1" $host
+  holds_ext4 reconnect "$1" $host
   disconnect
   on_host stop_server
 }
@@ -154,12 +154,22 @@ test_embedded_initiator_copies_with_lio() {
 
 test_verbs_target_on_an_iwarp_device() {
   start_server "$ferry" serve --listen $guest --allow any --nqn $nqn --nvme-port 4421 \
-    --nvme-verbs-port 4420 --iqn $iqn --iscsi-port 3261 --iscsi-verbs-port 3260 mem:64M
+    --nvme-verbs-port 4420 --iqn $iqn --iscsi-port 3261 --iscsi-verbs-port 3260 \
+    --rtrs-port 1235 --rtrs-verbs-port 1234 mem:64M
   logged 'listening for RDMA on siw0'
   connect rdma $guest
   verify "$(disk)" --size=8M
   copies_both_ways "$ferry" iser://$guest/$iqn/0 --fabric verbs
+  copies_both_ways "$ferry" rnbd://$guest/mem --fabric verbs
   stop_server
+}
+
+test_rnbd_on_siw_is_rejected_for_linux_and_works_for_ferry() {
+  serve
+  if map disk path=ip:$host; then fail "it mapped"; fi
+  on_host logged 'needs immediate data, which iWARP does not have'
+  copies_both_ways "$ferry" rnbd://$host/disk --fabric verbs
+  on_host stop_server
 }
 
 test_contract_on_siw() { build/asan/tests/test_fabric_contract --between verbs verbs $guest; }

@@ -10,12 +10,15 @@ from harness import ROOT, needs_root, run
 
 LAB = ROOT / "tests/lab"
 SUITES = {"rxe": "1", "siw": "2"}  # And how many CPUs, so how many I/O queues, its guest has.
+if os.environ.get("SOAK"):
+    SUITES = {"soak": "1"}
 
 
 @functools.cache
 def boot(suite):
     run(LAB / "setup", timeout=1800)
-    environment = dict(os.environ, LAB_RDMA=suite, LAB_CPUS=SUITES[suite], LAB_SECONDS="1200")
+    environment = dict(os.environ, LAB_RDMA="siw" if suite == "siw" else "rxe",
+                       LAB_CPUS=SUITES[suite], LAB_SECONDS="1200")
     return subprocess.run([LAB / "run", LAB / f"{suite}.sh", LAB / "host"], cwd=ROOT,
                           env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
                           stderr=subprocess.STDOUT, text=True, errors="replace").stdout

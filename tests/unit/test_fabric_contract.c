@@ -39,6 +39,7 @@ static struct crew *crew;
 static struct port *port;
 static struct fabric_listener *listener;
 static const char *rejection;
+static int moves;
 
 static void established(struct fabric_conn *conn)
 {
@@ -47,6 +48,8 @@ static void established(struct fabric_conn *conn)
 	assert_false(end->established);
 	end->established = true;
 	end->greeting = conn->greeting;
+	if (end->params.region)
+		return;
 	pool_account_init(&end->account, conn->pool);
 	end->buffer = pool_take(&end->account, WINDOW_BYTES);
 	assert_non_null(end->buffer);
@@ -94,6 +97,11 @@ static void closed(struct fabric_conn *conn)
 
 static void requested(struct fabric_conn *conn)
 {
+	if (moves) {
+		moves--;
+		fabric_move(conn, test_loop);
+		return;
+	}
 	if (rejection) {
 		fabric_reject(conn, rejection, strlen(rejection));
 		return;
@@ -474,6 +482,61 @@ static void a_send_longer_than_the_receive_ends_the_connection(void **state)
 	assert_true(send.done);
 }
 
+static void write_region(const struct fabric_region *region, struct work *work)
+{
+	post(&active, fabric_write, work,
+	     (struct fabric_op){ .data = active.buffer,
+				 .length = 512,
+				 .remote_address = region->address + 7,
+				 .key = region->key });
+}
+
+static void a_regions_key_opens_it_to_its_own_connections_only(void **state)
+{
+	struct fabric_region mine, theirs;
+	struct work write;
+
+	assert_true(fabric_region_create(&mine, 4096) && fabric_region_create(&theirs, 4096));
+	passive.params.region = &theirs;
+	connect_both();
+	write_region(&theirs, &write);
+	signal_to(&active, &passive, 0);
+	assert_memory_equal(theirs.data + 7, active.buffer, 512);
+	memset(theirs.data, 0, theirs.bytes);
+
+	/* That connection stays, so that its key does. */
+	struct end first[] = { active, passive };
+
+	for (int i = 0; i < 2; i++) {
+		first[i].conn->owner = &first[i];
+		list_init(&first[i].inbox);
+		list_init(&first[i].account.claims);
+	}
+	end_reset(&active);
+	end_reset(&passive);
+	passive.params.region = &mine;
+	connect_both();
+	write_region(&theirs, &write);
+	if (mine.key == theirs.key) /* Where keys are a connection's own, it has opened its own. */
+		fabric_close(active.conn);
+	turn_until(active.closed && passive.closed);
+	assert_true(all_zero(theirs.data, theirs.bytes));
+	fabric_close(first[0].conn);
+	turn_until(first[0].closed && first[1].closed);
+	fabric_region_destroy(&mine);
+	fabric_region_destroy(&theirs);
+}
+
+static void a_request_can_move_before_it_is_decided(void **state)
+{
+	moves = 3;
+	fabric_private_set(&active.params.greeting, "hello", 5);
+	connect_both();
+	assert_int_equal(moves, 0);
+	assert_begins(&passive.greeting, "hello", 5);
+	signal_to(&active, &passive, 0);
+}
+
 static void closing_finishes_each_operation_once_and_tells_the_peer(void **state)
 {
 	struct fabric_window window = connect_and_expose();
@@ -547,6 +610,8 @@ int main(int argc, char **argv)
 		CONTRACT(closing_finishes_each_operation_once_and_tells_the_peer),
 		CONTRACT(closing_at_any_moment_of_set_up_is_clean),
 		CONTRACT(connections_outlive_their_listener),
+		CONTRACT(a_regions_key_opens_it_to_its_own_connections_only),
+		CONTRACT(a_request_can_move_before_it_is_decided),
 	};
 
 	if (argc >= 5 && strcmp(argv[1], "--between") == 0) {

@@ -157,7 +157,8 @@ static void the_table_leads_from_every_state_to_closed(void **state)
 
 			if (event >= FIRST_END)
 				assert_int_equal(to, FABRIC_DRAINING);
-			else if (to != FABRIC_INVALID && event != FABRIC_EV_RETRY)
+			else if (to != FABRIC_INVALID && event != FABRIC_EV_RETRY &&
+				 from != FABRIC_MOVING)
 				assert_true(to >= from);
 			assert_int_equal(to == FABRIC_CLOSED,
 					 from == FABRIC_DRAINING && event == FABRIC_EV_DRAINED);

@@ -55,7 +55,7 @@ static void urls_come_apart_and_go_together(void **state)
 		"x://h:0/a",
 		"x://h:65536",
 		"x://h:p/a",
-		"x://h/a/b/c",
+
 		"x://h/a%00",
 		"iscsi://me%hunter2/iqn.a",
 		"iscsi://me%hunter2@host:x/iqn.a",

@@ -38,14 +38,14 @@ static const struct stream_ops stream_ops = { connected, broken };
 static void attach(struct iwarp_link *link, struct fabric_conn *conn)
 {
 	link->conn = conn;
-	link->crc = conn->fabric->config.crc;
+	link->crc |= conn->fabric->config.crc;
 	list_init(&link->rx.spare_messages);
 	list_init(&link->tx.reads);
 	list_init(&link->tx.spare_responses);
 	conn->link = link;
 	conn->depth_limit = DEPTH_LIMIT;
 	conn->pool = conn->loop->pool;
-	conn->pins_memory = false;
+	conn->pins_memory = conn->carries_immediates = false;
 	conn->any_memory = conn->can_invalidate = conn->keys_invalidable = true;
 }
 
@@ -73,15 +73,25 @@ static void iwarp_connect(struct fabric_conn *conn)
 static void arrive(struct fabric_conn *conn)
 {
 	struct iwarp_link *link = conn->link;
+	bool moved = link->conn;
 
 	attach(link, conn);
-	int code = stream_adopt(&link->stream, conn->loop, link->fd, &stream_ops);
+	int code = moved ? stream_join(&link->stream, conn->loop)
+			 : stream_adopt(&link->stream, conn->loop, link->fd, &stream_ops);
+
 	conn->local = link->stream.local;
 	conn->peer = link->stream.peer;
 	if (code)
 		broken(&link->stream, code);
+	else if (moved)
+		fabric_report(conn, FABRIC_EV_REQUEST);
 	else
 		mpa_await_request(link);
+}
+
+static void leave(struct fabric_conn *conn)
+{
+	stream_leave(&((struct iwarp_link *)conn->link)->stream);
 }
 
 static void stop(struct fabric_conn *conn)
@@ -151,6 +161,7 @@ const struct fabric_provider iwarp_provider = {
 	.unlisten = unlisten,
 	.resolve_address = resolve_address,
 	.arrive = arrive,
+	.leave = leave,
 	.resolve_route = resolve_route,
 	.connect = iwarp_connect,
 	.accept = mpa_accept,

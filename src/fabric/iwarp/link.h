@@ -97,6 +97,7 @@ void iwarp_transmit_free(struct iwarp_link *link);
 
 /* stags.c */
 void iwarp_expose(struct fabric_conn *conn, struct fabric_window *window);
+void iwarp_expose_region(struct fabric_conn *conn);
 bool iwarp_withdraw(struct fabric_conn *conn, struct fabric_window *window);
 
 /* The slot whose latest STag this is, valid or not; else NULL. Good until the next expose. */

@@ -42,6 +42,8 @@ static void establish(struct iwarp_link *link)
 	/* RFC 5044 wants an FPDU to fit a TCP segment, and adapters may rely on that. */
 	link->fpdu_bytes = MIN(stream_segment_bytes(&link->stream), FPDU_BYTES_MAX) & ~(size_t)3;
 	conn->send_slots = conn->params.send_depth;
+	if (conn->params.region)
+		iwarp_expose_region(conn);
 	iwarp_expect_fpdu(link);
 	fabric_report(conn, FABRIC_EV_ESTABLISHED);
 }

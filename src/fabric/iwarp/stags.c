@@ -31,6 +31,19 @@ void iwarp_expose(struct fabric_conn *conn, struct fabric_window *window)
 	slot->valid = true;
 }
 
+/* It is in the first slot of each of its connections, so they can agree on the STag. */
+void iwarp_expose_region(struct fabric_conn *conn)
+{
+	struct fabric_region *region = conn->params.region;
+	struct fabric_window window = { region->data, (uint32_t)region->bytes, .writable = true };
+
+	iwarp_expose(conn, &window);
+	if (!region->key)
+		region->key = window.key;
+	region->address = window.address;
+	((struct iwarp_link *)conn->link)->stags.slots[0].window.key = region->key;
+}
+
 struct iwarp_slot *iwarp_slot(struct iwarp_link *link, uint32_t stag)
 {
 	uint32_t index = (stag >> GENERATION_BITS) - 1;

@@ -41,7 +41,9 @@ static void describe(struct verbs_link *link, struct fabric_op *op, struct ibv_s
 		request->opcode = IBV_WR_RDMA_READ;
 		request->send_flags = IBV_SEND_SIGNALED;
 	} else if (op->kind == FABRIC_WRITE) {
-		request->opcode = IBV_WR_RDMA_WRITE;
+		request->opcode =
+			op->has_immediate ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE;
+		request->imm_data = htobe32(op->immediate);
 	} else {
 		request->opcode = op->invalidate ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND;
 		request->invalidate_rkey = op->invalidate ? op->key : 0;
@@ -144,6 +146,9 @@ static void complete(struct verbs_link *link, const struct ibv_wc *completion)
 		bool is_send =
 			completion->status == IBV_WC_SUCCESS && completion->opcode == IBV_WC_RECV;
 		message->length = is_send ? MIN(completion->byte_len, link->receives->bytes) : 0;
+		message->has_immediate = completion->status == IBV_WC_SUCCESS &&
+					 (completion->wc_flags & IBV_WC_WITH_IMM);
+		message->immediate = be32toh(completion->imm_data);
 		fabric_deliver(conn, message);
 	} else if (conn->state == FABRIC_LIVE) {
 		finish_through(conn, completion->wr_id);

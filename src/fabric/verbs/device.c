@@ -23,11 +23,11 @@ static int open_channel(struct verbs_id *cm)
 	return cm->channel ? verbs_set_nonblocking(cm->channel->fd) : verbs_errno();
 }
 
-int verbs_id_open(struct verbs_id *cm)
+int verbs_id_open(struct verbs_id *cm, enum rdma_port_space space)
 {
 	int code = open_channel(cm);
 
-	if (!code && rdma_create_id(cm->channel, &cm->id, NULL, RDMA_PS_TCP))
+	if (!code && rdma_create_id(cm->channel, &cm->id, NULL, space))
 		code = verbs_errno();
 	return code;
 }

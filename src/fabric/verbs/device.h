@@ -27,7 +27,7 @@ struct verbs_id {
 extern struct lane verbs_lane;
 
 /* After a failure of any of these three, verbs_id_close() is still due. */
-int verbs_id_open(struct verbs_id *cm);
+int verbs_id_open(struct verbs_id *cm, enum rdma_port_space space);
 int verbs_id_adopt(struct verbs_id *cm, struct rdma_cm_id *requested);
 int verbs_id_attach(struct verbs_id *cm); /* The id is bound to a device. */
 

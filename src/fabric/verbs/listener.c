@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "fabric/pinned.h"
+#include "fabric/verbs/gids.h"
 #include "fabric/verbs/link.h"
 #include "net/changes.h"
 
@@ -111,15 +112,18 @@ static void alarm_raised(struct verbs_alarm *alarm, unsigned events)
 }
 
 /* -ENODEV: no suitable device has this address. */
-static int binding_open(struct binding *binding, bool iwarp_too)
+static int binding_open(struct binding *binding, bool is_gid)
 {
+	const struct fabric_listen_params *params = &binding->listener->params;
+	bool iwarp_too = params->devices == FABRIC_ALL_DEVICES;
 	int on = 1;
 
-	if (verbs_id_open(&binding->cm))
+	if (verbs_id_open(&binding->cm, is_gid ? RDMA_PS_IB : RDMA_PS_TCP))
 		return -ENODEV;
 	struct rdma_cm_id *id = binding->cm.id;
 	rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &on, sizeof(on));
-	if (rdma_bind_addr(id, &binding->address.any))
+	if (is_gid ? verbs_bind_gid(id, &binding->address)
+		   : rdma_bind_addr(id, &binding->address.any))
 		return errno == EADDRINUSE || errno == EACCES ? verbs_errno() : -ENODEV;
 	if (!id->verbs || (verbs_is_iwarp(id->verbs) && !iwarp_too))
 		return -ENODEV;
@@ -143,14 +147,14 @@ static bool among(const struct address *address, const struct address *set, size
 	return false;
 }
 
-static void try_address(struct listener *listener, const struct address *address)
+static void try_address(struct listener *listener, const struct address *address, bool is_gid)
 {
 	struct binding *binding = NEW(struct binding);
 
 	binding->listener = listener;
 	binding->address = *address;
 	address_set_port(&binding->address, address_port(&listener->params.address));
-	int code = binding_open(binding, listener->params.devices == FABRIC_ALL_DEVICES);
+	int code = binding_open(binding, is_gid);
 	if (!code) {
 		list_append(&listener->survey.fresh, &binding->link);
 		return;
@@ -175,6 +179,10 @@ static void survey_work(struct job *job)
 	if (!survey->have)
 		return;
 	survey->local = address_list_local(&survey->local_count);
+	size_t ip_count = survey->local_count;
+
+	if (listener->params.by_gid)
+		verbs_list_gids(&survey->local, &survey->local_count);
 	for (size_t i = 0; i < survey->local_count; i++) {
 		const struct address *address = &survey->local[i];
 
@@ -182,7 +190,7 @@ static void survey_work(struct job *job)
 		if (address_covers(&listener->params.address, address) &&
 		    !address_is_loopback(address) && !among(address, survey->local, i) &&
 		    !among(address, survey->have, survey->have_count))
-			try_address(listener, address);
+			try_address(listener, address, i >= ip_count);
 	}
 }
 

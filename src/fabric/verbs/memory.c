@@ -177,7 +177,7 @@ static void arena_destroy(struct verbs_arena *arena)
 
 	while ((receives = list_pop(&arena->shared_receives, struct verbs_receives, link)))
 		receives_destroy(receives);
-	unpin(arena->mr, PINNED_POOLS);
+	unpin(arena->mr, arena->region ? PINNED_REGIONS : PINNED_POOLS);
 	if (arena->pool)
 		pool_destroy(arena->pool);
 	if (arena->pd && arena->sharing != ARENA_SHARED)
@@ -206,7 +206,10 @@ static int arena_create(struct verbs_arena **out, const struct verbs_arena *want
 	*arena = *wanted;
 	list_init(&arena->shared_receives);
 	arena->pd = shared ? arena->device->pd : ibv_alloc_pd(arena->device->context);
-	if (arena->pd) {
+	if (arena->pd && arena->region) {
+		code = pin(&arena->mr, arena->pd, arena->region->data, arena->region->bytes,
+			   IBV_ACCESS_REMOTE_WRITE, PINNED_REGIONS, err);
+	} else if (arena->pd) {
 		arena->pool = pool_create(arena->loop, bytes, true);
 		code = pin(&arena->mr, arena->pd, arena->pool ? pool_base(arena->pool) : NULL,
 			   bytes, arena_access(arena->device, &conn->params), PINNED_POOLS, err);
@@ -222,13 +225,28 @@ static int arena_create(struct verbs_arena **out, const struct verbs_arena *want
 	return 0;
 }
 
+static bool arena_suits(const struct verbs_arena *arena, const struct verbs_arena *wanted)
+{
+	if (arena->device != wanted->device || arena->loop != wanted->loop ||
+	    arena->sharing != wanted->sharing)
+		return false;
+	if (wanted->sharing == ARENA_OF_HOST)
+		return address_same_host(&arena->host, &wanted->host);
+	return wanted->sharing != ARENA_PRIVATE && arena->region == wanted->region;
+}
+
 int verbs_arena_get(struct verbs_arena **out, struct verbs_device *device,
 		    const struct fabric_conn *conn, struct error *err)
 {
-	struct verbs_arena wanted = { .device = device, .loop = conn->loop, .host = conn->peer };
+	struct verbs_arena wanted = { .device = device,
+				      .loop = conn->loop,
+				      .host = conn->peer,
+				      .region = conn->params.region };
 	int code = 0;
 
-	if (conn->params.exposes)
+	if (wanted.region)
+		wanted.sharing = ARENA_OF_REGION;
+	else if (conn->params.exposes)
 		wanted.sharing = ARENA_PRIVATE;
 	else if (verbs_is_iwarp(device->context))
 		wanted.sharing = ARENA_OF_HOST;
@@ -236,10 +254,7 @@ int verbs_arena_get(struct verbs_arena **out, struct verbs_device *device,
 	*out = NULL;
 	pthread_mutex_lock(&arenas_lock);
 	list_for_each (arena, &arenas, struct verbs_arena, link)
-		if (arena->device == device && arena->loop == conn->loop &&
-		    arena->sharing == wanted.sharing && wanted.sharing != ARENA_PRIVATE &&
-		    (wanted.sharing == ARENA_SHARED ||
-		     address_same_host(&arena->host, &conn->peer)))
+		if (arena_suits(arena, &wanted))
 			*out = arena;
 	if (!*out)
 		code = arena_create(out, &wanted, conn, err);

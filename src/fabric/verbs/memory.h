@@ -26,7 +26,8 @@ struct verbs_receives {
  * could reach through it:
  *   nothing (InfiniBand and RoCE targets)            everyone, on the device's one PD;
  *   the sinks of our Reads (iWARP makes them remote)  the connections of one host;
- *   exposed windows                                   a single connection.
+ *   exposed windows                                   a single connection;
+ *   a region, which stands in for the pool            the connections that name it.
  */
 struct verbs_arena {
 	struct list link;
@@ -35,9 +36,11 @@ struct verbs_arena {
 	enum {
 		ARENA_SHARED,
 		ARENA_OF_HOST,
-		ARENA_PRIVATE
+		ARENA_PRIVATE,
+		ARENA_OF_REGION
 	} sharing;
 	struct address host;
+	const struct fabric_region *region;
 	unsigned users;
 	struct ibv_pd *pd;
 	struct pool *pool;

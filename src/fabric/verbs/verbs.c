@@ -1,6 +1,7 @@
 /* The verbs provider: librdmacm's events become the lifecycle's, and slow verbs go to a worker. */
 #include "base/log.h"
 #include "fabric/pinned.h"
+#include "fabric/verbs/gids.h"
 #include "fabric/verbs/link.h"
 
 #define RESOLVE_MS 2000
@@ -90,7 +91,7 @@ static void established(struct verbs_link *link, const struct rdma_cm_event *eve
 	 * itself. */
 	if (conn->state == FABRIC_CONNECTING && !verbs_is_iwarp(link->cm.id->verbs))
 		conn->read_depth = MIN(conn->read_depth, event->param.conn.initiator_depth);
-	address_from(&conn->local, rdma_get_local_addr(link->cm.id));
+	verbs_address_from(&conn->local, rdma_get_local_addr(link->cm.id));
 	fabric_report(conn, FABRIC_EV_ESTABLISHED);
 }
 
@@ -193,7 +194,7 @@ static void step_done(struct job *job)
 static void attach_device(struct job *job)
 {
 	struct verbs_link *link = link_of(job);
-	int code = verbs_id_attach(&link->cm);
+	int code = link->cm.device ? 0 : verbs_id_attach(&link->cm);
 
 	if (code)
 		job_failed(link, FABRIC_EV_NO_RESOURCES, code);
@@ -211,6 +212,7 @@ static bool device_attached(struct verbs_link *link)
 			       MIN((unsigned)limits->max_qp_init_rd_atom, FABRIC_READ_DEPTH_MAX));
 	conn->can_invalidate = limits->device_cap_flags & IBV_DEVICE_MEM_MGT_EXTENSIONS;
 	conn->pins_memory = true;
+	conn->carries_immediates = !verbs_is_iwarp(link->cm.id->verbs);
 	conn->any_memory = conn->keys_invalidable = false;
 	if (verbs_alarm_start(&link->alarm, conn->loop, link->cm.id->verbs) == 0)
 		return true;
@@ -268,6 +270,10 @@ static void hands_shaken(struct job *job)
 		return;
 	link->conn->pool = link->arena->pool;
 	link->conn->send_slots = link->send_depth;
+	if (link->conn->params.region) {
+		link->conn->params.region->address = (uintptr_t)link->arena->mr->addr;
+		link->conn->params.region->key = link->arena->mr->rkey;
+	}
 }
 
 static void connect_or_accept(struct fabric_conn *conn)
@@ -290,7 +296,7 @@ static void find_device(struct job *job)
 {
 	struct verbs_link *link = link_of(job);
 	struct address peer = link->conn->peer;
-	int code = verbs_id_open(&link->cm);
+	int code = verbs_id_open(&link->cm, RDMA_PS_TCP);
 
 	if (!code && rdma_resolve_addr(link->cm.id, NULL, &peer.any, RESOLVE_MS))
 		code = verbs_errno();
@@ -336,9 +342,17 @@ static void arrive(struct fabric_conn *conn)
 
 	link->conn = conn;
 	conn->greeting = link->request;
-	address_from(&conn->local, rdma_get_local_addr(link->cm.id));
-	address_from(&conn->peer, rdma_get_peer_addr(link->cm.id));
+	verbs_address_from(&conn->local, rdma_get_local_addr(link->cm.id));
+	verbs_address_from(&conn->peer, rdma_get_peer_addr(link->cm.id));
 	start_job(link, attach_device, ready_to_decide);
+}
+
+static void leave(struct fabric_conn *conn)
+{
+	struct verbs_link *link = conn->link;
+
+	loop_watch(conn->loop, &link->cm_watch, 0);
+	verbs_alarm_stop(&link->alarm);
 }
 
 void verbs_take_request(struct fabric *fabric, const struct fabric_listen_params *params,
@@ -369,6 +383,7 @@ const struct fabric_provider verbs_provider = {
 	.unlisten = verbs_unlisten,
 	.resolve_address = resolve_address,
 	.arrive = arrive,
+	.leave = leave,
 	.resolve_route = resolve_route,
 	.connect = connect_or_accept,
 	.accept = connect_or_accept,

@@ -178,9 +178,21 @@ static void open_tcp(struct path *path)
 }
 
 const struct initiator iser_initiator = {
-	"iser", ISCSI_PORT, true, check_url, open_iser, iscsi_submit, path_close,
+	.scheme = "iser",
+	.default_port = ISCSI_PORT,
+	.takes_account = true,
+	.check_url = check_url,
+	.open = open_iser,
+	.submit = iscsi_submit,
+	.close = path_close,
 };
 
 const struct initiator iscsi_initiator = {
-	"iscsi", ISCSI_PORT, true, check_url, open_tcp, iscsi_submit, path_close,
+	.scheme = "iscsi",
+	.default_port = ISCSI_PORT,
+	.takes_account = true,
+	.check_url = check_url,
+	.open = open_tcp,
+	.submit = iscsi_submit,
+	.close = path_close,
 };

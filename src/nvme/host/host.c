@@ -98,9 +98,19 @@ static void open_tcp(struct path *path)
 }
 
 const struct initiator nvme_rdma_initiator = {
-	"nvme+rdma", NVME_PORT, false, check_url, open_rdma, nvme_host_submit, path_close,
+	.scheme = "nvme+rdma",
+	.default_port = NVME_PORT,
+	.check_url = check_url,
+	.open = open_rdma,
+	.submit = nvme_host_submit,
+	.close = path_close,
 };
 
 const struct initiator nvme_tcp_initiator = {
-	"nvme+tcp", NVME_PORT, false, check_url, open_tcp, nvme_host_submit, path_close,
+	.scheme = "nvme+tcp",
+	.default_port = NVME_PORT,
+	.check_url = check_url,
+	.open = open_tcp,
+	.submit = nvme_host_submit,
+	.close = path_close,
 };

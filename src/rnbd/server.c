@@ -1,0 +1,305 @@
+#include "rnbd/server.h"
+
+#include "base/log.h"
+#include "base/sys.h"
+#include "base/text.h"
+#include "rnbd/wire.h"
+
+#define DISCARD_BYTES_MAX (1024 * MIB)
+#define ZERO_BYTES_MAX (256 * MIB)
+
+struct offer {
+	struct list link;
+	struct volume *volume;
+	unsigned writers;
+};
+
+/* A volume that a session has open. It counts as a writer until its last request is done. */
+struct device {
+	struct offer *offer; /* NULL: the place is free. */
+	bool writable, open;
+	unsigned users;
+};
+
+/* A device's ID is its index above a random base, so one from before a restart opens nothing. */
+struct session {
+	struct rtrs_session rtrs;
+	struct device *devices;
+	uint32_t device_count, first_id;
+};
+
+struct request {
+	struct rtrs_request rtrs;
+	struct volume_io io;
+	uint32_t device;
+};
+
+static struct session *session_of(struct rtrs_session *rtrs)
+{
+	return container_of(rtrs, struct session, rtrs);
+}
+
+static struct rnbd_server *server_of(struct rtrs_server *rtrs)
+{
+	return container_of(rtrs, struct rnbd_server, rtrs);
+}
+
+static struct device *find_device(struct session *session, le32 id)
+{
+	uint32_t index = from_le32(id) - session->first_id;
+
+	return index < session->device_count && session->devices[index].open
+		       ? &session->devices[index]
+		       : NULL;
+}
+
+static void drop_device(struct session *session, struct device *device)
+{
+	pthread_mutex_t *lock = &session->rtrs.server->roster.lock;
+
+	if (--device->users)
+		return;
+	pthread_mutex_lock(lock);
+	device->offer->writers -= device->writable;
+	pthread_mutex_unlock(lock);
+	device->offer = NULL;
+}
+
+static void close_device(struct session *session, struct device *device)
+{
+	if (!device || !device->open)
+		return;
+	device->open = false;
+	drop_device(session, device);
+}
+
+static struct device *free_place(struct session *session)
+{
+	for (uint32_t i = 0; i < session->device_count; i++)
+		if (!session->devices[i].offer)
+			return &session->devices[i];
+	if (!session->device_count) {
+		sys->random(&session->first_id, sizeof(session->first_id));
+		session->first_id >>= 2;
+	}
+	session->devices = must(
+		reallocarray(session->devices, ++session->device_count, sizeof(struct device)));
+	return &session->devices[session->device_count - 1];
+}
+
+/* With the lock held. */
+static int open_device(struct session *session, const struct rnbd_open *open, struct device **out)
+{
+	bool writable = open->mode != RNBD_READ_ONLY;
+	struct offer *found = NULL;
+
+	list_for_each (offer, &server_of(session->rtrs.server)->exports, struct offer, link)
+		if (strcasecmp(offer->volume->name, open->name) == 0)
+			found = offer;
+	if (!found)
+		return -ENOENT;
+	for (uint32_t i = 0; i < session->device_count; i++) {
+		*out = &session->devices[i];
+		if ((*out)->offer == found && (*out)->open)
+			return writable == (*out)->writable ? 0 : -EPERM;
+	}
+	if (writable && found->volume->read_only)
+		return -EROFS;
+	if (writable && found->writers >= (open->mode == RNBD_MIGRATION ? 2 : 1))
+		return -EPERM;
+	found->writers += writable;
+	*out = free_place(session);
+	**out = (struct device){ found, writable, .open = true, .users = 1 };
+	return 0;
+}
+
+static void describe(const struct volume *volume, uint32_t id, struct rtrs_request *request)
+{
+	struct rnbd_open_response response = {
+		.type = to_le16(RNBD_OPEN_RESPONSE),
+		.device_id = to_le32(id),
+		.sectors = to_le64(volume->size_bytes / RNBD_SECTOR_BYTES),
+		.max_transfer_sectors = to_le32(RTRS_DATA_BYTES / RNBD_SECTOR_BYTES),
+		.max_zero_sectors = to_le32(ZERO_BYTES_MAX / RNBD_SECTOR_BYTES),
+		.max_discard_sectors = to_le32(DISCARD_BYTES_MAX / RNBD_SECTOR_BYTES),
+		.discard_granularity = to_le32(volume->block_size),
+		.physical_block_size = to_le16((uint16_t)volume->block_size),
+		.logical_block_size = to_le16((uint16_t)volume->block_size),
+		.max_segments = to_le16(RTRS_DATA_BYTES / RNBD_SECTOR_BYTES),
+		.cache = RNBD_CACHE_FUA | RNBD_CACHE_WRITE_BACK,
+	};
+
+	memcpy(response.mark, RNBD_IDENTITY_MARK, sizeof(response.mark));
+	memcpy(response.uuid, volume->identity.uuid, sizeof(response.uuid));
+	memcpy(response.nguid, volume->identity.nguid, sizeof(response.nguid));
+	text_to_field(response.serial, sizeof(response.serial), volume->identity.serial);
+	memcpy(request->data, &response, MIN(sizeof(response), request->length));
+}
+
+static int serve_open(struct rtrs_request *request, const struct rnbd_open *open)
+{
+	struct session *session = session_of(request->session);
+	pthread_mutex_t *lock = &session->rtrs.server->roster.lock;
+	struct device *device;
+
+	if (!request->is_read || request->length < RNBD_OPEN_RESPONSE_BYTES ||
+	    open->mode > RNBD_MIGRATION || !memchr(open->name, 0, sizeof(open->name)))
+		return -EINVAL;
+	pthread_mutex_lock(lock);
+	int status = open_device(session, open, &device);
+
+	pthread_mutex_unlock(lock);
+	if (!status)
+		describe(device->offer->volume,
+			 session->first_id + (uint32_t)(device - session->devices), request);
+	else if (status != -EROFS)
+		log_limited("%s: refused to open '%s' over RNBD: %s",
+			    address_text(&session->rtrs.peer).text, open->name,
+			    status == -ENOENT
+				    ? "no volume has that name; device_path is a volume's name, "
+				      "not a path"
+				    : "it is open in a way that excludes this access_mode");
+	return status;
+}
+
+static int serve_session_info(struct rtrs_request *request, const struct rnbd_session_info *info)
+{
+	struct rnbd_session_info response = { to_le16(RNBD_SESSION_INFO_RESPONSE),
+					      .version = MIN(info->version, RNBD_VERSION) };
+
+	if (!request->is_read || request->length != sizeof(response))
+		return -EINVAL;
+	memcpy(request->data, &response, sizeof(response));
+	return 0;
+}
+
+static void io_done(struct volume_io *io, int status)
+{
+	struct request *request = container_of(io, struct request, io);
+	struct session *session = session_of(request->rtrs.session);
+
+	drop_device(session, &session->devices[request->device]);
+	rtrs_respond(&request->rtrs, status == -EBUSY	 ? -RNBD_RESERVED
+				     : status == -ERANGE ? -EINVAL
+							 : status);
+}
+
+static int translate(const struct rtrs_request *request, const struct rnbd_io *io,
+		     struct block_request *block)
+{
+	*block = (struct block_request){
+		.fua = from_le32(io->operation) & RNBD_FUA,
+		.may_deallocate = true,
+		.length = from_le32(io->length),
+		.data = request->data,
+	};
+	switch (from_le32(io->operation) & RNBD_OPERATION_MASK) {
+	case RNBD_FLUSH: /* Linux gives it a sector that means nothing. */
+		*block = (struct block_request){ .op = BLOCK_FLUSH };
+		return request->length ? -EINVAL : 0;
+	case RNBD_READ:
+		block->op = BLOCK_READ;
+		break;
+	case RNBD_WRITE:
+		block->op = BLOCK_WRITE;
+		break;
+	case RNBD_DISCARD:
+		block->op = BLOCK_DISCARD;
+		break;
+	case RNBD_WRITE_ZEROES:
+		block->op = BLOCK_ZERO;
+		break;
+	default:
+		return -EOPNOTSUPP;
+	}
+	if (request->is_read != (block->op == BLOCK_READ) ||
+	    request->length != (block->op <= BLOCK_WRITE ? block->length : 0) ||
+	    block->length > (block->op == BLOCK_ZERO ? ZERO_BYTES_MAX : DISCARD_BYTES_MAX) ||
+	    __builtin_mul_overflow(from_le64(io->sector), RNBD_SECTOR_BYTES, &block->offset))
+		return -EINVAL;
+	return 0;
+}
+
+static void serve_io(struct request *request, const struct rnbd_io *io)
+{
+	struct session *session = session_of(request->rtrs.session);
+	struct device *device = find_device(session, io->device_id);
+	int status = device ? translate(&request->rtrs, io, &request->io.request) : -ENOTCONN;
+
+	if (!status && !device->writable && block_op_changes_data(request->io.request.op))
+		status = -EROFS;
+	if (status) {
+		rtrs_respond(&request->rtrs, status);
+		return;
+	}
+	device->users++;
+	request->device = (uint32_t)(device - session->devices);
+	request->io.done = io_done;
+	volume_submit(device->offer->volume, session->rtrs.member.loop, &request->io);
+}
+
+static void serve(struct rtrs_request *request, const void *message, size_t length)
+{
+	struct session *session = session_of(request->session);
+	const struct rnbd_close *close = message;
+	unsigned type = from_le16(close->type);
+
+	if (type == RNBD_IO && length >= offsetof(struct rnbd_io, priority)) {
+		serve_io(container_of(request, struct request, rtrs), message);
+	} else if (type == RNBD_OPEN && length >= sizeof(struct rnbd_open)) {
+		rtrs_respond(request, serve_open(request, message));
+	} else if (type == RNBD_SESSION_INFO && length >= sizeof(struct rnbd_session_info)) {
+		rtrs_respond(request, serve_session_info(request, message));
+	} else if (type == RNBD_CLOSE && length >= sizeof(*close)) {
+		close_device(session, find_device(session, close->device_id));
+		rtrs_respond(request, 0);
+	} else {
+		rtrs_respond(request, -EINVAL);
+	}
+}
+
+static bool admits(struct rtrs_server *rtrs, const struct address *peer)
+{
+	return access_admits(server_of(rtrs)->access, peer, ACCESS_NAMELESS, NULL);
+}
+
+static void ended(struct rtrs_session *rtrs)
+{
+	struct session *session = session_of(rtrs);
+
+	for (uint32_t i = 0; i < session->device_count; i++)
+		close_device(session, &session->devices[i]);
+	free(session->devices);
+}
+
+struct rnbd_server *rnbd_server_create(struct fabric *fabric, const struct access_list *access,
+				       unsigned depth)
+{
+	static const struct rtrs_service service = { sizeof(struct session), sizeof(struct request),
+						     admits, serve, ended };
+	struct rnbd_server *server = NEW(struct rnbd_server);
+
+	rtrs_server_init(&server->rtrs, &service, fabric, depth);
+	server->access = access;
+	list_init(&server->exports);
+	return server;
+}
+
+void rnbd_server_add(struct rnbd_server *server, struct volume *volume)
+{
+	struct offer *offer = NEW(struct offer);
+
+	offer->volume = volume;
+	pthread_mutex_lock(&server->rtrs.roster.lock);
+	list_append(&server->exports, &offer->link);
+	pthread_mutex_unlock(&server->rtrs.roster.lock);
+}
+
+void rnbd_server_destroy(struct rnbd_server *server)
+{
+	struct offer *offer;
+
+	while ((offer = list_pop(&server->exports, struct offer, link)))
+		free(offer);
+	free(server);
+}

@@ -1,0 +1,47 @@
+# shellcheck shell=bash
+# What takes minutes of waiting: Linux's rnbd-client retries only every half minute.
+# shellcheck source=tests/lab/lib.sh
+source tests/lab/lib.sh
+
+test_rnbd_stays_up_through_a_minute_of_silence() {
+  serve "$ferry" -- --listen $guest
+  map disk
+  sleep 65
+  grep -x '0 0' "$rnbd_paths"/*/stats/reconnects
+  verify /dev/rnbd0 --size=2M
+  stop_server
+}
+
+test_rnbd_loses_nothing_when_either_path_is_cut() {
+  add_second_device
+  serve "$ferry" -- --listen '*'
+  map_two_paths
+  start_load
+  local cut address link other
+  for cut in "$guest eth0 $second" "$second second $guest"; do
+    read -r address link other <<<"$cut"
+    path_carries "$address"
+    ip addr del "$address/24" dev "$link"
+    await path_is "$address" disconnected
+    path_carries "$other"
+    ip addr add "$address/24" dev "$link"
+    path_carries "$address"
+  done
+  stop_load
+  stop_server
+}
+
+test_rnbd_returns_after_a_restart_without_remapping() {
+  serve "$ferry" -- --listen $guest
+  map disk
+  verify /dev/rnbd0 --size=2M --randseed=1
+  stop_server KILL
+  await grep -qx closed /sys/block/rnbd0/rnbd/state
+  serve "$ferry" -- --listen $guest
+  await grep -qx open /sys/block/rnbd0/rnbd/state
+  verify /dev/rnbd0 --size=2M --randseed=1 --verify_only
+  verify /dev/rnbd0 --size=2M
+  stop_server
+}
+
+run_tests

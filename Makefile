@@ -51,8 +51,9 @@ soak: test-builds
 
 bench: all
 	@scripts/packages bench
-	ninja -C build bench/ceiling
+	ninja -C build bench/ceiling bench/streams
 	@$(PYTHON) bench/run.py $(BENCH)
+	@$(PYTHON) bench/sockets.py $(SOCKETS)
 
 install: build/build.ninja
 	meson configure build --prefix '$(PREFIX)'

@@ -12,7 +12,18 @@ project(
   ],
 )
 
+# The preload and the other modules are found from the program, so an installation can be moved.
+modules_dir = get_option('libdir') / 'ferry'
+from_bin = run_command(
+  'realpath',
+  '-ms',
+  '--relative-to=' + get_option('prefix') / get_option('bindir'),
+  get_option('prefix') / modules_dir,
+  check: true,
+).stdout().strip()
+
 add_project_arguments(
+  '-DFERRY_MODULES_FROM_BIN="@0@"'.format(from_bin),
   '-D_GNU_SOURCE',
   '-D_FILE_OFFSET_BITS=64',
   '-DFERRY_VERSION="@0@"'.format(meson.project_version()),
@@ -44,7 +55,7 @@ ferry = executable('ferry', cli_sources, dependencies: core_dep, install: true)
 version_script = files('src/lib/libferry.map')
 libferry = shared_library(
   'ferry',
-  objects: core.extract_objects('lib/disk.c', 'lib/property.c'),
+  objects: core.extract_objects('lib/disk.c', 'lib/property.c', 'lib/socket.c'),
   link_with: core,
   dependencies: libraries,
   # Worker threads outlive the last disk by a moment, so the code has to stay mapped.
@@ -56,7 +67,24 @@ libferry = shared_library(
   version: meson.project_version(),
   install: true,
 )
-install_headers('include/ferry/ferry.h', subdir: 'ferry')
+wraps = []
+foreach line : import('fs').read('src/preload/calls.h').split('\n')
+  if line.startswith('CALL(')
+    wraps += '-Wl,--wrap=' + line.split(',')[1].strip()
+  endif
+endforeach
+shared_module(
+  'ferry-preload',
+  preload_sources,
+  c_args: ['-U_FORTIFY_SOURCE'],
+  dependencies: core_dep,
+  gnu_symbol_visibility: 'hidden',
+  link_args: wraps + ['-Wl,--exclude-libs,ALL', '-Wl,-z,nodelete'],
+  install: true,
+  install_dir: modules_dir,
+)
+
+install_headers('include/ferry/ferry.h', 'include/ferry/socket.h', subdir: 'ferry')
 import('pkgconfig').generate(
   name: 'libferry',
   description: 'Asynchronous block I/O on remote disks, over RDMA and TCP',

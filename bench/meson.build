@@ -1,1 +1,2 @@
 executable('ceiling', 'ceiling.c', build_by_default: false)
+executable('streams', 'streams.c', build_by_default: false)

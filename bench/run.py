@@ -139,11 +139,11 @@ def report_footprint(bench: Bench) -> None:
         print(f"Uses {(cpu_ns(pid) - before) / 1000:.0f} us of CPU in 3 idle seconds (goal: 0)")
 
 
-def measure_in_lab(rounds: int) -> Samples:
+def measure_in_lab(script: str, rounds: int) -> Samples:
     samples: Samples = {}
     subprocess.run([LAB / "setup"], check=True)
     output = subprocess.check_output(
-        [LAB / "run", ROOT / "bench/rxe.sh"], cwd=ROOT, text=True, stdin=subprocess.DEVNULL,
+        [LAB / "run", ROOT / "bench" / script], cwd=ROOT, text=True, stdin=subprocess.DEVNULL,
         env=dict(os.environ, LAB_ARGUMENT=str(rounds), LAB_SECONDS="1800"))
     for line in output.splitlines():
         if line.startswith("rxe: "):
@@ -190,7 +190,7 @@ def main() -> None:
             for name, measure in bench.cases().items():
                 samples.setdefault(name, []).append(measure())
     if options.only in (None, "lab") and os.geteuid() == 0:
-        samples.update(measure_in_lab(options.rounds))
+        samples.update(measure_in_lab("rxe.sh", options.rounds))
     elif options.only in (None, "lab"):
         print("Skipped the lab, which needs root")
     if samples:

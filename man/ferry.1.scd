@@ -10,7 +10,8 @@ ferry - RDMA storage in userspace
 *ferry ls* [_OPTION_]... _URL_++
 *ferry info* [_OPTION_]... _URL_++
 *ferry copy* [_OPTION_]... _SOURCE_ _DESTINATION_++
-*ferry bench* [_OPTION_]... _URL_
+*ferry bench* [_OPTION_]... _URL_++
+*ferry run* [_OPTION_]... -- _PROGRAM_ [_ARGUMENT_]...
 
 # DESCRIPTION
 
@@ -229,10 +230,24 @@ Measures a disk. JSON: *rw*, *bs*, *depth*, *carrier*, *seconds*, *ios*, *iops*,
 *--overwrite*
 	Allows writing, which destroys the disk's data.
 
+# RUN
+
+Runs a dynamically linked program, and its children, with their TCP connections
+carried by shared memory or RDMA where the peer uses ferry too. The others stay
+on TCP. The exit status is the program's, or 127 if it is not found.
+
+*--fabric* *auto*|*shm*|*verbs*|*iwarp*
+	*auto*, the default, tries shared memory on this machine and an RDMA device
+	for others; *shm* and *verbs* try only that. *iwarp* has to be given at both
+	ends, and leaves no plain TCP.
+
+*--verbose*
+	Names each connection's path on standard error: shm, verbs, iwarp or tcp.
+
 # EXIT STATUS
 
 0 when done, 1 after a failure, 2 for a mistake in the command.
 
 # SEE ALSO
 
-*libferry*(3), *nvme-connect*(1), *iscsiadm*(8), *rdma-link*(8)
+*libferry*(3), *ferry_socket*(3), *nvme-connect*(1), *iscsiadm*(8), *rdma-link*(8)

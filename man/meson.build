@@ -1,6 +1,6 @@
 scdoc = find_program('scdoc', required: false)
 
-foreach page : scdoc.found() ? ['ferry.1', 'libferry.3'] : []
+foreach page : scdoc.found() ? ['ferry.1', 'libferry.3', 'ferry_socket.3'] : []
   custom_target(
     page,
     input: page + '.scd',

@@ -17,7 +17,7 @@ NQN = "nqn.2026-01.test:disk"
 IQN = "iqn.2026-01.test:disk"
 KIB = 1024
 MIB = 1024 * KIB
-PATIENCE_S = 60
+PATIENCE_S = int(os.environ.get("PATIENCE_S", 60))
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 each_transport = pytest.mark.parametrize("transport", ["rdma", "tcp"])

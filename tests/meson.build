@@ -18,7 +18,7 @@ executable(
   dependencies: core_dep,
 )
 
-foreach source : ['interop/library_contract', '../examples/first_block']
+foreach source : ['interop/library_contract', '../examples/first_block', '../examples/echo']
   executable(
     source.split('/')[-1],
     source + '.c',
@@ -31,7 +31,7 @@ shared_module('verbs_shim', 'lab/verbs_shim.c', name_prefix: '', dependencies: l
 
 if get_option('fuzzers')
   network = static_library('network', 'fuzz/network.c', dependencies: core_dep)
-  foreach name : ['commands', 'keys', 'record', 'scsi', 'text', 'wire']
+  foreach name : ['commands', 'keys', 'record', 'scsi', 'sdp', 'text', 'wire']
     executable(
       'fuzz_' + name,
       'fuzz/fuzz_' + name + '.c',

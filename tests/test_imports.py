@@ -18,7 +18,10 @@ MAY_IMPORT = {
     "iscsi": {"auth", "fabric", "initiator", "net", "scsi", "volume"},
     "rtrs": {"fabric"},
     "rnbd": {"auth", "initiator", "rtrs", "volume"},
-    "lib": {"initiator", "iscsi", "nvme", "rnbd"},
+    "sdp": {"fabric"},
+    "socket": {"fabric", "net", "sdp"},
+    "preload": {"socket"},
+    "lib": {"initiator", "iscsi", "net", "nvme", "rnbd", "socket"},
     "server": {"auth", "fabric", "iscsi", "net", "nvme", "rnbd", "volume"},
     "cli": {"net", "server"},
 }
@@ -42,7 +45,8 @@ PRIVATE = {
 SEAM = re.compile(r"(?<![\w>.])(clock_gettime|time|getrandom|arc4random\w*|rand|random|epoll_\w+|"
                   r"socket|accept4|recv|recvmsg|send|sendmsg|pread|pwrite|fdatasync|fallocate|"
                   r"pthread_create|uuid_generate(_random)?)\((?!struct)")
-BEHIND_THE_SEAM = {"base/sys_linux.c", "base/threads.c", "net/changes.c"}
+BEHIND_THE_SEAM = {"base/sys_linux.c", "base/threads.c", "net/changes.c", "net/local.c"}
+BESIDE_THE_SEAM = ("socket/", "preload/")  # They run on a program's own threads.
 
 
 def breaches(name, text):
@@ -53,7 +57,7 @@ def breaches(name, text):
         elif any(re.fullmatch(private, header) and not name.startswith(folder)
                  for private, folder in PRIVATE.items()):
             yield header
-    if name not in BEHIND_THE_SEAM:
+    if name not in BEHIND_THE_SEAM and not name.startswith(BESIDE_THE_SEAM):
         code = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
         yield from (call.group(1) for call in SEAM.finditer(code))
 

@@ -7,7 +7,7 @@ from harness import CHECKED, ROOT, run
 
 PROGRAMS = CHECKED / "tests"
 FUZZ_RUNS = {"commands": 10000, "keys": 30000, "record": 30000, "scsi": 10000, "text": 30000,
-             "wire": 3000}
+             "sdp": 3000, "wire": 3000}
 
 
 def unit_tests():
@@ -18,6 +18,8 @@ def unit_tests():
             if source.stem == "test_fabric_contract":
                 yield pytest.param([program, "--between", "iwarp", "crc", "127.0.0.1", name],
                                    id=f"fabric_contract_with_crc-{name}")
+                yield pytest.param([program, "--between", "shm", "shm", "127.0.0.1", name],
+                                   id=f"fabric_contract_on_shm-{name}")
 
 
 @pytest.mark.parametrize("command", unit_tests())

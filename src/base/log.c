@@ -15,6 +15,11 @@ void log_enable(void)
 	enabled = true;
 }
 
+bool log_enabled(void)
+{
+	return enabled;
+}
+
 PRINTF_LIKE(2, 0) static void print(unsigned long dropped, const char *format, va_list args)
 {
 	char raw[2048], line[2048];

@@ -13,6 +13,7 @@ struct log_limit {
 };
 
 void log_enable(void);
+bool log_enabled(void);
 
 /* Control characters and broken UTF-8 are escaped, so a peer's text cannot forge a line. */
 void log_line(const char *format, ...) PRINTF_LIKE(1, 2);

@@ -13,7 +13,7 @@
 #define SPIN_STEP_NS (25 * NS_PER_US)
 #define MAIL_BATCH 256
 
-static void run_tasks(struct loop *loop)
+void loop_run_tasks(struct loop *loop)
 {
 	struct task *task;
 
@@ -180,7 +180,7 @@ static void adapt_spin(struct loop *loop)
 void loop_turn(struct loop *loop, int timeout_ms)
 {
 	if (!list_empty(&loop->tasks) || !list_empty(&loop->late_tasks)) {
-		run_tasks(loop);
+		loop_run_tasks(loop);
 		timeout_ms = 0; /* The caller may have been waiting for just these. */
 	}
 	if (loop->now_ns < loop->worked_ns + loop->spin_ns)
@@ -202,12 +202,12 @@ void loop_turn(struct loop *loop, int timeout_ms)
 
 		if (watch)
 			watch->ready(watch, loop->batch[i].events);
-		run_tasks(loop);
+		loop_run_tasks(loop);
 	}
 	loop->batch_count = 0;
 	bool worked = run_pollers(loop) || count > 0;
 	run_timers(loop);
-	run_tasks(loop);
+	loop_run_tasks(loop);
 	if (worked) {
 		adapt_spin(loop);
 		loop->worked_ns = sys->now_ns();

@@ -62,6 +62,9 @@ void loop_destroy(struct loop *loop);
 /* Handles what is ready, first waiting for it up to `timeout_ms` (negative: without limit). */
 void loop_turn(struct loop *loop, int timeout_ms);
 
+/* Runs what has been deferred, and looks at nothing else. */
+void loop_run_tasks(struct loop *loop);
+
 /* How long a caller that polls `poll_fd` itself may sleep before the next turn; -1 for ever. */
 int loop_timeout_ms(const struct loop *loop);
 

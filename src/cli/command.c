@@ -137,6 +137,7 @@ void arguments_parse(struct arguments *arguments, const struct command *command,
 			parse_option(&parser, word, &err);
 		else if (strcmp(word, "\r") != 0) /* What a space before a CRLF leaves. */
 			argv[arguments->operand_count++] = word;
+		options_ended |= command->takes_program && arguments->operand_count;
 	}
 	if (!err.code && command->operands >= 0 && arguments->operand_count != command->operands)
 		error_format(&err, -EINVAL, "usage: ferry %s %s", command->name, command->synopsis);

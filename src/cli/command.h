@@ -39,11 +39,13 @@ struct command {
 	const char *name, *synopsis, *summary, *examples;
 	const struct option_spec *options; /* Without --json and --help; ends with a zeroed one. */
 	bool is_client;			   /* It takes the library's options too. */
+	bool takes_program;		   /* Its options end at the first operand. */
 	int operands;			   /* Exactly so many; -1 for any number. */
 	int (*run)(const struct command *command, int argc, char **argv);
 };
 
-extern const struct command serve_command, ls_command, info_command, copy_command, bench_command;
+extern const struct command serve_command, ls_command, info_command, copy_command, bench_command,
+	run_command;
 
 typedef int option_fn(void *context, int index, const char *value, struct error *err);
 

@@ -20,6 +20,7 @@ static const struct fabric_provider *const mode_providers[][FABRIC_PROVIDERS_MAX
 	[FABRIC_AUTO] = { &verbs_provider, &iwarp_provider },
 	[FABRIC_VERBS] = { &verbs_provider },
 	[FABRIC_IWARP] = { &iwarp_provider },
+	[FABRIC_SHM] = { &shm_provider },
 };
 
 int fabric_parse_mode(const char *text, enum fabric_mode *mode, struct error *err)

@@ -27,12 +27,14 @@ enum fabric_mode {
 	FABRIC_AUTO,
 	FABRIC_VERBS,
 	FABRIC_IWARP,
+	FABRIC_SHM, /* Only for sockets, so fabric_parse_mode() does not know it. */
 };
 
 struct fabric_config {
 	enum fabric_mode mode;
-	bool crc;				/* Ask for CRC32C on the embedded iWARP. */
-	unsigned shared_receives;		/* Entries of a shared receive queue; 0 for none. */
+	bool crc;		  /* Ask for CRC32C on the embedded iWARP. */
+	unsigned shared_receives; /* Entries of a shared receive queue; 0 for none. */
+	bool ib_ports;		  /* InfiniBand's own port space, which rules out iWARP devices. */
 	const struct fabric_provider *provider; /* A test's own, in place of `mode`. */
 };
 
@@ -85,6 +87,7 @@ struct fabric_window {
 	void *data;
 	uint32_t length;
 	bool readable, writable;
+	bool optional;	  /* It may lie anywhere, and if it can get no key then `key` is 0. */
 	uint64_t address; /* Set by fabric_expose(), for the peer. */
 	uint32_t key;
 	void *handle; /* The provider's. */
@@ -135,7 +138,7 @@ struct fabric_params {
 	unsigned send_depth;	      /* A wish: operations beyond what is granted wait. */
 	unsigned reads_in, reads_out; /* IRD and ORD, likewise clamped. */
 	bool exposes;		      /* The protocol will call fabric_expose(). */
-	struct fabric_region *region; /* Instead of that, and may be NULL. */
+	struct fabric_region *region; /* May be NULL. */
 	struct fabric_private greeting;
 	struct fabric_private refusal; /* The rejection to send if an accept cannot be funded. */
 };
@@ -199,6 +202,8 @@ struct fabric_listen_params {
 };
 
 int fabric_parse_mode(const char *text, enum fabric_mode *mode, struct error *err);
+
+bool fabric_has_devices(void);
 
 /* Listeners live on `home`, and accepted connections are dealt to `crew`. */
 struct fabric *fabric_create(struct loop *home, struct crew *crew,

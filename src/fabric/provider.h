@@ -60,6 +60,7 @@ struct fabric_provider {
 
 extern const struct fabric_provider verbs_provider;
 extern const struct fabric_provider iwarp_provider;
+extern const struct fabric_provider shm_provider;
 
 /* On the home loop: makes a passive connection, which goes on with `arrive` on `loop`. */
 void fabric_arrive(struct fabric *fabric, const struct fabric_provider *provider,

@@ -22,7 +22,7 @@ const char *ferry_error(void)
 	return last_error;
 }
 
-static int fail(int code, const char *why)
+int library_fail(int code, const char *why)
 {
 	text_escape(last_error, sizeof(last_error), why);
 	return code;
@@ -51,12 +51,12 @@ static int open_session(const char *text, const char *const *texts, ferry_found_
 	*out = NULL;
 	if (url_parse(&url, text, &err) || !(initiator = initiator_for(&url, &err)) ||
 	    options_parse(&options, texts, &err))
-		return fail(-EINVAL, err.text);
+		return library_fail(-EINVAL, err.text);
 
 	struct ferry_disk *disk = NEW(struct ferry_disk);
 	int code = session_open(&disk->session, initiator, &url, &options, found, context);
 	if (code) {
-		fail(code, disk->session.error.text);
+		library_fail(code, disk->session.error.text);
 		ferry_close(disk);
 		return code;
 	}
@@ -74,7 +74,7 @@ int ferry_discover(const char *url, const char *const *options, ferry_found_fn *
 {
 	struct ferry_disk *disk;
 	int code = found ? open_session(url, options, found, context, &disk)
-			 : fail(-EINVAL, "ferry_discover() needs a function to call");
+			 : library_fail(-EINVAL, "ferry_discover() needs a function to call");
 
 	if (!code)
 		ferry_close(disk);
@@ -102,7 +102,8 @@ static int submit(struct ferry_disk *disk, struct block_request request, unsigne
 		  ferry_done_fn *done, void *context)
 {
 	if (!done || (flags & ~(FERRY_FUA | (request.op == BLOCK_ZERO ? FERRY_DEALLOCATE : 0))))
-		return fail(-EINVAL, "the request has no function to call, or an unknown flag");
+		return library_fail(-EINVAL,
+				    "the request has no function to call, or an unknown flag");
 	request.fua = flags & FERRY_FUA;
 	request.may_deallocate = flags & FERRY_DEALLOCATE;
 
@@ -110,10 +111,10 @@ static int submit(struct ferry_disk *disk, struct block_request request, unsigne
 	if (!code)
 		return 0;
 	if (disk->session.error.code)
-		return fail(code, disk->session.error.text);
-	return fail(code, code == -EROFS    ? "the disk is read-only"
-			  : code == -ERANGE ? "the range goes past the end of the disk"
-					    : "the range is not whole blocks");
+		return library_fail(code, disk->session.error.text);
+	return library_fail(code, code == -EROFS    ? "the disk is read-only"
+				  : code == -ERANGE ? "the range goes past the end of the disk"
+						    : "the range is not whole blocks");
 }
 
 static struct block_request range(enum block_op op, const void *data, uint64_t length,
@@ -162,7 +163,7 @@ int ferry_poll(struct ferry_disk *disk, int timeout_ms)
 	do {
 		loop_turn(session->loop, session->state == SESSION_ENDED ? 0 : timeout_ms);
 		if (session->state == SESSION_ENDED)
-			return fail(session->error.code, session->error.text);
+			return library_fail(session->error.code, session->error.text);
 		if (end_ns)
 			timeout_ms = (int)((end_ns - MIN(session->loop->now_ns, end_ns) +
 					    NS_PER_MS - 1) /

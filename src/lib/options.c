@@ -75,9 +75,10 @@ static int parse_policy(const char *text, enum path_policy *policy, struct error
 			 : 0;
 }
 
-static int parse_value(struct initiator_options *options, enum key key, const char *value,
-		       struct error *err)
+static int parse_value(void *context, int key, const char *value, struct error *err)
 {
+	struct initiator_options *options = context;
+
 	switch (key) {
 	case FABRIC:
 		return fabric_parse_mode(value, &options->fabric.mode, err);
@@ -144,26 +145,34 @@ static void default_names(struct initiator_options *options)
 			 "nqn.2014-08.org.nvmexpress:uuid:%s", machine);
 }
 
+int options_each(const char *const *texts, const char *const *names, size_t count,
+		 options_take_fn *take, void *context, struct error *err)
+{
+	for (; texts && *texts; texts++) {
+		const char *equals = strchrnul(*texts, '=');
+		char name[32];
+
+		text_copy(name, MIN(sizeof(name), (size_t)(equals - *texts) + 1), *texts);
+		int key = text_choice(name, names, count);
+		if (key < 0 || !*equals)
+			return error_set(
+				err, -EINVAL,
+				"'%s' is no option; write KEY=VALUE, as the manual lists them",
+				name);
+		if (take(context, key, equals + 1, err))
+			return error_prefix(err, names[key]);
+	}
+	return 0;
+}
+
 int options_parse(struct initiator_options *options, const char *const *texts, struct error *err)
 {
 	*options = (struct initiator_options){
 		.timeout_ms = DEFAULT_TIMEOUT_MS,
 		.reconnect_ms = DEFAULT_RECONNECT_MS,
 	};
-	for (; texts && *texts; texts++) {
-		const char *equals = strchrnul(*texts, '=');
-		char name[32];
-
-		text_copy(name, MIN(sizeof(name), (size_t)(equals - *texts) + 1), *texts);
-		int key = text_choice(name, keys, ARRAY_SIZE(keys));
-		if (key < 0 || !*equals)
-			return error_set(err, -EINVAL,
-					 "'%s' is no option; write KEY=VALUE with a client option "
-					 "of ferry(1)",
-					 name);
-		if (parse_value(options, (enum key)key, equals + 1, err))
-			return error_prefix(err, keys[key]);
-	}
+	if (options_each(texts, keys, ARRAY_SIZE(keys), parse_value, options, err))
+		return err->code;
 	default_names(options);
 	return 0;
 }

@@ -28,6 +28,18 @@ bool address_from(struct address *address, const struct sockaddr *socket_address
 	return true;
 }
 
+struct address address_in_family(const struct address *address, int family)
+{
+	struct address mapped = { .v6 = { .sin6_family = AF_INET6,
+					  .sin6_port = address->v4.sin_port } };
+
+	if (family != AF_INET6 || address->any.sa_family != AF_INET)
+		return *address;
+	mapped.v6.sin6_addr.s6_addr32[2] = htonl(0xffff);
+	mapped.v6.sin6_addr.s6_addr32[3] = address->v4.sin_addr.s_addr;
+	return mapped;
+}
+
 /* Returns a count, or getaddrinfo's negative code. */
 static int look_up(struct address *addresses, size_t room, const char *text, int flags)
 {

@@ -27,6 +27,9 @@ int address_resolve(struct address *addresses, size_t room, const char *host, st
 /* False for any other family. */
 bool address_from(struct address *address, const struct sockaddr *socket_address);
 
+/* As a socket of that family shows it: IPv4 is mapped into IPv6. */
+struct address address_in_family(const struct address *address, int family);
+
 socklen_t address_length(const struct address *address);
 uint16_t address_port(const struct address *address);
 void address_set_port(struct address *address, uint16_t port);

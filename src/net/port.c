@@ -145,6 +145,12 @@ int port_open(struct port **out, struct loop *loop, const struct address *addres
 		return error_set(err, fd, "cannot listen on %s: %s; %s", address_text(address).text,
 				 strerror(-fd), remedy(fd));
 
+	*out = port_adopt(loop, fd, address);
+	return 0;
+}
+
+struct port *port_adopt(struct loop *loop, int fd, const struct address *address)
+{
 	struct port *port = NEW(struct port);
 	struct address none;
 	port->loop = loop;
@@ -155,8 +161,7 @@ int port_open(struct port **out, struct loop *loop, const struct address *addres
 	list_init(&port->services);
 	list_init(&port->pending);
 	resume(&port->pause);
-	*out = port;
-	return 0;
+	return port;
 }
 
 const struct address *port_address(const struct port *port)

@@ -22,6 +22,9 @@ struct port_service {
 int port_open(struct port **port, struct loop *loop, const struct address *address,
 	      struct error *err);
 
+/* Takes over a non-blocking socket that listens already. */
+struct port *port_adopt(struct loop *loop, int fd, const struct address *address);
+
 /* With the port that the kernel chose, if 0 was asked for. */
 const struct address *port_address(const struct port *port);
 

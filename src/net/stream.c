@@ -54,6 +54,18 @@ static struct piece *piece_at(const struct stream *stream, size_t index)
 	return (struct piece *)(stream->pieces.data + stream->pieces.head) + index;
 }
 
+static int watch_for(struct stream *stream, uint32_t events)
+{
+	stream->blocked = events & EPOLLOUT;
+	return stream->watch.fd < 0 ? 0 : loop_watch(stream->loop, &stream->watch, events);
+}
+
+static ssize_t receive(struct stream *stream, struct iovec *iov, size_t count)
+{
+	return stream->medium ? stream->medium->receive(stream, iov, count)
+			      : sys->receive(stream->watch.fd, iov, count, 0);
+}
+
 static void stream_break(struct stream *stream, int code)
 {
 	loop_watch(stream->loop, &stream->watch, 0);
@@ -99,7 +111,8 @@ static int send_queued(struct stream *stream)
 			total += piece->length;
 			flags = piece->ends_record ? MSG_EOR : 0;
 		}
-		ssize_t sent = sys->send(stream->watch.fd, iov, count, flags);
+		ssize_t sent = stream->medium ? stream->medium->send(stream, iov, count)
+					      : sys->send(stream->watch.fd, iov, count, flags);
 		if (sent < 0)
 			return (int)sent;
 		advance_output(stream, (size_t)sent);
@@ -118,8 +131,7 @@ static void flush(struct task *task)
 		return;
 	int code = send_queued(stream);
 	if (!code || code == -EAGAIN)
-		code = loop_watch(stream->loop, &stream->watch,
-				  code ? EPOLLIN | EPOLLOUT : EPOLLIN);
+		code = watch_for(stream, code ? EPOLLIN | EPOLLOUT : EPOLLIN);
 	while ((note = list_first(&stream->notes, struct stream_note, link)) &&
 	       note->position <= stream->sent_bytes) {
 		list_remove(&note->link);
@@ -131,7 +143,7 @@ static void flush(struct task *task)
 
 static void schedule_flush(struct stream *stream)
 {
-	if (stream->watch.events & EPOLLOUT)
+	if (stream->blocked || stream->state == STREAM_CONNECTING)
 		return;
 	if (stream->queued_bytes - stream->sent_bytes >= EAGER_BYTES)
 		loop_defer_next(stream->loop, &stream->flush);
@@ -209,7 +221,7 @@ static bool receive_once(struct stream *stream)
 		{ stream->loop->scratch,
 		  bulk || stream->bulk_input ? BULK_TAIL_BYTES : LOOP_SCRATCH_BYTES },
 	};
-	ssize_t result = sys->receive(stream->watch.fd, bulk ? iov : iov + 1, bulk ? 2 : 1, 0);
+	ssize_t result = receive(stream, bulk ? iov : iov + 1, bulk ? 2 : 1);
 
 	if (result <= 0) {
 		if (result != -EAGAIN)
@@ -234,7 +246,7 @@ static void discard_input(struct stream *stream)
 {
 	struct iovec iov = { stream->loop->scratch, LOOP_SCRATCH_BYTES };
 
-	sys->receive(stream->watch.fd, &iov, 1, 0);
+	receive(stream, &iov, 1);
 }
 
 static int stream_open(struct stream *stream)
@@ -243,7 +255,7 @@ static int stream_open(struct stream *stream)
 				     sizeof(struct address));
 
 	if (!code)
-		code = loop_watch(stream->loop, &stream->watch, EPOLLIN);
+		code = watch_for(stream, EPOLLIN);
 	if (!code)
 		stream->state = STREAM_OPEN;
 	return code;
@@ -264,6 +276,11 @@ static void ready(struct watch *watch, uint32_t events)
 			stream->ops->connected(stream);
 		return;
 	}
+	stream_ready(stream, events);
+}
+
+void stream_ready(struct stream *stream, uint32_t events)
+{
 	if (events & EPOLLOUT)
 		flush(&stream->flush);
 	for (int i = 0; (events & ~EPOLLOUT) && i < RECEIVES_PER_TURN && stream->filled; i++)
@@ -298,6 +315,14 @@ int stream_connect(struct stream *stream, struct loop *loop, const struct addres
 	return stream->watch.fd < 0 ? stream->watch.fd : loop_watch(loop, &stream->watch, EPOLLOUT);
 }
 
+void stream_attach(struct stream *stream, struct loop *loop, const struct stream_medium *medium,
+		   const struct stream_ops *ops)
+{
+	stream_init(stream, loop, -1, ops);
+	stream->medium = medium;
+	stream->state = STREAM_OPEN;
+}
+
 void stream_leave(struct stream *stream)
 {
 	assert(!piece_count(stream));
@@ -307,7 +332,7 @@ void stream_leave(struct stream *stream)
 int stream_join(struct stream *stream, struct loop *loop)
 {
 	stream->loop = loop;
-	return loop_watch(loop, &stream->watch, EPOLLIN);
+	return watch_for(stream, EPOLLIN);
 }
 
 void stream_halt(struct stream *stream)
@@ -340,7 +365,7 @@ void stream_close(struct stream *stream)
 
 size_t stream_segment_bytes(const struct stream *stream)
 {
-	int bytes = sys->segment_size(stream->watch.fd);
+	int bytes = stream->watch.fd < 0 ? INT32_MAX : sys->segment_size(stream->watch.fd);
 
 	return (size_t)MAX(bytes, 536);
 }

@@ -13,6 +13,8 @@
 #include "base/loop.h"
 #include "net/address.h"
 
+#include <sys/uio.h>
+
 struct stream;
 
 typedef void stream_filled_fn(struct stream *stream);
@@ -21,6 +23,12 @@ struct stream_ops {
 	void (*connected)(struct stream *stream); /* Only after stream_connect(). */
 	/* Once at most. -EPIPE: the peer closed it. The owner goes on to stream_close(). */
 	void (*broken)(struct stream *stream, int code);
+};
+
+/* What carries the bytes in place of a bare socket. Its calls return what the seam's would. */
+struct stream_medium {
+	ssize_t (*receive)(struct stream *stream, struct iovec *iov, size_t count);
+	ssize_t (*send)(struct stream *stream, struct iovec *iov, size_t count);
 };
 
 /* Tells when everything queued before it has left, or will never leave. */
@@ -40,6 +48,8 @@ struct stream_fifo {
 struct stream {
 	struct loop *loop;
 	const struct stream_ops *ops;
+	const struct stream_medium *medium;
+	bool blocked; /* Output waits for room. */
 	struct address local, peer;
 	struct watch watch;
 	enum {
@@ -65,6 +75,11 @@ int stream_adopt(struct stream *stream, struct loop *loop, int fd, const struct 
 
 int stream_connect(struct stream *stream, struct loop *loop, const struct address *peer,
 		   const struct stream_ops *ops);
+
+/* A stream with no socket. Its owner calls stream_ready() when there is input, or room. */
+void stream_attach(struct stream *stream, struct loop *loop, const struct stream_medium *medium,
+		   const struct stream_ops *ops);
+void stream_ready(struct stream *stream, uint32_t events);
 
 /* Moves a stream with nothing queued: the first on its old loop, the second on its new one. */
 void stream_leave(struct stream *stream);

@@ -57,7 +57,7 @@ static int parse_account(struct url *url, char *user, struct error *err)
 	return 0;
 }
 
-static int parse_authority(struct url *url, char *host, struct error *err)
+static int parse_authority(struct url *url, char *host, uint64_t lowest_port, struct error *err)
 {
 	char *port = strchr(host, ':');
 	uint64_t number;
@@ -78,7 +78,7 @@ static int parse_authority(struct url *url, char *host, struct error *err)
 	}
 	if (port) {
 		*port++ = '\0';
-		if (text_parse_number(port, 1, UINT16_MAX, &number, err))
+		if (text_parse_number(port, lowest_port, UINT16_MAX, &number, err))
 			return error_set(err, -EINVAL,
 					 "the URL's port is not a number from 1 to 65535");
 		url->port = (uint16_t)number;
@@ -150,7 +150,7 @@ int url_parse(struct url *url, const char *text, struct error *err)
 			return err->code;
 		rest = end + 1;
 	}
-	int code = parse_authority(url, strsep(&rest, "/"), err);
+	int code = parse_authority(url, strsep(&rest, "/"), 1, err);
 	while (!code && (segment = strsep(&rest, "/"))) {
 		if (!*segment)
 			continue;
@@ -167,7 +167,7 @@ int url_resolve_authority(struct address *address, const char *text, struct erro
 	if (address_parse(address, text))
 		return 0;
 	text_trim(copy, sizeof(copy), text);
-	if (parse_authority(&url, copy, err) || address_resolve(address, 1, url.host, err) < 0)
+	if (parse_authority(&url, copy, 0, err) || address_resolve(address, 1, url.host, err) < 0)
 		return err->code;
 	address_set_port(address, url.port);
 	return 0;

@@ -42,7 +42,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	check_escaping(text);
 	text_parse_size(text, &number, &err);
 	text_parse_seconds(text, &number, &err);
-	if (!strcasestr(text, "-file")) /* That would open any path. */
+	/* Those would open any file, and look up any host. */
+	if (!strcasestr(text, "-file") && !strcasestr(text, "path"))
 		options_parse(&options, (const char *[]){ "host-nqn=nqn.host", text, NULL }, &err);
 	config_init(&config);
 	for (int i = 0; i < NAMED_SERVICES; i++)

@@ -29,6 +29,7 @@ static struct {
 	struct crew *crew;
 	struct fabric *fabric;
 	struct port *port;
+	struct fabric_listener *listener;
 	struct volume *volume;
 	struct nvme_target *nvme;
 	struct iscsi_target *iscsi;
@@ -255,6 +256,8 @@ static void listen_with(enum fuzz_target kind, bool rdma)
 					   where };
 	struct error err;
 
+	if (kind == FUZZ_FABRIC)
+		return;
 	if (kind == FUZZ_RNBD)
 		assert(!rdma || !rtrs_server_listen(&target.rnbd->rtrs, &where, &err));
 	else
@@ -297,6 +300,18 @@ void network_begin(enum fuzz_target kind)
 	listen_with(kind, false);
 }
 
+struct fabric_conn *network_connect(void (*request)(struct fabric_conn *conn),
+				    const struct fabric_params *params)
+{
+	struct fabric_listen_params where = { .address = here,
+					      .port = target.port,
+					      .request = request };
+	struct error err;
+
+	assert(!fabric_listen(target.fabric, &where, &target.listener, &err));
+	return fabric_connect(target.fabric, target.loop, &here, params);
+}
+
 /* Whatever a peer has done, the target ends with nothing left open. */
 void network_end(void)
 {
@@ -304,6 +319,9 @@ void network_end(void)
 	nvme_target_stop(target.nvme);
 	iscsi_target_stop(target.iscsi);
 	rtrs_server_stop(&target.rnbd->rtrs);
+	if (target.listener)
+		fabric_listener_close(target.listener);
+	target.listener = NULL;
 	port_close(target.port);
 	for (int turns = 0; !nvme_target_idle(target.nvme) || !iscsi_target_idle(target.iscsi) ||
 			    !fabric_idle(target.fabric);

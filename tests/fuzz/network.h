@@ -11,6 +11,7 @@
 
 enum fuzz_target {
 	FUZZ_NVME,
+	FUZZ_FABRIC, /* No target: see network_connect(). */
 	FUZZ_RNBD,
 	FUZZ_ISCSI,
 	FUZZ_ISCSI_WITH_CHAP, /* "user" with "secret", and "target" with "other". */
@@ -25,6 +26,10 @@ extern size_t network_piece_bytes;
 /* Starts the network, and a target on it with a small mem: volume, which any connection reaches. */
 void network_begin(enum fuzz_target kind);
 void network_end(void);
+
+/* Listens with `request`, and connects to that, both on the target's loop. */
+struct fabric_conn *network_connect(void (*request)(struct fabric_conn *conn),
+				    const struct fabric_params *params);
 
 /* To the other end of `fd`. */
 void network_deliver(int fd, const uint8_t *bytes, size_t length);

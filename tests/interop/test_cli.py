@@ -11,7 +11,7 @@ import pytest
 from harness import (BUILD, FERRY, MIB, ROOT, await_true, each_way, ferry, ferry_json,
                      needs_root, refusal, run)
 
-COMMANDS = ["serve", "ls", "info", "copy", "bench"]
+COMMANDS = ["run", "serve", "ls", "info", "copy", "bench"]
 
 
 @pytest.mark.parametrize("line, status, words", [

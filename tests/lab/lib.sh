@@ -157,6 +157,28 @@ add_second_device() {
 }
 map_two_paths() { map disk path=ip:$guest,ip:$guest path=ip:$second,ip:$second; }
 
+near=203.0.113.1 far=203.0.113.2
+
+# Two rxe devices at the ends of a cable, routed so that $far is another machine to whoever connects.
+add_distant_device() {
+  [[ ! -e /sys/class/net/near ]] || return 0
+  modprobe veth
+  ip link add near mtu 9000 type veth peer far mtu 9000
+  ip rule add pref 100 lookup local
+  ip rule del pref 0
+  local end name own other table
+  for end in "near $near $far 10" "far $far $near 11"; do
+    read -r name own other table <<<"$end"
+    ip addr add "$own/32" dev "$name"
+    ip link set "$name" up
+    echo 1 >"/proc/sys/net/ipv4/conf/$name/accept_local"
+    ip route add "$other" dev "$name" src "$own" table "$table"
+    ip rule add pref "$table" iif lo to "$other" lookup "$table"
+    ip rule add pref "$table" oif "$name" to "$other" lookup "$table" # The RDMA CM checks this.
+    rdma link add "rxe_$name" type rxe netdev "$name"
+  done
+}
+
 path_ios() { awk '{ print $1 + $3 }' "$rnbd_paths/ip:$1@"*/stats/rdma; }
 path_busier() { (($(path_ios "$1") > $2 + 50)); }
 path_is() { grep -qx "$2" "$rnbd_paths/ip:$1@"*/state; }

@@ -158,6 +158,61 @@ test_rnbd_client_copies_with_linux_in_both_key_modes() {
   done
 }
 
+sdp() { "$ferry" run --verbose -- "$@"; }
+scene() { SCENE_HOST=$far sdp /usr/bin/python3 -S tests/interop/socket_scenes.py "$@" 2>"$scratch/paths"; }
+took() { cat "$scratch/paths" && [[ $(grep -oP '^ferry: (to|\S+ from) \S+: \K\w+' "$scratch/paths" | sort -u) == "$1" ]]; }
+
+test_sdp_behaves_as_tcp_on_verbs() {
+  add_distant_device
+  local name
+  for name in vectors_messages_and_peeking half_close_then_sigpipe resets urgent_data epoll_modes \
+    the_parent_keeps_its_stream a_child_is_refused a_killed_peer_is_a_reset 'checksum 16'; do
+    # shellcheck disable=SC2086 # A name, and its argument.
+    scene $name || fail "$name: $(cat "$scratch/paths")"
+    took verbs
+  done
+  scene preforked_workers
+  took tcp
+}
+
+test_sdp_carries_redis_and_iperf3_on_verbs() {
+  add_distant_device
+  listening='Ready to accept' start_server "$ferry" run -- redis-server --bind $far --protected-mode no --dir "$scratch"
+  sdp redis-benchmark -h $far -n 300 -c 3 -t incr -q 2>"$scratch/paths"
+  took verbs
+  redis-cli -h $far bgsave
+  [[ $(sdp redis-cli -h $far get counter:__rand_int__ 2>"$scratch/paths") == 300 ]]
+  took verbs
+  stop_server
+  listening=listening start_server "$ferry" run -- iperf3 -s -B $far --forceflush
+  sdp iperf3 -c $far -n 8M 2>"$scratch/paths"
+  took verbs
+  stop_server KILL
+  build/asan/tests/echo $far:7000 fabric=verbs | grep -x 'echoed over verbs'
+}
+
+test_sdp_reaches_a_plain_server_and_falls_back_without_locked_memory() {
+  add_distant_device
+  listening='Ready to accept' start_server redis-server --bind $far --protected-mode no --save ''
+  sdp redis-cli -h $far ping 2>&1 | grep 'tcp (the server does not take SDP)'
+  chmod 666 /dev/infiniband/*
+  cp "$ferry" build/libferry-preload.so "$scratch"
+  prlimit --memlock=65536 setpriv --reuid=65534 "$scratch/ferry" run --verbose redis-cli -h $far ping 2>&1 |
+    grep 'tcp (locked memory is used up'
+  stop_server
+}
+
+test_tshark_decodes_sdp_on_rxe() {
+  add_distant_device
+  listening=File: start_server sh -c "exec dumpcap -q -s 400 -i near -f 'udp port 4791' -w - 2>&1 >$LAB/capture"
+  scene checksum 2
+  sleep 1
+  stop_server
+  on_host sdp_messages >"$scratch/kinds"
+  cat "$scratch/kinds"
+  for kind in 0x01 0x02 0x06 0xfe 0xff; do grep -qx $kind "$scratch/kinds"; done
+}
+
 test_shared_receive_queue() {
   serve "$checked_ferry" -- --listen $guest --srq 64
   connect rdma $guest

@@ -4,7 +4,7 @@
  *
  *   test_fabric_contract [--between ACTIVE PASSIVE ADDRESS] [--list | TEST]
  *
- * Each end is iwarp, crc (that with CRC), verbs, or srq (that with a shared receive queue).
+ * Each end is iwarp, crc (that with CRC), shm, verbs, or srq (that with a shared receive queue).
  */
 #include "fabric/fabric.h"
 #include "support.h"
@@ -110,9 +110,14 @@ static void requested(struct fabric_conn *conn)
 	fabric_accept(conn, &passive.params);
 }
 
+static bool in_memory(const struct end *end)
+{
+	return strcmp(end->kind, "shm") == 0;
+}
+
 static bool embedded(const struct end *end)
 {
-	return strcmp(end->kind, "iwarp") == 0 || strcmp(end->kind, "crc") == 0;
+	return in_memory(end) || strcmp(end->kind, "iwarp") == 0 || strcmp(end->kind, "crc") == 0;
 }
 
 static void end_reset(struct end *end)
@@ -138,7 +143,9 @@ static void end_reset(struct end *end)
 static void end_create(struct end *end)
 {
 	struct fabric_config config = {
-		.mode = embedded(end) ? FABRIC_IWARP : FABRIC_VERBS,
+		.mode = in_memory(end)	? FABRIC_SHM
+			: embedded(end) ? FABRIC_IWARP
+					: FABRIC_VERBS,
 		.crc = strcmp(end->kind, "crc") == 0,
 		.shared_receives = strcmp(end->kind, "srq") == 0 ? 2 * DEPTH : 0,
 	};

@@ -33,9 +33,9 @@ static void broken(struct stream *stream, int code)
 		fabric_report(conn, FABRIC_EV_DISCONNECTED);
 }
 
-static const struct stream_ops stream_ops = { connected, broken };
+const struct stream_ops iwarp_stream_ops = { connected, broken };
 
-static void attach(struct iwarp_link *link, struct fabric_conn *conn)
+void iwarp_attach(struct iwarp_link *link, struct fabric_conn *conn)
 {
 	link->conn = conn;
 	link->crc |= conn->fabric->config.crc;
@@ -52,11 +52,11 @@ static void attach(struct iwarp_link *link, struct fabric_conn *conn)
 /* TCP resolves both as it connects. */
 static void resolve_address(struct fabric_conn *conn)
 {
-	attach(NEW(struct iwarp_link), conn);
+	iwarp_attach(NEW(struct iwarp_link), conn);
 	fabric_report(conn, FABRIC_EV_ADDRESS_RESOLVED);
 }
 
-static void resolve_route(struct fabric_conn *conn)
+void iwarp_resolve_route(struct fabric_conn *conn)
 {
 	fabric_report(conn, FABRIC_EV_ROUTE_RESOLVED);
 }
@@ -64,7 +64,7 @@ static void resolve_route(struct fabric_conn *conn)
 static void iwarp_connect(struct fabric_conn *conn)
 {
 	struct iwarp_link *link = conn->link;
-	int code = stream_connect(&link->stream, conn->loop, &conn->peer, &stream_ops);
+	int code = stream_connect(&link->stream, conn->loop, &conn->peer, &iwarp_stream_ops);
 
 	if (code)
 		broken(&link->stream, code);
@@ -75,9 +75,9 @@ static void arrive(struct fabric_conn *conn)
 	struct iwarp_link *link = conn->link;
 	bool moved = link->conn;
 
-	attach(link, conn);
+	iwarp_attach(link, conn);
 	int code = moved ? stream_join(&link->stream, conn->loop)
-			 : stream_adopt(&link->stream, conn->loop, link->fd, &stream_ops);
+			 : stream_adopt(&link->stream, conn->loop, link->fd, &iwarp_stream_ops);
 
 	conn->local = link->stream.local;
 	conn->peer = link->stream.peer;
@@ -94,7 +94,7 @@ static void leave(struct fabric_conn *conn)
 	stream_leave(&((struct iwarp_link *)conn->link)->stream);
 }
 
-static void stop(struct fabric_conn *conn)
+void iwarp_stop(struct fabric_conn *conn)
 {
 	struct iwarp_link *link = conn->link;
 
@@ -103,7 +103,7 @@ static void stop(struct fabric_conn *conn)
 	fabric_stopped(conn);
 }
 
-static void destroy(struct fabric_conn *conn)
+void iwarp_destroy(struct fabric_conn *conn)
 {
 	struct iwarp_link *link = conn->link;
 
@@ -162,7 +162,7 @@ const struct fabric_provider iwarp_provider = {
 	.resolve_address = resolve_address,
 	.arrive = arrive,
 	.leave = leave,
-	.resolve_route = resolve_route,
+	.resolve_route = iwarp_resolve_route,
 	.connect = iwarp_connect,
 	.accept = mpa_accept,
 	.reject = mpa_reject,
@@ -170,6 +170,6 @@ const struct fabric_provider iwarp_provider = {
 	.release = iwarp_release,
 	.expose = iwarp_expose,
 	.withdraw = iwarp_withdraw,
-	.stop = stop,
-	.destroy = destroy,
+	.stop = iwarp_stop,
+	.destroy = iwarp_destroy,
 };

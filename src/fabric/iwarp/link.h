@@ -76,6 +76,13 @@ static inline struct iwarp_link *link_of(struct stream *stream)
 	return container_of(stream, struct iwarp_link, stream);
 }
 
+/* iwarp.c: what the provider on shared memory has in common with the one on TCP. */
+extern const struct stream_ops iwarp_stream_ops;
+void iwarp_attach(struct iwarp_link *link, struct fabric_conn *conn);
+void iwarp_resolve_route(struct fabric_conn *conn);
+void iwarp_stop(struct fabric_conn *conn);
+void iwarp_destroy(struct fabric_conn *conn);
+
 /* mpa.c */
 void mpa_send_request(struct iwarp_link *link);
 void mpa_await_request(struct iwarp_link *link);

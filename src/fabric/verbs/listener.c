@@ -118,7 +118,9 @@ static int binding_open(struct binding *binding, bool is_gid)
 	bool iwarp_too = params->devices == FABRIC_ALL_DEVICES;
 	int on = 1;
 
-	if (verbs_id_open(&binding->cm, is_gid ? RDMA_PS_IB : RDMA_PS_TCP))
+	if (verbs_id_open(&binding->cm, is_gid || binding->listener->fabric->config.ib_ports
+						? RDMA_PS_IB
+						: RDMA_PS_TCP))
 		return -ENODEV;
 	struct rdma_cm_id *id = binding->cm.id;
 	rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &on, sizeof(on));
@@ -291,7 +293,7 @@ static void something_changed(struct changes *changes)
 }
 
 /* Not through libibverbs, which prints a warning of its own under a small locked-memory limit. */
-static bool have_devices(void)
+bool fabric_has_devices(void)
 {
 	glob_t found;
 
@@ -323,7 +325,7 @@ static int first_look(struct listener *listener, bool required, struct error *er
 		return err->code;
 	}
 	if (required && list_empty(&listener->bindings) &&
-	    !(address_is_wildcard(&params->address) && have_devices()))
+	    !(address_is_wildcard(&params->address) && fabric_has_devices()))
 		return no_device(params, err);
 	return 0;
 }
@@ -337,7 +339,7 @@ int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *param
 	if (params->devices == FABRIC_NO_DEVICES || address_is_loopback(&params->address))
 		return required ? no_device(params, err) : 0;
 	if (pinned_limit() < PINNED_LIMIT_MIN) {
-		if (have_devices())
+		if (fabric_has_devices())
 			log_line("%s: not listening on RDMA devices: they need a locked-memory "
 				 "limit "
 				 "of at least %zu KiB, and it is %zu KiB; raise LimitMEMLOCK= "

@@ -296,7 +296,8 @@ static void find_device(struct job *job)
 {
 	struct verbs_link *link = link_of(job);
 	struct address peer = link->conn->peer;
-	int code = verbs_id_open(&link->cm, RDMA_PS_TCP);
+	int code = verbs_id_open(&link->cm,
+				 link->conn->fabric->config.ib_ports ? RDMA_PS_IB : RDMA_PS_TCP);
 
 	if (!code && rdma_resolve_addr(link->cm.id, NULL, &peer.any, RESOLVE_MS))
 		code = verbs_errno();
@@ -321,7 +322,12 @@ static void ready_to_route(struct job *job)
 {
 	struct verbs_link *link = link_of(job);
 
-	if (device_attached(link) && rdma_resolve_route(link->cm.id, RESOLVE_MS))
+	if (!device_attached(link))
+		return;
+	/* An iWARP device would send its request into whatever listens on that TCP port. */
+	if (link->conn->fabric->config.ib_ports && verbs_is_iwarp(link->cm.id->verbs))
+		fabric_report(link->conn, FABRIC_EV_ADDRESS_ERROR);
+	else if (rdma_resolve_route(link->cm.id, RESOLVE_MS))
 		fabric_fail(link->conn, FABRIC_EV_ROUTE_ERROR, "%s", strerror(errno));
 }
 

@@ -42,7 +42,8 @@ static bool register_window(struct verbs_link *link, struct verbs_key *key,
 			    struct fabric_window *window)
 {
 	key->mr = (ibv_reg_mr)(link->arena->pd, window->data, window->length,
-			       (int)(IBV_ACCESS_LOCAL_WRITE | access_of(window)));
+			       (int)((window->writable ? IBV_ACCESS_LOCAL_WRITE : 0) |
+				     access_of(window)));
 	window->key = key->mr ? key->mr->rkey : 0;
 	return key->mr;
 }
@@ -55,12 +56,17 @@ void verbs_expose(struct fabric_conn *conn, struct fabric_window *window)
 		return;
 
 	struct verbs_key *key = list_pop(&link->spare_keys, struct verbs_key, link);
-	assert(verbs_mr_holds(link->arena->mr, window->data, window->length));
+	assert(window->optional || verbs_mr_holds(link->arena->mr, window->data, window->length));
 	window->handle = key = key ? key : NEW(struct verbs_key);
 	window->address = (uintptr_t)window->data;
 	list_append(&link->keys, &key->link);
-	if (!(verbs_has_windows(link->cm.device) ? bind_window : register_window)(link, key,
-										  window))
+	if (!window->optional && verbs_has_windows(link->cm.device)
+		    ? bind_window(link, key, window)
+		    : register_window(link, key, window))
+		return;
+	if (window->optional)
+		retire(link, key);
+	else
 		fabric_fail(conn, FABRIC_EV_NO_RESOURCES,
 			    "cannot make a key: %s; raise LimitMEMLOCK= (ulimit -l)",
 			    strerror(-verbs_errno()));

@@ -1,0 +1,272 @@
+/*
+ * The provider for two processes on one machine. It is the embedded iWARP with shared queues in
+ * place of TCP, so keys, Reads and Writes are checked by the same code.
+ */
+#include "base/sys.h"
+#include "fabric/iwarp/link.h"
+#include "net/local.h"
+
+#include <unistd.h>
+
+#define SERVICE "fabric"
+
+struct shm_link {
+	struct iwarp_link iwarp; /* First: it is freed through this. */
+	struct local_link shared;
+	struct watch bell;
+	struct poller poller;
+	bool peer_gone;
+};
+
+/* Owned by the home loop. */
+struct listener {
+	struct watch watch;
+	struct fabric *fabric;
+	struct fabric_listen_params params;
+	uid_t user;
+};
+
+static struct shm_link *shm_of(struct stream *stream)
+{
+	return container_of(stream, struct shm_link, iwarp.stream);
+}
+
+static ssize_t shm_receive(struct stream *stream, struct iovec *iov, size_t count)
+{
+	struct shm_link *link = shm_of(stream);
+	struct byte_queue *in = &link->shared.in;
+	ssize_t filled = queue_filled(in);
+	size_t done = 0;
+
+	if (filled <= 0)
+		return filled ? filled : link->peer_gone ? 0 : -EAGAIN;
+	for (size_t i = 0; i < count; i++) {
+		size_t step = MIN(iov[i].iov_len, (size_t)filled - done);
+
+		queue_copy_out(in, in->at + done, iov[i].iov_base, step);
+		done += step;
+	}
+	queue_consume(in, done);
+	local_wake(&link->shared, LOCAL_ROOM);
+	return (ssize_t)done;
+}
+
+static ssize_t shm_send(struct stream *stream, struct iovec *iov, size_t count)
+{
+	struct shm_link *link = shm_of(stream);
+	struct byte_queue *out = &link->shared.out;
+	ssize_t room = queue_room(out);
+	size_t done = 0;
+
+	if (link->bell.events) /* An answer is likely soon, or else room is wanted. */
+		loop_poll(stream->loop, &link->poller);
+	if (room <= 0)
+		return room ? room : -EAGAIN;
+	for (size_t i = 0; i < count; i++) {
+		size_t step = MIN(iov[i].iov_len, (size_t)room - done);
+
+		queue_copy_in(out, out->at + done, iov[i].iov_base, step);
+		done += step;
+	}
+	queue_publish(out, done);
+	local_wake(&link->shared, LOCAL_DATA);
+	return (ssize_t)done;
+}
+
+static bool poll_queues(struct poller *poller)
+{
+	struct shm_link *link = container_of(poller, struct shm_link, poller);
+	struct stream *stream = &link->iwarp.stream;
+	uint32_t events =
+		(stream->filled && (link->peer_gone || queue_filled(&link->shared.in)) ? EPOLLIN
+										       : 0) |
+		(stream->blocked && stream->state == STREAM_OPEN && queue_room(&link->shared.out)
+			 ? EPOLLOUT
+			 : 0);
+
+	if (events)
+		stream_ready(stream, events);
+	return events;
+}
+
+static void rest(struct poller *poller)
+{
+	struct shm_link *link = container_of(poller, struct shm_link, poller);
+
+	local_await(&link->shared, LOCAL_DATA | (link->iwarp.stream.blocked ? LOCAL_ROOM : 0));
+	if (poll_queues(poller))
+		loop_poll(link->iwarp.conn->loop, poller);
+}
+
+static void begin_stream(struct shm_link *link)
+{
+	static const struct stream_medium medium = { shm_receive, shm_send };
+	struct fabric_conn *conn = link->iwarp.conn;
+
+	conn->local = link->shared.local;
+	conn->peer = link->shared.peer;
+	stream_attach(&link->iwarp.stream, conn->loop, &medium, &iwarp_stream_ops);
+	(conn->active ? mpa_send_request : mpa_await_request)(&link->iwarp);
+}
+
+static void rung(struct watch *watch, uint32_t events)
+{
+	struct shm_link *link = container_of(watch, struct shm_link, bell);
+	struct fabric_conn *conn = link->iwarp.conn;
+
+	if (!link->shared.mapping) {
+		int code = local_take(&link->shared);
+
+		if (code && code != -EAGAIN)
+			fabric_fail(conn, FABRIC_EV_CONNECT_ERROR,
+				    "the peer's shared memory cannot be used: %s", strerror(-code));
+		if (code)
+			return;
+		begin_stream(link);
+	}
+	local_drain(&link->shared);
+	link->peer_gone |= (events & (EPOLLHUP | EPOLLRDHUP | EPOLLERR)) != 0;
+	loop_poll(conn->loop, &link->poller);
+}
+
+static bool watch_bell(struct shm_link *link)
+{
+	struct fabric_conn *conn = link->iwarp.conn;
+
+	link->bell = (struct watch){ .ready = rung, .fd = link->shared.fd };
+	link->poller = (struct poller){ .poll = poll_queues, .rest = rest };
+	if (loop_watch(conn->loop, &link->bell, EPOLLIN | EPOLLRDHUP) == 0)
+		return true;
+	fabric_report(conn, FABRIC_EV_NO_RESOURCES);
+	return false;
+}
+
+static void resolve_address(struct fabric_conn *conn)
+{
+	struct shm_link *link = NEW(struct shm_link);
+
+	link->shared.fd = -1;
+	iwarp_attach(&link->iwarp, conn);
+	fabric_report(conn, FABRIC_EV_ADDRESS_RESOLVED);
+}
+
+static void shm_connect(struct fabric_conn *conn)
+{
+	struct shm_link *link = conn->link;
+
+	link->shared.peer = conn->peer;
+	link->shared.fd = local_dial(SERVICE, &conn->peer, &link->shared.local);
+
+	int code = link->shared.fd < 0 ? link->shared.fd : local_offer(&link->shared);
+
+	if (code == -ECONNREFUSED)
+		fabric_report(conn, FABRIC_EV_REFUSED);
+	else if (code)
+		fabric_fail(conn, FABRIC_EV_UNREACHABLE, "not through shared memory: %s",
+			    strerror(-code));
+	else if (watch_bell(link))
+		begin_stream(link);
+}
+
+static void arrive(struct fabric_conn *conn)
+{
+	struct shm_link *link = conn->link;
+
+	iwarp_attach(&link->iwarp, conn);
+	if (!watch_bell(link) || !link->shared.mapping)
+		return;
+	stream_join(&link->iwarp.stream, conn->loop);
+	fabric_report(conn, FABRIC_EV_REQUEST);
+}
+
+static void leave(struct fabric_conn *conn)
+{
+	struct shm_link *link = conn->link;
+
+	loop_watch(conn->loop, &link->bell, 0);
+	list_remove(&link->poller.link);
+}
+
+static void stop(struct fabric_conn *conn)
+{
+	leave(conn);
+	iwarp_stop(conn);
+}
+
+static void destroy(struct fabric_conn *conn)
+{
+	struct shm_link *link = conn->link;
+
+	if (link->shared.fd >= 0)
+		sys->close(link->shared.fd);
+	local_unmap(&link->shared);
+	iwarp_destroy(conn);
+}
+
+static void knocked(struct watch *watch, uint32_t events)
+{
+	struct listener *listener = container_of(watch, struct listener, watch);
+	struct crew *crew = listener->fabric->crew;
+	int fd = local_accept(watch->fd, listener->user);
+
+	if (fd < 0)
+		return;
+
+	struct shm_link *link = NEW(struct shm_link);
+
+	link->shared.fd = fd;
+	fabric_arrive(listener->fabric, &shm_provider, &listener->params,
+		      crew_deal(crew, crew_size(crew)), link);
+}
+
+static int shm_listen(struct fabric *fabric, const struct fabric_listen_params *params,
+		      void **state, struct error *err)
+{
+	int fd = local_listen(SERVICE, &params->address, false, SOMAXCONN);
+
+	if (fd < 0)
+		return error_set(err, fd, "cannot listen on %s through shared memory: %s",
+				 address_text(&params->address).text, strerror(-fd));
+
+	struct listener *listener = NEW(struct listener);
+
+	*listener = (struct listener){ { .ready = knocked, .fd = fd }, fabric, *params, geteuid() };
+	*state = listener;
+	return loop_watch(fabric->home, &listener->watch, EPOLLIN)
+		       ? error_set(err, -ENOMEM, "cannot watch a listener")
+		       : 0;
+}
+
+static bool serves(void *state, const struct address *local)
+{
+	return address_covers(&((struct listener *)state)->params.address, local);
+}
+
+static void unlisten(void *state)
+{
+	struct listener *listener = state;
+
+	loop_watch(listener->fabric->home, &listener->watch, 0);
+	sys->close(listener->watch.fd);
+	free(listener);
+}
+
+const struct fabric_provider shm_provider = {
+	.name = "shm",
+	.listen = shm_listen,
+	.serves = serves,
+	.unlisten = unlisten,
+	.resolve_address = resolve_address,
+	.arrive = arrive,
+	.leave = leave,
+	.resolve_route = iwarp_resolve_route,
+	.connect = shm_connect,
+	.accept = mpa_accept,
+	.reject = mpa_reject,
+	.post = iwarp_post,
+	.release = iwarp_release,
+	.expose = iwarp_expose,
+	.withdraw = iwarp_withdraw,
+	.stop = stop,
+	.destroy = destroy,
+};

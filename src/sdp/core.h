@@ -1,0 +1,34 @@
+/* Within the module. */
+#pragma once
+
+#include "sdp/sdp.h"
+
+#define SDP_CONTROL_CREDITS 2 /* The last one is only for granting credits. */
+
+/* conn.c */
+void sdp_reset(struct sdp_conn *sdp, const char *why);
+void sdp_abort(struct sdp_conn *sdp);
+void sdp_close_if_done(struct sdp_conn *sdp);
+void sdp_linger_on(struct sdp_conn *sdp); /* After progress, a closed connection gets more time. */
+
+/* receive.c */
+void sdp_received(struct fabric_conn *conn, struct fabric_message *message);
+void sdp_unpack(struct sdp_conn *sdp);
+void sdp_discard_input(struct sdp_conn *sdp);
+
+/* transmit.c */
+bool sdp_can_send(const struct sdp_conn *sdp, unsigned credits);
+
+/* After sdp_can_send(). The body is copied. */
+void sdp_send_control(struct sdp_conn *sdp, enum sdp_id id, const void *body, size_t length);
+
+/* zero_copy.c. Each that takes a message's fields returns false if they are impossible. */
+bool sdp_sink_offered(struct sdp_conn *sdp, const struct sdp_source *source, size_t inline_bytes);
+void sdp_sink_pump(struct sdp_conn *sdp);
+bool sdp_source_answered(struct sdp_conn *sdp, const struct sdp_header *header, uint32_t bytes);
+void sdp_source_pump(struct sdp_conn *sdp);
+
+static inline bool sdp_sequence_reached(uint32_t acknowledged, uint32_t sequence)
+{
+	return (int32_t)(acknowledged - sequence) >= 0;
+}

@@ -1,0 +1,109 @@
+/*
+ * An SDP connection: it empties one byte queue towards the peer, and fills another from it. Its
+ * user holds the other end of each, on the same loop or under that loop's lock.
+ */
+#pragma once
+
+#include "base/byte_queue.h"
+#include "fabric/fabric.h"
+#include "sdp/wire.h"
+
+#define SDP_SENDS 32
+#define SDP_INLINE_BYTES 64
+#define SDP_ZERO_COPY_MIN (256 * KIB)
+#define SDP_ZERO_COPY_MAX (2 * MIB)
+
+struct sdp_conn;
+
+struct sdp_send {
+	struct fabric_op op;
+	struct sdp_conn *sdp;
+	struct sdp_header header;
+	uint8_t body[sizeof(struct sdp_source) + SDP_INLINE_BYTES];
+};
+
+/* The user embeds it zeroed, sets `changed`, and calls sdp_destroy() once `conn` is NULL. */
+struct sdp_conn {
+	void (*changed)(struct sdp_conn *sdp); /* After anything that the peer or a timer did. */
+	struct fabric_conn *conn;
+	struct byte_queue user_in, user_out;
+	bool established;
+	int failure; /* The negative errno that TCP would give. */
+
+	struct fabric_region memory;
+	struct queue_words words[2];
+	struct byte_queue in, out;
+	bool over, released; /* The connection has ended; the user has gone. */
+	struct timer linger, keepalive;
+	uint64_t keepalive_ms;
+	struct fabric_op probe;
+
+	struct {
+		unsigned depth, granted; /* `granted`: the credits that the peer believes it has. */
+		uint32_t sequence, bytes, bytes_max;
+		struct list held; /* Messages whose bytes have not all fitted the queue. */
+		unsigned held_count;
+		bool ended, owes_ack, owes_size;
+	} rx;
+
+	struct {
+		uint32_t sequence, acknowledged, bytes;
+		unsigned buffers, data_credits;
+		uint64_t position; /* Sent; the queue is consumed as Sends finish. */
+		uint32_t end_sequence;
+		bool ended, aborting, asked_size, zero_copy;
+		unsigned next, in_flight;
+		struct sdp_send sends[SDP_SENDS];
+	} tx;
+
+	struct {
+		enum {
+			SOURCE_IDLE,
+			SOURCE_OFFERED,
+			SOURCE_CANCELLING,
+			SOURCE_CANCELLED,
+			SOURCE_STUCK
+		} state;
+		struct fabric_window window;
+		uint32_t sequence, taken_bytes;
+		struct timer patience;
+		bool urgent; /* Its owner cannot wait. */
+	} source;
+
+	struct {
+		uint32_t key, left_bytes, unreported_bytes;
+		uint64_t address;
+		bool reading, declining;
+		struct fabric_op read;
+	} sink;
+};
+
+/* Both return false, and leave `conn` NULL, if there is no memory. The second has then rejected. */
+bool sdp_connect(struct sdp_conn *sdp, struct fabric *fabric, struct loop *loop,
+		 const struct address *peer, bool on_device);
+
+/* Answers a listener's request. It also rejects one that is no Hello. */
+bool sdp_accept(struct sdp_conn *sdp, struct fabric_conn *conn);
+
+/* After the user has read, written, or ended its output. */
+void sdp_pump(struct sdp_conn *sdp);
+
+/*
+ * Offers the peer to read from `data`, behind all that was written before. False if it cannot now.
+ * Until `source.state` is idle again the memory stays and nothing is written; `source.taken_bytes`
+ * then says how much was sent.
+ */
+bool sdp_offer(struct sdp_conn *sdp, const void *data, size_t length);
+
+/* Takes the offer back, or resets the connection if the peer does not let go within 5 s. */
+void sdp_retract(struct sdp_conn *sdp);
+
+/* 0 turns it off. */
+void sdp_set_keepalive(struct sdp_conn *sdp, uint64_t period_ms);
+
+/* The user has gone. Unless it aborts or has left input unread, its output is still delivered. */
+void sdp_close(struct sdp_conn *sdp, bool abort);
+
+/* Whether the peer has all that was written and the end of it, or never will. */
+bool sdp_delivered(const struct sdp_conn *sdp);
+void sdp_destroy(struct sdp_conn *sdp);

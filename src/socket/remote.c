@@ -1,0 +1,310 @@
+/* A stream over SDP, on the engine. It stays with the process that made it. */
+#include "sdp/sdp.h"
+#include "socket/carrier.h"
+#include "socket/descriptors.h"
+#include "socket/engine.h"
+
+#include <fcntl.h>
+#include <sys/eventfd.h>
+
+/* Freed once both its user and its connection have gone. */
+struct remote {
+	struct sock sock;
+	struct sock_state state;
+	struct sdp_conn sdp;
+	struct engine_duty duty;
+	unsigned generation;
+	bool armed, lending, abandoned;
+	bool declined;	   /* The last offer was, so the next bytes are buffered. */
+	uint64_t rung_for; /* What the state came to when it was armed. */
+};
+
+/* Waits for the end of an offer, on the stream's own bells. */
+struct offer_watch {
+	struct waitable waitable;
+	struct sock *sock;
+};
+
+static struct remote *remote_of(struct sock *sock)
+{
+	return container_of(sock, struct remote, sock);
+}
+
+static bool lock(struct sock *sock)
+{
+	if (remote_of(sock)->generation != wait_generation())
+		return false;
+	engine_lock();
+	return true;
+}
+
+static void unlock(struct sock *sock)
+{
+	engine_unlock();
+}
+
+static void ring(struct remote *remote)
+{
+	if (remote->armed)
+		eventfd_write(remote->sock.waitable.bells[0].fd, 1);
+	remote->armed = false;
+}
+
+static void follow(struct remote *remote)
+{
+	struct sock_state *state = &remote->state;
+	const struct sdp_conn *sdp = &remote->sdp;
+
+	if (state->connecting && sdp->established) {
+		state->connecting = false;
+		address_from(&remote->sock.local, &sdp->conn->local.any);
+	}
+	state->in_ended = atomic_load(&state->in->words->ended);
+	state->peer_gone = sdp->over;
+	state->out_held = remote->lending;
+	if (sdp->failure)
+		sock_fail(state, sdp->failure);
+}
+
+/* It grows with anything that a sleeper could be waiting for. */
+static uint64_t progress(const struct remote *remote)
+{
+	const struct sock_state *state = &remote->state;
+
+	return atomic_load(&state->in->words->written) + state->in_ended + state->reset +
+	       state->peer_gone + !state->connecting;
+}
+
+static void changed(struct sdp_conn *sdp)
+{
+	struct remote *remote = container_of(sdp, struct remote, sdp);
+
+	if (remote->abandoned && !sdp->conn) {
+		list_remove(&remote->duty.link);
+		sdp_destroy(sdp);
+		free(remote);
+		return;
+	}
+	follow(remote);
+	if (progress(remote) != remote->rung_for ||
+	    (remote->state.starved && sock_has_room(&remote->state)) ||
+	    (remote->lending && sdp->source.state == SOURCE_IDLE))
+		ring(remote);
+}
+
+/* With bytes at hand and none waiting to go, there is no need to look for more. */
+static void update(struct sock *sock, bool thorough)
+{
+	struct remote *remote = remote_of(sock);
+
+	if (!thorough && queue_filled(remote->state.in) &&
+	    remote->sdp.tx.position == remote->state.out->at && !remote->state.starved)
+		return;
+	engine_turn();
+}
+
+static void moved(struct sock *sock, unsigned what)
+{
+	struct remote *remote = remote_of(sock);
+
+	sdp_pump(&remote->sdp);
+	follow(remote);
+	if (what == POLLHUP || progress(remote) != remote->rung_for)
+		ring(remote);
+}
+
+static void arm(struct sock *sock, unsigned wanted)
+{
+	struct remote *remote = remote_of(sock);
+
+	engine_settle();
+	remote->armed = true;
+	remote->rung_for = progress(remote);
+	if (remote->state.starved && sock_has_room(&remote->state))
+		ring(remote);
+}
+
+static void configure(struct sock *sock)
+{
+	sdp_set_keepalive(&remote_of(sock)->sdp, sock->state->settings.keepalive_ms);
+}
+
+static unsigned look_at_offer(struct waitable *waitable, unsigned wanted, uint64_t *edges)
+{
+	struct remote *remote =
+		remote_of(container_of(waitable, struct offer_watch, waitable)->sock);
+
+	engine_lock();
+	engine_turn();
+
+	bool over = remote->sdp.source.state == SOURCE_IDLE;
+
+	engine_unlock();
+	*edges = 0;
+	return over ? POLLOUT : 0;
+}
+
+static void arm_for_offer(struct waitable *waitable, unsigned wanted)
+{
+	sock_waitable_ops.arm(&container_of(waitable, struct offer_watch, waitable)->sock->waitable,
+			      wanted);
+}
+
+static bool is_quick(struct waitable *waitable)
+{
+	return true;
+}
+
+/* Returns how much was sent, negated if a signal or a time-out has cut it short. */
+static ssize_t lend(struct sock *sock, const void *data, size_t length, int fd)
+{
+	static const struct waitable_ops ops = { look_at_offer, arm_for_offer, is_quick, false };
+	struct remote *remote = remote_of(sock);
+	int cancel_state;
+
+	if (length < SDP_ZERO_COPY_MIN || (fd >= 0 && (fcntl(fd, F_GETFL) & O_NONBLOCK)) ||
+	    !lock(sock))
+		return 0;
+
+	bool offered = !remote->lending && !remote->declined && !remote->state.write_shut &&
+		       !remote->state.reset && sdp_offer(&remote->sdp, data, length);
+
+	remote->lending |= offered;
+	remote->declined = false;
+	follow(remote);
+	unlock(sock);
+	if (!offered)
+		return 0;
+
+	struct offer_watch watch = { { &ops,
+				       { sock->waitable.bells[0], sock->waitable.bells[1] },
+				       2,
+				       atomic_load(&sock->waitable.watcher) },
+				     sock };
+
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+
+	int code = wait_as_socket(&watch.waitable, POLLOUT, NULL, fd, SO_SNDTIMEO);
+
+	engine_lock();
+	if (code) {
+		sdp_retract(&remote->sdp);
+		engine_unlock();
+		while (wait_as_socket(&watch.waitable, POLLOUT, NULL, -1, 0))
+			continue;
+		engine_lock();
+	}
+
+	ssize_t done = remote->sdp.source.taken_bytes;
+
+	remote->lending = false;
+	remote->declined = (size_t)done < MIN(length, SDP_ZERO_COPY_MAX);
+	follow(remote);
+	ring(remote);
+	engine_unlock();
+	pthread_setcancelstate(cancel_state, NULL);
+	return code ? -done : done;
+}
+
+static void exiting(struct engine_duty *duty)
+{
+	struct remote *remote = container_of(duty, struct remote, duty);
+
+	if (!remote->sdp.released)
+		sdp_close(&remote->sdp, remote->state.settings.aborts || remote->lending);
+}
+
+static bool is_delivered(struct engine_duty *duty)
+{
+	return sdp_delivered(&container_of(duty, struct remote, duty)->sdp);
+}
+
+static void remote_close(struct sock *sock)
+{
+	struct remote *remote = remote_of(sock);
+	int bell = sock->waitable.bells[0].fd;
+
+	if (lock(sock)) {
+		engine_turn(); /* Input that has come makes it a reset. */
+		remote->armed = false;
+		remote->abandoned = true;
+		exiting(&remote->duty);
+		changed(&remote->sdp);
+		engine_unlock();
+	}
+	descriptor_close(bell);
+}
+
+static const struct carrier carrier = { lock, unlock,	 update, moved,
+					arm,  configure, lend,	 remote_close };
+
+static struct remote *create(void)
+{
+	int bell = descriptor_hide(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+
+	if (bell < 0)
+		return NULL;
+
+	struct remote *remote = memset(
+		must(aligned_alloc(_Alignof(struct remote), sizeof(*remote))), 0, sizeof(*remote));
+
+	remote->sock = (struct sock){ { &sock_waitable_ops,
+					{ { bell, EPOLLIN }, { engine_loop()->poll_fd, EPOLLIN } },
+					2,
+					0 },
+				      .carrier = &carrier,
+				      .state = &remote->state };
+	remote->state =
+		(struct sock_state){ .in = &remote->sdp.user_in, .out = &remote->sdp.user_out };
+	remote->sdp.changed = changed;
+	remote->duty = (struct engine_duty){ .exiting = exiting, .done = is_delivered };
+	remote->generation = wait_generation();
+	return remote;
+}
+
+static struct sock *finish(struct remote *remote)
+{
+	struct fabric_conn *conn = remote->sdp.conn;
+
+	if (!conn) {
+		descriptor_close(remote->sock.waitable.bells[0].fd);
+		free(remote);
+		return NULL;
+	}
+	remote->sock.path = fabric_provider_name(conn);
+	address_from(&remote->sock.peer, &conn->peer.any);
+	if (!conn->active)
+		address_from(&remote->sock.local, &conn->local.any);
+	remote->state.connecting = remote->state.starved = conn->active;
+	engine_add_duty(&remote->duty);
+	return &remote->sock;
+}
+
+int sock_connect_fabric(struct sock **out, const struct address *peer, enum fabric_mode mode)
+{
+	int code = engine_start();
+
+	if (code)
+		return code;
+
+	struct fabric *fabric = engine_fabric(mode);
+	struct remote *remote = fabric ? create() : NULL;
+
+	if (remote)
+		sdp_connect(&remote->sdp, fabric, engine_loop(), peer, mode == FABRIC_VERBS);
+	*out = remote ? finish(remote) : NULL;
+	engine_unlock();
+	return *out ? 0 : fabric ? -ENOBUFS : -ENODEV;
+}
+
+struct sock *sock_take_request(struct fabric_conn *conn)
+{
+	struct remote *remote = create();
+
+	if (!remote) {
+		fabric_reject(conn, NULL, 0);
+		return NULL;
+	}
+	sdp_accept(&remote->sdp, conn);
+	return finish(remote);
+}

@@ -1,0 +1,231 @@
+#include "socket/wait.h"
+
+#include "base/sys.h"
+#include "socket/descriptors.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#define SPIN_LIMIT_NS (200 * NS_PER_US)
+#define SPIN_STEP_NS (25 * NS_PER_US)
+#define YIELD_AFTER_NS (3 * NS_PER_US) /* The peer may be waiting for this very CPU. */
+#define COLLECT_MAX 64
+
+atomic_uint wait_hangups;
+
+static _Thread_local struct {
+	uint64_t id; /* 0 until it has `epoll_fd`. */
+	int epoll_fd;
+	uint64_t spin_ns;
+} self;
+
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static pthread_key_t thread_key;
+static _Atomic uint64_t last_id;
+static unsigned generation;
+static uint64_t spin_limit_ns;
+
+static void forget_thread(void *unused)
+{
+	if (self.id)
+		descriptor_close(self.epoll_fd);
+	self.id = 0;
+}
+
+static void in_child(void)
+{
+	generation++;
+	forget_thread(NULL);
+}
+
+static void set_up(void)
+{
+	pthread_key_create(&thread_key, forget_thread);
+	pthread_atfork(NULL, NULL, in_child);
+	spin_limit_ns = sysconf(_SC_NPROCESSORS_ONLN) > 1 ? SPIN_LIMIT_NS : 0;
+}
+
+unsigned wait_generation(void)
+{
+	pthread_once(&once, set_up);
+	return generation;
+}
+
+int wait_register(const struct waitable *waitable, int epoll_fd, uint64_t tag)
+{
+	for (unsigned i = 0; i < waitable->bell_count; i++) {
+		struct epoll_event event = { waitable->bells[i].events | EPOLLET, { .u64 = tag } };
+
+		if (epoll_ctl(epoll_fd, EPOLL_CTL_ADD, waitable->bells[i].fd, &event) &&
+		    (errno != EEXIST ||
+		     epoll_ctl(epoll_fd, EPOLL_CTL_MOD, waitable->bells[i].fd, &event)))
+			return -errno;
+	}
+	return 0;
+}
+
+int wait_collect(int epoll_fd, uint64_t *tags, int room)
+{
+	struct epoll_event events[COLLECT_MAX];
+	int count = epoll_wait(epoll_fd, events, MIN(room, COLLECT_MAX), 0);
+
+	for (int i = 0; i < count; i++) {
+		if (events[i].events & EPOLLHUP)
+			atomic_fetch_add(&wait_hangups, 1);
+		if (tags)
+			tags[i] = events[i].data.u64;
+	}
+	return MAX(count, 0);
+}
+
+static bool have_epoll(void)
+{
+	if (self.id)
+		return true;
+	self.epoll_fd = descriptor_hide(epoll_create1(EPOLL_CLOEXEC));
+	if (self.epoll_fd < 0)
+		return false;
+	self.id = atomic_fetch_add(&last_id, 1) + 1;
+	pthread_setspecific(thread_key, &self);
+	return true;
+}
+
+/* Set when a bell could not be watched, so the sleep has to be short. */
+static _Thread_local bool deaf;
+
+void wait_arm(struct waitable *waitable, unsigned wanted)
+{
+	if (!have_epoll() || (atomic_load(&waitable->watcher) != self.id &&
+			      wait_register(waitable, self.epoll_fd, 0)))
+		deaf = true;
+	else
+		atomic_store(&waitable->watcher, self.id);
+	waitable->ops->arm(waitable, wanted);
+}
+
+/* In ppoll(), since epoll_wait() would also be interrupted by a stop and a continue. */
+static int sleep_for(struct wait *wait, uint64_t ns)
+{
+	if (deaf)
+		ns = MIN(ns, NS_PER_MS);
+	deaf = false;
+
+	struct timespec timeout = { (time_t)(ns / NS_PER_S), (long)(ns % NS_PER_S) };
+	struct pollfd own, *fds = wait->fds ? wait->fds : &own;
+
+	fds[wait->fd_count] =
+		(struct pollfd){ .fd = self.id ? self.epoll_fd : -1, .events = POLLIN };
+	if (ppoll(fds, wait->fd_count + 1, ns == WAIT_FOREVER ? NULL : &timeout, wait->mask) < 0)
+		return -errno;
+	if (fds[wait->fd_count].revents)
+		wait_collect(self.epoll_fd, NULL, COLLECT_MAX);
+	return 0;
+}
+
+static uint64_t time_left(const struct wait *wait, uint64_t waited_ns)
+{
+	return wait->timeout_ns == WAIT_FOREVER
+		       ? WAIT_FOREVER
+		       : wait->timeout_ns - MIN(waited_ns, wait->timeout_ns);
+}
+
+int wait_run(struct wait *wait)
+{
+	int ready = wait->look(wait, false);
+
+	if (ready || (!wait->timeout_ns && !wait->mask))
+		return ready;
+	pthread_once(&once, set_up);
+
+	uint64_t began_ns = sys->now_ns(), waited_ns = 0;
+
+	do {
+		if (wait->quick && waited_ns < self.spin_ns && wait->timeout_ns) {
+			if (waited_ns > YIELD_AFTER_NS)
+				sched_yield();
+		} else if (!(ready = wait->look(wait, true))) {
+			ready = sleep_for(wait, time_left(wait, waited_ns));
+		}
+		if (!ready)
+			ready = wait->look(wait, false);
+		waited_ns = sys->now_ns() - began_ns;
+	} while (!ready && time_left(wait, waited_ns));
+
+	/* Spin for longer while answers come quickly, and stop when they do not. */
+	if (ready > 0 && waited_ns < spin_limit_ns)
+		self.spin_ns = MIN(self.spin_ns + SPIN_STEP_NS, spin_limit_ns);
+	else
+		self.spin_ns = self.spin_ns > SPIN_STEP_NS ? self.spin_ns / 2 : 0;
+	wait->timeout_ns = time_left(wait, waited_ns);
+	return ready;
+}
+
+struct single {
+	struct wait wait;
+	struct waitable *waitable;
+	unsigned wanted;
+	const uint64_t *edges;
+};
+
+static int look_at_one(struct wait *wait, bool arm)
+{
+	struct single *single = container_of(wait, struct single, wait);
+	struct waitable *waitable = single->waitable;
+	uint64_t edges;
+
+	if (arm)
+		wait_arm(waitable, single->wanted);
+	wait->quick = waitable->ops->is_quick(waitable);
+	return (waitable->ops->look(waitable, single->wanted, &edges) &
+		(single->wanted | POLLERR | POLLHUP)) &&
+	       (!single->edges || edges != *single->edges);
+}
+
+/* We cannot know which signal it was. A program that has any handler without SA_RESTART expects
+ * EINTR. */
+static bool handlers_restart(void)
+{
+	static const int faults[] = { SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGABRT, SIGSYS };
+	struct sigaction action;
+	sigset_t excused;
+
+	pthread_sigmask(SIG_BLOCK, NULL, &excused);
+	for (size_t i = 0; i < ARRAY_SIZE(faults); i++)
+		sigaddset(&excused, faults[i]);
+	for (int number = 1; number < NSIG; number++) {
+		if (sigismember(&excused, number) || sigaction(number, NULL, &action) ||
+		    (action.sa_flags & SA_RESTART))
+			continue;
+		if ((action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN) ||
+		    (action.sa_flags & SA_RESETHAND))
+			return false;
+	}
+	return true;
+}
+
+int wait_as_socket(struct waitable *waitable, unsigned wanted, const uint64_t *edges, int fd,
+		   int option)
+{
+	struct single single = {
+		{ .look = look_at_one, .timeout_ns = WAIT_FOREVER }, waitable, wanted, edges
+	};
+	struct timeval limit = { 0 };
+	socklen_t length = sizeof(limit);
+	int ready;
+
+	if (fd >= 0) {
+		if (fcntl(fd, F_GETFL) & O_NONBLOCK)
+			return -EAGAIN;
+		getsockopt(fd, SOL_SOCKET, option, &limit, &length);
+	}
+	if (limit.tv_sec || limit.tv_usec)
+		single.wait.timeout_ns =
+			(uint64_t)limit.tv_sec * NS_PER_S + (uint64_t)limit.tv_usec * NS_PER_US;
+	do
+		ready = wait_run(&single.wait);
+	while (ready == -EINTR && single.wait.timeout_ns == WAIT_FOREVER && handlers_restart());
+	return ready > 0 ? 0 : ready ? ready : -EAGAIN;
+}

@@ -1,0 +1,73 @@
+/*
+ * Waiting on a program's own threads, for things whose state the kernel does not know.
+ *
+ * Such a thing has *bells*: descriptors that get an event when it changes, provided that it has
+ * been armed. Bells are watched edge-triggered and nobody has to clear them, so any number of
+ * threads and processes can wait for one thing, and none takes another's wake-up.
+ */
+#pragma once
+
+#include "base/util.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <stdatomic.h>
+
+#define WAIT_FOREVER UINT64_MAX
+#define WAIT_BELLS_MAX 3
+
+struct waitable;
+
+struct waitable_ops {
+	/* As poll() would report. `*edges` changes with whatever is new of the `wanted` kind. */
+	unsigned (*look)(struct waitable *waitable, unsigned wanted, uint64_t *edges);
+	void (*arm)(struct waitable *waitable, unsigned wanted);
+	bool (*is_quick)(struct waitable *waitable); /* Whether it is worth spinning for. */
+	bool counts_edges;			     /* Otherwise each ring of a bell is one. */
+};
+
+struct waitable {
+	const struct waitable_ops *ops;
+	struct bell {
+		int fd;
+		uint32_t events;
+	} bells[WAIT_BELLS_MAX];
+	unsigned bell_count;
+	_Atomic uint64_t watcher; /* The last thread to have registered them. */
+};
+
+/* A wait for any of several things. */
+struct wait {
+	/* How many are ready, or a negative errno. With `arm`, it first calls wait_arm() on each.
+	 */
+	int (*look)(struct wait *wait, bool arm);
+	bool quick; /* `look` sets it. */
+	uint64_t timeout_ns;
+	const sigset_t *mask;
+	struct pollfd *fds; /* The kernel's, with room for one more. `look` polls them itself. */
+	size_t fd_count;
+};
+
+/* Returns what `look` did, 0 after the time-out, or -EINTR. It leaves the time that is left. */
+int wait_run(struct wait *wait);
+void wait_arm(struct waitable *waitable, unsigned wanted);
+
+/*
+ * Blocks as a call on the socket `fd` would, by its flags and the time-out `option`; with -1, for
+ * as long as it takes. It ends when an event is there and, unless `edges` is NULL, is newer than
+ * that. Returns 0, -EAGAIN or -EINTR.
+ */
+int wait_as_socket(struct waitable *waitable, unsigned wanted, const uint64_t *edges, int fd,
+		   int option);
+
+/* Adds the bells to an epoll instance, with `tag`. */
+int wait_register(const struct waitable *waitable, int epoll_fd, uint64_t tag);
+
+/* Takes up to `room` events from such an instance, without waiting. `tags` may be NULL. */
+int wait_collect(int epoll_fd, uint64_t *tags, int room);
+
+/* Counts the hang-ups that any bell has reported. */
+extern atomic_uint wait_hangups;
+
+/* Counts the forks between the first process and this one. */
+unsigned wait_generation(void);

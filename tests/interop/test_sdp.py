@@ -1,0 +1,267 @@
+"""SDP and its shared memory against peers of the tests' own, which can lie."""
+
+import fcntl
+import mmap
+import os
+import random
+import socket
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import KIB, MIB, needs_root, run
+from peer import Closed, RdmaQueue
+from test_sockets import free_port, running, scene
+
+DISCONNECT, ABORT, SEND_SMALL, READ_COMPLETE, CANCEL, RESIZE, RESIZE_ACK = 2, 3, 4, 6, 8, 11, 12
+SOURCE, DATA = 0xFE, 0xFF
+
+
+def hello(buffers=64, version=0x22, zero_copy=0, adverts=1, size=16384, kind=0):
+    return struct.pack(">BxHI8x4BII64x", kind, buffers, 92, version, 0x40, zero_copy, adverts, size,
+                       size)
+
+
+class Peer(RdmaQueue):
+    """It grants credits only when it sends."""
+
+    def __init__(self, port, posted=64, **fields):
+        super().__init__(port, private=hello(posted, **fields), ord_word=4)
+        self.posted, self.sent, self.seen, self.acknowledged = posted, 0, 0, 0
+        if not self.rejected:
+            kind, self.granted, version, self.size = struct.unpack_from(">BxH12xB3xI", self.private)
+            assert (kind, version, len(self.private)) == (1, 0x22, 196)
+
+    def say(self, kind, body=b"", flags=0, **lies):
+        self.sent += 1
+        fields = {"buffers": self.posted, "length": 16 + len(body), "sequence": self.sent,
+                  "acknowledged": self.seen, **lies}
+        self.send_capsule(struct.pack(">BBHIII", kind, flags, *fields.values()), body)
+
+    def hear(self, updates=False):
+        """The next message's kind and body. Serves Reads meanwhile."""
+        while True:
+            opcode, _, _, payload = self.read_fpdu()
+            if opcode == 1:
+                self.answer_read(payload)
+            if opcode != 3:
+                continue
+            kind, _, self.granted, length, sequence, self.acknowledged = struct.unpack_from(
+                ">BBHIII", payload)
+            self.seen += 1
+            assert length == len(payload) <= 16384 and sequence == self.seen
+            if kind != DATA or length > 16 or updates:
+                return kind, payload[16:]
+
+    def take(self, length):
+        data = b""
+        while len(data) < length:
+            kind, body = self.hear()
+            assert kind in (DATA, RESIZE, READ_COMPLETE)
+            data += body * (kind == DATA)
+            if self.seen % 8 == 0:
+                self.say(DATA)
+        return data
+
+    def fetch(self, key, address, length):
+        self.reads = getattr(self, "reads", 0) + 1
+        self.socket.sendall(self.untagged(struct.pack(">IQIIQ", 1, 0, length, key, address), 1, 1,
+                                          self.reads))
+        data = b""
+        while len(data) < length:
+            opcode, _, _, payload = self.read_fpdu()
+            assert opcode == 2
+            data += payload
+        return data
+
+    def is_reset(self):
+        with pytest.raises(Closed):
+            while True:
+                self.hear()
+        return True
+
+
+def server_fixture(*arguments):
+    @pytest.fixture
+    def fixture():
+        with running(scene(*arguments)) as server:
+            server.port = int(server.stdout.readline())
+            yield server
+            assert server.poll() is None, Path("server.log").read_text()
+    return fixture
+
+
+echo = server_fixture("iwarp", "echo", 0)
+source = server_fixture("iwarp", "source", MIB)
+local_echo = server_fixture("shm", "echo", 0)
+SOURCE_BYTES = random.Random(1).randbytes(MIB)
+
+
+def test_echo_half_close_and_an_unknown_message(echo):
+    peer = Peer(echo.port)
+    peer.say(0x0D, b"ignored")
+    peer.say(DATA, b"hello")
+    peer.say(DATA, b"!", flags=3)
+    peer.say(DATA, b" again")
+    peer.say(DISCONNECT)
+    assert peer.take(11) == b"hello again" and peer.hear() == (DISCONNECT, b"")
+    assert echo.stdout.readline() == "end\n"
+
+
+@pytest.mark.parametrize("fields", [{"version": 0x32}, {"adverts": 0}, {"size": 16}, {"posted": 2},
+                                    {"kind": 1}])
+def test_an_impossible_hello_is_rejected(echo, fields):
+    assert Peer(echo.port, **fields).rejected
+
+
+def test_receives_grow_on_request_within_a_limit(echo):
+    peer = Peer(echo.port)
+    for asked, given in ((100, peer.size), (20000, 20000), (1 << 30, 65536)):
+        peer.say(RESIZE, struct.pack(">I", asked))
+        assert peer.hear() == (RESIZE_ACK, struct.pack(">I", given))
+    peer.say(DATA, data := os.urandom(60000))
+    assert peer.take(len(data)) == data
+
+
+@pytest.mark.parametrize("lie", [
+    lambda peer: peer.say(DATA, b"x", length=99),
+    lambda peer: peer.say(DATA, b"x", sequence=5),
+    lambda peer: peer.say(DATA, b"x", acknowledged=1),
+    lambda peer: peer.say(DATA, bytes(peer.size)),
+    lambda peer: peer.send_capsule(b"short", b""),
+    lambda peer: peer.say(SOURCE, struct.pack(">IIQ", 1, 1, 0) + b"xx"),
+    lambda peer: peer.say(SOURCE, b"cut"),
+    lambda peer: (peer.say(DATA, b"x"), peer.take(1), peer.say(DATA, buffers=0, acknowledged=0)),
+    lambda peer: peer.say(ABORT),
+    lambda peer: peer.socket.shutdown(socket.SHUT_WR),
+])
+def test_a_lie_or_a_vanished_peer_is_a_reset_of_that_stream_alone(echo, lie):
+    honest, liar = Peer(echo.port), Peer(echo.port)
+    lie(liar)
+    assert liar.is_reset() and echo.stdout.readline() == "ECONNRESET\n"
+    honest.say(DATA, b"fine")
+    assert honest.take(4) == b"fine"
+
+
+def test_data_leaves_the_last_two_credits_alone(source):
+    peer = Peer(source.port, posted=3)
+    peer.say(DATA, b"?")
+    data = b""
+    while len(data) < MIB:  # No zero copy, since it was not announced.
+        kind, body = peer.hear(updates=True)
+        assert kind in (DATA, RESIZE, DISCONNECT)
+        data += body * (kind == DATA)
+        peer.say(DATA)
+    assert data == SOURCE_BYTES
+
+
+def offered(server):
+    peer = Peer(server.port, zero_copy=1)
+    peer.say(DATA, b"?")
+    kind, body = peer.hear()
+    length, key, address = struct.unpack_from(">IIQ", body)
+    assert (kind, length) == (SOURCE, MIB)
+    return peer, body[16:], key, address + len(body[16:])
+
+
+def test_a_large_write_is_read_from_its_buffer_and_then_the_key_is_dead(source):
+    peer, first, key, address = offered(source)
+    assert peer.hear() == (CANCEL, b"")  # We took too long, and finish all the same.
+    peer.say(SEND_SMALL, acknowledged=0)  # About an earlier offer.
+    assert first + peer.fetch(key, address, MIB - len(first)) == SOURCE_BYTES
+    peer.say(READ_COMPLETE, struct.pack(">I", MIB - len(first)))
+    assert peer.hear() == (DISCONNECT, b"") and source.stdout.readline() == "end\n"
+    with pytest.raises(Closed):
+        peer.fetch(key, address, 1)
+
+
+def test_what_the_sink_declines_comes_as_data(source):
+    peer, first, key, address = offered(source)
+    assert peer.hear() == (CANCEL, b"")
+    first += peer.fetch(key, address, 900 * KIB)
+    peer.say(READ_COMPLETE, struct.pack(">I", 900 * KIB))
+    peer.say(SEND_SMALL)
+    assert first + peer.take(MIB - len(first)) == SOURCE_BYTES
+
+
+def test_a_sink_that_claims_too_much_is_reset(source):
+    peer = offered(source)[0]
+    peer.say(READ_COMPLETE, struct.pack(">I", MIB))
+    assert peer.is_reset() and source.stdout.readline() == "ECONNRESET\n"
+
+
+def test_our_sink_reads_an_offer_and_answers_a_cancellation(echo):
+    peer, data = Peer(echo.port), os.urandom(100 * KIB)
+    peer.buffers[7] = data
+    peer.say(SOURCE, struct.pack(">IIQ", len(data), 7, 7 << 32) + data[:1])
+    assert peer.take(len(data)) == data
+    peer.buffers[7] = bytes(64 * MIB)
+    peer.say(SOURCE, struct.pack(">IIQ", 64 * MIB, 7, 7 << 32) + b"\0")
+    peer.say(CANCEL)
+    while peer.hear()[0] != SEND_SMALL:
+        pass
+
+
+def test_keepalive_is_an_empty_write(source):
+    peer = Peer(source.port)
+    peer.say(DATA)
+    assert peer.read_fpdu()[::3] == (0, b"")
+
+
+def local_name(port, uid=os.geteuid()):
+    return f"\0ferry/1/{uid}/stream/127.0.0.1/{port}"
+
+
+def offer_memory(port, size=64 * KIB + 2 * MIB, seals=7):
+    memory = os.memfd_create("queues", os.MFD_ALLOW_SEALING)
+    os.ftruncate(memory, size)
+    fcntl.fcntl(memory, fcntl.F_ADD_SEALS, seals)
+    bell = socket.socket(socket.AF_UNIX)
+    bell.settimeout(60)
+    bell.connect(local_name(port))
+    socket.send_fds(bell, [2 * struct.pack("H2x4s20x", socket.AF_INET, b"\x7f\0\0\1")], [memory])
+    return bell, mmap.mmap(memory, size)
+
+
+def ends(bell):
+    try:
+        while bell.recv(99):
+            pass
+    except ConnectionResetError:
+        pass
+    return True
+
+
+@pytest.mark.parametrize("written, consumed", [(MIB + 1, 0), (2**64 - 1, 0), (1, 5)])
+def test_an_impossible_position_in_shared_memory_is_a_reset(local_echo, written, consumed):
+    bell, memory = offer_memory(local_echo.port)
+    struct.pack_into("Q", memory, 192, consumed)
+    struct.pack_into("Q", memory, 0, written)
+    bell.send(b"\0")
+    assert local_echo.stdout.readline() == "ECONNRESET\n" and ends(bell)
+
+
+@pytest.mark.parametrize("options", [{"seals": 0}, {"size": 4096}])
+def test_memory_that_is_small_or_can_shrink_is_refused(local_echo, options):
+    assert ends(offer_memory(local_echo.port, **options)[0])
+    assert "from" not in Path("server.log").read_text()
+
+
+def as_nobody(code):
+    return ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", sys.executable, "-c",
+            "import socket; s = socket.socket(socket.AF_UNIX);" + code]
+
+
+@needs_root
+def test_another_user_can_neither_join_nor_pose(local_echo):
+    run(*as_nobody(f"s.connect({local_name(local_echo.port)!r}); assert s.recv(1) == b''"))
+    port = free_port()
+    with running(as_nobody(f"s.bind({local_name(port)!r}); s.listen(); print(flush=True);"
+                           "print(s.accept()[0].recvmsg(99, 99)[:2])")) as impostor:
+        impostor.stdout.readline()
+        with socket.create_server(("127.0.0.1", port)):
+            code = f"import socket; socket.create_connection(('127.0.0.1', {port}))"
+            assert "tcp (another user poses" in run(*scene("shm")[:-1], "-c", code).stderr
+        assert impostor.stdout.readline() == "(b'', [])\n"

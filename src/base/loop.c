@@ -158,6 +158,18 @@ static bool run_pollers(struct loop *loop)
 	return worked;
 }
 
+void loop_rest(struct loop *loop)
+{
+	struct poller *poller;
+
+	while ((poller = list_pop(&loop->pollers, struct poller, link))) {
+		poller->rest(poller);
+		if (list_linked(&poller->link))
+			poller->poll(poller);
+		loop_run_tasks(loop);
+	}
+}
+
 static void run_timers(struct loop *loop)
 {
 	while (loop->timers && loop->timers->deadline_ns <= loop->now_ns) {

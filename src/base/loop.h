@@ -65,6 +65,9 @@ void loop_turn(struct loop *loop, int timeout_ms);
 /* Runs what has been deferred, and looks at nothing else. */
 void loop_run_tasks(struct loop *loop);
 
+/* Takes every poller off the loop, so that whatever comes next makes `poll_fd` readable. */
+void loop_rest(struct loop *loop);
+
 /* How long a caller that polls `poll_fd` itself may sleep before the next turn; -1 for ever. */
 int loop_timeout_ms(const struct loop *loop);
 

@@ -71,6 +71,8 @@ struct fabric_op {
 	uint64_t remote_address; /* Writes and Reads. */
 	uint32_t key;		 /* Those, and a Send with `invalidate`. */
 	bool invalidate;
+	bool unhurried; /* It may be done only with a later one that is not, which the caller owes.
+			 */
 	bool has_immediate; /* Writes, if `conn->carries_immediates`. It takes a receive. */
 	uint32_t immediate;
 	/* 0, -ECANCELED, or -EOPNOTSUPP for a Read that the peer cannot serve. May be NULL. */

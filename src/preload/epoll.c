@@ -416,7 +416,7 @@ static void watch_forks(void)
 
 static int created(int fd)
 {
-	static const struct waitable_ops ops = { look_at_set, arm_set, set_is_quick, false };
+	static const struct waitable_ops ops = { look_at_set, arm_set, set_is_quick, false, NULL };
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
 	if (fd < 0)

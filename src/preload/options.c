@@ -44,6 +44,15 @@ void options_inherit(int listener, int fd)
 	}
 }
 
+static bool has_timeout(int fd, int name)
+{
+	struct timeval limit = { 0 };
+	socklen_t length = sizeof(limit);
+
+	getsockopt(fd, SOL_SOCKET, name, &limit, &length);
+	return limit.tv_sec || limit.tv_usec;
+}
+
 void options_apply(int fd, struct sock *sock)
 {
 	struct linger linger = { 0 };
@@ -52,6 +61,8 @@ void options_apply(int fd, struct sock *sock)
 	getsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, &length);
 	sock_configure(
 		sock, &(struct sock_settings){
+			      .has_timeouts =
+				      has_timeout(fd, SO_RCVTIMEO) || has_timeout(fd, SO_SNDTIMEO),
 			      .urgent_inline = number_option(fd, SOL_SOCKET, SO_OOBINLINE),
 			      .aborts = linger.l_onoff && !linger.l_linger,
 			      .keepalive_ms = number_option(fd, SOL_SOCKET, SO_KEEPALIVE)

@@ -267,10 +267,11 @@ void sdp_linger_on(struct sdp_conn *sdp)
 
 void sdp_abort(struct sdp_conn *sdp)
 {
-	if (!sdp->tx.aborting && sdp_can_send(sdp, 1))
+	if (sdp_can_send(sdp, 1))
 		sdp_send_control(sdp, SDP_ABORT, NULL, 0);
+	else if (!sdp->tx.aborting)
+		lingered(&sdp->linger); /* A bare disconnect says the same. */
 	sdp->tx.aborting = true;
-	sdp_close_if_done(sdp);
 }
 
 void sdp_destroy(struct sdp_conn *sdp)

@@ -53,6 +53,7 @@ struct sdp_conn {
 		uint32_t end_sequence;
 		bool ended, aborting, asked_size, zero_copy;
 		unsigned next, in_flight;
+		size_t unhurried_bytes; /* Since the last Send whose completion was asked for. */
 		struct sdp_send sends[SDP_SENDS];
 	} tx;
 

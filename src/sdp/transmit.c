@@ -57,6 +57,13 @@ static void post(struct sdp_conn *sdp, enum sdp_id id, uint8_t flags, size_t bod
 				    .data = data,
 				    .length = (uint32_t)length,
 				    .done = sent };
+	/* A completion can cost a wake-up, and is needed only for its place and its part of the
+	 * queue. */
+	sdp->tx.unhurried_bytes += length;
+	send->op.unhurried = id == SDP_DATA && !sdp->tx.ended && sdp->tx.next % (SDP_SENDS / 2) &&
+			     sdp->tx.unhurried_bytes < sdp->out.size / 4;
+	if (!send->op.unhurried)
+		sdp->tx.unhurried_bytes = 0;
 	fabric_send(sdp->conn, &send->op);
 }
 

@@ -17,14 +17,21 @@ struct sock_state {
 	bool out_held;	/* Nothing may be written just now. */
 	bool starved;	/* It has been unwritable since the last edge. */
 	uint64_t urgent_taken, room_edges;
+	size_t unsent_bytes;
+};
+
+/* How hard to look for news. */
+enum effort {
+	EFFORT_NONE,
+	EFFORT_SOME, /* For what a peer sends. */
+	EFFORT_ALL,  /* Also for its death. */
 };
 
 struct carrier {
 	/* False if this process or this thread cannot use the stream. */
 	bool (*lock)(struct sock *sock);
 	void (*unlock)(struct sock *sock);
-	/* Brings the state up to date. `thorough`: even if that takes a system call. */
-	void (*update)(struct sock *sock, bool thorough);
+	void (*update)(struct sock *sock, enum effort effort);
 	/* POLLIN: bytes were consumed. POLLOUT: some were written. POLLHUP: a direction was shut.
 	 */
 	void (*moved)(struct sock *sock, unsigned what);
@@ -32,7 +39,8 @@ struct carrier {
 	void (*configure)(struct sock *sock);
 	/* Sends from the caller's memory and waits for that, or returns 0. May be NULL. */
 	ssize_t (*lend)(struct sock *sock, const void *data, size_t length, int fd);
-	void (*close)(struct sock *sock); /* Without the lock. */
+	void (*close)(struct sock *sock);  /* Without the lock. */
+	void (*disarm)(struct sock *sock); /* Likewise. May be NULL. */
 };
 
 extern const struct waitable_ops sock_waitable_ops;

@@ -8,7 +8,8 @@
 #include <stdio.h>
 #include <sys/eventfd.h>
 
-#define NAP_MS 4
+#define NAP_MS 50
+#define HURRIED_NAP_MS 2
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local int cancel_state;
@@ -20,7 +21,7 @@ static struct {
 	struct fabric *fabrics[FABRIC_SHM + 1];
 	struct list duties;
 	int kick;
-	bool visited, dormant;
+	bool visited, dormant, hurried, napping_long;
 	unsigned forks;
 } engine;
 
@@ -41,9 +42,10 @@ void engine_unlock(void)
 {
 	loop_run_tasks(engine.loop);
 	engine.visited = true;
-	if (engine.dormant)
+	if (engine.dormant || (engine.hurried && engine.napping_long)) {
 		eventfd_write(engine.kick, 1);
-	engine.dormant = false;
+		engine.dormant = engine.napping_long = false;
+	}
 	let_go();
 }
 
@@ -57,12 +59,9 @@ void engine_turn(void)
 	loop_turn(engine.loop, 0);
 }
 
-void engine_settle(void)
+void engine_hurry(void)
 {
-	while (loop_timeout_ms(engine.loop) == 0) {
-		engine.loop->spin_ns = 0;
-		engine_turn();
-	}
+	engine.hurried = true;
 }
 
 /* While the program's threads come by, this one only naps: else each packet would wake two. */
@@ -73,13 +72,16 @@ static void *run(void *unused)
 	for (;;) {
 		pthread_mutex_lock(&lock);
 		engine_turn();
-		engine_settle();
+		loop_rest(engine.loop);
 		engine.dormant = !engine.visited;
-		engine.visited = false;
+		engine.napping_long = !engine.hurried;
+		engine.visited = engine.hurried = false;
 
 		struct pollfd fds[] = { { engine.kick, POLLIN, 0 },
 					{ engine.loop->poll_fd, POLLIN, 0 } };
-		int timeout_ms = engine.dormant ? loop_timeout_ms(engine.loop) : NAP_MS;
+		int timeout_ms = engine.dormant	       ? loop_timeout_ms(engine.loop)
+				 : engine.napping_long ? NAP_MS
+						       : HURRIED_NAP_MS;
 		nfds_t count = engine.dormant ? 2 : 1;
 
 		pthread_mutex_unlock(&lock);

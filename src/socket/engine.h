@@ -23,8 +23,8 @@ struct fabric *engine_fabric(enum fabric_mode mode);
 /* Handles what is ready, without waiting. */
 void engine_turn(void);
 
-/* Likewise, until whatever comes next will make the loop's descriptor readable. */
-void engine_settle(void);
+/* The caller leaves work behind, so our thread must not nap for long. */
+void engine_hurry(void);
 
 /* What the end of the process waits for. */
 struct engine_duty {

@@ -236,7 +236,7 @@ static pthread_mutex_t *shared_lock(void)
 
 int sock_listen(struct sock_listener **out, const struct sock_listen_config *config)
 {
-	static const struct waitable_ops ops = { look, arm, is_quick, false };
+	static const struct waitable_ops ops = { look, arm, is_quick, false, NULL };
 	struct sock_listener *listener = NEW(struct sock_listener);
 	struct sock_listen_config wanted = *config;
 

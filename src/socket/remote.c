@@ -15,6 +15,7 @@ struct remote {
 	struct engine_duty duty;
 	unsigned generation;
 	bool armed, lending, abandoned;
+	atomic_uint sleepers;
 	bool declined;	   /* The last offer was, so the next bytes are buffered. */
 	uint64_t rung_for; /* What the state came to when it was armed. */
 };
@@ -43,9 +44,19 @@ static void unlock(struct sock *sock)
 	engine_unlock();
 }
 
+/* It grows with anything that a sleeper could be waiting for. */
+static uint64_t progress(const struct remote *remote)
+{
+	const struct sock_state *state = &remote->state;
+
+	return atomic_load(&state->in->words->written) + state->in_ended + state->reset +
+	       state->peer_gone + !state->connecting;
+}
+
 static void ring(struct remote *remote)
 {
-	if (remote->armed)
+	remote->rung_for = progress(remote);
+	if (remote->armed || remote->sleepers)
 		eventfd_write(remote->sock.waitable.bells[0].fd, 1);
 	remote->armed = false;
 }
@@ -62,17 +73,9 @@ static void follow(struct remote *remote)
 	state->in_ended = atomic_load(&state->in->words->ended);
 	state->peer_gone = sdp->over;
 	state->out_held = remote->lending;
+	state->unsent_bytes = state->out->at - sdp->tx.position;
 	if (sdp->failure)
 		sock_fail(state, sdp->failure);
-}
-
-/* It grows with anything that a sleeper could be waiting for. */
-static uint64_t progress(const struct remote *remote)
-{
-	const struct sock_state *state = &remote->state;
-
-	return atomic_load(&state->in->words->written) + state->in_ended + state->reset +
-	       state->peer_gone + !state->connecting;
 }
 
 static void changed(struct sdp_conn *sdp)
@@ -93,14 +96,14 @@ static void changed(struct sdp_conn *sdp)
 }
 
 /* With bytes at hand and none waiting to go, there is no need to look for more. */
-static void update(struct sock *sock, bool thorough)
+static void update(struct sock *sock, enum effort effort)
 {
-	struct remote *remote = remote_of(sock);
+	struct sock_state *state = sock->state;
 
-	if (!thorough && queue_filled(remote->state.in) &&
-	    remote->sdp.tx.position == remote->state.out->at && !remote->state.starved)
-		return;
-	engine_turn();
+	if (effort == EFFORT_ALL ||
+	    (effort == EFFORT_SOME && (!queue_filled(state->in) || state->starved)) ||
+	    state->unsent_bytes)
+		engine_turn();
 }
 
 static void moved(struct sock *sock, unsigned what)
@@ -109,6 +112,8 @@ static void moved(struct sock *sock, unsigned what)
 
 	sdp_pump(&remote->sdp);
 	follow(remote);
+	if (remote->state.unsent_bytes)
+		engine_hurry();
 	if (what == POLLHUP || progress(remote) != remote->rung_for)
 		ring(remote);
 }
@@ -117,11 +122,19 @@ static void arm(struct sock *sock, unsigned wanted)
 {
 	struct remote *remote = remote_of(sock);
 
-	engine_settle();
-	remote->armed = true;
+	loop_rest(engine_loop());
+	if (wanted & WAIT_SLEEPER)
+		remote->sleepers++;
+	else
+		remote->armed = true;
 	remote->rung_for = progress(remote);
 	if (remote->state.starved && sock_has_room(&remote->state))
 		ring(remote);
+}
+
+static void disarm(struct sock *sock)
+{
+	remote_of(sock)->sleepers--;
 }
 
 static void configure(struct sock *sock)
@@ -147,7 +160,7 @@ static unsigned look_at_offer(struct waitable *waitable, unsigned wanted, uint64
 static void arm_for_offer(struct waitable *waitable, unsigned wanted)
 {
 	sock_waitable_ops.arm(&container_of(waitable, struct offer_watch, waitable)->sock->waitable,
-			      wanted);
+			      POLLOUT);
 }
 
 static bool is_quick(struct waitable *waitable)
@@ -158,7 +171,8 @@ static bool is_quick(struct waitable *waitable)
 /* Returns how much was sent, negated if a signal or a time-out has cut it short. */
 static ssize_t lend(struct sock *sock, const void *data, size_t length, int fd)
 {
-	static const struct waitable_ops ops = { look_at_offer, arm_for_offer, is_quick, false };
+	static const struct waitable_ops ops = { look_at_offer, arm_for_offer, is_quick, false,
+						 NULL };
 	struct remote *remote = remote_of(sock);
 	int cancel_state;
 
@@ -226,6 +240,7 @@ static void remote_close(struct sock *sock)
 
 	if (lock(sock)) {
 		engine_turn(); /* Input that has come makes it a reset. */
+		engine_hurry();
 		remote->armed = false;
 		remote->abandoned = true;
 		exiting(&remote->duty);
@@ -235,8 +250,8 @@ static void remote_close(struct sock *sock)
 	descriptor_close(bell);
 }
 
-static const struct carrier carrier = { lock, unlock,	 update, moved,
-					arm,  configure, lend,	 remote_close };
+static const struct carrier carrier = { lock,	   unlock, update,	 moved, arm,
+					configure, lend,   remote_close, disarm };
 
 static struct remote *create(void)
 {

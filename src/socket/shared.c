@@ -67,14 +67,15 @@ static bool is_due(struct shared *shared, struct page *page)
 	return true;
 }
 
-static void update(struct sock *sock, bool thorough)
+static void update(struct sock *sock, enum effort effort)
 {
 	struct page *page = page_of(sock);
 	struct sock_state *state = &page->state;
 	const struct local_link *link = &page->link;
-	bool gone = !state->peer_gone &&
-		    (is_due(container_of(sock, struct shared, sock), page) || thorough) &&
-		    local_peer_gone(link);
+	bool gone =
+		!state->peer_gone &&
+		(is_due(container_of(sock, struct shared, sock), page) || effort == EFFORT_ALL) &&
+		local_peer_gone(link);
 
 	if (!state->reset && atomic_load(&link->in.words->ended))
 		state->in_ended = true;
@@ -133,8 +134,8 @@ static void shared_close(struct sock *sock)
 	free(sock);
 }
 
-static const struct carrier carrier = { lock, unlock,	 update, moved,
-					arm,  configure, NULL,	 shared_close };
+static const struct carrier carrier = { lock,	   unlock, update,	 moved, arm,
+					configure, NULL,   shared_close, NULL };
 
 void sock_init_shared_lock(pthread_mutex_t *mutex)
 {

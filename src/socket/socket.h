@@ -18,6 +18,7 @@ struct sock {
 
 struct sock_settings {
 	bool urgent_inline, aborts;
+	bool has_timeouts; /* On the descriptor that its calls are given. */
 	uint64_t keepalive_ms;
 	size_t low_water_bytes;
 };

@@ -94,7 +94,7 @@ static unsigned look(struct waitable *waitable, unsigned wanted, uint64_t *edges
 	*edges = UINT64_MAX;
 	if (!sock->carrier->lock(sock))
 		return POLLIN | POLLOUT | POLLERR | POLLHUP;
-	sock->carrier->update(sock, false);
+	sock->carrier->update(sock, wanted & WAIT_SLEEPER ? EFFORT_NONE : EFFORT_SOME);
 
 	size_t filled = checked(state, queue_filled(state->in));
 	size_t skipped = !state->settings.urgent_inline && !before_mark(state, filled);
@@ -130,7 +130,15 @@ static bool is_quick(struct waitable *waitable)
 	return true;
 }
 
-const struct waitable_ops sock_waitable_ops = { look, arm, is_quick, true };
+static void disarm(struct waitable *waitable)
+{
+	struct sock *sock = container_of(waitable, struct sock, waitable);
+
+	if (sock->carrier->disarm)
+		sock->carrier->disarm(sock);
+}
+
+const struct waitable_ops sock_waitable_ops = { look, arm, is_quick, true, disarm };
 
 static ssize_t put(struct sock *sock, struct cursor *cursor, bool urgent, bool first)
 {
@@ -204,7 +212,7 @@ ssize_t sock_send(struct sock *sock, const struct iovec *iov, size_t count, int 
 			break;
 		if (!sock->carrier->lock(sock))
 			return -ENOTCONN;
-		sock->carrier->update(sock, thorough);
+		sock->carrier->update(sock, thorough ? EFFORT_ALL : EFFORT_NONE);
 		result = put(sock, &cursor, flags & MSG_OOB, cursor.left == length);
 		sock->carrier->unlock(sock);
 		if (!cursor.left)
@@ -212,7 +220,9 @@ ssize_t sock_send(struct sock *sock, const struct iovec *iov, size_t count, int 
 		if (result == -EAGAIN && !thorough)
 			result = 0;
 		else if (result == -EAGAIN && !(flags & MSG_DONTWAIT))
-			result = wait_as_socket(&sock->waitable, POLLOUT, NULL, fd, SO_SNDTIMEO);
+			result = wait_as_socket(&sock->waitable, POLLOUT, NULL, fd,
+						sock->state->settings.has_timeouts ? SO_SNDTIMEO
+										   : 0);
 		thorough = true;
 	}
 	return cursor.left < length ? (ssize_t)(length - cursor.left) : result;
@@ -283,7 +293,7 @@ ssize_t sock_receive(struct sock *sock, const struct iovec *iov, size_t count, i
 			look(&sock->waitable, POLLIN, &edges);
 		if (!sock->carrier->lock(sock))
 			return -ENOTCONN;
-		sock->carrier->update(sock, thorough);
+		sock->carrier->update(sock, thorough ? EFFORT_ALL : EFFORT_NONE);
 		result = flags & MSG_OOB ? take_urgent(sock->state, &cursor, flags)
 					 : take(sock, &cursor, flags, done, &stop);
 		done += (size_t)MAX(result, 0);
@@ -294,9 +304,9 @@ ssize_t sock_receive(struct sock *sock, const struct iovec *iov, size_t count, i
 		if (result != -EAGAIN)
 			continue;
 		if (!(flags & MSG_DONTWAIT))
-			result = wait_as_socket(&sock->waitable, POLLIN,
-						(flags & MSG_PEEK) && done ? &edges : NULL, fd,
-						SO_RCVTIMEO);
+			result = wait_as_socket(
+				&sock->waitable, POLLIN, (flags & MSG_PEEK) && done ? &edges : NULL,
+				fd, sock->state->settings.has_timeouts ? SO_RCVTIMEO : 0);
 		/* Before saying that there is nothing, make sure. */
 		if (result == -EAGAIN && !thorough) {
 			thorough = true;
@@ -320,7 +330,7 @@ int sock_shutdown(struct sock *sock, int how)
 		return -EINVAL;
 	if (!sock->carrier->lock(sock))
 		return -ENOTCONN;
-	sock->carrier->update(sock, true);
+	sock->carrier->update(sock, EFFORT_ALL);
 
 	int code = is_connected(state) ? 0 : -ENOTCONN;
 
@@ -350,7 +360,7 @@ struct sock_status sock_status(struct sock *sock)
 
 	if (!sock->carrier->lock(sock))
 		return (struct sock_status){ 0 };
-	sock->carrier->update(sock, true);
+	sock->carrier->update(sock, EFFORT_ALL);
 
 	size_t filled = checked(state, queue_filled(state->in)), mark = before_mark(state, filled);
 	struct sock_status status = {
@@ -358,10 +368,7 @@ struct sock_status sock_status(struct sock *sock)
 		.connecting = state->connecting,
 		.at_mark = !mark,
 		.unread_bytes = state->settings.urgent_inline ? filled : MIN(filled, mark),
-		/* On shared memory, what is written has arrived. */
-		.unsent_bytes = sock->carrier->lend
-					? state->out->size - checked(state, queue_room(state->out))
-					: 0,
+		.unsent_bytes = state->unsent_bytes,
 	};
 
 	sock->carrier->unlock(sock);
@@ -372,7 +379,7 @@ int sock_take_error(struct sock *sock)
 {
 	if (!sock->carrier->lock(sock))
 		return -ENOTCONN;
-	sock->carrier->update(sock, true);
+	sock->carrier->update(sock, EFFORT_ALL);
 
 	int error = take_error(sock->state);
 

@@ -168,7 +168,15 @@ struct single {
 	struct waitable *waitable;
 	unsigned wanted;
 	const uint64_t *edges;
+	bool armed, has_looked;
 };
+
+static void disarm(struct single *single)
+{
+	if (single->armed && single->waitable->ops->disarm)
+		single->waitable->ops->disarm(single->waitable);
+	single->armed = false;
+}
 
 static int look_at_one(struct wait *wait, bool arm)
 {
@@ -176,10 +184,16 @@ static int look_at_one(struct wait *wait, bool arm)
 	struct waitable *waitable = single->waitable;
 	uint64_t edges;
 
+	disarm(single);
 	if (arm)
-		wait_arm(waitable, single->wanted);
+		wait_arm(waitable, single->wanted | WAIT_SLEEPER);
+	single->armed = arm;
+
+	unsigned wanted = single->wanted | (arm || !single->has_looked ? WAIT_SLEEPER : 0);
+
+	single->has_looked = true;
 	wait->quick = waitable->ops->is_quick(waitable);
-	return (waitable->ops->look(waitable, single->wanted, &edges) &
+	return (waitable->ops->look(waitable, wanted, &edges) &
 		(single->wanted | POLLERR | POLLHUP)) &&
 	       (!single->edges || edges != *single->edges);
 }
@@ -209,23 +223,24 @@ static bool handlers_restart(void)
 int wait_as_socket(struct waitable *waitable, unsigned wanted, const uint64_t *edges, int fd,
 		   int option)
 {
-	struct single single = {
-		{ .look = look_at_one, .timeout_ns = WAIT_FOREVER }, waitable, wanted, edges
-	};
+	struct single single = { { .look = look_at_one, .timeout_ns = WAIT_FOREVER },
+				 waitable,
+				 wanted,
+				 .edges = edges };
 	struct timeval limit = { 0 };
 	socklen_t length = sizeof(limit);
 	int ready;
 
-	if (fd >= 0) {
-		if (fcntl(fd, F_GETFL) & O_NONBLOCK)
-			return -EAGAIN;
+	if (fd >= 0 && (fcntl(fd, F_GETFL) & O_NONBLOCK))
+		return -EAGAIN;
+	if (fd >= 0 && option)
 		getsockopt(fd, SOL_SOCKET, option, &limit, &length);
-	}
 	if (limit.tv_sec || limit.tv_usec)
 		single.wait.timeout_ns =
 			(uint64_t)limit.tv_sec * NS_PER_S + (uint64_t)limit.tv_usec * NS_PER_US;
 	do
 		ready = wait_run(&single.wait);
 	while (ready == -EINTR && single.wait.timeout_ns == WAIT_FOREVER && handlers_restart());
+	disarm(&single);
 	return ready > 0 ? 0 : ready ? ready : -EAGAIN;
 }

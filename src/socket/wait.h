@@ -16,6 +16,12 @@
 #define WAIT_FOREVER UINT64_MAX
 #define WAIT_BELLS_MAX 3
 
+/*
+ * In `wanted`. For `arm`: only until `disarm`, which spares a ring to a sleeper that is awake. For
+ * `look`: no need to fetch news, since the caller will sleep on the bells if it finds nothing.
+ */
+#define WAIT_SLEEPER (1U << 31)
+
 struct waitable;
 
 struct waitable_ops {
@@ -24,6 +30,7 @@ struct waitable_ops {
 	void (*arm)(struct waitable *waitable, unsigned wanted);
 	bool (*is_quick)(struct waitable *waitable); /* Whether it is worth spinning for. */
 	bool counts_edges;			     /* Otherwise each ring of a bell is one. */
+	void (*disarm)(struct waitable *waitable);   /* May be NULL. */
 };
 
 struct waitable {
@@ -53,8 +60,8 @@ int wait_run(struct wait *wait);
 void wait_arm(struct waitable *waitable, unsigned wanted);
 
 /*
- * Blocks as a call on the socket `fd` would, by its flags and the time-out `option`; with -1, for
- * as long as it takes. It ends when an event is there and, unless `edges` is NULL, is newer than
+ * Blocks as a call on the socket `fd` would, by its flags and the time-out `option`; -1 and 0
+ * stand for none. It ends when an event is there and, unless `edges` is NULL, is newer than
  * that. Returns 0, -EAGAIN or -EINTR.
  */
 int wait_as_socket(struct waitable *waitable, unsigned wanted, const uint64_t *edges, int fd,

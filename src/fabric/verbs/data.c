@@ -66,15 +66,17 @@ static int post_chain(struct verbs_link *link)
 {
 	struct ibv_send_wr requests[POST_BATCH], *bad;
 	struct ibv_sge buffers[POST_BATCH][2];
+	bool awaited = false;
 
 	for (size_t i = 0;; i++) {
 		if (link->unposted->kind >= FABRIC_BIND)
 			verbs_describe_key(link, link->unposted, &requests[i]);
 		else
 			describe(link, link->unposted, &requests[i], buffers[i]);
+		awaited |= !link->unposted->unhurried;
 		link->unposted = next_op(link->unposted);
 		if (!link->unposted || i + 1 == POST_BATCH) {
-			requests[i].send_flags |= IBV_SEND_SIGNALED;
+			requests[i].send_flags |= awaited ? IBV_SEND_SIGNALED : 0;
 			return verbs_post_result(ibv_post_send(link->cm.id->qp, requests, &bad));
 		}
 		requests[i].next = &requests[i + 1];

@@ -20,15 +20,19 @@ build/asan/build.ninja:
 	CC=clang meson setup build/asan -Dwerror=true -Dtests=true -Dfuzzers=true -Doptimization=1 \
 		-Db_sanitize=address,undefined -Db_lundef=false -Dc_args=-fno-sanitize-recover=all
 
+build/tsan/build.ninja:
+	CC=clang meson setup build/tsan -Doptimization=1 -Db_sanitize=thread -Db_lundef=false
+
 run: all
 	@exec build/ferry serve $(ARGS)
 
 test-builds:
 	@scripts/packages test
-	@$(MAKE) --no-print-directory build/build.ninja build/asan/build.ninja
+	@$(MAKE) --no-print-directory build/build.ninja build/asan/build.ninja build/tsan/build.ninja
 	@meson configure build -Dwerror=true -Dtests=true
 	ninja -C build
 	ninja -C build/asan
+	ninja -C build/tsan ferry
 
 test: test-builds
 	@$(PYTHON) -m pytest -q tests $(TESTS)
@@ -54,6 +58,7 @@ bench: all
 	ninja -C build bench/ceiling bench/streams
 	@$(PYTHON) bench/run.py $(BENCH)
 	@$(PYTHON) bench/sockets.py $(SOCKETS)
+	@$(PYTHON) bench/cluster.py
 
 install: build/build.ninja
 	meson configure build --prefix '$(PREFIX)'

@@ -63,10 +63,10 @@ class Bench:
         return json.loads(subprocess.check_output(
             ["taskset", "-c", str(self.client_cpu), *map(str, command)]))
 
-    def serve(self) -> contextlib.AbstractContextManager[tuple[int, str]]:
+    def serve(self, *options: object) -> contextlib.AbstractContextManager[tuple[int, str]]:
         return self.target(FERRY, "serve", "--json", "--listen", "127.0.0.1", "--nvme-port", 0,
                            "--discovery-port", 0, "--iscsi-port", 0, "--rtrs-port", 0,
-                           "--state-dir", self.folder, self.disk)
+                           "--state-dir", self.folder, *options, self.disk)
 
     def drive(self, url: str) -> float:
         return float(self.client(FERRY, "bench", "--json", "--fabric", "iwarp", "--seconds",
@@ -110,6 +110,19 @@ class Bench:
             cases.update({"tgt, rdwr": lambda: self.tgt("rdwr"),
                           "tgt, aio": lambda: self.tgt("aio")})
         return cases
+
+
+@contextlib.contextmanager
+def filled_bench(seconds: float) -> Iterator[Bench]:
+    cpus = sorted(os.sched_getaffinity(0))
+    if len(cpus) < 2:
+        raise SystemExit("the target and the client each need a CPU")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        bench = Bench(Path(folder), seconds, cpus[0], cpus[-1])
+        with bench.disk.open("wb") as disk:
+            for _ in range(1024):
+                disk.write(os.urandom(MIB))
+        yield bench
 
 
 def cpu_ns(pid: int) -> int:
@@ -174,16 +187,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--only", choices=["loopback", "footprint", "lab"])
     options = parser.parse_args()
-    cpus = sorted(os.sched_getaffinity(0))
-    if len(cpus) < 2:
-        parser.error("the target and the client each need a CPU")
-
     samples: Samples = {}
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        bench = Bench(Path(folder), options.seconds, cpus[0], cpus[-1])
-        with bench.disk.open("wb") as disk:
-            for _ in range(1024):
-                disk.write(os.urandom(MIB))
+    with filled_bench(options.seconds) as bench:
         if options.only in (None, "footprint"):
             report_footprint(bench)
         for _ in range(options.rounds if options.only in (None, "loopback") else 0):

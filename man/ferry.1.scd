@@ -11,7 +11,8 @@ ferry - RDMA storage in userspace
 *ferry info* [_OPTION_]... _URL_++
 *ferry copy* [_OPTION_]... _SOURCE_ _DESTINATION_++
 *ferry bench* [_OPTION_]... _URL_++
-*ferry run* [_OPTION_]... -- _PROGRAM_ [_ARGUMENT_]...
+*ferry run* [_OPTION_]... -- _PROGRAM_ [_ARGUMENT_]...++
+*ferry ctl* [_OPTION_]... _VERB_ [_ARGUMENT_]...
 
 # DESCRIPTION
 
@@ -68,6 +69,11 @@ I/O, flush, and exit. A second signal ends it at once.
 
 *--block-size* *512*|*4096*
 	Default: 512.
+
+*--protection* *1*|*2*|*3*
+	Gives a volume T10 protection information of that type, for good, and checks
+	it on every read. A file's tags are kept beside it, in _FILE_.tags. Writes are
+	then synced before they are acknowledged.
 
 *--adopt-identity* _UUID_
 	Gives the one volume the identity by which hosts know the disk that it
@@ -196,7 +202,7 @@ LUN. RNBD has no discovery. JSON: *urls*.
 
 Shows a disk's size, identity and features. JSON: *size_bytes*, *block_size*,
 *read_only*, *uuid*, *nguid*, *serial*, *model*, *firmware*, *write_cache*,
-*discard*, *write_zeroes*, *max_transfer_bytes*, *queue_depth* and *carrier*.
+*discard*, *write_zeroes*, *protection* (its type, or 0), *max_transfer_bytes*, *queue_depth* and *carrier*.
 What the disk does not have is null.
 
 # COPY
@@ -243,6 +249,16 @@ on TCP. The exit status is the program's, or 127 if it is not found.
 
 *--verbose*
 	Names each connection's path on standard error: shm, verbs, iwarp or tcp.
+
+# CTL
+
+Changes the server that runs on *--state-dir*.
+
+*resize* _NAME_ _SIZE_
+	Grows a volume, and tells its hosts.
+
+*path* _NAME_ _LISTENER_ *optimized*|*non-optimized*|*standby*|*inaccessible*
+	Sets the volume's ANA and ALUA state on one *--listen* address.
 
 # EXIT STATUS
 

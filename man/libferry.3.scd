@@ -55,7 +55,7 @@ flush.
 
 *ferry_property*() gives a fact as text that lasts until the next call on the
 disk, or NULL: *uuid*, *nguid*, *serial*, *model*, *firmware*, *carrier*,
-*max_transfer_bytes*, *queue_depth*, *reconnects*, and, as "yes" or "no",
+*protection*, *max_transfer_bytes*, *queue_depth*, *reconnects*, and, as "yes" or "no",
 *read_only*, *write_cache*, *discard* and *write_zeroes*.
 
 ## Requests

@@ -34,7 +34,7 @@ def server(serve):
     server = serve("--size", "16M", "disk.img")
     bystander = Host(server)
     yield server
-    assert bystander.flush() == 0
+    assert bystander.flush() in (0, 0x83)  # A test may leave a reservation.
 
 
 @pytest.fixture

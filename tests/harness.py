@@ -15,6 +15,7 @@ CHECKED = BUILD / "asan"
 FERRY = CHECKED / "ferry"
 NQN = "nqn.2026-01.test:disk"
 IQN = "iqn.2026-01.test:disk"
+SOAK = bool(os.environ.get("SOAK"))
 KIB = 1024
 MIB = 1024 * KIB
 PATIENCE_S = int(os.environ.get("PATIENCE_S", 60))
@@ -94,6 +95,9 @@ class Server:
         if transport in ("iser", "iscsi"):
             return f"{transport}://127.0.0.1:{self.iscsi_port}/{volume['iqn']}/{volume['lun']}"
         return f"nvme+{transport}://127.0.0.1:{self.port}/{volume['nqn']}"
+
+    def ctl(self, *arguments):
+        return ferry_json("ctl", *arguments)
 
     def descriptors(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

@@ -29,15 +29,27 @@ endforeach
 
 shared_module('verbs_shim', 'lab/verbs_shim.c', name_prefix: '', dependencies: libraries)
 
+rig = static_library('rig', 'sim/network.c', 'sim/rig.c', dependencies: core_dep)
+planted = []
+foreach call : ['nvme_controller_create', 'order_enter', 'store_save', 'volume_denied', 'volume_submit']
+  planted += '-Wl,--wrap=' + call
+endforeach
+executable(
+  'sim',
+  files('sim/disk.c', 'sim/fence.c', 'sim/main.c', 'sim/model.c', 'sim/planted.c', 'sim/streams.c'),
+  link_args: planted,
+  link_with: rig,
+  dependencies: core_dep,
+)
 if get_option('fuzzers')
-  network = static_library('network', 'fuzz/network.c', dependencies: core_dep)
+  fuzz = static_library('fuzz', 'fuzz/fuzz.c', link_with: rig, dependencies: core_dep)
   foreach name : ['commands', 'keys', 'record', 'scsi', 'sdp', 'text', 'wire']
     executable(
       'fuzz_' + name,
       'fuzz/fuzz_' + name + '.c',
       c_args: fuzz_args,
       link_args: '-fsanitize=fuzzer',
-      link_with: network,
+      link_with: fuzz,
       dependencies: core_dep,
     )
   endforeach

@@ -12,12 +12,13 @@ MAY_IMPORT = {
     "auth": {"net"},
     "fabric": {"net"},
     "volume": set(),
+    "export": {"auth", "volume"},
     "initiator": {"auth", "fabric", "net", "volume"},
-    "nvme": {"auth", "fabric", "initiator", "net", "volume"},
-    "scsi": {"volume"},
-    "iscsi": {"auth", "fabric", "initiator", "net", "scsi", "volume"},
+    "nvme": {"auth", "export",  "fabric", "initiator", "net", "volume"},
+    "scsi": {"export", "volume"},
+    "iscsi": {"auth", "export",  "fabric", "initiator", "net", "scsi", "volume"},
     "rtrs": {"fabric"},
-    "rnbd": {"auth", "initiator", "rtrs", "volume"},
+    "rnbd": {"auth", "export",  "initiator", "rtrs", "volume"},
     "sdp": {"fabric"},
     "socket": {"fabric", "net", "sdp"},
     "preload": {"socket"},
@@ -45,7 +46,8 @@ PRIVATE = {
 SEAM = re.compile(r"(?<![\w>.])(clock_gettime|time|getrandom|arc4random\w*|rand|random|epoll_\w+|"
                   r"socket|accept4|recv|recvmsg|send|sendmsg|pread|pwrite|fdatasync|fallocate|"
                   r"pthread_create|uuid_generate(_random)?)\((?!struct)")
-BEHIND_THE_SEAM = {"base/sys_linux.c", "base/threads.c", "net/changes.c", "net/local.c"}
+BEHIND_THE_SEAM = {"base/sys_linux.c", "base/threads.c", "net/changes.c", "net/local.c",
+                   "server/control.c"}
 BESIDE_THE_SEAM = ("socket/", "preload/")  # They run on a program's own threads.
 
 

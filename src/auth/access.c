@@ -96,3 +96,9 @@ bool access_admits(const struct access_list *list, const struct address *peer,
 			return true;
 	return list->count == 0;
 }
+
+void access_credentials(const struct access_list *list, const struct address *peer,
+			enum access_name kind, const char *name, struct credentials *out)
+{
+	*out = list->credentials ? *list->credentials : (struct credentials){ 0 };
+}

@@ -7,7 +7,8 @@
 #include "cli/command.h"
 
 static const struct command *const commands[] = {
-	&serve_command, &ls_command, &info_command, &copy_command, &bench_command, &run_command,
+	&serve_command, &ls_command,  &info_command, &copy_command,
+	&bench_command, &run_command, &ctl_command,
 };
 
 static void usage(FILE *out)

@@ -25,6 +25,7 @@ enum {
 	SIZE,
 	READ_ONLY,
 	BLOCK_SIZE,
+	PROTECTION,
 	ADOPT_IDENTITY,
 	PROTOCOLS,
 	FABRIC,
@@ -54,6 +55,7 @@ static const struct option_spec options[] = {
 	[SIZE] = { "size", "SIZE", "create a missing file, sparse" },
 	[READ_ONLY] = { "read-only", NULL, "refuse every change" },
 	[BLOCK_SIZE] = { "block-size", "512|4096", "(default: 512)" },
+	[PROTECTION] = { "protection", "1|2|3", "keep T10 tags of this type, and check each read" },
 	[ADOPT_IDENTITY] = { "adopt-identity", "UUID",
 			     "make a restored copy the disk that hosts know" },
 	[PROTOCOLS] = { "protocols", "LIST",
@@ -94,6 +96,10 @@ static int take_volume_option(struct volume_config *each, int index, const char 
 
 	if (index == READ_ONLY) {
 		each->read_only = true;
+	} else if (index == PROTECTION) {
+		if (text_parse_number(value, 1, 3, &bytes, err))
+			return err->code;
+		each->protection = (uint8_t)bytes;
 	} else if (index == ADOPT_IDENTITY) {
 		if (!text_trim(uuid, sizeof(uuid), value) || uuid_parse(uuid, each->adopt) ||
 		    uuid_is_null(each->adopt))
@@ -130,13 +136,14 @@ static int take_option(void *context, int index, const char *value, struct error
 		return config_set_name(config, SERVICE_ISCSI, value, index == TARGET, err);
 	case CHAP_USER:
 	case MUTUAL_CHAP_USER:
-		return chap_set_user(index == CHAP_USER ? &config->chap.initiator
-							: &config->chap.target,
+		return chap_set_user(index == CHAP_USER ? &config->credentials.chap.initiator
+							: &config->credentials.chap.target,
 				     value, err);
 	case CHAP_SECRET_FILE:
 	case MUTUAL_CHAP_SECRET_FILE:
-		return chap_read_secret(index == CHAP_SECRET_FILE ? &config->chap.initiator
-								  : &config->chap.target,
+		return chap_read_secret(index == CHAP_SECRET_FILE
+						? &config->credentials.chap.initiator
+						: &config->credentials.chap.target,
 					value, err);
 	case PROTOCOLS:
 		return config_set_protocols(config, value, err);

@@ -43,6 +43,8 @@ struct disk_info {
 	uint64_t size_bytes;
 	uint32_t block_size;
 	bool read_only, write_cache;
+	uint8_t protection; /* Its type, or 0. */
+	bool carries_tags;  /* They travel with the blocks, and count towards the limits. */
 	uint64_t limit_bytes[BLOCK_ZERO + 1]; /* Of one request of each kind; 0 if there is none. */
 	unsigned depth;
 	uuid_t uuid; /* Null if the disk has none; likewise the next. */

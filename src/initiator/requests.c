@@ -20,6 +20,7 @@ struct piece {
 	struct request *request;
 	uint64_t sent_ns;
 	unsigned tries;
+	void *plain_data; /* The caller's, while `io` has a buffer with tags. */
 };
 
 static void finish_if_whole(struct session *session, struct request *request)
@@ -44,10 +45,51 @@ static void finish_piece(struct piece *piece, int status)
 	finish_if_whole(piece->session, request);
 }
 
+static struct tag_run run_of(const struct piece *piece)
+{
+	const struct disk_info *info = &piece->session->info;
+
+	return (struct tag_run){ info->protection, info->block_size,
+				 piece->io.request.offset / info->block_size,
+				 piece->io.request.tags };
+}
+
+static void add_tags(struct piece *piece)
+{
+	struct block_request *request = &piece->io.request;
+
+	request->tags = (struct tag_terms){ .carried = true, .checks = TAG_GUARD | TAG_REFERENCE };
+
+	struct tag_run run = run_of(piece);
+
+	piece->plain_data = request->data;
+	request->data = must(malloc(block_data_bytes(request, run.block_size)));
+	if (request->op == BLOCK_WRITE)
+		tags_add(&run, request->data, piece->plain_data, request->length / run.block_size);
+}
+
+static int remove_tags(struct piece *piece, int status)
+{
+	struct block_request *request = &piece->io.request;
+	struct tag_run run = run_of(piece);
+	size_t bad;
+
+	if (!status && request->op == BLOCK_READ)
+		status = tags_strip(&run, piece->plain_data, request->data,
+				    request->length / run.block_size, NULL, &bad);
+	free(request->data);
+	request->data = piece->plain_data;
+	request->tags = (struct tag_terms){ 0 };
+	return tag_error(status) ? -EBADMSG : status;
+}
+
 static void piece_done(struct path_io *io, int status, bool retry)
 {
 	struct piece *piece = container_of(io, struct piece, io);
 	struct session *session = piece->session;
+
+	if (io->request.tags.carried)
+		status = remove_tags(piece, status);
 
 	list_remove(&piece->link);
 	session->in_flight_count--;
@@ -121,6 +163,8 @@ static void pump(struct task *task)
 			finish_piece(piece, status);
 			continue;
 		}
+		if (session->info.carries_tags && piece->io.request.op <= BLOCK_WRITE)
+			add_tags(piece);
 		piece->sent_ns = now_ns;
 		list_append(&session->in_flight, &piece->link);
 		session->in_flight_count++;

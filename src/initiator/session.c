@@ -45,6 +45,10 @@ static void path_ready(struct path *path)
 	session->reconnects += session->opened;
 	session->opened = true;
 	session->info = path->info;
+	for (int op = BLOCK_READ; op <= BLOCK_WRITE && path->info.carries_tags; op++)
+		session->info.limit_bytes[op] = path->info.limit_bytes[op] /
+						(path->info.block_size + TAG_BYTES) *
+						path->info.block_size;
 	session->info.read_only |= session->options.access == ACCESS_MODE_READ;
 	session->state = SESSION_READY;
 	loop_defer(session->loop, &session->pump);

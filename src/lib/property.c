@@ -52,6 +52,8 @@ const char *ferry_property(struct ferry_disk *disk, const char *name)
 		return yes_or_no(info->limit_bytes[BLOCK_ZERO]);
 	if (strcmp(name, "max_transfer_bytes") == 0)
 		return number(disk, info->limit_bytes[BLOCK_READ]);
+	if (strcmp(name, "protection") == 0)
+		return number(disk, info->protection);
 	if (strcmp(name, "queue_depth") == 0)
 		return number(disk, info->depth);
 	if (strcmp(name, "reconnects") == 0)

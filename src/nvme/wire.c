@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include "base/text.h"
+#include "volume/tags.h"
 
 static const struct {
 	int code;
@@ -16,20 +17,31 @@ static const struct {
 	{ -ENXIO, NVME_INVALID_NAMESPACE },
 	{ -EOPNOTSUPP, NVME_INVALID_OPCODE },
 	{ -EBUSY, NVME_RESERVATION_CONFLICT },
+	{ -EILSEQ, NVME_COMPARE_FAILURE },
+	{ -TAG_GUARD_ERROR, NVME_GUARD_ERROR },
+	{ -TAG_APPLICATION_ERROR, NVME_APPLICATION_TAG_ERROR },
+	{ -TAG_REFERENCE_ERROR, NVME_REFERENCE_TAG_ERROR },
+	{ -ECANCELED, NVME_PREEMPTED },
+	{ -ENOLINK, NVME_ANA_INACCESSIBLE },
+	{ -EAGAIN, NVME_NOT_READY },
 };
 
 uint16_t nvme_status_from_errno(int code, bool reading)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(outcomes); i++)
 		if (outcomes[i].code == code)
-			return outcomes[i].status | (code ? NVME_DO_NOT_RETRY : 0);
+			return outcomes[i].status |
+			       (code && code != -ECANCELED && code != -ENOLINK && code != -EAGAIN
+					? NVME_DO_NOT_RETRY
+					: 0);
 	return reading ? NVME_READ_ERROR : NVME_WRITE_FAULT;
 }
 
 int nvme_status_to_errno(uint16_t status)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(outcomes); i++)
-		if (outcomes[i].status == (status & NVME_STATUS_MASK))
+		if (outcomes[i].status == (status & NVME_STATUS_MASK) &&
+		    outcomes[i].code != -ECANCELED)
 			return outcomes[i].code;
 	return -EIO;
 }

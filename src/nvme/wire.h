@@ -19,8 +19,15 @@ enum nvme_opcode {
 	NVME_FLUSH = 0x00,
 	NVME_WRITE = 0x01,
 	NVME_READ = 0x02,
+	NVME_COMPARE = 0x05,
 	NVME_WRITE_ZEROES = 0x08,
 	NVME_DATASET_MANAGEMENT = 0x09,
+	NVME_VERIFY = 0x0c,
+	NVME_RESERVATION_REGISTER = 0x0d,
+	NVME_RESERVATION_REPORT = 0x0e,
+	NVME_RESERVATION_ACQUIRE = 0x11,
+	NVME_RESERVATION_RELEASE = 0x15,
+	NVME_COPY = 0x19,
 
 	NVME_GET_LOG_PAGE = 0x02,
 	NVME_IDENTIFY = 0x06,
@@ -47,25 +54,39 @@ enum nvme_status {
 	NVME_DATA_TRANSFER_ERROR = 0x004,
 	NVME_INTERNAL_ERROR = 0x006,
 	NVME_ABORT_REQUESTED = 0x007,
+	NVME_FUSED_FAILED = 0x009,
+	NVME_FUSED_MISSING = 0x00a,
 	NVME_INVALID_NAMESPACE = 0x00b,
 	NVME_SEQUENCE_ERROR = 0x00c,
 	NVME_SGL_LENGTH_INVALID = 0x00f,
 	NVME_SGL_TYPE_INVALID = 0x011,
+	NVME_ATOMIC_UNIT_EXCEEDED = 0x014,
 	NVME_SGL_OFFSET_INVALID = 0x016,
+	NVME_HOST_ID_FORMAT = 0x018,
+	NVME_PREEMPTED = 0x01b,
 	NVME_WRITE_PROTECTED = 0x020,
 	NVME_TRANSIENT_TRANSPORT_ERROR = 0x022,
 	NVME_LBA_OUT_OF_RANGE = 0x080,
 	NVME_CAPACITY_EXCEEDED = 0x081,
+	NVME_NOT_READY = 0x082,
 	NVME_RESERVATION_CONFLICT = 0x083,
 	NVME_EVENT_LIMIT_EXCEEDED = 0x105,
 	NVME_INVALID_LOG_PAGE = 0x109,
 	NVME_FEATURE_NOT_SAVEABLE = 0x10d,
+	NVME_FEATURE_NOT_CHANGEABLE = 0x10e,
+	NVME_INVALID_PROTECTION = 0x181,
+	NVME_COPY_TOO_LARGE = 0x183,
 	NVME_CONNECT_FORMAT = 0x180,
 	NVME_CONNECT_BUSY = 0x181,
 	NVME_CONNECT_INVALID_PARAMETERS = 0x182,
 	NVME_CONNECT_INVALID_HOST = 0x184,
 	NVME_WRITE_FAULT = 0x280,
 	NVME_READ_ERROR = 0x281,
+	NVME_GUARD_ERROR = 0x282,
+	NVME_APPLICATION_TAG_ERROR = 0x283,
+	NVME_REFERENCE_TAG_ERROR = 0x284,
+	NVME_COMPARE_FAILURE = 0x285,
+	NVME_ANA_INACCESSIBLE = 0x302,
 
 	NVME_STATUS_MASK = 0x7ff,
 	NVME_DO_NOT_RETRY = 0x4000,
@@ -97,10 +118,14 @@ static inline uint32_t nvme_sgl_keyed_length(const struct nvme_sgl *sgl)
 }
 
 enum {
+	NVME_FUSED_FIRST = 0x01,
+	NVME_FUSED_SECOND = 0x02,
 	NVME_FLAGS_FUSED = 0x03,
 	NVME_FLAGS_SGL = 0x40,
 	NVME_FLAGS_POINTER_MASK = 0xc0,
 	NVME_RW_FUA = 0x4000,
+	NVME_RW_PRACT = 0x2000,
+	NVME_RW_PRCHK_SHIFT = 10,
 	NVME_RW_DEALLOCATE = 0x0200,
 	NVME_DSM_DEALLOCATE = 0x04,
 	NVME_LOG_RETAIN_EVENT = 0x80,
@@ -126,6 +151,8 @@ struct nvme_command {
 			le64 slba;
 			le16 nlb; /* Zero-based, like most counts here. */
 			le16 control;
+			le32 hints, reference_tag;
+			le16 application_tag, application_mask;
 		} rw;
 		struct {
 			uint8_t cns;
@@ -183,7 +210,10 @@ struct nvme_connect_data {
 	uint8_t reserved[238];
 	char subnqn[NVME_NQN_FIELD];
 	char hostnqn[NVME_NQN_FIELD];
-	uint8_t reserved_too[256];
+	/* ferry's addition: a controller replaces any of its host's that has the same, unless zero.
+	 */
+	uint8_t session_id[16];
+	uint8_t reserved_too[240];
 };
 WIRE_SIZE(struct nvme_connect_data, 1024);
 
@@ -222,14 +252,19 @@ enum nvme_feature {
 	NVME_FEATURE_EVENTS = 0x0b,
 	NVME_FEATURE_KEEP_ALIVE = 0x0f,
 	NVME_FEATURE_HOST_ID = 0x81,
+	NVME_FEATURE_RESERVATION_MASK = 0x82,
+	NVME_FEATURE_RESERVATION_PERSISTENCE = 0x83,
 };
 
 enum nvme_log_page {
 	NVME_LOG_ERRORS = 0x01,
 	NVME_LOG_HEALTH = 0x02,
 	NVME_LOG_FIRMWARE = 0x03,
+	NVME_LOG_CHANGED_NAMESPACES = 0x04,
 	NVME_LOG_EFFECTS = 0x05,
+	NVME_LOG_ANA = 0x0c,
 	NVME_LOG_DISCOVERY = 0x70,
+	NVME_LOG_RESERVATIONS = 0x80,
 };
 
 enum nvme_cns {
@@ -241,8 +276,13 @@ enum nvme_cns {
 };
 
 enum {
+	NVME_ONCS_COMPARE = 1 << 0,
 	NVME_ONCS_DSM = 1 << 2,
 	NVME_ONCS_WRITE_ZEROES = 1 << 3,
+	NVME_ONCS_RESERVATIONS = 1 << 5,
+	NVME_ONCS_VERIFY = 1 << 7,
+	NVME_ONCS_COPY = 1 << 8,
+	NVME_FLBAS_EXTENDED = 0x10,
 	NVME_SGLS_SUPPORTED = 1 << 0,
 	NVME_SGLS_KEYED = 1 << 2,
 	NVME_SGLS_OFFSETS = 1 << 20,
@@ -276,13 +316,21 @@ union nvme_identify_controller {
 	AT(260, uint8_t frmw);
 	AT(261, uint8_t lpa);
 	AT(320, le16 kas);
+	AT(342, uint8_t anatt);
+	AT(343, uint8_t anacap);
+	AT(344, le32 anagrpmax);
+	AT(348, le32 nanagrpid);
 	AT(512, uint8_t sqes);
 	AT(513, uint8_t cqes);
 	AT(514, le16 maxcmd);
 	AT(516, le32 nn);
 	AT(520, le16 oncs);
+	AT(522, le16 fuses);
 	AT(525, uint8_t vwc);
+	AT(532, le16 acwu);
+	AT(534, le16 ocfs);
 	AT(536, le32 sgls);
+	AT(540, le32 mnan);
 	AT(768, char subnqn[NVME_NQN_FIELD]);
 	AT(1792, le32 ioccsz);
 	AT(1796, le32 iorcsz);
@@ -302,8 +350,16 @@ union nvme_identify_namespace {
 	AT(8, le64 ncap);
 	AT(16, le64 nuse);
 	AT(26, uint8_t flbas);
+	AT(27, uint8_t mc);
+	AT(28, uint8_t dpc);
+	AT(29, uint8_t dps);
 	AT(30, uint8_t nmic);
+	AT(31, uint8_t rescap);
 	AT(33, uint8_t dlfeat);
+	AT(74, le16 mssrl);
+	AT(76, le32 mcl);
+	AT(80, uint8_t msrc);
+	AT(92, le32 anagrpid);
 	AT(99, uint8_t nsattr);
 	AT(104, uint8_t nguid[16]);
 	AT(120, uint8_t eui64[8]);

@@ -188,13 +188,15 @@ static void command_done(struct rtrs_call *call, int status)
 		command->io->done(command->io, client->path->error.code ? -ECONNRESET : -EIO, true);
 		return;
 	}
-	bool plain = !status || status == -EROFS || status == -ENOSPC || status == -EOPNOTSUPP;
+	bool plain = !status || status == -EROFS || status == -ENOSPC || status == -EOPNOTSUPP ||
+		     status == -ENOLINK;
 
 	command->io->done(command->io,
 			  plain			     ? status
 			  : status == -RNBD_RESERVED ? -EBUSY
+			  : status == -EILSEQ	     ? -EBADMSG
 						     : -EIO,
-			  status == -ENOMEM);
+			  status == -ENOMEM || status == -EAGAIN);
 }
 
 static void submit(struct path *path, struct path_io *io)

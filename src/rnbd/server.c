@@ -3,20 +3,18 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/text.h"
+#include "export/view.h"
 #include "rnbd/wire.h"
 
 #define DISCARD_BYTES_MAX (1024 * MIB)
 #define ZERO_BYTES_MAX (256 * MIB)
 
-struct offer {
-	struct list link;
-	struct volume *volume;
-	unsigned writers;
-};
-
 /* A volume that a session has open. It counts as a writer until its last request is done. */
 struct device {
-	struct offer *offer; /* NULL: the place is free. */
+	struct view view;
+	struct session *session;
+	struct view_link *link;
+	uint32_t index;
 	bool writable, open;
 	unsigned users;
 };
@@ -24,14 +22,14 @@ struct device {
 /* A device's ID is its index above a random base, so one from before a restart opens nothing. */
 struct session {
 	struct rtrs_session rtrs;
-	struct device *devices;
+	struct device **devices; /* With NULL in the free places. */
 	uint32_t device_count, first_id;
 };
 
 struct request {
 	struct rtrs_request rtrs;
 	struct volume_io io;
-	uint32_t device;
+	struct device *device;
 };
 
 static struct session *session_of(struct rtrs_session *rtrs)
@@ -48,69 +46,108 @@ static struct device *find_device(struct session *session, le32 id)
 {
 	uint32_t index = from_le32(id) - session->first_id;
 
-	return index < session->device_count && session->devices[index].open
-		       ? &session->devices[index]
-		       : NULL;
+	struct device *device = index < session->device_count ? session->devices[index] : NULL;
+
+	return device && device->open ? device : NULL;
 }
 
-static void drop_device(struct session *session, struct device *device)
+static void count_writer(struct export *export, int change)
 {
-	pthread_mutex_t *lock = &session->rtrs.server->roster.lock;
+	pthread_mutex_lock(&export->catalog->lock);
+	export->writers += (unsigned)change;
+	pthread_mutex_unlock(&export->catalog->lock);
+}
 
+static void drop_device(struct device *device)
+{
 	if (--device->users)
 		return;
-	pthread_mutex_lock(lock);
-	device->offer->writers -= device->writable;
-	pthread_mutex_unlock(lock);
-	device->offer = NULL;
+	count_writer(device->view.export, -device->writable);
+	device->session->devices[device->index] = NULL;
+	view_drop(&device->view, device->link);
+	view_close(&device->view);
+	free(device);
 }
 
-static void close_device(struct session *session, struct device *device)
+static void close_device(struct device *device)
 {
 	if (!device || !device->open)
 		return;
 	device->open = false;
-	drop_device(session, device);
+	drop_device(device);
 }
 
-static struct device *free_place(struct session *session)
+/* A session's other devices outlast a removed one. If the host itself is turned out, they do not.
+ */
+static void evicted(struct view *view)
+{
+	struct device *device = container_of(view, struct device, view);
+	struct member *member = &device->session->rtrs.member;
+
+	pthread_mutex_lock(&view->export->catalog->lock);
+	if (view->export->unit_count)
+		roster_evict(member);
+	pthread_mutex_unlock(&view->export->catalog->lock);
+	close_device(device);
+}
+
+static uint32_t free_place(struct session *session)
 {
 	for (uint32_t i = 0; i < session->device_count; i++)
-		if (!session->devices[i].offer)
-			return &session->devices[i];
+		if (!session->devices[i])
+			return i;
 	if (!session->device_count) {
 		sys->random(&session->first_id, sizeof(session->first_id));
 		session->first_id >>= 2;
 	}
 	session->devices = must(
-		reallocarray(session->devices, ++session->device_count, sizeof(struct device)));
-	return &session->devices[session->device_count - 1];
+		reallocarray(session->devices, session->device_count + 1, sizeof(struct device *)));
+	return session->device_count++;
 }
 
-/* With the lock held. */
-static int open_device(struct session *session, const struct rnbd_open *open, struct device **out)
+static int become_writer(struct device *device, enum rnbd_mode mode)
 {
-	bool writable = open->mode != RNBD_READ_ONLY;
-	struct offer *found = NULL;
+	struct export *export = device->view.export;
 
-	list_for_each (offer, &server_of(session->rtrs.server)->exports, struct offer, link)
-		if (strcasecmp(offer->volume->name, open->name) == 0)
-			found = offer;
-	if (!found)
-		return -ENOENT;
-	for (uint32_t i = 0; i < session->device_count; i++) {
-		*out = &session->devices[i];
-		if ((*out)->offer == found && (*out)->open)
-			return writable == (*out)->writable ? 0 : -EPERM;
-	}
-	if (writable && found->volume->read_only)
+	if (device->link->unit->volume->read_only)
 		return -EROFS;
-	if (writable && found->writers >= (open->mode == RNBD_MIGRATION ? 2 : 1))
-		return -EPERM;
-	found->writers += writable;
-	*out = free_place(session);
-	**out = (struct device){ found, writable, .open = true, .users = 1 };
-	return 0;
+	pthread_mutex_lock(&export->catalog->lock);
+	device->writable = export->writers < (mode == RNBD_MIGRATION ? 2 : 1);
+	export->writers += device->writable;
+	pthread_mutex_unlock(&export->catalog->lock);
+	return device->writable ? 0 : -EPERM;
+}
+
+static int open_device(struct session *session, struct export *export, enum rnbd_mode mode,
+		       struct device **out)
+{
+	for (uint32_t i = 0; i < session->device_count; i++) {
+		*out = session->devices[i];
+		if (*out && (*out)->view.export == export && (*out)->open)
+			return (mode != RNBD_READ_ONLY) == (*out)->writable ? 0 : -EPERM;
+	}
+
+	struct device *device = *out = NEW(struct device);
+
+	/* A session has paths through several listeners, so it belongs to none. */
+	*device = (struct device){ { session->rtrs.member.loop, PROTOCOL_RNBD, LISTENERS_MAX,
+				     .host.protocol = HOST_STRANGER, .peer = session->rtrs.peer,
+				     .evicted = evicted },
+				   session,
+				   .index = free_place(session),
+				   .open = true,
+				   .users = 1 };
+	session->devices[device->index] = device;
+	view_open(&device->view, export);
+	device->link = view_hold(view_find(&device->view, 0));
+
+	int status = !device->link	      ? -ENOENT
+		     : mode == RNBD_READ_ONLY ? 0
+					      : become_writer(device, mode);
+
+	if (status)
+		close_device(device);
+	return status;
 }
 
 static void describe(const struct volume *volume, uint32_t id, struct rtrs_request *request)
@@ -139,25 +176,25 @@ static void describe(const struct volume *volume, uint32_t id, struct rtrs_reque
 static int serve_open(struct rtrs_request *request, const struct rnbd_open *open)
 {
 	struct session *session = session_of(request->session);
-	pthread_mutex_t *lock = &session->rtrs.server->roster.lock;
+	struct export *export = NULL;
 	struct device *device;
 
 	if (!request->is_read || request->length < RNBD_OPEN_RESPONSE_BYTES ||
 	    open->mode > RNBD_MIGRATION || !memchr(open->name, 0, sizeof(open->name)))
 		return -EINVAL;
-	pthread_mutex_lock(lock);
-	int status = open_device(session, open, &device);
+	int status = catalog_admit(&server_of(session->rtrs.server)->catalog, open->name,
+				   &session->rtrs.peer, NULL, &export, NULL);
 
-	pthread_mutex_unlock(lock);
+	status = status ? -ENOENT : open_device(session, export, open->mode, &device);
+	export_drop(export);
 	if (!status)
-		describe(device->offer->volume,
-			 session->first_id + (uint32_t)(device - session->devices), request);
+		describe(device->link->unit->volume, session->first_id + device->index, request);
 	else if (status != -EROFS)
 		log_limited("%s: refused to open '%s' over RNBD: %s",
 			    address_text(&session->rtrs.peer).text, open->name,
 			    status == -ENOENT
-				    ? "no volume has that name; device_path is a volume's name, "
-				      "not a path"
+				    ? "it is offered no volume of that name; device_path is a "
+				      "volume's name, not a path"
 				    : "it is open in a way that excludes this access_mode");
 	return status;
 }
@@ -176,11 +213,11 @@ static int serve_session_info(struct rtrs_request *request, const struct rnbd_se
 static void io_done(struct volume_io *io, int status)
 {
 	struct request *request = container_of(io, struct request, io);
-	struct session *session = session_of(request->rtrs.session);
 
-	drop_device(session, &session->devices[request->device]);
+	drop_device(request->device);
 	rtrs_respond(&request->rtrs, status == -EBUSY	 ? -RNBD_RESERVED
 				     : status == -ERANGE ? -EINVAL
+				     : tag_error(status) ? -EILSEQ
 							 : status);
 }
 
@@ -233,9 +270,10 @@ static void serve_io(struct request *request, const struct rnbd_io *io)
 		return;
 	}
 	device->users++;
-	request->device = (uint32_t)(device - session->devices);
+	request->device = device;
+	request->io.pass = volume_user_pass(&device->link->user);
 	request->io.done = io_done;
-	volume_submit(device->offer->volume, session->rtrs.member.loop, &request->io);
+	volume_submit(device->link->unit->volume, session->rtrs.member.loop, &request->io);
 }
 
 static void serve(struct rtrs_request *request, const void *message, size_t length)
@@ -251,7 +289,7 @@ static void serve(struct rtrs_request *request, const void *message, size_t leng
 	} else if (type == RNBD_SESSION_INFO && length >= sizeof(struct rnbd_session_info)) {
 		rtrs_respond(request, serve_session_info(request, message));
 	} else if (type == RNBD_CLOSE && length >= sizeof(*close)) {
-		close_device(session, find_device(session, close->device_id));
+		close_device(find_device(session, close->device_id));
 		rtrs_respond(request, 0);
 	} else {
 		rtrs_respond(request, -EINVAL);
@@ -260,7 +298,7 @@ static void serve(struct rtrs_request *request, const void *message, size_t leng
 
 static bool admits(struct rtrs_server *rtrs, const struct address *peer)
 {
-	return access_admits(server_of(rtrs)->access, peer, ACCESS_NAMELESS, NULL);
+	return catalog_admit(&server_of(rtrs)->catalog, NULL, peer, NULL, NULL, NULL) == 0;
 }
 
 static void ended(struct rtrs_session *rtrs)
@@ -268,38 +306,16 @@ static void ended(struct rtrs_session *rtrs)
 	struct session *session = session_of(rtrs);
 
 	for (uint32_t i = 0; i < session->device_count; i++)
-		close_device(session, &session->devices[i]);
+		close_device(session->devices[i]);
 	free(session->devices);
 }
 
-struct rnbd_server *rnbd_server_create(struct fabric *fabric, const struct access_list *access,
-				       unsigned depth)
+void rnbd_server_init(struct rnbd_server *server, struct fabric *fabric,
+		      const struct access_list *access, unsigned depth)
 {
 	static const struct rtrs_service service = { sizeof(struct session), sizeof(struct request),
 						     admits, serve, ended };
-	struct rnbd_server *server = NEW(struct rnbd_server);
 
 	rtrs_server_init(&server->rtrs, &service, fabric, depth);
-	server->access = access;
-	list_init(&server->exports);
-	return server;
-}
-
-void rnbd_server_add(struct rnbd_server *server, struct volume *volume)
-{
-	struct offer *offer = NEW(struct offer);
-
-	offer->volume = volume;
-	pthread_mutex_lock(&server->rtrs.roster.lock);
-	list_append(&server->exports, &offer->link);
-	pthread_mutex_unlock(&server->rtrs.roster.lock);
-}
-
-void rnbd_server_destroy(struct rnbd_server *server)
-{
-	struct offer *offer;
-
-	while ((offer = list_pop(&server->exports, struct offer, link)))
-		free(offer);
-	free(server);
+	catalog_init(&server->catalog, ACCESS_NAMELESS, access);
 }

@@ -42,9 +42,19 @@ static bool wants_fua(const struct scsi_task *task)
 	return scsi_cdb_bytes(task->cdb[0]) > 6 && (task->cdb[1] & SCSI_FUA);
 }
 
+static void name_bad_block(struct scsi_task *task, const struct volume_io *io, int status)
+{
+	if (tag_error(status))
+		task->detail = (struct scsi_detail){ .has_information = true,
+						     .information = io->bad_block };
+}
+
 void scsi_request_done(struct volume_io *io, int status)
 {
-	scsi_task_stepped(container_of(io, struct scsi_task, io),
+	struct scsi_task *task = container_of(io, struct scsi_task, io);
+
+	name_bad_block(task, io, status);
+	scsi_task_stepped(task,
 			  status ? scsi_outcome_from_errno(status, io->request.op == BLOCK_READ)
 				 : SCSI_GOOD);
 }
@@ -53,6 +63,7 @@ static void compound_done(struct compound *compound, int status)
 {
 	struct scsi_task *task = container_of(compound, struct scsi_task, compound);
 
+	name_bad_block(task, &compound->io, status);
 	if (status == -EILSEQ)
 		task->detail = (struct scsi_detail){
 			.has_information = true,
@@ -86,17 +97,21 @@ void scsi_run_compound(struct scsi_task *task, enum compound_op op, uint64_t len
 /* An initiator can send less than its command names. What is no whole block is then left out. */
 static size_t whole_blocks(const struct scsi_task *task)
 {
-	return task->chunk_bytes & ~(scsi_volume(task)->block_size - 1);
+	return (size_t)(task->chunk_bytes / scsi_stride(task)) * scsi_volume(task)->block_size;
 }
 
 static struct block_request chunk(const struct scsi_task *task, enum block_op op, size_t length,
 				  bool fua)
 {
-	return (struct block_request){ .op = op,
-				       .fua = fua,
-				       .offset = task->offset + task->chunk_offset,
-				       .length = length,
-				       .data = task->lease.buffer };
+	return (struct block_request){
+		.op = op,
+		.fua = fua,
+		.offset = task->offset + (uint64_t)(task->chunk_offset / scsi_stride(task)) *
+						 scsi_volume(task)->block_size,
+		.length = length,
+		.data = task->lease.buffer,
+		.tags = task->tags
+	};
 }
 
 static void transfer_range(struct scsi_task *task, bool inbound,
@@ -108,14 +123,17 @@ static void transfer_range(struct scsi_task *task, bool inbound,
 	if (outcome)
 		scsi_task_finish(task, outcome);
 	else
-		scsi_task_transfer(task, inbound, length, step);
+		scsi_task_transfer(task, inbound,
+				   length / scsi_volume(task)->block_size * scsi_stride(task),
+				   step);
 }
 
 static void read_chunk(struct scsi_task *task)
 {
-	size_t mask = scsi_volume(task)->block_size - 1;
+	size_t blocks = (task->chunk_bytes + scsi_stride(task) - 1) / scsi_stride(task);
 
-	scsi_task_submit(task, chunk(task, BLOCK_READ, (task->chunk_bytes + mask) & ~mask, false),
+	scsi_task_submit(task,
+			 chunk(task, BLOCK_READ, blocks * scsi_volume(task)->block_size, false),
 			 scsi_request_done);
 }
 

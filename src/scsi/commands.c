@@ -25,29 +25,29 @@
 #define RESERVE_IN(action)                                                                     \
 	{                                                                                      \
 		{ SCSI_PERSISTENT_RESERVE_IN, action, [7] = FF2 }, scsi_persistent_reserve_in, \
-			SCSI_HAS_ACTIONS                                                       \
+			SCSI_HAS_ACTIONS | SCSI_ANY_PATH                                       \
 	}
-#define RESERVE_OUT(action)                                               \
-	{                                                                 \
-		{ SCSI_PERSISTENT_RESERVE_OUT, action, 0xff, [5] = FF4 }, \
-			scsi_persistent_reserve_out, SCSI_HAS_ACTIONS     \
+#define RESERVE_OUT(action)                                                           \
+	{                                                                             \
+		{ SCSI_PERSISTENT_RESERVE_OUT, action, 0xff, [5] = FF4 },             \
+			scsi_persistent_reserve_out, SCSI_HAS_ACTIONS | SCSI_ANY_PATH \
 	}
 
 static void report_opcodes(struct scsi_task *task);
 
 /* It is searched from the top, so the busiest come first. */
 static const struct scsi_command commands[] = {
-	{ RANGE_10(SCSI_READ_10, 0x1a), scsi_read, READS },
-	{ RANGE_16(SCSI_READ_16, 0x1a), scsi_read, READS },
-	{ RANGE_10(SCSI_WRITE_10, 0x1a), scsi_write, WRITES },
-	{ RANGE_16(SCSI_WRITE_16, 0x1a), scsi_write, WRITES },
+	{ RANGE_10(SCSI_READ_10, 0x1a), scsi_read, READS | SCSI_TAKES_TAGS },
+	{ RANGE_16(SCSI_READ_16, 0x1a), scsi_read, READS | SCSI_TAKES_TAGS },
+	{ RANGE_10(SCSI_WRITE_10, 0x1a), scsi_write, WRITES | SCSI_TAKES_TAGS },
+	{ RANGE_16(SCSI_WRITE_16, 0x1a), scsi_write, WRITES | SCSI_TAKES_TAGS },
 	{ RANGE_10(SCSI_SYNCHRONIZE_CACHE_10, 0x06), scsi_synchronize_cache, DENY_WRITE },
 	{ RANGE_16(SCSI_SYNCHRONIZE_CACHE_16, 0x06), scsi_synchronize_cache, DENY_WRITE },
 	{ { SCSI_COMPARE_AND_WRITE, 0x1a, FF8, [13] = 0xff }, scsi_compare_and_write, WRITES },
 	{ { SCSI_READ_6, 0x1f, FF2, 0xff }, scsi_read, READS },
-	{ RANGE_12(SCSI_READ_12, 0x1a), scsi_read, READS },
+	{ RANGE_12(SCSI_READ_12, 0x1a), scsi_read, READS | SCSI_TAKES_TAGS },
 	{ { SCSI_WRITE_6, 0x1f, FF2, 0xff }, scsi_write, WRITES },
-	{ RANGE_12(SCSI_WRITE_12, 0x1a), scsi_write, WRITES },
+	{ RANGE_12(SCSI_WRITE_12, 0x1a), scsi_write, WRITES | SCSI_TAKES_TAGS },
 	{ RANGE_10(SCSI_VERIFY_10, 0x16), scsi_verify, READS },
 	{ RANGE_12(SCSI_VERIFY_12, 0x16), scsi_verify, READS },
 	{ RANGE_16(SCSI_VERIFY_16, 0x16), scsi_verify, READS },
@@ -64,14 +64,14 @@ static const struct scsi_command commands[] = {
 	  READS | SCSI_HAS_ACTIONS },
 	{ { SCSI_SERVICE_ACTION_IN, SCSI_ACTION_READ_CAPACITY_16, [10] = FF4 },
 	  scsi_read_capacity,
-	  SCSI_HAS_ACTIONS },
-	{ { SCSI_READ_CAPACITY_10 }, scsi_read_capacity, 0 },
+	  SCSI_HAS_ACTIONS | SCSI_ANY_PATH },
+	{ { SCSI_READ_CAPACITY_10 }, scsi_read_capacity, SCSI_ANY_PATH },
 	{ { SCSI_TEST_UNIT_READY }, scsi_test_unit_ready, DENY_USE },
 	{ { SCSI_REQUEST_SENSE, 0x01, [4] = 0xff }, scsi_request_sense, SCSI_ANY_STATE },
 	{ { SCSI_INQUIRY, 0x01, 0xff, FF2 }, scsi_inquiry, SCSI_ANY_STATE },
 	{ { SCSI_REPORT_LUNS, 0, 0xff, [6] = FF4 }, scsi_report_luns, SCSI_ANY_STATE },
-	{ { SCSI_MODE_SENSE_6, 0x08, FF2, 0xff }, scsi_mode_sense, READS },
-	{ { SCSI_MODE_SENSE_10, 0x18, FF2, [7] = FF2 }, scsi_mode_sense, READS },
+	{ { SCSI_MODE_SENSE_6, 0x08, FF2, 0xff }, scsi_mode_sense, READS | SCSI_ANY_PATH },
+	{ { SCSI_MODE_SENSE_10, 0x18, FF2, [7] = FF2 }, scsi_mode_sense, READS | SCSI_ANY_PATH },
 	{ { SCSI_MODE_SELECT_6, 0x10, [4] = 0xff }, scsi_mode_select, DENY_WRITE },
 	{ { SCSI_MODE_SELECT_10, 0x10, [7] = FF2 }, scsi_mode_select, DENY_WRITE },
 	{ { SCSI_START_STOP_UNIT, 0x01, [4] = 0xf5 }, scsi_start_stop_unit, DENY_USE },
@@ -104,7 +104,10 @@ static const struct scsi_command commands[] = {
 	  READS | SCSI_HAS_ACTIONS },
 	{ { SCSI_MAINTENANCE_IN, SCSI_ACTION_REPORT_OPCODES, 0x87, 0xff, FF2, FF4 },
 	  report_opcodes,
-	  READS | SCSI_HAS_ACTIONS },
+	  READS | SCSI_HAS_ACTIONS | SCSI_ANY_PATH },
+	{ { SCSI_MAINTENANCE_IN, 0x20 | SCSI_ACTION_REPORT_PORT_GROUPS, [6] = FF4 },
+	  scsi_report_port_groups,
+	  SCSI_HAS_ACTIONS | SCSI_ANY_PATH },
 };
 
 /* With a negative action, any command of that code. */
@@ -114,9 +117,32 @@ static const struct scsi_command *find(uint8_t opcode, int action)
 	     command < commands + ARRAY_SIZE(commands); command++)
 		if (command->usage[0] == opcode &&
 		    (action < 0 || !(command->flags & SCSI_HAS_ACTIONS) ||
-		     command->usage[1] == action))
+		     (command->usage[1] & SCSI_ACTION_MASK) == action))
 			return command;
 	return NULL;
+}
+
+static uint8_t protect_bits(const struct scsi_task *task, const struct scsi_command *command)
+{
+	return (command->flags & SCSI_TAKES_TAGS) && scsi_volume(task)->protection
+		       ? SCSI_PROTECT_MASK
+		       : 0;
+}
+
+/* SBC-3 tables 40 and 97. Type 2 has its reference tags only in the 32-byte commands. */
+static uint32_t take_protect_field(struct scsi_task *task, unsigned field)
+{
+	static const uint8_t checks[] = { [1] = TAG_GUARD | TAG_REFERENCE,
+					  [2] = TAG_REFERENCE,
+					  [4] = TAG_GUARD,
+					  [5] = TAG_GUARD | TAG_REFERENCE };
+
+	if (scsi_volume(task)->protection == 2)
+		return SCSI_BAD_OPCODE;
+	if (field >= ARRAY_SIZE(checks))
+		return scsi_bad_field(task, 1);
+	task->tags = (struct tag_terms){ .carried = true, .checks = checks[field] };
+	return SCSI_GOOD;
 }
 
 static uint32_t check(struct scsi_task *task, const struct scsi_command *command)
@@ -131,17 +157,25 @@ static uint32_t check(struct scsi_task *task, const struct scsi_command *command
 	}
 	if (!command)
 		return find(cdb[0], -1) ? scsi_bad_field(task, 1) : SCSI_BAD_OPCODE;
+	if (!(command->flags & (SCSI_ANY_STATE | SCSI_ANY_PATH)) &&
+	    view_path(task->at) >= PATH_STANDBY)
+		return view_path(task->at) == PATH_STANDBY ? SCSI_IN_STANDBY : SCSI_UNAVAILABLE;
 	if ((command->flags & (DENY_READ | DENY_WRITE | DENY_USE)) &&
 	    (volume_denied(scsi_volume(task), &task->at->user) & command->flags))
 		return SCSI_CONFLICT;
 
 	/* Its second byte and its last ask for behaviour. Other unknown bits are hints. */
 	uint8_t control = (uint8_t)(scsi_cdb_bytes(cdb[0]) - 1);
-	if (cdb[1] & ~command->usage[1])
+	if (cdb[1] & ~(command->usage[1] | protect_bits(task, command)))
 		return scsi_bad_field(task, 1);
 	if (cdb[control] & CONTROL_NACA_AND_LINK)
 		return scsi_bad_field(task, control);
-	return command->flags & SCSI_CHANGES_DATA ? scsi_check_writable(task->at) : SCSI_GOOD;
+	uint32_t outcome = cdb[1] & protect_bits(task, command)
+				   ? take_protect_field(task, cdb[1] >> 5)
+				   : SCSI_GOOD;
+
+	return !outcome && (command->flags & SCSI_CHANGES_DATA) ? scsi_check_writable(task->at)
+								: outcome;
 }
 
 void scsi_dispatch(struct scsi_task *task)
@@ -172,7 +206,7 @@ static int describe_all(uint8_t *out, bool timeouts)
 		bool has_actions = commands[i].flags & SCSI_HAS_ACTIONS;
 
 		at[0] = commands[i].usage[0];
-		at[3] = has_actions ? commands[i].usage[1] : 0;
+		at[3] = has_actions ? commands[i].usage[1] & SCSI_ACTION_MASK : 0;
 		at[5] = (timeouts ? 0x02 : 0) | has_actions;
 		at[7] = (uint8_t)scsi_cdb_bytes(at[0]);
 		at = add_timeouts(at + 8, timeouts);
@@ -208,6 +242,7 @@ static int describe_opcodes(struct scsi_task *task, uint8_t *out)
 		return 4;
 	out[3] = (uint8_t)scsi_cdb_bytes(cdb[3]);
 	memcpy(out + 4, command->usage, out[3]);
+	out[5] |= protect_bits(task, command);
 	return (int)(add_timeouts(out + 4 + out[3], timeouts) - out);
 }
 

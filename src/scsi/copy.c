@@ -66,7 +66,7 @@ static const struct segment *segments_of(const struct scsi_task *task, size_t *c
 	return segments;
 }
 
-static struct scsi_link *find_unit(const struct scsi_task *task, be16 index)
+static struct view_link *find_unit(const struct scsi_task *task, be16 index)
 {
 	size_t count;
 	const struct copy_target *target = targets_of(task, &count);
@@ -74,8 +74,8 @@ static struct scsi_link *find_unit(const struct scsi_task *task, be16 index)
 	if (from_be16(index) >= count)
 		return NULL;
 	target += from_be16(index);
-	for (size_t i = 0; i < task->nexus->device->unit_count; i++) {
-		struct scsi_link *link = &task->nexus->links[i];
+	for (size_t i = 0; i < task->nexus->view.link_count; i++) {
+		struct view_link *link = task->nexus->view.links[i];
 		const struct identity *identity = &link->unit->volume->identity;
 
 		if ((target->designator_kind & SCSI_DESIGNATOR_MASK) == SCSI_DESIGNATOR_NAA &&
@@ -92,19 +92,23 @@ static bool locate(const struct volume *volume, be64 lba, uint64_t length, uint6
 	       range_within(*offset, length, volume->size_bytes);
 }
 
-static struct volume_pass pass_for(const struct scsi_task *task, struct scsi_link *link)
+static struct volume_pass pass_for(const struct scsi_task *task, struct view_link *link)
 {
 	return link == task->at ? task->pass : volume_user_pass(&link->user);
 }
 
 static uint32_t plan(struct scsi_task *task, const struct segment *segment)
 {
-	struct scsi_link *from = find_unit(task, segment->source),
+	struct view_link *from = find_unit(task, segment->source),
 			 *to = find_unit(task, segment->destination);
 	struct compound *copy = &task->compound;
 
 	if (!from || !to)
 		return SCSI_COPY_UNREACHABLE;
+	view_drop(&task->nexus->view, task->others[0]);
+	view_drop(&task->nexus->view, task->others[1]);
+	task->others[0] = view_hold(from);
+	task->others[1] = view_hold(to);
 	*copy = (struct compound){ .op = COMPOUND_COPY,
 				   .volume = to->unit->volume,
 				   .source = from->unit->volume,
@@ -159,13 +163,13 @@ static uint32_t check_list(struct scsi_task *task)
 
 static void record(const struct scsi_task *task, int state)
 {
-	struct scsi_link *link = task->at;
+	struct view_link *link = task->at;
 
 	if (header_of(task)->flags & LIST_ID_USAGE)
 		return;
-	if (!link->copies)
-		link->copies = NEW_ARRAY(struct scsi_copy_status, UINT8_MAX + 1);
-	link->copies[header_of(task)->id] =
+	if (!link->own)
+		link->own = NEW_ARRAY(struct scsi_copy_status, UINT8_MAX + 1);
+	((struct scsi_copy_status *)link->own)[header_of(task)->id] =
 		(struct scsi_copy_status){ state, (uint16_t)task->index, task->offset };
 }
 
@@ -216,7 +220,8 @@ void scsi_extended_copy(struct scsi_task *task)
 
 static int describe_status(struct scsi_task *task, uint8_t *out)
 {
-	struct scsi_copy_status *status = task->at->copies ? &task->at->copies[task->cdb[2]] : NULL;
+	struct scsi_copy_status *status =
+		task->at->own ? (struct scsi_copy_status *)task->at->own + task->cdb[2] : NULL;
 
 	if (!status || status->state == COPY_UNKNOWN)
 		return -scsi_bad_field(task, 2);

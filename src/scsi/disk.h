@@ -24,6 +24,8 @@ enum {
 	SCSI_HAS_ACTIONS = 1 << 8,
 	SCSI_ANY_STATE = 1 << 9, /* It needs no unit, and leaves unit attentions alone. */
 	SCSI_CHANGES_DATA = 1 << 10,
+	SCSI_ANY_PATH = 1 << 11,   /* It is answered in standby too. */
+	SCSI_TAKES_TAGS = 1 << 12, /* RDPROTECT or WRPROTECT. */
 };
 
 static inline struct volume *scsi_volume(const struct scsi_task *task)
@@ -31,7 +33,7 @@ static inline struct volume *scsi_volume(const struct scsi_task *task)
 	return task->at->unit->volume;
 }
 
-static inline unsigned scsi_settings(const struct scsi_link *link)
+static inline unsigned scsi_settings(const struct view_link *link)
 {
 	return atomic_load_explicit(&link->unit->settings, memory_order_relaxed);
 }
@@ -39,6 +41,12 @@ static inline unsigned scsi_settings(const struct scsi_link *link)
 static inline uint32_t scsi_compare_and_write_blocks(const struct volume *volume)
 {
 	return (uint32_t)MIN(SCSI_CHUNK_BYTES / 2 / volume->block_size, UINT8_MAX);
+}
+
+/* A block's bytes in this command's data. */
+static inline uint32_t scsi_stride(const struct scsi_task *task)
+{
+	return scsi_volume(task)->block_size + (task->tags.carried ? TAG_BYTES : 0);
 }
 
 /* Notes which byte of the CDB is wrong, and gives the outcome for that. */
@@ -79,8 +87,8 @@ void scsi_task_submit(struct scsi_task *task, struct block_request request,
 void scsi_task_compound(struct scsi_task *task);
 
 /* nexus.c */
-uint32_t scsi_take_attention(struct scsi_link *link); /* SCSI_GOOD if there is none. */
-uint32_t scsi_check_writable(const struct scsi_link *link);
+uint32_t scsi_take_attention(struct view_link *link); /* SCSI_GOOD if there is none. */
+uint32_t scsi_check_writable(const struct view_link *link);
 
 /* commands.c: checks the command against the table and the unit's state, and executes it. */
 void scsi_dispatch(struct scsi_task *task);
@@ -112,6 +120,7 @@ void scsi_test_unit_ready(struct scsi_task *task);
 void scsi_request_sense(struct scsi_task *task);
 void scsi_report_luns(struct scsi_task *task);
 void scsi_read_capacity(struct scsi_task *task);
+void scsi_report_port_groups(struct scsi_task *task);
 void scsi_read_defect_data(struct scsi_task *task);
 
 /* mode.c */

@@ -28,9 +28,10 @@ static int standard_data(const struct scsi_task *task, uint8_t *out)
 	out[2] = 6;    /* SPC-4. */
 	out[3] = 0x12; /* HISUP, and the data's format. */
 	out[4] = STANDARD_BYTES - 5;
-	out[5] = 0x08; /* 3PC. */
-	out[6] = 0x10; /* MULTIP. */
-	out[7] = 0x02; /* CMDQUE. */
+	out[5] = 0x18 |
+		 (task->at && scsi_volume(task)->protection); /* Implicit ALUA, 3PC, PROTECT. */
+	out[6] = 0x10;					      /* MULTIP. */
+	out[7] = 0x02;					      /* CMDQUE. */
 	text_to_field(out + 8, 8, VENDOR);
 	text_to_field(out + 16, 16, PRODUCT);
 	text_to_field(out + 32, 3, FERRY_VERSION);
@@ -66,7 +67,7 @@ static size_t identification(const struct scsi_task *task, uint8_t *out)
 	const struct identity *identity = &scsi_volume(task)->identity;
 	const struct scsi_nexus *nexus = task->nexus;
 	uint8_t uuid[2 + sizeof(uuid_t)] = { 0x10 }, vendor[8 + IDENTITY_SERIAL_BYTES];
-	be32 port = to_be32(nexus->host.port);
+	be32 port = to_be32(nexus->view.host.port);
 
 	memcpy(uuid + 2, identity->uuid, sizeof(uuid_t));
 	text_to_field(vendor, 8, VENDOR);
@@ -79,15 +80,26 @@ static size_t identification(const struct scsi_task *task, uint8_t *out)
 
 	uint8_t *of_target = at;
 	at = add_designator(at, BINARY, SCSI_DESIGNATOR_PORT_NUMBER, &port, sizeof(port));
+	at = add_designator(at, BINARY, SCSI_DESIGNATOR_PORT_GROUP, &port, sizeof(port));
 	at = add_designator(at, UTF8, SCSI_DESIGNATOR_PORT_NAME, nexus->port_name,
 			    strlen(nexus->port_name));
-	at = add_designator(at, UTF8, SCSI_DESIGNATOR_DEVICE_NAME, nexus->device->name,
-			    strlen(nexus->device->name));
+	at = add_designator(at, UTF8, SCSI_DESIGNATOR_DEVICE_NAME, nexus->view.export->name,
+			    strlen(nexus->view.export->name));
 	for (; of_target < at; of_target += 4 + of_target[3]) {
 		of_target[0] |= (uint8_t)(nexus->transport->protocol << 4);
 		of_target[1] |= 0x80; /* That field is valid. */
 	}
 	return (size_t)(at - out);
+}
+
+static size_t extended(const struct scsi_task *task, uint8_t *out)
+{
+	static const uint8_t types[] = { 0, 0x05, 0x15, 0x24 }; /* SPT, GRD_CHK and REF_CHK. */
+
+	out[4] = types[scsi_volume(task)->protection];
+	out[5] = 0x07; /* Head of queue, ordered and simple tasks. */
+	out[6] = 0x01; /* A volatile cache. */
+	return 64;
 }
 
 static size_t block_limits(const struct scsi_task *task, uint8_t *out)
@@ -134,9 +146,10 @@ static const struct {
 	uint8_t code;
 	size_t (*fill)(const struct scsi_task *task, uint8_t *out);
 } pages[] = {
-	{ SCSI_VPD_PAGES, supported_pages },	       { SCSI_VPD_SERIAL, serial_number },
-	{ SCSI_VPD_IDENTIFICATION, identification },   { SCSI_VPD_BLOCK_LIMITS, block_limits },
-	{ SCSI_VPD_CHARACTERISTICS, characteristics }, { SCSI_VPD_PROVISIONING, provisioning },
+	{ SCSI_VPD_PAGES, supported_pages },	     { SCSI_VPD_SERIAL, serial_number },
+	{ SCSI_VPD_IDENTIFICATION, identification }, { SCSI_VPD_EXTENDED, extended },
+	{ SCSI_VPD_BLOCK_LIMITS, block_limits },     { SCSI_VPD_CHARACTERISTICS, characteristics },
+	{ SCSI_VPD_PROVISIONING, provisioning },
 };
 
 static size_t supported_pages(const struct scsi_task *task, uint8_t *out)

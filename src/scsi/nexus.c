@@ -23,48 +23,23 @@ static void wake(struct task *deferred)
 
 void scsi_nexus_open(struct scsi_nexus *nexus)
 {
-	struct scsi_device *device = nexus->device;
-
 	list_init(&nexus->tasks);
 	nexus->wake.run = wake;
-	nexus->links = NEW_ARRAY(struct scsi_link, device->unit_count);
-	for (size_t i = 0; i < device->unit_count; i++) {
-		struct scsi_link *link = &nexus->links[i];
-
-		link->unit = &device->units[i];
-		volume_user_join(&link->user, link->unit->volume, &nexus->host);
-		atomic_fetch_or(&link->user.notices, NOTICE_STARTED);
-	}
-}
-
-void scsi_nexus_revoke(struct scsi_nexus *nexus)
-{
-	for (size_t i = 0; i < nexus->device->unit_count; i++)
-		volume_user_leave(&nexus->links[i].user);
 }
 
 void scsi_nexus_close(struct scsi_nexus *nexus)
 {
 	assert(list_empty(&nexus->tasks));
-	scsi_nexus_revoke(nexus);
 	task_cancel(&nexus->wake);
-	for (size_t i = 0; i < nexus->device->unit_count; i++)
-		free(nexus->links[i].copies);
-	free(nexus->links);
+	view_close(&nexus->view);
 }
 
-static int compare_lun(const void *lun, const void *link)
+struct view_link *scsi_nexus_find(const struct scsi_nexus *nexus, int lun)
 {
-	return *(const int *)lun - (int)((const struct scsi_link *)link)->unit->lun;
+	return view_find(&nexus->view, (unsigned)lun);
 }
 
-struct scsi_link *scsi_nexus_find(const struct scsi_nexus *nexus, int lun)
-{
-	return bsearch(&lun, nexus->links, nexus->device->unit_count, sizeof(*nexus->links),
-		       compare_lun);
-}
-
-uint32_t scsi_take_attention(struct scsi_link *link)
+uint32_t scsi_take_attention(struct view_link *link)
 {
 	/* In the order of the NOTICE_ bits, which is that of their precedence. */
 	static const uint32_t attentions[] = {
@@ -75,6 +50,9 @@ uint32_t scsi_take_attention(struct scsi_link *link)
 		SCSI_RESERVATIONS_RELEASED,
 		SCSI_REGISTRATIONS_PREEMPTED,
 		SCSI_MODE_CHANGED,
+		SCSI_CAPACITY_CHANGED,
+		SCSI_PATH_CHANGED,
+		SCSI_LUNS_CHANGED,
 	};
 	const unsigned resets = NOTICE_STARTED | NOTICE_TARGET_RESET | NOTICE_RESET;
 	unsigned notices = atomic_load_explicit(&link->user.notices, memory_order_relaxed);
@@ -86,7 +64,7 @@ uint32_t scsi_take_attention(struct scsi_link *link)
 	return attentions[first];
 }
 
-uint32_t scsi_check_writable(const struct scsi_link *link)
+uint32_t scsi_check_writable(const struct view_link *link)
 {
 	if (link->unit->volume->read_only)
 		return SCSI_WRITE_PROTECTED;
@@ -98,22 +76,32 @@ static void reset_next(struct volume_ruling *ruling, int status)
 {
 	struct scsi_reset *reset = container_of(ruling, struct scsi_reset, ruling);
 
-	if (reset->next == reset->end) {
+	struct view *view = &reset->nexus->view;
+	struct view_link *link = NULL;
+
+	view_drop(view, reset->at);
+	for (size_t i = 0; i < view->link_count && !link; i++)
+		if (view->links[i]->unit->number >= reset->next &&
+		    view->links[i]->unit->number <= reset->last)
+			link = view->links[i];
+	if (!link) {
 		reset->done(reset);
 		return;
 	}
-	atomic_store(&reset->next->unit->settings, 0);
-	ruling->pass = volume_user_pass(&reset->next++->user);
-	volume_rule(ruling, reset->loop);
+	reset->at = view_hold(link);
+	reset->next = link->unit->number + 1;
+	atomic_store(&link->unit->settings, 0);
+	ruling->pass = volume_user_pass(&link->user);
+	volume_rule(ruling, view->loop);
 }
 
-void scsi_nexus_reset(struct scsi_nexus *nexus, struct scsi_link *only, struct scsi_reset *reset,
+void scsi_nexus_reset(struct scsi_nexus *nexus, struct view_link *only, struct scsi_reset *reset,
 		      void (*done)(struct scsi_reset *reset))
 {
 	*reset = (struct scsi_reset){
-		.next = only ? only : nexus->links,
-		.end = only ? only + 1 : nexus->links + nexus->device->unit_count,
-		.loop = nexus->lessee->loop,
+		.nexus = nexus,
+		.next = only ? only->unit->number : 0,
+		.last = only ? only->unit->number : SCSI_LUN_MAX,
 		.ruling = { .kind = RULING_RESET,
 			    .notice = only ? NOTICE_RESET : NOTICE_TARGET_RESET,
 			    .done = reset_next },

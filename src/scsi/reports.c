@@ -25,20 +25,23 @@ static int describe_luns(struct scsi_task *task, uint8_t *out)
 		WELL_KNOWN,
 		ALL
 	} select = task->cdb[2];
-	const struct scsi_device *device = task->nexus->device;
-	size_t count = select == WELL_KNOWN ? 0 : device->unit_count;
+	const struct view *view = &task->nexus->view;
+	/* Units may have been added while it waited for its buffer. */
+	size_t count = select == WELL_KNOWN
+			       ? 0
+			       : MIN(view->link_count, task->buffer_bytes / sizeof(be64) - 1);
 
 	if (select > ALL)
 		return -scsi_bad_field(task, 2);
 	for (size_t i = 0; i < count; i++)
-		((be64 *)out)[1 + i] = scsi_lun_format(device->units[i].lun);
+		((be64 *)out)[1 + i] = scsi_lun_format(view->links[i]->unit->number);
 	be_store(out, 4, count * sizeof(be64));
 	return (int)((1 + count) * sizeof(be64));
 }
 
 void scsi_report_luns(struct scsi_task *task)
 {
-	scsi_task_describe(task, (1 + task->nexus->device->unit_count) * sizeof(be64),
+	scsi_task_describe(task, (1 + task->nexus->view.link_count) * sizeof(be64),
 			   (uint32_t)be_load(task->cdb + 6, 4), describe_luns);
 }
 
@@ -54,6 +57,7 @@ static int describe_capacity(struct scsi_task *task, uint8_t *out)
 	}
 	be_store(out, 8, last);
 	be_store(out + 8, 4, volume->block_size);
+	out[12] = volume->protection ? (uint8_t)((volume->protection - 1) << 1 | 1) : 0;
 	out[14] = SCSI_CAPACITY_THIN | (volume->discard_zeroes ? SCSI_CAPACITY_READS_ZEROS : 0);
 	return 32;
 }
@@ -64,6 +68,33 @@ void scsi_read_capacity(struct scsi_task *task)
 		task, 32,
 		task->cdb[0] == SCSI_READ_CAPACITY_10 ? 8 : (uint32_t)be_load(task->cdb + 10, 4),
 		describe_capacity);
+}
+
+#define PORT_GROUP_BYTES 12
+
+/* Each listener is a group of one port. */
+static int describe_port_groups(struct scsi_task *task, uint8_t *out)
+{
+	const struct catalog *catalog = task->nexus->view.export->catalog;
+	bool extended = task->cdb[1] & 0x20;
+	uint8_t *at = out + (extended ? 8 : 4);
+
+	out[4] = extended ? 0x10 : 0;
+	for (unsigned i = 0; i < catalog->listener_count; i++, at += PORT_GROUP_BYTES) {
+		at[0] = (uint8_t)volume_path(scsi_volume(task), i);
+		at[1] = 0x0f; /* The four states that it can have. */
+		be_store(at + 2, 2, catalog->first_port + i);
+		at[7] = 1;
+		be_store(at + 10, 2, catalog->first_port + i);
+	}
+	be_store(out, 4, (size_t)(at - out) - 4);
+	return (int)(at - out);
+}
+
+void scsi_report_port_groups(struct scsi_task *task)
+{
+	scsi_task_describe(task, 8 + LISTENERS_MAX * PORT_GROUP_BYTES,
+			   (uint32_t)be_load(task->cdb + 6, 4), describe_port_groups);
 }
 
 /* The lists that were asked for, in the format that was asked for, both empty. */

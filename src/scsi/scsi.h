@@ -2,29 +2,16 @@
 #pragma once
 
 #include "base/lease.h"
+#include "export/view.h"
 #include "scsi/wire.h"
 #include "volume/compound.h"
 #include "volume/users.h"
 
-#define SCSI_NAME_BYTES 224
 #define SCSI_CHUNK_BYTES \
 	POOL_BUFFER_MAX /* A longer transfer moves in pieces, through one buffer. */
 #define SCSI_TRANSPORT_ID_BYTES (4 + HOST_NAME_BYTES)
 
 struct scsi_task;
-
-struct scsi_unit {
-	struct volume *volume;
-	unsigned lun;
-	atomic_uint settings; /* What MODE SELECT has changed. */
-};
-
-/* A target device. Its owner fills it in, in the order of the LUNs, and it outlives its nexuses. */
-struct scsi_device {
-	char name[SCSI_NAME_BYTES];
-	struct scsi_unit *units;
-	size_t unit_count;
-};
 
 struct scsi_transport {
 	uint8_t protocol;
@@ -40,24 +27,15 @@ struct scsi_transport {
 	void (*done)(struct scsi_task *task);
 };
 
-/* A nexus's hold on one unit. */
-struct scsi_link {
-	struct scsi_unit *unit;
-	struct volume_user user;
-	struct scsi_copy_status *copies; /* By list identifier; NULL before the first. */
-};
-
 /* The transport embeds it, and sets the first group. */
 struct scsi_nexus {
 	const struct scsi_transport *transport;
-	struct scsi_device *device;
+	struct view view; /* The transport opens it, after scsi_nexus_open(). */
 	struct lessee *lessee;
-	struct host_id host;
 	char port_name[HOST_NAME_BYTES]; /* The target's. */
 	uint32_t transfer_hint; /* Bytes to advertise as the most in one command; 0 for the disk's.
 				 */
 
-	struct scsi_link *links;
 	struct list tasks;
 	unsigned ordered_count;
 	struct task wake;
@@ -91,7 +69,8 @@ struct scsi_task {
 	/* The rest is the disk's. */
 	struct list link;
 	struct scsi_nexus *nexus;
-	struct scsi_link *at; /* NULL if there is no such unit. */
+	struct view_link *at;	     /* NULL if there is no such unit. */
+	struct view_link *others[2]; /* Those that a copy holds. */
 	struct volume_pass pass;
 	enum {
 		SCSI_TASK_ARRIVING, /* Waits for data that the initiator sends unasked. */
@@ -106,6 +85,7 @@ struct scsi_task {
 	uint32_t early_bytes;
 	uint32_t limit, buffer_bytes;
 	uint32_t chunk_offset, chunk_bytes;
+	struct tag_terms tags;
 	void (*step)(struct scsi_task *task);
 	int (*describe)(struct scsi_task *task, uint8_t *out);
 	uint64_t offset; /* On the volume. */
@@ -120,23 +100,23 @@ struct scsi_task {
 
 /* The caller embeds it. */
 struct scsi_reset {
-	struct scsi_link *next, *end;
-	struct loop *loop;
+	struct scsi_nexus *nexus;
+	struct view_link *at;
+	unsigned next, last; /* LUNs. */
 	struct volume_ruling ruling;
 	void (*done)(struct scsi_reset *reset);
 };
 
 void scsi_nexus_open(struct scsi_nexus *nexus);
-/* From any thread: nothing more of this nexus reaches a volume. */
-void scsi_nexus_revoke(struct scsi_nexus *nexus);
+
 void scsi_nexus_close(struct scsi_nexus *nexus); /* No task is left. */
-struct scsi_link *scsi_nexus_find(const struct scsi_nexus *nexus, int lun);
+struct view_link *scsi_nexus_find(const struct scsi_nexus *nexus, int lun);
 
 /*
  * Resets one unit, or with NULL all of them. Once `done` runs, no task that another nexus had can
  * change them. The transport aborts this nexus's own.
  */
-void scsi_nexus_reset(struct scsi_nexus *nexus, struct scsi_link *only, struct scsi_reset *reset,
+void scsi_nexus_reset(struct scsi_nexus *nexus, struct view_link *only, struct scsi_reset *reset,
 		      void (*done)(struct scsi_reset *reset));
 
 /* When a command arrives. If `early_room` is not 0, returns where that much of its data can go. */

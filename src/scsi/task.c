@@ -9,7 +9,8 @@ static struct loop *loop_of(const struct scsi_task *task)
 uint8_t *scsi_task_arrive(struct scsi_task *task, struct scsi_nexus *nexus, uint32_t early_room)
 {
 	task->nexus = nexus;
-	task->at = scsi_nexus_find(nexus, task->lun);
+	task->at = view_hold(scsi_nexus_find(nexus, task->lun));
+	task->tags = (struct tag_terms){ 0 };
 	task->pass = task->at ? volume_user_pass(&task->at->user) : (struct volume_pass){ 0 };
 	task->state = SCSI_TASK_ARRIVING;
 	task->aborted = task->inbound = false;
@@ -49,7 +50,12 @@ void scsi_task_finish(struct scsi_task *task, uint32_t outcome)
 	if (nexus->ordered_count)
 		loop_defer(loop_of(task), &nexus->wake);
 	nexus->ordered_count -= task->attribute == SCSI_ORDERED;
+	struct view_link *held[] = { task->at, task->others[0], task->others[1] };
+
+	task->others[0] = task->others[1] = NULL;
 	nexus->transport->done(task);
+	for (size_t i = 0; i < ARRAY_SIZE(held); i++)
+		view_drop(&nexus->view, held[i]);
 }
 
 void scsi_task_start(struct scsi_task *task, uint32_t early_bytes, uint32_t outcome)
@@ -99,8 +105,11 @@ static void move(struct scsi_task *task, void (*how)(struct scsi_task *task))
 
 static void next_chunk(struct scsi_task *task)
 {
+	size_t most =
+		SCSI_CHUNK_BYTES - (task->tags.carried ? SCSI_CHUNK_BYTES % scsi_stride(task) : 0);
+
 	task->chunk_offset += task->chunk_bytes;
-	task->chunk_bytes = (uint32_t)MIN(task->limit - task->chunk_offset, SCSI_CHUNK_BYTES);
+	task->chunk_bytes = (uint32_t)MIN(task->limit - task->chunk_offset, most);
 	task->state = SCSI_TASK_WORKING;
 
 	uint32_t here = task->chunk_offset ? 0 : task->early_bytes;
@@ -234,7 +243,7 @@ void scsi_task_submit(struct scsi_task *task, struct block_request request,
 	task->state = SCSI_TASK_WORKING;
 	task->io.request = request;
 	task->io.pass = task->pass;
-	task->io.behind_barrier = false;
+	task->io.behind_barrier = task->io.is_inner = false;
 	task->io.done = done;
 	volume_submit(scsi_volume(task), loop_of(task), &task->io);
 }

@@ -1,5 +1,7 @@
 #include "scsi/wire.h"
 
+#include "volume/tags.h"
+
 #include <errno.h>
 
 #define SENSE_FIXED 0x70
@@ -30,7 +32,9 @@ size_t scsi_sense_format(uint8_t sense[SCSI_SENSE_BYTES], uint32_t outcome,
 			length += 8;
 		}
 	} else {
-		sense[0] = SENSE_FIXED | (detail.has_information ? SENSE_VALID : 0);
+		sense[0] = SENSE_FIXED |
+			   (detail.has_information && detail.information <= UINT32_MAX ? SENSE_VALID
+										       : 0);
 		sense[2] = scsi_key_of(outcome);
 		be_store(sense + 3, 4, detail.information);
 		be_store(sense + 12, 2, outcome);
@@ -69,6 +73,12 @@ static const struct {
 	{ -EOPNOTSUPP, SCSI_BAD_OPCODE },
 	{ -EBUSY, SCSI_CONFLICT },
 	{ -EILSEQ, SCSI_MISCOMPARE },
+	{ -ENOLINK, SCSI_IN_STANDBY },
+	{ -ENOLINK, SCSI_UNAVAILABLE },
+	{ -EAGAIN, SCSI_BUSY },
+	{ -TAG_GUARD_ERROR, SCSI_BAD_GUARD },
+	{ -TAG_APPLICATION_ERROR, SCSI_BAD_APPLICATION_TAG },
+	{ -TAG_REFERENCE_ERROR, SCSI_BAD_REFERENCE_TAG },
 };
 
 uint32_t scsi_outcome_from_errno(int code, bool reading)

@@ -71,11 +71,12 @@ static void add_way(json_t *entry, const struct server *server, const struct ser
 		json_string(url_format(services[service].schemes[rdma], address, name,
 				       numbered ? (int64_t)served->numbers[service] : -1)
 				    .text));
-	json_array_append_new(json_object_get(entry, "commands"),
-			      service == SERVICE_NVME ? nvme_command(name, rdma, address)
-			      : service == SERVICE_RNBD
-				      ? rnbd_command(served->volume, address)
-				      : iscsi_command(name, rdma, address, &server->config->chap));
+	json_array_append_new(
+		json_object_get(entry, "commands"),
+		service == SERVICE_NVME ? nvme_command(name, rdma, address)
+		: service == SERVICE_RNBD
+			? rnbd_command(served->volume, address)
+			: iscsi_command(name, rdma, address, &server->config->credentials.chap));
 }
 
 static void add_ways(json_t *entry, const struct server *server, const struct served_volume *served,

@@ -241,7 +241,7 @@ static const char *environment(const char *name)
 	return value && *value ? value : NULL;
 }
 
-static void default_state_dir(char *out, size_t size)
+void config_default_state_dir(char *out, size_t size)
 {
 	const char *managed = environment("STATE_DIRECTORY"), *xdg = environment("XDG_STATE_HOME");
 	const char *home = environment("HOME");
@@ -262,8 +262,12 @@ int config_finish(struct server_config *config, struct error *err)
 {
 	if (!config->volume_count)
 		return error_set(err, -EINVAL, "name something to serve, like disk.img or mem:1G");
-	if (check_names(config, err) || chap_config_finish(&config->chap, err))
+	if (check_names(config, err) || chap_config_finish(&config->credentials.chap, err))
 		return err->code;
+	config->access.credentials = &config->credentials;
+	if (config->address_count > LISTENERS_MAX)
+		return error_set(err, -EINVAL, "a server listens on up to %d addresses",
+				 LISTENERS_MAX);
 	if (config->volume_count > 1 && !uuid_is_null(config->each.adopt))
 		return error_set(err, -EINVAL,
 				 "--adopt-identity is for one volume; serve that one alone, once");
@@ -277,7 +281,7 @@ int config_finish(struct server_config *config, struct error *err)
 				"with an address, a network, a host's NQN or IQN, or any",
 				address_host_text(&config->addresses[i]).text);
 	if (!*config->state_dir)
-		default_state_dir(config->state_dir, sizeof(config->state_dir));
+		config_default_state_dir(config->state_dir, sizeof(config->state_dir));
 	config->each.state_dir = *config->state_dir ? config->state_dir : NULL;
 	return 0;
 }

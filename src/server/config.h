@@ -62,7 +62,7 @@ struct server_config {
 	size_t address_count;
 	bool ipv6_optional; /* The IPv6 address was implied, so a machine may lack it. */
 	struct access_list access;
-	struct chap_config chap;
+	struct credentials credentials;
 	struct service_config services[SERVICE_COUNT];
 	int discovery_port;
 	struct fabric_config fabric;
@@ -85,6 +85,9 @@ static inline bool config_serves(const struct server_config *config, enum servic
 	return config->services[service].carried[OVER_TCP] ||
 	       config->services[service].carried[OVER_RDMA];
 }
+
+/* Leaves `out` empty if there is no home folder. */
+void config_default_state_dir(char *out, size_t size);
 
 /* Fills in the defaults, and checks the whole. */
 int config_finish(struct server_config *config, struct error *err);

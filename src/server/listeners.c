@@ -5,7 +5,7 @@
 struct opening {
 	enum service service;
 	bool discovery_only;
-	uint16_t group;
+	unsigned listener;
 	struct fabric_listen_params where;
 };
 
@@ -15,15 +15,17 @@ static int listen_with(struct server *server, const struct opening *opening, boo
 	if (!server->config->services[opening->service].carried[rdma])
 		return 0;
 	if (opening->service == SERVICE_RNBD)
-		return rtrs_server_listen(&server->rnbd->rtrs, &opening->where, err);
+		return rtrs_server_listen(&server->rnbd.rtrs, &opening->where, err);
 	if (opening->service == SERVICE_ISCSI)
 		return iscsi_target_listen(
 			server->iscsi,
-			&(struct iscsi_listen_config){ rdma, opening->group, opening->where }, err);
+			&(struct iscsi_listen_config){ rdma, opening->listener, opening->where },
+			err);
 	return nvme_target_listen(
 		server->nvme,
 		&(struct nvme_listen_config){ rdma ? NVME_TRANSPORT_RDMA : NVME_TRANSPORT_TCP,
-					      opening->discovery_only, opening->where },
+					      opening->discovery_only, opening->listener,
+					      opening->where },
 		err);
 }
 
@@ -68,7 +70,7 @@ static int open_port(struct server *server, struct opening opening, struct error
 static int listen_on(struct server *server, size_t index, struct error *err)
 {
 	const struct server_config *config = server->config;
-	struct opening opening = { .group = (uint16_t)(index + 1),
+	struct opening opening = { .listener = (unsigned)index,
 				   .where.address = config->addresses[index] };
 
 	for (opening.service = 0; opening.service < SERVICE_COUNT; opening.service++)
@@ -109,7 +111,7 @@ bool server_serves(const struct server *server, enum service service, bool rdma,
 		   const struct address *address)
 {
 	if (service == SERVICE_RNBD)
-		return rdma && rtrs_server_serves(&server->rnbd->rtrs, address);
+		return rdma && rtrs_server_serves(&server->rnbd.rtrs, address);
 	if (service == SERVICE_ISCSI)
 		return iscsi_target_serves(server->iscsi, rdma, address);
 	return nvme_target_serves(server->nvme, rdma ? NVME_TRANSPORT_RDMA : NVME_TRANSPORT_TCP,

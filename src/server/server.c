@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/text.h"
+#include "server/control.h"
 
 #define NAME_ID_BYTES 6
 #define DRAIN_POLL_MS 2
@@ -60,21 +61,23 @@ static int open_volumes(struct server *server, struct error *err)
 
 static void export_volumes(struct server *server)
 {
-	const struct service_config *wanted = server->config->services;
-	struct volume **volumes = NEW_ARRAY(struct volume *, server->volume_count);
-	size_t count = server->volume_count;
+	server->catalogs[SERVICE_NVME] = nvme_target_catalog(server->nvme);
+	server->catalogs[SERVICE_ISCSI] = iscsi_target_catalog(server->iscsi);
+	server->catalogs[SERVICE_RNBD] = &server->rnbd.catalog;
+	for (int service = 0; service < SERVICE_COUNT; service++) {
+		struct export *export = NULL;
 
-	for (size_t i = 0; i < count; i++) {
-		volumes[i] = server->volumes[i].volume;
-		rnbd_server_add(server->rnbd, volumes[i]);
+		server->catalogs[service]->listener_count = (unsigned)server->config->address_count;
+		for (size_t i = 0; i < server->volume_count; i++) {
+			struct served_volume *served = &server->volumes[i];
+
+			if (!export || !server->config->services[service].grouped)
+				export = served->exports[service] = catalog_add(
+					server->catalogs[service], served->names[service],
+					served->volume->identity.serial, NULL);
+			export_add_unit(export, served->numbers[service], served->volume);
+		}
 	}
-	for (size_t i = 0, each = wanted[SERVICE_NVME].grouped ? count : 1; i < count; i += each)
-		nvme_target_add_subsystem(server->nvme, server->volumes[i].names[SERVICE_NVME],
-					  &volumes[i], each);
-	for (size_t i = 0, each = wanted[SERVICE_ISCSI].grouped ? count : 1; i < count; i += each)
-		iscsi_target_add_node(server->iscsi, server->volumes[i].names[SERVICE_ISCSI],
-				      &volumes[i], each);
-	free(volumes);
 }
 
 int server_start(struct server *server, const struct server_config *config, struct error *err)
@@ -87,13 +90,13 @@ int server_start(struct server *server, const struct server_config *config, stru
 	server->crew = crew_create(server->home, config->threads);
 	server->fabric = fabric_create(server->home, server->crew, &config->fabric);
 	server->nvme = nvme_target_create(server->crew, server->fabric, &config->access);
-	server->iscsi =
-		iscsi_target_create(server->crew, server->fabric, &config->access, &config->chap);
-	server->rnbd = rnbd_server_create(server->fabric, &config->access, config->rtrs_depth);
+	server->iscsi = iscsi_target_create(server->crew, server->fabric, &config->access);
+	rnbd_server_init(&server->rnbd, server->fabric, &config->access, config->rtrs_depth);
 	export_volumes(server);
 	if (server_listen(server, err))
 		return err->code;
-	if (*config->chap.initiator.user &&
+	server->control = control_open(server);
+	if (*config->credentials.chap.initiator.user &&
 	    (config_serves(config, SERVICE_NVME) || config_serves(config, SERVICE_RNBD)))
 		log_line("CHAP guards only iSER and iSCSI; to close the other ways in, add "
 			 "--protocols iser,iscsi");
@@ -105,13 +108,14 @@ static void drain(struct server *server)
 {
 	uint64_t complain_ns = sys->now_ns() + DRAIN_PATIENCE_NS;
 
+	control_close(server->control);
 	nvme_target_stop(server->nvme);
 	iscsi_target_stop(server->iscsi);
-	rtrs_server_stop(&server->rnbd->rtrs);
+	rtrs_server_stop(&server->rnbd.rtrs);
 	for (size_t i = 0; i < server->port_count; i++)
 		port_close(server->ports[i]);
 	while (!nvme_target_idle(server->nvme) || !iscsi_target_idle(server->iscsi) ||
-	       !roster_empty(&server->rnbd->rtrs.roster) || !fabric_idle(server->fabric)) {
+	       !roster_empty(&server->rnbd.rtrs.roster) || !fabric_idle(server->fabric)) {
 		loop_turn(server->home, DRAIN_POLL_MS);
 		if (server->home->now_ns > complain_ns) {
 			log_line(
@@ -120,10 +124,14 @@ static void drain(struct server *server)
 			complain_ns = UINT64_MAX;
 		}
 	}
+	for (size_t i = 0; i < server->volume_count; i++)
+		for (int service = 0; service < SERVICE_COUNT; service++)
+			if (server->volumes[i].exports[service])
+				export_remove(server->volumes[i].exports[service]);
 	crew_destroy(server->crew);
 	nvme_target_destroy(server->nvme);
 	iscsi_target_destroy(server->iscsi);
-	rnbd_server_destroy(server->rnbd);
+
 	fabric_destroy(server->fabric);
 	loop_destroy(server->home);
 }

@@ -1,6 +1,8 @@
 /* Wires volumes, listeners and targets together, and takes them apart in order. */
 #pragma once
 
+#include <jansson.h>
+
 #include "server/config.h"
 
 struct served_volume {
@@ -8,6 +10,7 @@ struct served_volume {
 	const char *source;
 	char names[SERVICE_COUNT][SERVICE_NAME_BYTES];
 	unsigned numbers[SERVICE_COUNT];
+	struct export *exports[SERVICE_COUNT]; /* Those that it is the first volume of. */
 };
 
 /* Embedded by its caller, whose thread turns `home`. */
@@ -18,7 +21,9 @@ struct server {
 	struct fabric *fabric;
 	struct nvme_target *nvme;
 	struct iscsi_target *iscsi;
-	struct rnbd_server *rnbd;
+	struct rnbd_server rnbd;
+	struct catalog *catalogs[SERVICE_COUNT];
+	struct control *control; /* NULL if another server has the state directory's. */
 	struct served_volume *volumes;
 	size_t volume_count;
 	struct port **ports;
@@ -32,6 +37,10 @@ int server_start(struct server *server, const struct server_config *config, stru
 
 /* Blocks until backend I/O has drained and every volume is flushed. Fails if a flush does. */
 int server_stop(struct server *server);
+
+/* requests.c: does what a control request asks, on a worker. The caller owns the reply. */
+bool server_request_changes(const json_t *request);
+json_t *server_answer(struct server *server, json_t *request);
 
 /* listeners.c */
 int server_listen(struct server *server, struct error *err);

@@ -21,11 +21,16 @@ struct volume_backend {
 	int (*save)(struct volume *volume, const struct reservations *reservations);
 	/* Flushes and frees. No I/O is in flight. */
 	int (*close)(struct volume *volume);
+	/* Blocks until it has durably grown. I/O goes on meanwhile. */
+	int (*grow)(struct volume *volume, uint64_t size_bytes, struct error *err);
 };
 
 extern const struct volume_backend file_backend, memory_backend, null_backend;
 
+/* With the storage's own errno, which is logged; and with one of those that `done` is given. */
 void volume_io_complete(struct volume_io *io, int status);
+void volume_io_finish(struct volume_io *io, int status);
+void volume_log_bad_block(const struct volume *volume, uint64_t block);
 
 /* For `open`: a size has to be whole blocks. `remedy` is followed by one that would do. */
 int volume_check_size(uint64_t size_bytes, uint32_t block_size, const char *remedy,

@@ -47,6 +47,13 @@ static void submit(struct compound *compound, struct block_request request,
 		return;
 	}
 	request.offset += from_source ? compound->source_offset : compound->offset;
+	if (request.op == BLOCK_READ) {
+		request.tags = compound->read_tags;
+		request.tags.reference +=
+			compound->volume->protection == 3
+				? 0
+				: (uint32_t)(step_offset(compound) / compound->volume->block_size);
+	}
 	request.fua = compound->fua;
 	compound->io.request = request;
 	compound->io.done = done;
@@ -80,10 +87,10 @@ static void step_done(struct volume_io *io, int status)
 		timer_start(compound->loop, &compound->pause, 0);
 	else if (!status && compound->op == COMPOUND_COMPARE_AND_WRITE)
 		submit(compound,
-		       (struct block_request){
-			       .op = BLOCK_WRITE,
-			       .length = compound->length,
-			       .data = (void *)(compound->data + compound->length) },
+		       (struct block_request){ .op = BLOCK_WRITE,
+					       .length = compound->length,
+					       .data = (void *)(compound->data + compound->length),
+					       .tags = compound->write_tags },
 		       replaced);
 	else
 		finish(compound, status);

@@ -21,6 +21,7 @@ struct compound {
 	const uint8_t *data;
 	size_t data_bytes; /* To compare or fill, the data repeats: `length`, or one block. */
 	bool fua;
+	struct tag_terms read_tags, write_tags; /* The second only for what follows a comparison. */
 	bool cancelled; /* Set at any time: it stops after the request under way. */
 	/* As for a request, or -EILSEQ with `done_bytes` at the first byte that differs. */
 	void (*done)(struct compound *compound, int status);

@@ -9,12 +9,13 @@
 
 /* Every field is text, and empty where the system does not say. */
 struct fingerprint {
-	/* A file's real path, or a device's lasting name. Bytes that are not text are escaped. */
-	char place[PATH_MAX];
+
 	char inode[FINGERPRINT_FIELD];
 	char birth[FINGERPRINT_FIELD];
 	char generation[FINGERPRINT_FIELD];
 	char file_system[FINGERPRINT_FIELD]; /* Lasting on ext4, Btrfs and ZFS, but not on XFS. */
+	/* A file's real path, or a device's lasting name. Bytes that are not text are escaped. */
+	char place[PATH_MAX];
 };
 
 /* Returns false for a device that has nothing more lasting than `path` to go by. */

@@ -139,6 +139,14 @@ static int unpack(struct record *record, json_t *root, struct error *err)
 	    !take(source->file_system, FINGERPRINT_FIELD, file_system))
 		return error_set(err, -EBADMSG, "it is damaged (a field has an impossible value)");
 
+	json_t *protection = json_object_get(root, "protection");
+
+	if (protection &&
+	    (json_integer_value(protection) < 1 || json_integer_value(protection) > 3))
+		return error_set(err, -EBADMSG,
+				 "it is damaged (its protection type is impossible)");
+	record->protection = (uint8_t)json_integer_value(protection);
+
 	json_t *reservations = json_object_get(root, "reservations");
 	if (reservations && !take_reservations(&record->reservations, reservations))
 		return error_set(err, -EBADMSG, "it is damaged (its reservations are impossible)");
@@ -172,8 +180,11 @@ char *record_format(const struct record *record)
 				      (int)record->block_size, "source", "place", source->place,
 				      "inode", source->inode, "birth", source->birth, "generation",
 				      source->generation, "file_system", source->file_system));
-	if (record->reservations.count || record->reservations.generation)
+	if (reservations_worth_keeping(&record->reservations))
 		json_object_set_new(root, "reservations", pack_reservations(&record->reservations));
+	if (record->protection)
+		json_object_set_new(root, "protection", json_integer(record->protection));
+
 	char *body = must(json_dumps(root, JSON_INDENT(2)));
 	if (asprintf(&text, "%s\n", body) < 0)
 		abort();

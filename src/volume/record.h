@@ -12,6 +12,7 @@ struct record {
 	struct identity identity;
 	struct fingerprint source;
 	uint32_t block_size;
+	uint8_t protection;
 	struct reservations reservations; /* Parsing drops those that a reboot has ended. */
 };
 

@@ -100,13 +100,17 @@ static int enrol(const struct edit *edit, const struct host_id *host)
 	struct reservations *state = edit->state;
 	uint64_t key = edit->change->new_key;
 
+	if (edit->change->registrant == (edit->self < 0 ? REGISTRANT_KNOWN : REGISTRANT_NEW) &&
+	    (edit->self < 0 || state->registrants[edit->self].key != key))
+		return -EBUSY;
 	if (edit->self < 0 && !key)
 		return 0;
 	int index = find_or_add(state, host);
 	if (index < 0)
 		return index;
 	state->registrants[index].key = key;
-	state->persistent = edit->change->persistent;
+	if (!edit->change->keeps_persistence)
+		state->persistent = edit->change->persistent;
 	if (!key && holds(state, index) && !reservation_held_by_all(state->type))
 		drop_reservation(edit);
 	return 0;
@@ -213,6 +217,10 @@ int reservations_apply(struct reservations *state, const struct host_id *host,
 	bool registers = change->action == RESERVATION_REGISTER;
 	bool key_matches = change->key == (edit.self < 0 ? 0 : state->registrants[edit.self].key);
 
+	if (change->action == RESERVATION_SET_PERSISTENCE) {
+		state->persistent = change->persistent;
+		return 0;
+	}
 	if (change->action == RESERVATION_RESERVE && !reservation_type_valid(change->type))
 		return -EINVAL;
 	if (registers ? !key_matches && !change->ignore_key : !key_matches || edit.self < 0)

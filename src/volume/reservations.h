@@ -11,10 +11,12 @@
 struct host_id {
 	enum {
 		HOST_SCSI,
-		HOST_NVME
+		HOST_NVME,
+		HOST_STRANGER /* It cannot register. */
 	} protocol;
-	char name[HOST_NAME_BYTES]; /* The initiator port. */
-	uint16_t port;		    /* The target port. */
+	char name[HOST_NAME_BYTES]; /* SCSI's initiator port, or NVMe's host identifier as a UUID.
+				     */
+	uint16_t port;		    /* SCSI's target port. */
 };
 
 /* With SCSI's numbers. */
@@ -50,14 +52,21 @@ enum reservation_action {
 	RESERVATION_CLEAR,
 	RESERVATION_PREEMPT, /* `new_key` is the victim's. */
 	RESERVATION_MOVE,
+	RESERVATION_SET_PERSISTENCE, /* By anyone. */
 };
 
 struct reservation_change {
 	enum reservation_action action;
 	uint64_t key, new_key;
 	enum reservation_type type;
-	bool persistent;	    /* To register or move. */
-	bool ignore_key;	    /* To register. */
+	bool persistent;	/* To register or move. */
+	bool ignore_key;	/* To register. */
+	bool keeps_persistence; /* To register: `persistent` is not given. */
+	enum {
+		REGISTRANT_ANY,
+		REGISTRANT_NEW,
+		REGISTRANT_KNOWN
+	} registrant;		    /* Likewise: what it must be. */
 	bool abort;		    /* To preempt. */
 	bool unregister;	    /* To move. */
 	struct host_id destination; /* Likewise. */
@@ -72,6 +81,9 @@ enum {
 	NOTICE_RESERVATION_RELEASED = 1 << 4,
 	NOTICE_REGISTRATION_PREEMPTED = 1 << 5,
 	NOTICE_SETTINGS = 1 << 6,
+	NOTICE_RESIZED = 1 << 7,
+	NOTICE_PATH = 1 << 8,
+	NOTICE_UNITS = 1 << 9, /* Its export has gained or lost a volume. */
 };
 
 /* For each registrant of the state before a change. */
@@ -85,6 +97,11 @@ enum {
 	DENY_READ = 1 << 1,
 	DENY_USE = 1 << 2, /* Even to ask whether the disk is ready. */
 };
+
+static inline bool reservations_worth_keeping(const struct reservations *state)
+{
+	return state->count || state->generation || state->persistent;
+}
 
 bool host_id_equal(const struct host_id *a, const struct host_id *b);
 bool reservation_type_valid(unsigned type);

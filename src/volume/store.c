@@ -161,6 +161,10 @@ static int identify(struct search *search, struct record *record, const char *la
 	const struct found *known = adopting ? &search->adopted : &search->same;
 	text_copy(search->path, sizeof(search->path), known->path);
 	record->reservations = known->record.reservations;
+	record->protection = known->record.protection;
+	if (record->protection && known->record.block_size != record->block_size)
+		return error_set(err, -EINVAL, "its tags are for --block-size %u",
+				 known->record.block_size);
 	if (*known->path)
 		record->identity = known->record.identity;
 	else if (adopting)

@@ -56,9 +56,35 @@ unsigned volume_denied(struct volume *volume, struct volume_user *user)
 	return verdict & DENY_ALL;
 }
 
-void volume_user_join(struct volume_user *user, struct volume *volume, const struct host_id *host)
+/* With the lock held. */
+static void notify(struct volume_user *user, unsigned notice)
 {
-	*user = (struct volume_user){ .volume = volume, .host = host };
+	atomic_fetch_or(&user->notices, notice);
+	if (notice && user->noticed)
+		loop_post(user->loop, user->noticed);
+}
+
+void volume_announce(struct volume *volume, unsigned notice)
+{
+	pthread_mutex_lock(&volume->lock);
+	list_for_each (user, &volume->users, struct volume_user, link)
+		notify(user, notice);
+	pthread_mutex_unlock(&volume->lock);
+}
+
+void volume_usage(struct volume *volume, struct usage sums[PROTOCOL_COUNT])
+{
+	pthread_mutex_lock(&volume->lock);
+	for (int i = 0; volume->past_usage && i < PROTOCOL_COUNT; i++)
+		usage_add(&sums[i], &volume->past_usage[i]);
+	list_for_each (user, &volume->users, struct volume_user, link)
+		usage_add(&sums[user->protocol], &user->usage);
+	pthread_mutex_unlock(&volume->lock);
+}
+
+void volume_user_join(struct volume_user *user, struct volume *volume)
+{
+	user->volume = volume;
 	pthread_mutex_lock(&volume->lock);
 	list_append(&volume->users, &user->link);
 	pthread_mutex_unlock(&volume->lock);
@@ -70,6 +96,10 @@ void volume_user_leave(struct volume_user *user)
 
 	pthread_mutex_lock(&volume->lock);
 	atomic_fetch_or(&user->epoch, EPOCH_REVOKED);
+	if (!volume->past_usage)
+		volume->past_usage = NEW_ARRAY(struct usage, PROTOCOL_COUNT);
+	if (list_linked(&user->link))
+		usage_add(&volume->past_usage[user->protocol], &user->usage);
 	list_remove(&user->link);
 	if (volume->seized_by == user) {
 		volume->seized_by = NULL;
@@ -83,7 +113,7 @@ void volume_user_announce(struct volume_user *user, unsigned notice)
 	pthread_mutex_lock(&user->volume->lock);
 	list_for_each (other, &user->volume->users, struct volume_user, link)
 		if (other != user && other->host->protocol == user->host->protocol)
-			atomic_fetch_or(&other->notices, notice);
+			notify(other, notice);
 	pthread_mutex_unlock(&user->volume->lock);
 }
 
@@ -102,9 +132,11 @@ struct reservations *volume_reservations(struct volume *volume)
 
 void volume_restore_reservations(struct volume *volume, const struct reservations *state)
 {
-	if (state->count || state->generation)
-		volume->reservations = duplicate(state);
+	pthread_mutex_lock(&volume->lock);
+	free(volume->reservations);
+	volume->reservations = reservations_worth_keeping(state) ? duplicate(state) : NULL;
 	new_policy(volume);
+	pthread_mutex_unlock(&volume->lock);
 }
 
 static void finish(struct volume_ruling *ruling)
@@ -126,7 +158,7 @@ static void install(struct job *job)
 			int index = reservations_find(current(volume), user->host);
 
 			if (index >= 0)
-				atomic_fetch_or(&user->notices, ruling->effects->notices[index]);
+				notify(user, ruling->effects->notices[index]);
 			if (index >= 0 && ruling->effects->aborted[index])
 				atomic_fetch_add(&user->epoch, EPOCH_STEP);
 		}
@@ -147,13 +179,29 @@ static void save(struct job *job)
 	ruling->status = volume->backend->save(volume, ruling->next) ? -EIO : 0;
 }
 
+static void clear_all(struct volume_ruling *ruling, struct volume *volume)
+{
+	pthread_mutex_lock(&volume->lock);
+	volume->seized_by = NULL;
+	ruling->next = duplicate(&none);
+	ruling->next->generation = current(volume)->generation + (current(volume)->count > 0);
+	pthread_mutex_unlock(&volume->lock);
+	for (int i = 0; i < REGISTRANTS_MAX; i++)
+		ruling->effects->notices[i] = NOTICE_RESERVATION_PREEMPTED;
+}
+
 static void change_reservations(struct volume_ruling *ruling, struct volume *volume)
 {
-	ruling->next = volume_reservations(volume);
 	ruling->effects = NEW(struct reservation_effects);
-	ruling->status = ruling->next ? reservations_apply(ruling->next, ruling->pass.user->host,
-							   &ruling->change, ruling->effects)
-				      : -EBUSY;
+	if (volume->standby)
+		ruling->status = -ENOLINK;
+	else if (ruling->kind == RULING_CLEAR)
+		clear_all(ruling, volume);
+	else if ((ruling->next = volume_reservations(volume)))
+		ruling->status = reservations_apply(ruling->next, ruling->pass.user->host,
+						    &ruling->change, ruling->effects);
+	else
+		ruling->status = -EBUSY;
 	if (!ruling->status && ruling->next->persistent && !volume_can_persist(volume))
 		ruling->status = -ENOTSUP;
 	if (!ruling->status && volume_can_persist(volume))
@@ -194,7 +242,8 @@ static void drained(struct volume_barrier *barrier)
 	struct volume_ruling *ruling = container_of(barrier, struct volume_ruling, barrier);
 	struct volume *volume = barrier->volume;
 
-	if (ruling->kind == RULING_RESERVATION && !volume_pass_expired(ruling->pass)) {
+	if ((ruling->kind == RULING_RESERVATION || ruling->kind == RULING_CLEAR) &&
+	    !volume_pass_expired(ruling->pass)) {
 		change_reservations(ruling, volume);
 		return;
 	}
@@ -216,6 +265,7 @@ void volume_rule(struct volume_ruling *ruling, struct loop *loop)
 	ruling->next = NULL;
 	ruling->effects = NULL;
 	ruling->status = 0;
-	volume_barrier_raise(&ruling->barrier, ruling->pass.user->volume, loop, 0, VOLUME_WHOLE,
-			     drained);
+	volume_barrier_raise(&ruling->barrier,
+			     ruling->pass.user ? ruling->pass.user->volume : ruling->volume, loop,
+			     0, VOLUME_WHOLE, drained);
 }

@@ -3,11 +3,17 @@
 
 #include "volume/volume.h"
 
-/* One host's hold on one volume. Any loop may submit in its name. */
+/* One host's hold on one volume. Its owner sets the first group. One loop submits in its name. */
 struct volume_user {
 	struct list link;
 	struct volume *volume;
 	const struct host_id *host;
+	enum protocol protocol;
+	unsigned listener;
+	struct loop *loop;
+	struct task *noticed; /* Posted there with each notice. May be NULL. */
+
+	struct usage usage;
 	atomic_uint notices;
 	atomic_uint epoch; /* When it moves on, requests with the earlier one are cancelled. */
 	_Atomic uint64_t verdict; /* What it is denied, and under which of the volume's policies. */
@@ -20,10 +26,12 @@ struct volume_ruling {
 		RULING_SEIZE,	    /* SCSI's RESERVE: it lasts no longer than its user. */
 		RULING_YIELD,	    /* And RELEASE. */
 		RULING_RESET,	    /* Ends that, and the requests of this user's protocol. */
+		RULING_CLEAR, /* The operator's, with no user: ends reservations of both kinds. */
 	} kind;
 	struct reservation_change change;
 	unsigned notice; /* Of a reset. */
 	struct volume_pass pass;
+	struct volume *volume; /* If the pass has no user. */
 	/* As reservations_apply(), or -ECANCELED, -EIO, or -ENOTSUP if nothing can persist. */
 	void (*done)(struct volume_ruling *ruling, int status);
 
@@ -34,8 +42,8 @@ struct volume_ruling {
 	int status;
 };
 
-/* `host` outlives the user. */
-void volume_user_join(struct volume_user *user, struct volume *volume, const struct host_id *host);
+/* The rest of it is zeroed, and its host outlives it. */
+void volume_user_join(struct volume_user *user, struct volume *volume);
 
 /*
  * From any thread, and idempotent. No further request of this user reaches the backend; its memory
@@ -60,6 +68,12 @@ static inline bool volume_pass_expired(struct volume_pass pass)
 
 /* The DENY_ bits for a user, or with NULL for a host that cannot register. */
 unsigned volume_denied(struct volume *volume, struct volume_user *user);
+
+/* Tells every user. */
+void volume_announce(struct volume *volume, unsigned notice);
+
+/* Adds what all users, past and present, have done to the sum for each protocol. */
+void volume_usage(struct volume *volume, struct usage sums[PROTOCOL_COUNT]);
 
 /* Tells the other users of the same protocol. */
 void volume_user_announce(struct volume_user *user, unsigned notice);

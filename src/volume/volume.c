@@ -4,9 +4,14 @@
 #include <strings.h>
 
 #include "base/log.h"
+#include "base/sys.h"
 #include "base/text.h"
 #include "volume/backend.h"
+#include "volume/protection.h"
 #include "volume/users.h"
+
+#define BURST_NS (50 * NS_PER_MS) /* How far a limited volume may get ahead of its rate. */
+#define DELAY_STEP_MS 100
 
 static const struct volume_backend *backend_for(const char *source)
 {
@@ -37,9 +42,18 @@ int volume_open(struct volume **out, const struct volume_config *config, struct 
 	lane_init(&volume->record_lane, 1);
 	if (volume->backend->open(volume, config->source + strlen(volume->backend->scheme), config,
 				  err)) {
+		if (volume->tags)
+			volume_close(volume->tags);
+		free(volume->reservations);
 		free(volume);
 		return error_prefix(err, config->source);
 	}
+	if (config->protection && !volume->protection) {
+		volume_close(volume);
+		return error_set(err, -EINVAL, "%s: only a file, a device or mem: can be protected",
+				 config->source);
+	}
+	volume->discard_zeroes |= volume->protection && !volume->read_only;
 	*out = volume;
 	return 0;
 }
@@ -60,9 +74,43 @@ int volume_close(struct volume *volume)
 {
 	assert(list_empty(&volume->order.turns) && list_empty(&volume->users));
 	int code = volume->backend->close(volume);
+	int tags_code = volume->tags ? volume_close(volume->tags) : 0;
+
 	free(volume->reservations);
+	free(volume->past_usage);
 	free(volume);
-	return code;
+	return code ? code : tags_code;
+}
+
+int volume_resize(struct volume *volume, uint64_t size_bytes, struct error *err)
+{
+	if (size_bytes == volume->size_bytes)
+		return 0;
+	if (size_bytes < volume->size_bytes)
+		return error_set(err, -EINVAL, "it has %s, and ferry does not shrink a volume",
+				 text_size(volume->size_bytes).text);
+	if (volume_check_size(size_bytes, volume->block_size, "try", err) ||
+	    (volume->tags &&
+	     volume_resize(volume->tags,
+			   MAX(tags_offset(volume, size_bytes), volume->tags->size_bytes), err)) ||
+	    volume->backend->grow(volume, size_bytes, err))
+		return err->code;
+	volume->size_bytes = size_bytes;
+	volume_announce(volume, NOTICE_RESIZED);
+	return 0;
+}
+
+void volume_set_path(struct volume *volume, unsigned listener, enum path_state state)
+{
+	if (atomic_exchange(&volume->path_states[listener], (uint8_t)state) != state)
+		volume_announce(volume, NOTICE_PATH);
+}
+
+void volume_log_bad_block(const struct volume *volume, uint64_t block)
+{
+	log_limited("%s: block %" PRIu64
+		    " does not match its guard tag; restore it, or write it again",
+		    volume->name, block);
 }
 
 static int report_failure(const struct volume_io *io, int status)
@@ -78,16 +126,19 @@ static int report_failure(const struct volume_io *io, int status)
 	return full ? -ENOSPC : -EIO;
 }
 
-static void finish(struct volume_io *io, int status)
+void volume_io_finish(struct volume_io *io, int status)
 {
 	if (io->ordered)
 		order_leave(&io->volume->order, &io->turn);
+	if (io->pass.user)
+		usage_count(&io->pass.user->usage, &io->request, status,
+			    io->submitted_ns ? sys->now_ns() - io->submitted_ns : 0);
 	io->done(io, status);
 }
 
 void volume_io_complete(struct volume_io *io, int status)
 {
-	finish(io, status ? report_failure(io, status) : 0);
+	volume_io_finish(io, status ? report_failure(io, status) : 0);
 }
 
 /* After the request has its turn, so that no ruling can come between this and the backend. */
@@ -96,9 +147,69 @@ static int admit(struct volume_io *io)
 	enum block_op op = io->request.op;
 	unsigned needs = block_op_changes_data(op) ? DENY_WRITE : op == BLOCK_FLUSH ? 0 : DENY_READ;
 
+	if (io->is_inner)
+		return 0;
 	if (volume_pass_expired(io->pass))
 		return -ECANCELED;
+	if (volume_path(io->volume, io->pass.user ? io->pass.user->listener : LISTENERS_MAX) >=
+	    PATH_STANDBY)
+		return -ENOLINK;
 	return volume_denied(io->volume, io->pass.user) & needs ? -EBUSY : 0;
+}
+
+static void execute(struct volume_io *io)
+{
+	struct volume *volume = io->volume;
+	enum block_op op = io->request.op;
+	bool tagged = volume->protection && !io->is_inner && op != BLOCK_FLUSH && op != BLOCK_MAP;
+	int status = admit(io);
+
+	if (status) {
+		volume_io_finish(io, status);
+		return;
+	}
+	status = tagged ? VOLUME_LATER : volume->backend->attempt(volume, io);
+	if (status != VOLUME_LATER) {
+		volume_io_complete(io, status);
+		return;
+	}
+	if (io->ordered)
+		order_linger(&volume->order, &io->turn);
+	if (tagged)
+		protection_start(io);
+	else
+		volume->backend->start(volume, io);
+}
+
+/* Returns when the request may go, which can be in the past. */
+static uint64_t charge(struct volume_limit *limit, uint64_t amount, uint64_t now_ns)
+{
+	uint64_t rate = atomic_load_explicit(&limit->per_second, memory_order_relaxed), start_ns;
+	uint64_t free_ns = rate ? atomic_load(&limit->free_ns) : 0;
+
+	if (!rate)
+		return 0;
+	do
+		start_ns = MAX(free_ns, now_ns - MIN(now_ns, BURST_NS));
+	while (!atomic_compare_exchange_weak(&limit->free_ns, &free_ns,
+					     start_ns + amount * NS_PER_S / rate));
+	return start_ns;
+}
+
+/* In steps, so that a request whose host has gone does not hold up a removal or a ruling. */
+static void await_due(struct timer *timer)
+{
+	struct volume_io *io = container_of(timer, struct volume_io, delay);
+	uint64_t now_ns = io->loop->now_ns;
+
+	if (io->due_ns <= now_ns || volume_pass_expired(io->pass)) {
+		execute(io);
+		return;
+	}
+	if (io->ordered)
+		order_linger(&io->volume->order, &io->turn);
+	*timer = (struct timer){ .expired = await_due };
+	timer_start(io->loop, timer, MIN((io->due_ns - now_ns) / NS_PER_MS + 1, DELAY_STEP_MS));
 }
 
 static void dispatch(struct task *task)
@@ -110,7 +221,7 @@ static void dispatch(struct task *task)
 					 volume->read_only);
 
 	if (status || (!request->length && request->op != BLOCK_FLUSH)) {
-		finish(io, status);
+		volume_io_finish(io, status);
 		return;
 	}
 	if (block_op_changes_data(request->op) && !io->ordered && !io->behind_barrier) {
@@ -122,19 +233,15 @@ static void dispatch(struct task *task)
 		if (!order_enter(&volume->order, &io->turn))
 			return;
 	}
-	status = admit(io);
-	if (status) {
-		finish(io, status);
-		return;
+	io->due_ns = 0;
+	if (!io->is_inner && request->op <= BLOCK_WRITE) {
+		uint64_t by_count_ns = charge(&volume->request_limit, 1, io->loop->now_ns);
+		uint64_t by_bytes_ns =
+			charge(&volume->byte_limit, request->length, io->loop->now_ns);
+
+		io->due_ns = MAX(by_count_ns, by_bytes_ns);
 	}
-	status = volume->backend->attempt(volume, io);
-	if (status != VOLUME_LATER) {
-		volume_io_complete(io, status);
-		return;
-	}
-	if (io->ordered)
-		order_linger(&volume->order, &io->turn);
-	volume->backend->start(volume, io);
+	await_due(&io->delay);
 }
 
 void volume_submit(struct volume *volume, struct loop *loop, struct volume_io *io)
@@ -142,6 +249,7 @@ void volume_submit(struct volume *volume, struct loop *loop, struct volume_io *i
 	io->volume = volume;
 	io->loop = loop;
 	io->ordered = false;
+	io->submitted_ns = usage_timed ? sys->now_ns() : 0;
 	io->task = (struct task){ .run = dispatch };
 	loop_defer(loop, &io->task);
 }

@@ -9,11 +9,28 @@
 #include "volume/identity.h"
 #include "volume/order.h"
 #include "volume/reservations.h"
+#include "volume/usage.h"
 
 #define VOLUME_NAME_BYTES 65
 #define VOLUME_WHOLE (UINT64_C(1) << 63) /* A length that covers any volume. */
 
+#define LISTENERS_MAX 64
+
 struct volume_user;
+
+/* How a volume can be reached through one listener. With ALUA's numbers. */
+enum path_state {
+	PATH_OPTIMIZED,
+	PATH_NON_OPTIMIZED,
+	PATH_STANDBY,
+	PATH_UNAVAILABLE,
+};
+
+/* A rate that requests are held to. */
+struct volume_limit {
+	_Atomic uint64_t per_second; /* 0 for none. */
+	_Atomic uint64_t free_ns;    /* When all that has been let through is paid for. */
+};
 
 struct volume_config {
 	char name[VOLUME_NAME_BYTES];
@@ -22,19 +39,28 @@ struct volume_config {
 	uint64_t create_bytes; /* If not 0, a missing file is made with this size. */
 	uint32_t block_size;
 	bool read_only;
-	uuid_t adopt; /* The identity to take over, unless null. */
+	uint8_t protection; /* The type to give it, unless it has one. */
+	bool is_inner;	    /* A part of another volume, so it has no identity. */
+	uuid_t adopt;	    /* The identity to take over, unless null. */
 };
 
-/* Owned by whoever opened it. The first group of fields does not change while it is open. */
+/* Owned by whoever opened it. Of the first group of fields, only the atomic ones change. */
 struct volume {
 	char name[VOLUME_NAME_BYTES];
 	struct identity identity;
-	uint64_t size_bytes;
+	_Atomic uint64_t size_bytes; /* It only grows. */
+	uint8_t protection;	     /* The type, or 0. */
 	uint32_t block_size;
 	bool read_only;
 	bool discard_zeroes;	 /* What was discarded reads as zeros. */
 	atomic_bool lost_writes; /* A flush has failed. That is final until a restart. */
 
+	atomic_uchar path_states[LISTENERS_MAX];
+	atomic_bool standby; /* Through every listener, since another gateway has it. */
+	struct volume_limit request_limit, byte_limit;
+	atomic_uint holds; /* By exports. It is not closed while it has any. */
+
+	struct volume *tags;
 	const struct volume_backend *backend;
 	void *state;
 	struct order order;
@@ -45,6 +71,7 @@ struct volume {
 	struct list users;
 	struct reservations *reservations; /* NULL until there have been any. */
 	const struct volume_user *seized_by;
+	struct usage *past_usage; /* Of users that have left, by protocol. NULL before the first. */
 };
 
 /* In whose name a request is made; see users.h. Zeroed, it is a host that cannot register. */
@@ -66,8 +93,12 @@ struct volume_io {
 	struct block_request request;
 	struct volume_pass pass;
 	bool behind_barrier; /* The caller has one up over this range. */
-	/* 0, -EROFS, -ERANGE, -EINVAL, -ENOSPC, -EIO, -EBUSY (reserved) or -ECANCELED (the pass).
-	 */
+	bool is_inner;	     /* A step of a request that has been admitted. */
+			     /*
+			      * 0, -EROFS, -ERANGE, -EINVAL, -ENOSPC, -EIO, -EBUSY (reserved), -ECANCELED (the pass),
+			      * -ENOLINK		      (not through this listener), -EAGAIN (try later), or a tag's
+			      * error, with		      `bad_block` set.
+			      */
 	void (*done)(struct volume_io *io, int status);
 
 	struct volume *volume;
@@ -75,6 +106,8 @@ struct volume_io {
 	struct task task;
 	struct order_turn turn;
 	bool ordered;
+	uint64_t bad_block, submitted_ns, due_ns;
+	struct timer delay;
 
 	/* The backend's. */
 	struct job job;
@@ -105,6 +138,19 @@ void volume_barrier_raise(struct volume_barrier *barrier, struct volume *volume,
 			  uint64_t offset, uint64_t length,
 			  void (*drained)(struct volume_barrier *));
 void volume_barrier_lower(struct volume_barrier *barrier);
+
+/* Blocks, and then tells the hosts. A volume only grows. Not from two threads at once. */
+int volume_resize(struct volume *volume, uint64_t size_bytes, struct error *err);
+
+/* From any thread, and tells the hosts. Listeners count from 0. */
+void volume_set_path(struct volume *volume, unsigned listener, enum path_state state);
+
+static inline enum path_state volume_path(const struct volume *volume, unsigned listener)
+{
+	return volume->standby		  ? PATH_STANDBY
+	       : listener < LISTENERS_MAX ? volume->path_states[listener]
+					  : PATH_OPTIMIZED;
+}
 
 /* Whether `source` begins with a backend's prefix, such as "mem:". */
 bool volume_source_has_scheme(const char *source);

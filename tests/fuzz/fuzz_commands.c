@@ -5,7 +5,7 @@
  */
 #include "base/sys.h"
 #include "base/text.h"
-#include "network.h"
+#include "fuzz.h"
 #include "nvme/tcp_pdu.h"
 
 enum {
@@ -48,12 +48,12 @@ static int connect_queue(uint16_t id)
 		.connect = { .qid = to_le16(id), .sqsize = to_le16(7) },
 	};
 
-	text_copy(data.subnqn, sizeof(data.subnqn), FUZZ_NQN);
+	text_copy(data.subnqn, sizeof(data.subnqn), RIG_NQN);
 	text_copy(data.hostnqn, sizeof(data.hostnqn), "nqn.host");
 	describe(&command, sizeof(data));
 	send_pdu(fd, (struct nvme_tcp_header){ .type = NVME_TCP_IC_REQUEST, .hlen = 128 }, NULL, 0);
 	send_command(fd, command, &data, sizeof(data));
-	network_run_target();
+	fuzz_run_target();
 	return fd;
 }
 
@@ -71,7 +71,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	};
 	int fds[2];
 
-	network_begin(FUZZ_NVME);
+	fuzz_protection = size % 4;
+	fuzz_begin(FUZZ_NVME);
 	network_tap = require_success;
 	fds[0] = connect_queue(0);
 	send_command(fds[0], command, NULL, 0);
@@ -90,10 +91,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		send_command(fds[flags & ON_IO_QUEUE], command, data + at, length);
 		at += length;
 		if (!(flags & BATCHED))
-			network_run_target();
+			fuzz_run_target();
 	}
 	sys->close(fds[0]);
 	sys->close(fds[1]);
-	network_end();
+	fuzz_end();
 	return 0;
 }

@@ -1,7 +1,7 @@
 /* Login text: pairs, operational keys as offers and as answers, and CHAP's values. */
+#include "fuzz.h"
 #include "iscsi/challenge.h"
 #include "iscsi/keys.h"
-#include "network.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

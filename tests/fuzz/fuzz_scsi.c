@@ -5,8 +5,8 @@
  * Those are a CDB and a LUN, or for a raw request the header's first 4 and last 28 bytes.
  */
 #include "base/sys.h"
+#include "fuzz.h"
 #include "iscsi/wire.h"
-#include "network.h"
 
 enum {
 	SECOND_SESSION = 1,
@@ -36,18 +36,18 @@ static void require_login(int fd, const uint8_t *bytes, size_t length)
 
 static int log_in(uint8_t isid)
 {
-	static const char keys[] = "InitiatorName=iqn.host\0TargetName=" FUZZ_IQN "\0InitialR2T=No";
+	static const char keys[] = "InitiatorName=iqn.host\0TargetName=" RIG_IQN "\0InitialR2T=No";
 	int fd = sys->connect(NULL, 0);
 
 	network_tap = require_login;
 	send_pdu(fd,
 		 (struct iscsi_header){ .opcode = ISCSI_LOGIN, .flags = 0x87, .isid = { isid } },
 		 keys, sizeof(keys));
-	network_run_target();
+	fuzz_run_target();
 	network_tap = network_deliver;
 	send_pdu(fd, (struct iscsi_header){ .opcode = ISCSI_COMMAND }, NULL,
 		 0); /* For the attention. */
-	network_run_target();
+	fuzz_run_target();
 	return fd;
 }
 
@@ -74,7 +74,8 @@ static struct iscsi_header request_of(const uint8_t *record, size_t length)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	network_begin(FUZZ_ISCSI);
+	fuzz_protection = size % 4;
+	fuzz_begin(FUZZ_ISCSI);
 
 	int fds[] = { log_in(1), log_in(2) };
 	for (size_t at = 0; at + RECORD_BYTES <= size;) {
@@ -85,10 +86,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 			 record + RECORD_BYTES, length);
 		at += RECORD_BYTES + length;
 		if (!(record[0] & BATCHED))
-			network_run_target();
+			fuzz_run_target();
 	}
 	sys->close(fds[0]);
 	sys->close(fds[1]);
-	network_end();
+	fuzz_end();
 	return 0;
 }

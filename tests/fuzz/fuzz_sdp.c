@@ -3,7 +3,7 @@
  *
  * Input: 32 bytes to change the Hello with, then steps of { action, length, bytes }.
  */
-#include "network.h"
+#include "fuzz.h"
 #include "sdp/sdp.h"
 
 #define PEER_RECEIVES 64
@@ -95,7 +95,7 @@ static void act(int action, const uint8_t *bytes, size_t length)
 	else if (action == END)
 		sdp.words[1].ended = true;
 	sdp_pump(&sdp);
-	network_run_target();
+	fuzz_run_target();
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -118,18 +118,18 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		params.greeting.data[i] ^= data[i];
 	sdp = (struct sdp_conn){ .changed = changed };
 	sent = seen = 0;
-	network_begin(FUZZ_FABRIC);
-	peer = network_connect(requested, &params);
-	network_run_target();
+	fuzz_begin(FUZZ_FABRIC);
+	peer = fuzz_connect(requested, &params);
+	fuzz_run_target();
 	for (; peer && sdp.established && at + 2 <= size && data[at + 1] <= size - at - 2;
 	     at += 2 + data[at + 1])
 		act(data[at] % ACTIONS, data + at + 2, data[at + 1]);
 	if (sdp.memory.data)
 		sdp_close(&sdp, size % 2);
-	network_run_target();
+	fuzz_run_target();
 	if (peer)
 		fabric_close(peer);
-	network_end();
+	fuzz_end();
 	assert(!sdp.conn);
 	sdp_destroy(&sdp);
 	return 0;

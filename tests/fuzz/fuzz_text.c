@@ -2,8 +2,8 @@
 #include <jansson.h>
 
 #include "base/text.h"
+#include "fuzz.h"
 #include "lib/options.h"
-#include "network.h"
 #include "server/config.h"
 
 static void check_url(const char *text)
@@ -48,7 +48,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	config_init(&config);
 	for (int i = 0; i < NAMED_SERVICES; i++)
 		config_set_name(&config, i, text, false, &err);
-	chap_set_user(&config.chap.initiator, text, &err);
+	chap_set_user(&config.credentials.chap.initiator, text, &err);
 	access_add(&config.access, text, &err);
 	config_add_address(&config, text, &err);
 	config_set_protocols(&config, text, &err);

@@ -7,7 +7,7 @@
  */
 #include <ferry/ferry.h>
 
-#include "network.h"
+#include "fuzz.h"
 
 enum {
 	OVERWRITE,
@@ -94,10 +94,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	if (size < 2)
 		return 0;
-	static const char *const urls[] = { "nvme+tcp://127.0.0.1/" FUZZ_NQN,
-					    "nvme+rdma://127.0.0.1/" FUZZ_NQN,
-					    "iscsi://user%secret@127.0.0.1/" FUZZ_IQN,
-					    "iser://user%secret@127.0.0.1/" FUZZ_IQN };
+	static const char *const urls[] = { "nvme+tcp://127.0.0.1/" RIG_NQN,
+					    "nvme+rdma://127.0.0.1/" RIG_NQN,
+					    "iscsi://user%secret@127.0.0.1/" RIG_IQN,
+					    "iser://user%secret@127.0.0.1/" RIG_IQN };
 	bool iscsi = data[0] & 16, chap = iscsi && (data[0] & 32);
 	bool rnbd = !iscsi && (data[0] & 32);
 	const char *url = rnbd ? "rnbd://127.0.0.1/disk" : urls[2 * iscsi + (data[0] & 1)];
@@ -113,10 +113,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	edits_left = size - 2;
 	skipped = pending = failures = damaged = 0;
 	setenv("FERRY_MUTUAL_CHAP_SECRET", "other", 1);
-	network_begin(chap    ? FUZZ_ISCSI_WITH_CHAP
-		      : iscsi ? FUZZ_ISCSI
-		      : rnbd  ? FUZZ_RNBD
-			      : FUZZ_NVME);
+	fuzz_begin(chap ? FUZZ_ISCSI_WITH_CHAP : iscsi ? FUZZ_ISCSI : rnbd ? FUZZ_RNBD : FUZZ_NVME);
 	network_tap = damage;
 	if (data[0] & 4)
 		network_piece_bytes = 5 + data[1];
@@ -126,6 +123,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	assert(damaged || !code);
 	if (disk)
 		use(disk);
-	network_end();
+	fuzz_end();
 	return 0;
 }

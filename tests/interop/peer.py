@@ -11,6 +11,7 @@ DISCOVERY = "nqn.2014-08.org.nvmexpress.discovery"
 HOST_NQN = "nqn.2026-01.test:host"
 FLUSH, WRITE, READ, ZEROES, DSM = 0x00, 0x01, 0x02, 0x08, 0x09
 LOG, IDENTIFY, ABORT, SET, GET, EVENT, KEEP_ALIVE = 0x02, 0x06, 0x08, 0x09, 0x0A, 0x0C, 0x18
+COMPARE, VERIFY, REGISTER, REPORT, ACQUIRE, RELEASE, COPY = 0x05, 0x0C, 0x0D, 0x0E, 0x11, 0x15, 0x19
 FABRICS = 0x7F
 FUA = 1 << 30
 CC, CSTS = 0x14, 0x1C
@@ -28,6 +29,10 @@ def command(opcode, nsid=0, *words):
 
 def blocks(opcode, lba, count, flags=0, nsid=1):
     return command(opcode, nsid, lba & 0xFFFFFFFF, lba >> 32, count - 1 | flags)
+
+
+def fused(entry, which):
+    return entry[:1] + bytes([entry[1] | which]) + entry[2:]
 
 
 def plain_sgl(kind, length, offset=0):
@@ -248,13 +253,15 @@ QUEUES = {"tcp": TcpQueue, "rdma": RdmaQueue}
 class Host:
     """An enabled controller: `admin`, and `io` unless it is for discovery."""
 
-    def __init__(self, server, transport="tcp", nqn=NQN, kato=0, attributes=0, **options):
+    def __init__(self, server, transport="tcp", nqn=NQN, kato=0, attributes=0, hostid=b"h" * 16,
+                 **options):
+        self.hostid = hostid
         self.new_queue = lambda qid, entries=128: QUEUES[transport](server.port, qid, entries,
                                                                     **options)
         self.admin = self.new_queue(0, 32)
         # A test may keep only an I/O queue, which would end with a collected admin queue.
         server.admin_queues.append(self.admin)
-        connected = self.admin.connect(nqn=nqn, kato=kato)
+        connected = self.admin.connect(nqn=nqn, kato=kato, hostid=hostid)
         assert connected.status == 0
         self.id, self.nqn = connected.result, nqn
         assert self.admin.wait(self.admin.set_cc(0x460001)).status == 0
@@ -263,7 +270,8 @@ class Host:
 
     def io_queue(self, qid, entries=128, **options):
         queue = self.new_queue(qid, entries)
-        assert queue.connect(qid, self.id, self.nqn, entries=entries, **options).status == 0
+        assert queue.connect(qid, self.id, self.nqn, entries=entries, hostid=self.hostid,
+                             **options).status == 0
         return queue
 
     def write(self, lba, data, flags=0, nsid=1, **options):
@@ -274,6 +282,32 @@ class Host:
 
     def flush(self):
         return self.io.status(command(FLUSH, 1))
+
+    def reserve(self, opcode, word, key=0, new_key=0):
+        keys = struct.pack("<QQ", key, new_key)
+        return self.io.status(command(opcode, 1, word), keys[:8] if opcode == RELEASE else keys)
+
+    def report(self):
+        """The reservation's type, and each registrant's key with whether it holds that."""
+        data = self.io.ok(command(REPORT, 1, 1023, 1), length=4096).data
+        kind, count = struct.unpack_from("<BH", data, 4)
+        return kind, {key: bool(holds) for holds, key in struct.iter_unpack(
+            "<2xB5xQ48x", data[64:64 + 64 * count])}
+
+    def copy(self, lba, *ranges):
+        return self.io.status(command(COPY, 1, lba, 0, len(ranges) - 1), b"".join(
+            struct.pack("<8xQH14x", first, count - 1) for first, count in ranges))
+
+    def swap(self, lba, old, new, in_capsule=(True, True)):
+        """Compare and Write. Returns the statuses of both."""
+        ids = [self.io.submit(fused(blocks(opcode, lba, len(data) // 512), which + 1), data,
+                              in_capsule=in_capsule[which])
+               for which, (opcode, data) in enumerate([(COMPARE, old), (WRITE, new)])]
+        return tuple(self.io.wait(cid).status for cid in ids)
+
+    def await_events(self):
+        self.admin.ok(command(SET, 0, 0x0B, 0x900))
+        return self.admin.submit(command(EVENT))
 
     def identify(self, cns, nsid=0):
         return self.admin.ok(command(IDENTIFY, nsid, cns), length=4096).data

@@ -522,7 +522,7 @@ def scene_checksum(mebibytes):
         for data in blocks():
             stream.sendall(data)
         libc.exit(0)
-    
+
     stream, expected, found = from_another_process(child), hashlib.md5(), hashlib.md5()
     for data in blocks():
         expected.update(data)

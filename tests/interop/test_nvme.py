@@ -88,7 +88,7 @@ def test_bad_commands_and_descriptors(host):
     assert host.io.status(command(FABRICS, 4, 0, CSTS)) == 0x01
     assert host.admin.status(command(0x80)) == 0x01
     assert host.io.status(blocks(READ, 0, 257), length=257 * 512) == 0x02
-    assert host.io.status(b"\x01\x41" + write[2:], data) == 0x02
+    assert host.io.status(b"\x01\x43" + write[2:], data) == 0x02
     assert host.io.status(b"\x01\x00" + write[2:], data) == 0x02
     assert host.io.status(blocks(READ, 0, 2), length=512) == 0x0F
     assert host.io.status(write, data * 2) == 0x0F
@@ -117,7 +117,7 @@ def test_identify(server, host):
     assert struct.unpack_from("<Q", namespace)[0] << namespace[130] == 16 * MIB
     assert host.identify(3, 1)[:44] == (b"\2\x10\0\0" + namespace[104:120] + b"\3\x10\0\0"
                                         + uuid.UUID(server.uuid).bytes + bytes(4))
-    assert host.admin.status(command(IDENTIFY, 2, 0), length=4096) == 0x0B
+    assert host.admin.status(command(IDENTIFY, 1025, 0), length=4096) == 0x0B
     assert host.admin.status(command(IDENTIFY, 0, 0x13), length=4096) == 0x02
 
 

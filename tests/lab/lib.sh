@@ -196,12 +196,13 @@ ios() { cat /sys/block/{nvme*c*n1,sd?,rnbd0}/stat 2>/dev/null | awk '{ sum += $1
 busier() { (($(ios) > $1 + 50)); }
 flowing() { await all_live && await busier "$(ios)"; }
 
+# shellcheck disable=SC2120 # It may be given a device.
 # Verifying I/O in the background until stop_load, which any error fails. Each round has a pattern
 # of its own, so that a lost write cannot pass for the one before.
 start_load() {
   rm -f "$scratch/enough"
   while [[ ! -e $scratch/enough ]]; do
-    verify "$(disk || scsi_disk || rnbd_disk)" --size=4M --bssplit=4k/50:64k/50 --blockalign=4k \
+    verify "${1:-$(disk || scsi_disk || rnbd_disk)}" --size=4M --bssplit=4k/50:64k/50 --blockalign=4k \
       --verify=pattern --verify_pattern="0x$(printf %08x $SRANDOM)%o" || exit 1
   done &
   load=$!
@@ -209,6 +210,37 @@ start_load() {
 }
 
 stop_load() { touch "$scratch/enough" && wait "$load"; }
+
+device_ios() { awk '{ print $1 + $5 }' "/sys/block/$1/stat"; }
+device_busier() { (($(device_ios "$1") > $2 + 50)); }
+device_carries() { await device_busier "$1" "$(device_ios "$1")"; }
+
+# start_multipath INTERFACE:ADDRESS...: dm-multipath over these paths, as /dev/dm-0.
+start_multipath() {
+  local way
+  modprobe -a scsi_dh_alua dm-multipath dm-service-time
+  printf '%s\n' 'defaults {' 'find_multipaths no' 'polling_interval 1' '}' 'overrides {' \
+    'path_grouping_policy group_by_prio' 'failback immediate' 'no_path_retry 120' \
+    'fast_io_fail_tmo 2' '}' >/etc/multipath.conf
+  /lib/systemd/systemd-udevd --daemon
+  start_iscsid
+  for way; do
+    iscsiadm -m node -T $iqn -p "${way#*:}" -I "${way%%:*}" -o new
+    iscsiadm -m node -T $iqn -p "${way#*:}" -I "${way%%:*}" --login
+    udevadm settle
+  done
+  multipathd
+  await test -b /dev/dm-0
+}
+
+stop_multipath() {
+  [[ -e /etc/multipath.conf ]] || return 0
+  multipathd disablequeueing maps
+  multipathd shutdown
+  dmsetup remove_all --force
+  udevadm control --exit
+  rm /etc/multipath.conf
+}
 
 mount_configfs() { mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config; }
 
@@ -352,6 +384,7 @@ run_tests() {
     if (($? == 0)); then result=ok; else result='not ok' failures=$((failures + 1)) && dmesg | tail -n 20; fi
     touch $scratch/enough
     mountpoint -q /mnt/disk && umount -l /mnt/disk
+    stop_multipath
     disconnect
     log_out
     unmap

@@ -9,7 +9,7 @@ import pytest
 from harness import ROOT, needs_root, run
 
 LAB = ROOT / "tests/lab"
-SUITES = {"rxe": "1", "siw": "2"}  # And how many CPUs, so how many I/O queues, its guest has.
+SUITES = {"rxe": "1", "siw": "2", "cluster": "1"}  # With its guest's CPUs, so its I/O queues.
 if os.environ.get("SOAK"):
     SUITES = {"soak": "1"}
 

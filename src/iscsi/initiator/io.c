@@ -76,10 +76,12 @@ void iscsi_submit(struct path *path, struct path_io *io)
 		if (zero ? request->may_deallocate && client->zeroes_may_unmap
 			 : request->fua && client->can_fua)
 			cdb[1] = zero ? SCSI_WRITE_SAME_UNMAP : SCSI_FUA;
+		cdb[1] |= request->tags.carried ? SCSI_PROTECT_AND_CHECK : 0;
 		be_store(cdb + 2, 8, request->offset >> shift);
 		be_store(cdb + 10, 4, request->length >> shift);
 		entry->data = zero ? zeros : request->data;
-		entry->length = zero ? path->info.block_size : (uint32_t)request->length;
+		entry->length = zero ? path->info.block_size
+				     : (uint32_t)block_data_bytes(request, path->info.block_size);
 	}
 	iscsi_entry_submit(entry);
 }

@@ -46,7 +46,7 @@ static void teardown(struct task *deferred)
 	if (!conn->closed) {
 		conn->closed = true;
 		if (conn->has_nexus)
-			scsi_nexus_revoke(&conn->nexus);
+			view_revoke(&conn->nexus.view);
 		conn->transport->close(conn);
 		list_for_each (task, &conn->tasks, struct iscsi_task, link) {
 			if (task->state == ISCSI_TASK_AT_DISK)
@@ -71,6 +71,7 @@ void iscsi_conn_finish(struct iscsi_conn *conn)
 	while ((task = list_pop(&conn->spare, struct iscsi_task, link)))
 		free(task);
 	free(conn->login);
+	export_drop(conn->node);
 	iscsi_text_free(&conn->text_in);
 	iscsi_text_free(&conn->text_out);
 	lessee_stop(&conn->lessee);

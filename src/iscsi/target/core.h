@@ -14,11 +14,6 @@
 struct iscsi_conn;
 struct iscsi_task;
 
-struct iscsi_node {
-	struct list link;
-	struct scsi_device device;
-};
-
 /* One listener. It lasts as long as the target, so connections can point to it. */
 struct iscsi_portal {
 	struct list link;
@@ -32,9 +27,7 @@ struct iscsi_portal {
 struct iscsi_target {
 	struct crew *crew;
 	struct fabric *fabric;
-	const struct access_list *access;
-	const struct chap_config *chap;
-	struct list nodes;
+	struct catalog catalog;
 
 	struct roster roster; /* Its lock guards the rest, and is never taken for I/O. */
 	struct list portals;
@@ -83,8 +76,8 @@ struct iscsi_conn {
 	struct lessee lessee;
 	struct iscsi_login *login; /* Until it is over. */
 	char initiator[ISCSI_NAME_MAX + 1];
-	struct iscsi_node *node; /* NULL in a discovery session. */
-	bool has_nexus;		 /* Under the roster's lock. */
+	struct export *node; /* NULL in a discovery session. */
+	bool has_nexus;	     /* Under the roster's lock. */
 	struct scsi_nexus nexus;
 
 	uint32_t stat_sn, exp_cmd_sn, last_transfer_tag;
@@ -135,7 +128,7 @@ struct iscsi_task {
 };
 
 /* target.c */
-struct iscsi_node *iscsi_target_find(struct iscsi_target *target, const char *name);
+uint16_t iscsi_portal_group(const struct iscsi_portal *portal);
 bool iscsi_portal_serves(const struct iscsi_portal *portal,
 			 const struct address *local); /* Locked. */
 /* Ends the session that this one replaces, and returns the new one's TSIH. */

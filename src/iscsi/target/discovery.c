@@ -61,7 +61,7 @@ static void list_portals(struct iscsi_conn *conn, struct iscsi_text *out)
 			     address_port(&address) == address_port(&last)))
 				continue;
 			iscsi_text_add(out, "TargetAddress=%s,%u", address_text(&address).text,
-				       portal->config.group);
+				       iscsi_portal_group(portal));
 			last = address;
 		}
 	}
@@ -70,6 +70,7 @@ static void list_portals(struct iscsi_conn *conn, struct iscsi_text *out)
 
 static void send_targets(struct iscsi_conn *conn, const char *which)
 {
+	struct catalog *catalog = &conn->portal->target->catalog;
 	struct iscsi_text portals = { 0 };
 	bool all = strcmp(which, "All") == 0;
 
@@ -78,15 +79,18 @@ static void send_targets(struct iscsi_conn *conn, const char *which)
 		return;
 	}
 	list_portals(conn, &portals);
-	list_for_each (node, &conn->portal->target->nodes, struct iscsi_node, link) {
-		if (!all &&
-		    (*which ? strcasecmp(which, node->device.name) != 0 : node != conn->node))
+	pthread_mutex_lock(&catalog->lock);
+	list_for_each (node, &catalog->exports, struct export, link) {
+		if (!export_admits(node, &conn->peer, conn->initiator))
 			continue;
-		iscsi_text_add(&conn->text_out, "TargetName=%s", node->device.name);
+		if (!all && (*which ? strcasecmp(which, node->name) != 0 : node != conn->node))
+			continue;
+		iscsi_text_add(&conn->text_out, "TargetName=%s", node->name);
 		if (portals.length)
 			memcpy(iscsi_text_extend(&conn->text_out, portals.length), portals.bytes,
 			       portals.length);
 	}
+	pthread_mutex_unlock(&catalog->lock);
 	iscsi_text_free(&portals);
 }
 

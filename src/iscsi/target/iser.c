@@ -198,7 +198,8 @@ static void size_window(struct iser_conn *conn, struct fabric_params *params)
 	unsigned *window = &conn->core.window;
 
 	/* A stranger is told why at its login, and gets nothing more costly. */
-	if (!access_admits(conn->core.portal->target->access, &fabric->peer, ACCESS_IQN, NULL))
+	if (catalog_admit(&conn->core.portal->target->catalog, NULL, &fabric->peer, NULL, NULL,
+			  NULL))
 		*window = 1;
 	for (;; *window /= 2) {
 		params->receive_depth = *window + ISCSI_IMMEDIATE_ROOM;

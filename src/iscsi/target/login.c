@@ -19,6 +19,7 @@ struct iscsi_login {
 		AUTH_DONE
 	} auth;
 	struct iscsi_challenge challenge;
+	struct credentials credentials;
 	char why[ISCSI_NAME_MAX + 1]; /* For the log, beside the status. */
 };
 
@@ -73,26 +74,28 @@ static enum iscsi_login_status identify(struct iscsi_conn *conn)
 	if (!iscsi_take_name(conn->initiator, initiator))
 		return because(conn, ISCSI_LOGIN_INITIATOR_ERROR,
 			       "its name is empty, too long or not text");
-	if (!access_admits(target->access, &conn->peer, ACCESS_IQN, conn->initiator))
+	int code = catalog_admit(&target->catalog, discovery ? NULL : name, &conn->peer,
+				 conn->initiator, &conn->node, &conn->login->credentials);
+
+	if (code == -EACCES)
 		return because(conn, ISCSI_LOGIN_FORBIDDEN, "see --allow");
-	if (discovery)
-		return ISCSI_LOGIN_OK;
-	conn->node = iscsi_target_find(target, name);
-	if (!conn->node)
+	if (code)
 		return because(conn, ISCSI_LOGIN_NOT_FOUND, name);
-	iscsi_text_add(&conn->text_out, "TargetPortalGroupTag=%u", conn->portal->config.group);
+	if (!discovery)
+		iscsi_text_add(&conn->text_out, "TargetPortalGroupTag=%u",
+			       iscsi_portal_group(conn->portal));
 	return ISCSI_LOGIN_OK;
 }
 
 static bool needs_chap(const struct iscsi_conn *conn)
 {
-	return conn->node && *conn->portal->target->chap->initiator.user;
+	return conn->node && *conn->login->credentials.chap.initiator.user;
 }
 
 static enum iscsi_login_status choose_method(struct iscsi_conn *conn, const char *offered)
 {
 	const char *methods[] = { needs_chap(conn) ? NULL : "None",
-				  *conn->portal->target->chap->initiator.user ? "CHAP" : NULL };
+				  *conn->login->credentials.chap.initiator.user ? "CHAP" : NULL };
 	int chosen = iscsi_value_choose(offered, methods, ARRAY_SIZE(methods));
 
 	if (chosen < 0)
@@ -106,7 +109,7 @@ static enum iscsi_login_status choose_method(struct iscsi_conn *conn, const char
 
 static enum iscsi_login_status check_response(struct iscsi_conn *conn)
 {
-	const struct chap_config *chap = conn->portal->target->chap;
+	const struct chap_config *chap = &conn->login->credentials.chap;
 	struct iscsi_login *login = conn->login;
 
 	if (!iscsi_challenge_met(&login->challenge, &conn->text_in, &chap->initiator))

@@ -112,7 +112,7 @@ static void reset_done(struct scsi_reset *scsi)
 		await_aborted(task);
 }
 
-static void start_reset(struct iscsi_task *task, struct scsi_link *only)
+static void start_reset(struct iscsi_task *task, struct view_link *only)
 {
 	struct reset *reset = task->owned = NEW(struct reset);
 
@@ -137,7 +137,7 @@ static bool skips_number(struct iscsi_task *task)
 
 void iscsi_management_received(struct iscsi_task *task)
 {
-	struct scsi_link *unit =
+	struct view_link *unit =
 		scsi_nexus_find(&task->conn->nexus, scsi_lun_parse(task->request.lun));
 	enum function function = function_of(task);
 
@@ -163,7 +163,7 @@ void iscsi_logout_received(struct iscsi_task *task)
 	}
 	conn->inbox.shut = true;
 	if (conn->has_nexus)
-		scsi_nexus_revoke(&conn->nexus);
+		view_revoke(&conn->nexus.view);
 	task->left = iscsi_conn_hang_up;
 	abort_tasks(task);
 	await_aborted(task);

@@ -6,41 +6,27 @@
 #include "iscsi/target/core.h"
 
 struct iscsi_target *iscsi_target_create(struct crew *crew, struct fabric *fabric,
-					 const struct access_list *access,
-					 const struct chap_config *chap)
+					 const struct access_list *access)
 {
 	struct iscsi_target *target = NEW(struct iscsi_target);
 
 	target->crew = crew;
 	target->fabric = fabric;
-	target->access = access;
-	target->chap = chap;
+	catalog_init(&target->catalog, ACCESS_IQN, access);
 	roster_init(&target->roster);
-	list_init(&target->nodes);
+
 	list_init(&target->portals);
 	return target;
 }
 
-void iscsi_target_add_node(struct iscsi_target *target, const char *name,
-			   struct volume *const *volumes, size_t count)
+struct catalog *iscsi_target_catalog(struct iscsi_target *target)
 {
-	struct iscsi_node *node = NEW(struct iscsi_node);
-
-	assert(list_empty(&target->portals) && count && count <= SCSI_LUN_MAX);
-	text_copy(node->device.name, sizeof(node->device.name), name);
-	node->device.units = NEW_ARRAY(struct scsi_unit, count);
-	node->device.unit_count = count;
-	for (unsigned i = 0; i < count; i++)
-		node->device.units[i] = (struct scsi_unit){ .volume = volumes[i], .lun = i };
-	list_append(&target->nodes, &node->link);
+	return &target->catalog;
 }
 
-struct iscsi_node *iscsi_target_find(struct iscsi_target *target, const char *name)
+uint16_t iscsi_portal_group(const struct iscsi_portal *portal)
 {
-	list_for_each (node, &target->nodes, struct iscsi_node, link)
-		if (strcasecmp(node->device.name, name) == 0)
-			return node;
-	return NULL;
+	return (uint16_t)(portal->target->catalog.first_port + portal->config.listener);
 }
 
 int iscsi_target_listen(struct iscsi_target *target, const struct iscsi_listen_config *config,
@@ -84,6 +70,11 @@ bool iscsi_target_serves(struct iscsi_target *target, bool iser, const struct ad
 	return serves;
 }
 
+static void view_evicted(struct view *view)
+{
+	iscsi_conn_close(container_of(view, struct iscsi_conn, nexus.view), NULL);
+}
+
 /*
  * The old session is revoked here and now, so the new one need not wait for it: what it has at the
  * backend already lands before anything that overlaps it.
@@ -95,22 +86,29 @@ uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
 	char digits[2 * 6 + 1];
 
 	if (conn->node) {
-		*nexus = (struct scsi_nexus){ .transport = &iscsi_scsi_transport,
-					      .device = &conn->node->device,
-					      .lessee = &conn->lessee,
-					      .host.port = conn->portal->config.group };
+		*nexus = (struct scsi_nexus){
+			.transport = &iscsi_scsi_transport,
+			.lessee = &conn->lessee,
+			.view = { conn->loop,
+				  conn->portal->config.iser ? PROTOCOL_ISER : PROTOCOL_ISCSI_TCP,
+				  conn->portal->config.listener,
+				  .host.port = iscsi_portal_group(conn->portal),
+				  .host_name = conn->initiator, .peer = conn->peer,
+				  .evicted = view_evicted }
+		};
 		text_hex(digits, isid, 6);
-		snprintf(nexus->host.name, sizeof(nexus->host.name), "%s,i,0x%s", conn->initiator,
-			 digits);
+		snprintf(nexus->view.host.name, sizeof(nexus->view.host.name), "%s,i,0x%s",
+			 conn->initiator, digits);
 		snprintf(nexus->port_name, sizeof(nexus->port_name), "%s,t,0x%04x",
-			 nexus->device->name, nexus->host.port);
+			 conn->node->name, nexus->view.host.port);
 		scsi_nexus_open(nexus);
+		view_open(&nexus->view, conn->node);
 	}
 	pthread_mutex_lock(&target->roster.lock);
 	list_for_each (other, &target->roster.members, struct iscsi_conn, member.link) {
 		if (other->has_nexus && other->node == conn->node &&
-		    host_id_equal(&other->nexus.host, &nexus->host)) {
-			scsi_nexus_revoke(&other->nexus);
+		    host_id_equal(&other->nexus.view.host, &nexus->view.host)) {
+			view_revoke(&other->nexus.view);
 			roster_evict(&other->member);
 		}
 	}
@@ -162,13 +160,10 @@ bool iscsi_target_idle(struct iscsi_target *target)
 void iscsi_target_destroy(struct iscsi_target *target)
 {
 	struct iscsi_portal *portal;
-	struct iscsi_node *node;
 
-	assert(target->roster.stopping && iscsi_target_idle(target));
-	while ((node = list_pop(&target->nodes, struct iscsi_node, link))) {
-		free(node->device.units);
-		free(node);
-	}
+	assert(list_empty(&target->catalog.exports) && target->roster.stopping &&
+	       iscsi_target_idle(target));
+
 	while ((portal = list_pop(&target->portals, struct iscsi_portal, link)))
 		free(portal);
 	free(target);

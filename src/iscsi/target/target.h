@@ -1,28 +1,24 @@
 /* The iSCSI target: nodes behind iSER and TCP listeners. Call all of this on the home loop. */
 #pragma once
 
-#include "auth/access.h"
-#include "auth/chap.h"
+#include "export/catalog.h"
 #include "fabric/fabric.h"
 #include "iscsi/wire.h"
-#include "volume/volume.h"
 
 struct iscsi_target;
 
 struct iscsi_listen_config {
 	bool iser;
-	uint16_t group; /* The portal group tag, which is the SCSI target port too. */
+	unsigned listener;		   /* Each is a portal group, and a SCSI target port. */
 	struct fabric_listen_params where; /* Its address, port and devices. TCP needs the port. */
 };
 
-/* All four outlive the target. */
+/* The crew and the fabric outlive the target. */
 struct iscsi_target *iscsi_target_create(struct crew *crew, struct fabric *fabric,
-					 const struct access_list *access,
-					 const struct chap_config *chap);
+					 const struct access_list *access);
 
-/* Before any listener. The volumes, which outlive the target, are LUNs 0, 1 and so on. */
-void iscsi_target_add_node(struct iscsi_target *target, const char *name,
-			   struct volume *const *volumes, size_t count);
+/* Its exports are the nodes, and their units the LUNs. All are removed before it is destroyed. */
+struct catalog *iscsi_target_catalog(struct iscsi_target *target);
 
 int iscsi_target_listen(struct iscsi_target *target, const struct iscsi_listen_config *config,
 			struct error *err);

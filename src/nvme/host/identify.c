@@ -50,13 +50,17 @@ static void got_namespace(struct nvme_host *host, uint64_t result)
 			       host->nsid);
 		return;
 	}
-	if (format->lbads < 9 || format->lbads > 12 || from_le16(format->ms) ||
+	info->protection = id->dps & 7;
+	info->carries_tags = from_le16(format->ms) == TAG_BYTES && info->protection >= 1 &&
+			     info->protection <= 3 && (id->flbas & NVME_FLBAS_EXTENDED);
+	if (format->lbads < 9 || format->lbads > 12 ||
+	    (from_le16(format->ms) && !info->carries_tags) ||
 	    from_le64(id->nsze) > (uint64_t)INT64_MAX >> format->lbads) {
 		host->path->hopeless = true;
 		nvme_host_fail(
 			host, -ENOTSUP,
 			"the namespace's format is not supported: ferry needs blocks of 512 to "
-			"4096 bytes with no metadata");
+			"4096 bytes with no metadata but protection information");
 		return;
 	}
 	info->block_size = 1U << format->lbads;

@@ -6,6 +6,17 @@ static void io_done(struct nvme_host_command *command, uint16_t status)
 	command->io->done(command->io, nvme_status_to_errno(status), !(status & NVME_DO_NOT_RETRY));
 }
 
+static void describe_tags(struct nvme_command *command, const struct block_request *request,
+			  uint8_t type)
+{
+	unsigned checks = request->tags.checks & (type == 3 ? TAG_GUARD : ~0U);
+
+	command->rw.control = to_le16((
+		uint16_t)(from_le16(command->rw.control) |
+			  (request->tags.carried ? checks << NVME_RW_PRCHK_SHIFT : NVME_RW_PRACT)));
+	command->rw.reference_tag = to_le32((uint32_t)from_le64(command->rw.slba));
+}
+
 void nvme_host_submit(struct path *path, struct path_io *io)
 {
 	static const uint8_t opcodes[] = {
@@ -32,8 +43,13 @@ void nvme_host_submit(struct path *path, struct path_io *io)
 		command->rw.nlb = to_le16((uint16_t)((request->length >> shift) - 1));
 		command->rw.control = to_le16((request->fua ? NVME_RW_FUA : 0) |
 					      (request->may_deallocate ? NVME_RW_DEALLOCATE : 0));
+		if (path->info.carries_tags)
+			describe_tags(command, request, path->info.protection);
 		entry->data = request->data;
-		entry->length = request->op == BLOCK_ZERO ? 0 : (uint32_t)request->length;
+		entry->length =
+			request->op == BLOCK_ZERO
+				? 0
+				: (uint32_t)block_data_bytes(request, path->info.block_size);
 	}
 	entry->io = io;
 	entry->done = io_done;

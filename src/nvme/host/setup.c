@@ -180,6 +180,7 @@ void nvme_host_queue_ready(struct nvme_host_queue *queue)
 
 	memset(data, 0, sizeof(*data));
 	identity_name_uuid(data->hostid, options->host_nqn);
+	memcpy(data->session_id, host->path->session_id, sizeof(data->session_id));
 	data->cntlid = to_le16(queue->id ? host->controller_id : NVME_ANY_CONTROLLER);
 	text_copy(data->subnqn, sizeof(data->subnqn), subsystem_nqn(host));
 	text_copy(data->hostnqn, sizeof(data->hostnqn), options->host_nqn);

@@ -7,6 +7,8 @@
 /* Fabrics 1.1, section 5: a discovery controller with no keep-alive has a fixed time-out. */
 #define DISCOVERY_IDLE_MS 120000
 
+#define GATEWAY_CONTROLLERS (NVME_CONTROLLER_ID_MAX / GATEWAYS_MAX)
+
 static pthread_mutex_t *lock_of(const struct nvme_queue *queue)
 {
 	return &queue->portal->target->roster.lock;
@@ -28,7 +30,7 @@ void nvme_controller_keep_alive(struct nvme_controller *controller)
 	if (controller->keep_alive_ms)
 		timer_start(loop, &controller->keep_alive,
 			    (uint64_t)controller->keep_alive_ms + KEEP_ALIVE_GRACE_MS);
-	else if (controller->subsystem->is_discovery)
+	else if (!controller->subsystem)
 		timer_start(loop, &controller->keep_alive, DISCOVERY_IDLE_MS);
 	else
 		timer_stop(&controller->keep_alive);
@@ -111,35 +113,95 @@ void nvme_controller_configure(struct nvme_request *request, uint32_t cc)
 		nvme_request_complete(request, NVME_SUCCESS);
 }
 
-static bool id_in_use(const struct nvme_subsystem *subsystem, uint16_t id)
+static struct list *peers_of(struct nvme_target *target, const struct nvme_controller *controller)
 {
-	list_for_each (controller, &subsystem->controllers, struct nvme_controller, link)
-		if (controller->id == id)
+	return controller->subsystem ? &target->controllers : &target->discoverers;
+}
+
+static bool id_in_use(struct nvme_target *target, const struct nvme_controller *new, uint16_t id)
+{
+	list_for_each (controller, peers_of(target, new), struct nvme_controller, link)
+		if (controller->id == id && controller->subsystem == new->subsystem)
 			return true;
 	return false;
 }
 
-/* 0 if there is none. IDs are not reused soon, so a late I/O queue cannot join a stranger. */
-static uint16_t free_id(struct nvme_subsystem *subsystem)
+/*
+ * 0 if there is none. IDs are not reused soon, so a late I/O queue cannot join a stranger. Each of
+ * several gateways has a range of its own.
+ */
+static uint16_t free_id(struct nvme_target *target, const struct nvme_controller *controller)
 {
-	for (unsigned tries = 0; tries < NVME_CONTROLLER_ID_MAX; tries++) {
-		uint16_t id = subsystem->last_controller_id % NVME_CONTROLLER_ID_MAX + 1;
+	unsigned gateway = target->catalog.first_port / LISTENERS_MAX;
+	unsigned span = gateway ? GATEWAY_CONTROLLERS : NVME_CONTROLLER_ID_MAX;
 
-		subsystem->last_controller_id = id;
-		if (!id_in_use(subsystem, id))
+	for (unsigned tries = 0; tries < span; tries++) {
+		uint16_t id = (uint16_t)(1 + (gateway ? gateway - 1 : 0) * span +
+					 target->last_controller_id++ % span);
+
+		if (!id_in_use(target, controller, id))
 			return id;
 	}
 	return 0;
 }
 
-uint16_t nvme_controller_create(struct nvme_queue *queue, struct nvme_subsystem *subsystem,
+/* What its host sent it may still be on the way, and must not land on what the host writes next. */
+static void end_predecessors(struct nvme_target *target, const struct nvme_controller *new)
+{
+	list_for_each (old, &target->controllers, struct nvme_controller, link) {
+		if (old->subsystem != new->subsystem ||
+		    memcmp(old->session_id, new->session_id, sizeof(new->session_id)) != 0 ||
+		    strcmp(old->hostnqn, new->hostnqn) != 0)
+			continue;
+		list_for_each (queue, &old->io_queues, struct nvme_queue, controller_link)
+			view_revoke(&queue->view);
+		evict_io_queues(old);
+		if (old->admin)
+			roster_evict(&old->admin->member);
+	}
+}
+
+static void view_evicted(struct view *view)
+{
+	nvme_queue_close(container_of(view, struct nvme_queue, view), NULL);
+}
+
+void nvme_controller_attach(struct nvme_queue *queue)
+{
+	struct nvme_controller *controller = queue->controller;
+
+	queue->view = (struct view){
+		queue->loop,
+		queue->transport->trtype == NVME_TRANSPORT_TCP ? PROTOCOL_NVME_TCP
+							       : PROTOCOL_NVME_RDMA,
+		queue->portal->config.listener,
+		.host.protocol = HOST_NVME,
+		.host_name = controller->hostnqn,
+		.peer = queue->peer,
+		.evicted = view_evicted,
+		.noticed = queue->id ? NULL : nvme_events_noticed,
+		.changed = queue->id ? NULL : nvme_events_unit_changed,
+	};
+	/* Hosts that give no identifier are not all one host. */
+	if (uuid_is_null(controller->hostid))
+		text_copy(queue->view.host.name, sizeof(queue->view.host.name),
+			  controller->hostnqn);
+	else
+		uuid_unparse_lower(controller->hostid, queue->view.host.name);
+	if (controller->subsystem)
+		view_open(&queue->view, controller->subsystem);
+}
+
+uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsystem,
 				const struct nvme_connect_data *host, uint32_t keep_alive_ms)
 {
+	struct nvme_target *target = queue->portal->target;
 	struct nvme_controller *controller = NEW(struct nvme_controller);
 
 	controller->subsystem = subsystem;
 	controller->admin = queue;
 	memcpy(controller->hostid, host->hostid, sizeof(controller->hostid));
+	memcpy(controller->session_id, host->session_id, sizeof(controller->session_id));
 	text_copy(controller->hostnqn, sizeof(controller->hostnqn), host->hostnqn);
 	controller->keep_alive_ms = keep_alive_ms;
 	controller->keep_alive.expired = keep_alive_expired;
@@ -148,15 +210,20 @@ uint16_t nvme_controller_create(struct nvme_queue *queue, struct nvme_subsystem 
 	nvme_features_reset(controller);
 
 	pthread_mutex_lock(lock_of(queue));
-	controller->id = free_id(subsystem);
+	if (subsystem && !all_zero(controller->session_id, sizeof(controller->session_id)))
+		end_predecessors(target, controller);
+	controller->id = free_id(target, controller);
 	if (controller->id)
-		list_append(&subsystem->controllers, &controller->link);
+		list_append(peers_of(target, controller), &controller->link);
 	pthread_mutex_unlock(lock_of(queue));
 	if (!controller->id) {
 		free(controller);
 		return NVME_CONNECT_BUSY;
 	}
+	if (subsystem)
+		export_hold(subsystem);
 	queue->controller = controller;
+	nvme_controller_attach(queue);
 	nvme_controller_keep_alive(controller);
 	return NVME_SUCCESS;
 }
@@ -179,9 +246,8 @@ void nvme_controller_leave(struct nvme_queue *queue)
 	struct nvme_controller *controller = queue->controller;
 
 	pthread_mutex_lock(lock_of(queue));
-	for (int i = 0; i < NVME_COUNTERS; i++)
-		controller->subsystem->totals[i] += queue->counters[i];
 	list_remove(&queue->controller_link);
+	view_close(&queue->view);
 	if (queue == controller->admin) {
 		loop_unpost(queue->loop, &controller->poke);
 		controller->admin = NULL;
@@ -190,6 +256,7 @@ void nvme_controller_leave(struct nvme_queue *queue)
 	}
 	if (!controller->admin && list_empty(&controller->io_queues)) {
 		list_remove(&controller->link);
+		export_drop(controller->subsystem);
 		free(controller);
 	}
 	pthread_mutex_unlock(lock_of(queue));
@@ -207,7 +274,9 @@ void nvme_controller_note_error(const struct nvme_request *request)
 	entry->cid = request->completion.cid;
 	entry->status = request->completion.status;
 	entry->location = to_le16(UINT16_MAX);
-	entry->lba = queue->id ? request->command.rw.slba : to_le64(0);
+	entry->lba = request->error_lba != UINT64_MAX ? to_le64(request->error_lba)
+		     : queue->id		      ? request->command.rw.slba
+						      : to_le64(0);
 	entry->nsid = request->command.nsid;
 	pthread_mutex_unlock(lock_of(queue));
 }

@@ -7,30 +7,23 @@
 #define NVME_EVENT_REQUESTS 4
 #define NVME_DISCOVERY_EVENT_BIT (UINT32_C(1) << 31)
 
-/* Fixed once listening begins, but for what `target->roster.lock` guards. */
-struct nvme_subsystem {
-	struct list link;
-	char nqn[NVME_NQN_MAX + 1];
-	char serial[IDENTITY_SERIAL_BYTES + 1];
-	struct volume **volumes;
-	uint32_t volume_count;
-	bool is_discovery;
-
-	struct list controllers;	/* Locked. */
-	uint16_t last_controller_id;	/* Locked. */
-	uint64_t totals[NVME_COUNTERS]; /* Locked: of the queues that have gone. */
-};
+#define NVME_NAMESPACE_EVENT_BIT (UINT32_C(1) << 8)
+#define NVME_ANA_EVENT_BIT (UINT32_C(1) << 11)
+#define NVME_FUSED_BLOCKS_MAX 16
+#define NVME_COPY_RANGES_MAX 128
+#define NVME_COPY_BLOCKS_MAX 65535
+#define NVME_NOTIFICATIONS_MAX 16
 
 struct nvme_target {
 	struct crew *crew;
 	struct fabric *fabric;
-	const struct access_list *access;
-	struct list subsystems; /* Without discovery. */
-	struct nvme_subsystem discovery;
+	struct catalog catalog;
 
 	/* Its lock is taken to connect, to leave and for admin commands; never for I/O that
 	 * succeeds. */
 	struct roster roster;
+	struct list controllers, discoverers;
+	uint16_t last_controller_id;
 	struct list portals;
 	uint64_t generation; /* Of the discovery log. */
 };
@@ -38,14 +31,17 @@ struct nvme_target {
 enum nvme_event {
 	NVME_EVENT_DISCOVERY,
 	NVME_EVENT_RELIABILITY,
+	NVME_EVENT_NAMESPACES,
+	NVME_EVENT_ANA,
+	NVME_EVENT_RESERVATION,
 	NVME_EVENT_COUNT,
 };
 
 /* Belongs to its admin queue's loop, but for the locked part. Its last queue frees it. */
 struct nvme_controller {
-	struct nvme_subsystem *subsystem;
+	struct export *subsystem; /* NULL for discovery. */
 	uint16_t id;
-	uint8_t hostid[16];
+	uint8_t hostid[16], session_id[16];
 	char hostnqn[NVME_NQN_FIELD];
 	atomic_bool write_through; /* The host has turned the write cache off. */
 
@@ -55,6 +51,14 @@ struct nvme_controller {
 	struct timer keep_alive;
 	uint32_t features[NVME_FEATURE_EVENTS + 1]; /* Those that are only stored. */
 	unsigned events_reported;		    /* Held back until their log is read. */
+	uint8_t changed_namespaces[NVME_NAMESPACES_MAX / 8];
+	uint64_t ana_changes, notification_count;
+	struct nvme_notification {
+		uint32_t nsid;
+		uint8_t type;
+		uint64_t number;
+	} notifications[NVME_NOTIFICATIONS_MAX];
+	unsigned notifications_unread;
 
 	/* Under `target->roster.lock`. */
 	struct list link;
@@ -62,7 +66,7 @@ struct nvme_controller {
 	struct list io_queues;
 	unsigned io_queue_limit;
 	bool takes_io_queues;
-	unsigned events_pending;
+	atomic_uint events_pending; /* It needs no lock. */
 	union nvme_error_entry last_error;
 	struct task poke; /* Posted to the admin queue's loop when any of this has changed. */
 };
@@ -81,17 +85,21 @@ static inline uint16_t nvme_final(enum nvme_status status)
 }
 
 /* target.c */
-struct nvme_subsystem *nvme_target_find(struct nvme_target *target, const char *nqn);
-struct volume *nvme_subsystem_volume(const struct nvme_subsystem *subsystem, uint32_t nsid);
+
 /* With the lock held: whether the portal hears what is sent to `local`, ports aside. */
 bool nvme_portal_serves(const struct nvme_portal *portal, const struct address *local);
 
 /* request.c */
 void nvme_request_complete(struct nvme_request *request, uint16_t status);
 
+/* Sets `at` and `volume`, and the pass of `io`. */
+uint16_t nvme_request_find_volume(struct nvme_request *request);
+struct nvme_work *nvme_request_work(struct nvme_request *request, size_t data_bytes);
+
 /* controller.c */
-uint16_t nvme_controller_create(struct nvme_queue *queue, struct nvme_subsystem *subsystem,
+uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsystem,
 				const struct nvme_connect_data *host, uint32_t keep_alive_ms);
+void nvme_controller_attach(struct nvme_queue *queue); /* Opens its view, once it has joined. */
 void nvme_controller_closing(struct nvme_controller *controller); /* Its admin queue is. */
 void nvme_controller_leave(struct nvme_queue *queue);
 void nvme_controller_configure(struct nvme_request *request, uint32_t cc);
@@ -100,7 +108,9 @@ void nvme_controller_note_error(const struct nvme_request *request);
 
 /* events.c */
 void nvme_event_request(struct nvme_request *request);
-void nvme_event_raise(struct nvme_subsystem *subsystem, enum nvme_event event); /* Locked. */
+void nvme_event_raise(struct nvme_controller *controller, enum nvme_event event); /* Locked. */
+void nvme_events_noticed(struct view *view);
+void nvme_events_unit_changed(struct view *view, unsigned nsid);
 void nvme_events_deliver(struct nvme_controller *controller);
 void nvme_events_log_read(struct nvme_controller *controller, uint8_t page);
 
@@ -111,6 +121,23 @@ const struct nvme_handler *nvme_io_handler(uint8_t opcode);
 
 extern const struct nvme_handler nvme_identify_handler, nvme_log_handler;
 extern const struct nvme_handler nvme_get_features_handler, nvme_set_features_handler;
+
+/* compare.c */
+extern const struct nvme_handler nvme_compare_handler, nvme_copy_handler;
+
+/* Each fused command goes through both: as it arrives, and once it has its data or has failed. */
+void nvme_fused_arrived(struct nvme_request *request);
+void nvme_fused_ready(struct nvme_request *request, uint16_t status);
+
+/* reservations.c */
+extern const struct nvme_handler nvme_reserve_handler, nvme_report_handler;
+void nvme_set_persistence(struct nvme_request *request, bool persistent);
+
+/* io.c */
+uint16_t
+nvme_prepare_range(struct nvme_request *request); /* Sets `io.request`, but for its data. */
+bool nvme_wants_fua(const struct nvme_request *request);
+uint16_t nvme_status_of(struct nvme_request *request, const struct volume_io *io, int code);
 
 /* features.c */
 void nvme_features_reset(struct nvme_controller *controller);

@@ -44,11 +44,12 @@ static void describe_portal(union nvme_discovery_record *record, const struct nv
 
 uint64_t nvme_discovery_log(struct nvme_request *request)
 {
-	const struct nvme_target *target = request->queue->portal->target;
+	struct nvme_target *target = request->queue->portal->target;
 	union nvme_discovery_record record;
 	struct address address;
 	uint64_t count = 0;
 
+	pthread_mutex_lock(&target->catalog.lock);
 	/* Those of the transport that the host asked over come first. */
 	for (int own = 1; own >= 0; own--) {
 		list_for_each (portal, &target->portals, struct nvme_portal, link) {
@@ -56,14 +57,17 @@ uint64_t nvme_discovery_log(struct nvme_request *request)
 			    !address_for(portal, request->queue, &address))
 				continue;
 			describe_portal(&record, portal, address);
-			list_for_each (subsystem, &target->subsystems, struct nvme_subsystem,
-				       link) {
-				memcpy(record.subnqn, subsystem->nqn, sizeof(subsystem->nqn));
+			list_for_each (subsystem, &target->catalog.exports, struct export, link) {
+				if (!export_admits(subsystem, &request->queue->peer,
+						   request->queue->controller->hostnqn))
+					continue;
+				memcpy(record.subnqn, subsystem->name, sizeof(subsystem->name));
 				nvme_log_put(request, ++count * sizeof(record), &record,
 					     sizeof(record));
 			}
 		}
 	}
+	pthread_mutex_unlock(&target->catalog.lock);
 	record.header.genctr = to_le64(target->generation);
 	record.header.numrec = to_le64(count);
 	nvme_log_put(request, 0, &record.header, sizeof(record.header));

@@ -2,20 +2,71 @@
 #include "nvme/target/core.h"
 
 static const struct {
-	uint32_t enabled_by; /* A bit of the Asynchronous Event Configuration feature. */
+	uint32_t enabled_by; /* A bit of the Asynchronous Event Configuration feature, or 0. */
 	uint8_t type, information, page;
 } events[NVME_EVENT_COUNT] = {
 	[NVME_EVENT_DISCOVERY] = { NVME_DISCOVERY_EVENT_BIT, 2, 0xf0, NVME_LOG_DISCOVERY },
 	[NVME_EVENT_RELIABILITY] = { NVME_WARNING_RELIABILITY, 1, 0x00, NVME_LOG_HEALTH },
+	[NVME_EVENT_NAMESPACES] = { NVME_NAMESPACE_EVENT_BIT, 2, 0x00,
+				    NVME_LOG_CHANGED_NAMESPACES },
+	[NVME_EVENT_ANA] = { NVME_ANA_EVENT_BIT, 2, 0x03, NVME_LOG_ANA },
+	[NVME_EVENT_RESERVATION] = { 0, 6, 0x00, NVME_LOG_RESERVATIONS },
 };
 
-void nvme_event_raise(struct nvme_subsystem *subsystem, enum nvme_event event)
+void nvme_event_raise(struct nvme_controller *controller, enum nvme_event event)
 {
-	list_for_each (controller, &subsystem->controllers, struct nvme_controller, link) {
-		controller->events_pending |= 1U << event;
-		if (controller->admin)
-			loop_post(controller->admin->loop, &controller->poke);
+	controller->events_pending |= 1U << event;
+	if (controller->admin)
+		loop_post(controller->admin->loop, &controller->poke);
+}
+
+void nvme_events_unit_changed(struct view *view, unsigned nsid)
+{
+	struct nvme_controller *controller =
+		container_of(view, struct nvme_queue, view)->controller;
+
+	controller->changed_namespaces[(nsid - 1) / 8] |= (uint8_t)(1U << (nsid - 1) % 8);
+	controller->ana_changes++;
+	controller->events_pending |= 1U << NVME_EVENT_NAMESPACES;
+}
+
+/* A full log loses the newest, which the host can tell from the gap in their numbers. */
+static void note_reservations(struct nvme_controller *controller, const struct view_link *link,
+			      unsigned notices)
+{
+	static const unsigned kinds[] = { [1] = NOTICE_REGISTRATION_PREEMPTED,
+					  [2] = NOTICE_RESERVATION_RELEASED,
+					  [3] = NOTICE_RESERVATION_PREEMPTED };
+
+	for (uint8_t type = 1; type < (uint8_t)ARRAY_SIZE(kinds); type++) {
+		if (!(notices & kinds[type]) || (link->flags & 1U << type))
+			continue;
+		controller->notification_count++;
+		controller->events_pending |= 1U << NVME_EVENT_RESERVATION;
+		if (controller->notifications_unread < NVME_NOTIFICATIONS_MAX)
+			controller->notifications[controller->notifications_unread++] =
+				(struct nvme_notification){ link->unit->number, type,
+							    controller->notification_count };
 	}
+}
+
+void nvme_events_noticed(struct view *view)
+{
+	struct nvme_controller *controller =
+		container_of(view, struct nvme_queue, view)->controller;
+
+	for (size_t i = 0; i < view->link_count; i++) {
+		unsigned notices = atomic_exchange(&view->links[i]->user.notices, 0);
+
+		if (notices & NOTICE_RESIZED)
+			nvme_events_unit_changed(view, view->links[i]->unit->number);
+		if (notices & NOTICE_PATH) {
+			controller->ana_changes++;
+			controller->events_pending |= 1U << NVME_EVENT_ANA;
+		}
+		note_reservations(controller, view->links[i], notices);
+	}
+	nvme_events_deliver(controller);
 }
 
 static struct nvme_request *held_request(const struct nvme_queue *admin, unsigned *count)
@@ -32,13 +83,7 @@ static struct nvme_request *held_request(const struct nvme_queue *admin, unsigne
 /* Returns whether the event was pending. */
 static bool clear_pending(struct nvme_controller *controller, unsigned event)
 {
-	pthread_mutex_t *lock = &controller->admin->portal->target->roster.lock;
-
-	pthread_mutex_lock(lock);
-	bool pending = controller->events_pending & 1U << event;
-	controller->events_pending &= ~(1U << event);
-	pthread_mutex_unlock(lock);
-	return pending;
+	return atomic_fetch_and(&controller->events_pending, ~(1U << event)) & 1U << event;
 }
 
 void nvme_events_deliver(struct nvme_controller *controller)
@@ -47,7 +92,7 @@ void nvme_events_deliver(struct nvme_controller *controller)
 		struct nvme_request *request = held_request(controller->admin, &count);
 
 		if (!request || (controller->events_reported & 1U << event) ||
-		    !(controller->features[NVME_FEATURE_EVENTS] & events[event].enabled_by) ||
+		    (~controller->features[NVME_FEATURE_EVENTS] & events[event].enabled_by) ||
 		    !clear_pending(controller, event))
 			continue;
 		controller->events_reported |= 1U << event;

@@ -25,11 +25,13 @@ static bool is_nqn(const char *field)
 }
 
 static struct nvme_controller *find_controller(const struct nvme_queue *queue,
-					       const struct nvme_subsystem *subsystem,
+					       const struct export *subsystem,
 					       const struct nvme_connect_data *host)
 {
-	list_for_each (controller, &subsystem->controllers, struct nvme_controller, link)
-		if (controller->id == from_le16(host->cntlid) && controller->admin &&
+	list_for_each (controller, &queue->portal->target->controllers, struct nvme_controller,
+		       link)
+		if (controller->subsystem == subsystem &&
+		    controller->id == from_le16(host->cntlid) && controller->admin &&
 		    controller->admin->transport == queue->transport &&
 		    strcmp(controller->hostnqn, host->hostnqn) == 0 &&
 		    memcmp(controller->hostid, host->hostid, sizeof(host->hostid)) == 0)
@@ -38,7 +40,7 @@ static struct nvme_controller *find_controller(const struct nvme_queue *queue,
 }
 
 /* With the lock held. */
-static uint16_t join(struct nvme_request *request, const struct nvme_subsystem *subsystem,
+static uint16_t join(struct nvme_request *request, const struct export *subsystem,
 		     const struct nvme_connect_data *host, uint16_t id)
 {
 	struct nvme_queue *queue = request->queue;
@@ -56,6 +58,7 @@ static uint16_t join(struct nvme_request *request, const struct nvme_subsystem *
 	queue->controller = controller;
 	queue->id = id;
 	list_append(&controller->io_queues, &queue->controller_link);
+	nvme_controller_attach(queue);
 	return NVME_SUCCESS;
 }
 
@@ -76,37 +79,53 @@ static uint16_t check_command(struct nvme_request *request)
 	return NVME_SUCCESS;
 }
 
-static uint16_t admit(struct nvme_request *request, const struct nvme_connect_data *host)
+static uint16_t attach(struct nvme_request *request, struct export *subsystem,
+		       const struct nvme_connect_data *host)
 {
 	struct nvme_queue *queue = request->queue;
-	struct nvme_target *target = queue->portal->target;
 	uint16_t id = from_le16(request->command.connect.qid);
 
-	if (!is_nqn(host->subnqn))
-		return invalid(request, IN_DATA(subnqn));
-	if (!is_nqn(host->hostnqn))
-		return invalid(request, IN_DATA(hostnqn));
-	/* Before the look-up, so that a stranger cannot learn which subsystems exist. */
-	if (!access_admits(target->access, &queue->peer, ACCESS_NQN, host->hostnqn)) {
-		log_limited("%s: refused the host %s; --allow would admit it, by address or by NQN",
-			    address_text(&queue->peer).text, host->hostnqn);
-		return nvme_final(NVME_CONNECT_INVALID_HOST);
-	}
-	struct nvme_subsystem *subsystem = nvme_target_find(target, host->subnqn);
-	if (!subsystem || (queue->portal->config.discovery_only && !subsystem->is_discovery)) {
-		log_limited("%s: asked for the subsystem %s, which is not served on port %u",
-			    address_text(&queue->peer).text, host->subnqn,
-			    address_port(&queue->local));
-		return invalid(request, IN_DATA(subnqn));
-	}
 	if (!id && from_le16(host->cntlid) != NVME_ANY_CONTROLLER)
 		return invalid(request, IN_DATA(cntlid));
 	if (!id)
 		return nvme_controller_create(queue, subsystem, host,
 					      from_le32(request->command.connect.kato));
-	pthread_mutex_lock(&target->roster.lock);
+	pthread_mutex_lock(&queue->portal->target->roster.lock);
+
 	uint16_t status = join(request, subsystem, host, id);
-	pthread_mutex_unlock(&target->roster.lock);
+
+	pthread_mutex_unlock(&queue->portal->target->roster.lock);
+	return status;
+}
+
+static uint16_t admit(struct nvme_request *request, const struct nvme_connect_data *host)
+{
+	struct nvme_queue *queue = request->queue;
+	struct export *subsystem = NULL;
+
+	if (!is_nqn(host->subnqn))
+		return invalid(request, IN_DATA(subnqn));
+	if (!is_nqn(host->hostnqn))
+		return invalid(request, IN_DATA(hostnqn));
+
+	bool discovery = strcmp(host->subnqn, NVME_DISCOVERY_NQN) == 0;
+	int code = catalog_admit(&queue->portal->target->catalog, discovery ? NULL : host->subnqn,
+				 &queue->peer, host->hostnqn, &subsystem, NULL);
+	uint16_t status;
+
+	if (code == -EACCES) {
+		log_limited("%s: refused the host %s; --allow would admit it, by address or by NQN",
+			    address_text(&queue->peer).text, host->hostnqn);
+		status = nvme_final(NVME_CONNECT_INVALID_HOST);
+	} else if (code || (queue->portal->config.discovery_only && !discovery)) {
+		log_limited("%s: asked for the subsystem %s, which is not served on port %u",
+			    address_text(&queue->peer).text, host->subnqn,
+			    address_port(&queue->local));
+		status = invalid(request, IN_DATA(subnqn));
+	} else {
+		status = attach(request, subsystem, host);
+	}
+	export_drop(subsystem);
 	return status;
 }
 

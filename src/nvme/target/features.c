@@ -13,7 +13,8 @@ static const struct {
 	[NVME_FEATURE_POWER] = { true, 0x000000e0 }, /* Hints, and the one power state. */
 	[NVME_FEATURE_ERROR_RECOVERY] = { true, 0x0000ffff },
 	[NVME_FEATURE_WRITE_ATOMICITY] = { true, 0x00000001 },
-	[NVME_FEATURE_EVENTS] = { true, NVME_DISCOVERY_EVENT_BIT | 0xff },
+	[NVME_FEATURE_EVENTS] = { true, NVME_DISCOVERY_EVENT_BIT | NVME_NAMESPACE_EVENT_BIT |
+						NVME_ANA_EVENT_BIT | 0xff },
 };
 
 static uint8_t feature_of(const struct nvme_request *request)
@@ -35,7 +36,7 @@ void nvme_features_reset(struct nvme_controller *controller)
 	atomic_store(&controller->write_through, false);
 	pthread_mutex_lock(lock);
 	controller->io_queue_limit =
-		controller->subsystem->is_discovery ? 0 : controller->admin->io_queues_limit;
+		!controller->subsystem ? 0 : controller->admin->io_queues_limit;
 	pthread_mutex_unlock(lock);
 }
 
@@ -44,11 +45,14 @@ static uint16_t prepare(struct nvme_request *request)
 	uint8_t feature = feature_of(request);
 	bool setting = request->command.opcode == NVME_SET_FEATURES;
 
-	if (request->queue->controller->subsystem->is_discovery && feature != NVME_FEATURE_EVENTS &&
+	if (!request->queue->controller->subsystem && feature != NVME_FEATURE_EVENTS &&
 	    feature != NVME_FEATURE_KEEP_ALIVE)
 		return nvme_final(NVME_INVALID_FIELD);
 	if (setting && (from_le32(request->command.cdw10) & SAVE))
 		return nvme_final(NVME_FEATURE_NOT_SAVEABLE);
+	if (feature == NVME_FEATURE_RESERVATION_MASK ||
+	    feature == NVME_FEATURE_RESERVATION_PERSISTENCE)
+		return nvme_request_find_volume(request);
 	if (feature == NVME_FEATURE_HOST_ID) {
 		if (setting) /* It came with Connect. */
 			return nvme_final(NVME_SEQUENCE_ERROR);
@@ -62,6 +66,15 @@ static uint16_t prepare(struct nvme_request *request)
 static uint32_t queue_counts(const struct nvme_controller *controller)
 {
 	return (controller->io_queue_limit - 1) * 0x10001;
+}
+
+static bool persists(struct volume *volume)
+{
+	struct reservations *state = volume_reservations(volume);
+	bool persistent = state && state->persistent;
+
+	free(state);
+	return persistent;
 }
 
 static void get(struct nvme_request *request)
@@ -79,6 +92,10 @@ static void get(struct nvme_request *request)
 		value = queue_counts(controller);
 	else if (feature == NVME_FEATURE_KEEP_ALIVE)
 		value = controller->keep_alive_ms;
+	else if (feature == NVME_FEATURE_RESERVATION_MASK)
+		value = request->at->flags;
+	else if (feature == NVME_FEATURE_RESERVATION_PERSISTENCE)
+		value = persists(request->volume);
 	else if (feature == NVME_FEATURE_HOST_ID)
 		memcpy(request->data, controller->hostid, sizeof(controller->hostid));
 	else
@@ -121,6 +138,11 @@ static void set(struct nvme_request *request)
 			nvme_flush_all(request, nvme_request_complete);
 			return;
 		}
+	} else if (feature == NVME_FEATURE_RESERVATION_MASK) {
+		request->at->flags = value & 0x0e;
+	} else if (feature == NVME_FEATURE_RESERVATION_PERSISTENCE) {
+		nvme_set_persistence(request, value & 1);
+		return;
 	} else if (feature == NVME_FEATURE_QUEUES) {
 		status = set_queues(request, value);
 	} else if (feature == NVME_FEATURE_KEEP_ALIVE) {

@@ -2,7 +2,11 @@
 #include "base/text.h"
 #include "nvme/target/core.h"
 
-#define CMIC_MANY_PORTS_AND_CONTROLLERS 0x03
+#define CMIC_MANY_PORTS_CONTROLLERS_AND_ANA 0x0b
+#define ANACAP_STATES_AND_FIXED_GROUPS 0x47
+#define ANA_TRANSITION_S 10
+#define RESCAP_ALL_TYPES 0xfe
+#define DPC_LAST_EIGHT_BYTES 0x10
 #define CTRATT_128_BIT_HOST_ID 0x01
 #define FRMW_ONE_READ_ONLY_SLOT 0x03
 #define LPA_EFFECTS 0x02
@@ -13,12 +17,12 @@
 
 static void describe_controller(const struct nvme_queue *queue, union nvme_identify_controller *id)
 {
-	const struct nvme_subsystem *subsystem = queue->controller->subsystem;
+	const struct export *subsystem = queue->controller->subsystem;
 
-	text_to_field(id->sn, sizeof(id->sn), subsystem->serial);
+	text_to_field(id->sn, sizeof(id->sn), subsystem ? subsystem->serial : "discovery");
 	text_to_field(id->mn, sizeof(id->mn), "ferry");
 	text_to_field(id->fr, sizeof(id->fr), FERRY_VERSION);
-	text_copy(id->subnqn, sizeof(id->subnqn), subsystem->nqn);
+	text_copy(id->subnqn, sizeof(id->subnqn), subsystem ? subsystem->name : NVME_DISCOVERY_NQN);
 	id->mdts = NVME_MDTS;
 	id->cntlid = to_le16(queue->controller->id);
 	id->ver = to_le32(NVME_VERSION);
@@ -28,33 +32,53 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 	id->maxcmd = to_le16((uint16_t)queue->entries_limit);
 	id->sgls = to_le32(queue->transport->sgls |
 			   (queue->capsule_data_bytes ? NVME_SGLS_OFFSETS : 0));
-	if (subsystem->is_discovery) {
+	if (!subsystem) {
 		id->cntrltype = 2;
 		id->oaes = to_le32(NVME_DISCOVERY_EVENT_BIT);
 		return;
 	}
 	id->cntrltype = 1;
-	id->cmic = CMIC_MANY_PORTS_AND_CONTROLLERS;
+	id->cmic = CMIC_MANY_PORTS_CONTROLLERS_AND_ANA;
+	id->oaes = to_le32(NVME_NAMESPACE_EVENT_BIT | NVME_ANA_EVENT_BIT);
+	id->anatt = ANA_TRANSITION_S;
+	id->anacap = ANACAP_STATES_AND_FIXED_GROUPS;
 	id->ctratt = to_le32(CTRATT_128_BIT_HOST_ID);
 	id->acl = 3;
 	id->frmw = FRMW_ONE_READ_ONLY_SLOT;
 	id->lpa |= LPA_EFFECTS;
 	id->sqes = 0x66;
 	id->cqes = 0x44;
-	id->nn = to_le32(subsystem->volume_count);
-	id->oncs = to_le16(NVME_ONCS_DSM | NVME_ONCS_WRITE_ZEROES);
+	id->nn = id->mnan = id->anagrpmax = id->nanagrpid = to_le32(NVME_NAMESPACES_MAX);
+	id->oncs = to_le16(NVME_ONCS_COMPARE | NVME_ONCS_DSM | NVME_ONCS_WRITE_ZEROES |
+			   NVME_ONCS_RESERVATIONS | NVME_ONCS_VERIFY | NVME_ONCS_COPY);
+	id->fuses = id->ocfs = to_le16(1);
+	id->acwu = to_le16(NVME_FUSED_BLOCKS_MAX - 1);
 	id->vwc = VWC_PRESENT_AND_FLUSH_ALL;
 	id->ioccsz = to_le32((sizeof(struct nvme_command) + queue->capsule_data_bytes) / 16);
 	id->iorcsz = to_le32(sizeof(struct nvme_completion) / 16);
 	id->msdbd = 1;
 }
 
-static void describe_namespace(const struct volume *volume, union nvme_identify_namespace *id)
+static void describe_namespace(const struct unit *unit, union nvme_identify_namespace *id)
 {
+	const struct volume *volume = unit->volume;
+
 	id->nsze = id->ncap = id->nuse = to_le64(volume->size_bytes / volume->block_size);
 	id->nmic = 1; /* Shared, so that it can have several paths. */
 	id->dlfeat = volume->discard_zeroes ? DLFEAT_READS_ZEROS_AND_DEALLOCATES : 0;
 	id->nsattr = volume->read_only;
+	id->rescap = RESCAP_ALL_TYPES | volume_can_persist(volume);
+	id->mssrl = to_le16(NVME_COPY_BLOCKS_MAX);
+	id->mcl = to_le32(NVME_COPY_BLOCKS_MAX);
+	id->msrc = NVME_COPY_RANGES_MAX - 1;
+	id->anagrpid = to_le32(unit->number); /* Each namespace is a group of its own. */
+	if (volume->protection) {
+		id->lbaf[0].ms = to_le16(TAG_BYTES);
+		id->flbas = NVME_FLBAS_EXTENDED;
+		id->mc = 1;
+		id->dpc = (uint8_t)(DPC_LAST_EIGHT_BYTES | 1 << (volume->protection - 1));
+		id->dps = volume->protection;
+	}
 	memcpy(id->nguid, volume->identity.nguid, sizeof(id->nguid));
 	id->lbaf[0].lbads = (uint8_t)__builtin_ctz(volume->block_size);
 }
@@ -66,23 +90,27 @@ static uint8_t *put_descriptor(uint8_t *out, uint8_t type, const uint8_t name[16
 	return mempcpy(mempcpy(out, &header, sizeof(header)), name, header.length);
 }
 
-static void list_namespaces(const struct nvme_subsystem *subsystem, uint32_t after, le32 *out)
+static void list_namespaces(const struct view *view, uint32_t after, le32 *out)
 {
 	static_assert(NVME_NAMESPACES_MAX * sizeof(le32) <= NVME_PAGE_BYTES, "one page lists all");
-	while (after < subsystem->volume_count)
-		*out++ = to_le32(++after);
+	for (size_t i = 0; i < view->link_count; i++)
+		if (view->links[i]->unit->number > after)
+			*out++ = to_le32(view->links[i]->unit->number);
 }
 
 static uint16_t describe(struct nvme_request *request)
 {
-	const struct nvme_subsystem *subsystem = request->queue->controller->subsystem;
+	const struct export *subsystem = request->queue->controller->subsystem;
 	uint32_t nsid = from_le32(request->command.nsid);
-	const struct volume *volume = nvme_subsystem_volume(subsystem, nsid);
+	const struct view_link *link = view_find(&request->queue->view, nsid);
+	const struct volume *volume = link ? link->unit->volume : NULL;
 	uint8_t cns = request->command.identify.cns;
 	void *page = request->data;
 
-	if (subsystem->is_discovery && cns != NVME_CNS_CONTROLLER)
+	if (!subsystem && cns != NVME_CNS_CONTROLLER)
 		return nvme_final(NVME_INVALID_FIELD);
+	if (cns == NVME_CNS_NAMESPACE && !volume && nsid - 1 < NVME_NAMESPACES_MAX)
+		return NVME_SUCCESS; /* An inactive one is all zeros. */
 	if (((cns == NVME_CNS_NAMESPACE || cns == NVME_CNS_DESCRIPTORS) && !volume) ||
 	    (cns == NVME_CNS_ACTIVE_NAMESPACES && nsid >= NVME_ALL_NAMESPACES - 1))
 		return nvme_final(NVME_INVALID_NAMESPACE);
@@ -90,9 +118,9 @@ static uint16_t describe(struct nvme_request *request)
 	if (cns == NVME_CNS_CONTROLLER)
 		describe_controller(request->queue, page);
 	else if (cns == NVME_CNS_NAMESPACE)
-		describe_namespace(volume, page);
+		describe_namespace(link->unit, page);
 	else if (cns == NVME_CNS_ACTIVE_NAMESPACES)
-		list_namespaces(subsystem, nsid, page);
+		list_namespaces(&request->queue->view, nsid, page);
 	else if (cns == NVME_CNS_DESCRIPTORS)
 		put_descriptor(put_descriptor(page, NVME_DESCRIPTOR_NGUID, volume->identity.nguid),
 			       NVME_DESCRIPTOR_UUID, volume->identity.uuid);

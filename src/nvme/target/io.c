@@ -6,34 +6,33 @@ static struct nvme_request *request_of(struct volume_io *io)
 	return container_of(io, struct nvme_request, io);
 }
 
-static struct nvme_subsystem *subsystem_of(const struct nvme_request *request)
-{
-	return request->queue->controller->subsystem;
-}
-
 static bool writes_through(const struct nvme_request *request)
 {
 	return atomic_load_explicit(&request->queue->controller->write_through,
 				    memory_order_relaxed);
 }
 
-/* Only this loop writes its counters, so they need no locked instruction. */
-static void count(struct nvme_queue *queue, enum nvme_counter counter, uint64_t amount)
+bool nvme_wants_fua(const struct nvme_request *request)
 {
-	amount += atomic_load_explicit(&queue->counters[counter], memory_order_relaxed);
-	atomic_store_explicit(&queue->counters[counter], amount, memory_order_relaxed);
+	return (from_le16(request->command.rw.control) & NVME_RW_FUA) || writes_through(request);
 }
 
-static uint16_t status_of(struct nvme_request *request, int code)
+uint16_t nvme_status_of(struct nvme_request *request, const struct volume_io *io, int code)
 {
 	struct nvme_target *target = request->queue->portal->target;
 
-	if (code && atomic_load(&request->io.volume->lost_writes)) {
+	if (!code)
+		return NVME_SUCCESS;
+	if (tag_error(code))
+		request->error_lba = io->bad_block;
+	if (atomic_load(&request->volume->lost_writes)) {
 		pthread_mutex_lock(&target->roster.lock);
-		nvme_event_raise(subsystem_of(request), NVME_EVENT_RELIABILITY);
+		list_for_each (controller, &target->controllers, struct nvme_controller, link)
+			if (controller->subsystem == request->queue->controller->subsystem)
+				nvme_event_raise(controller, NVME_EVENT_RELIABILITY);
 		pthread_mutex_unlock(&target->roster.lock);
 	}
-	return nvme_status_from_errno(code, request->io.request.op == BLOCK_READ);
+	return nvme_status_from_errno(code, io->request.op == BLOCK_READ);
 }
 
 static void submit(struct nvme_request *request, void (*done)(struct volume_io *io, int status))
@@ -44,22 +43,7 @@ static void submit(struct nvme_request *request, void (*done)(struct volume_io *
 
 static void io_done(struct volume_io *io, int code)
 {
-	struct nvme_request *request = request_of(io);
-	bool read = io->request.op == BLOCK_READ;
-
-	if (!code && request->length) {
-		count(request->queue, read ? NVME_COUNT_READS : NVME_COUNT_WRITES, 1);
-		count(request->queue, read ? NVME_COUNT_BYTES_READ : NVME_COUNT_BYTES_WRITTEN,
-		      request->length);
-	}
-	nvme_request_complete(request, status_of(request, code));
-}
-
-static uint16_t find_volume(struct nvme_request *request)
-{
-	request->volume =
-		nvme_subsystem_volume(subsystem_of(request), from_le32(request->command.nsid));
-	return request->volume ? NVME_SUCCESS : nvme_final(NVME_INVALID_NAMESPACE);
+	nvme_request_complete(request_of(io), nvme_status_of(request_of(io), io, code));
 }
 
 static uint16_t set_range(struct nvme_request *request, enum block_op op, le64 slba,
@@ -76,18 +60,40 @@ static uint16_t set_range(struct nvme_request *request, enum block_op op, le64 s
 	return nvme_status_from_errno(code, false);
 }
 
-static uint16_t prepare_range(struct nvme_request *request)
+static uint16_t take_tag_terms(struct nvme_request *request, bool has_data)
 {
 	const struct nvme_command *command = &request->command;
-	enum block_op op = command->opcode == NVME_READ	   ? BLOCK_READ
-			   : command->opcode == NVME_WRITE ? BLOCK_WRITE
-							   : BLOCK_ZERO;
-	uint16_t status = find_volume(request);
+	uint16_t control = from_le16(command->rw.control);
+	struct tag_terms *terms = &request->io.request.tags;
+	bool numbered = request->volume->protection == 1;
+
+	*terms = (struct tag_terms){
+		has_data && !(control & NVME_RW_PRACT), !numbered,
+		from_le16(command->rw.application_tag), from_le16(command->rw.application_mask),
+		from_le32(command->rw.reference_tag),	control >> NVME_RW_PRCHK_SHIFT & 7
+	};
+	if (numbered && (terms->checks & TAG_REFERENCE) &&
+	    terms->reference != (uint32_t)from_le64(command->rw.slba))
+		return nvme_final(NVME_INVALID_PROTECTION);
+	return NVME_SUCCESS;
+}
+
+uint16_t nvme_prepare_range(struct nvme_request *request)
+{
+	const struct nvme_command *command = &request->command;
+	enum block_op op = command->opcode == NVME_WRITE	  ? BLOCK_WRITE
+			   : command->opcode == NVME_WRITE_ZEROES ? BLOCK_ZERO
+								  : BLOCK_READ;
+	bool has_data = op != BLOCK_ZERO && command->opcode != NVME_VERIFY;
+	uint16_t status = nvme_request_find_volume(request);
 
 	if (!status)
 		status = set_range(request, op, command->rw.slba, from_le16(command->rw.nlb) + 1U);
-	if (!status && op != BLOCK_ZERO)
-		request->length = (uint32_t)request->io.request.length;
+	if (!status && request->volume->protection)
+		status = take_tag_terms(request, has_data);
+	if (!status && has_data)
+		request->length = (uint32_t)block_data_bytes(&request->io.request,
+							     request->volume->block_size);
 	return status;
 }
 
@@ -97,7 +103,7 @@ static void execute_range(struct nvme_request *request)
 	uint16_t control = from_le16(request->command.rw.control);
 
 	block->data = request->data;
-	block->fua = (control & NVME_RW_FUA) || writes_through(request);
+	block->fua = nvme_wants_fua(request);
 	block->may_deallocate = control & NVME_RW_DEALLOCATE;
 	submit(request, io_done);
 }
@@ -106,13 +112,25 @@ static void flush_next(struct volume_io *io, int code)
 {
 	struct nvme_request *request = request_of(io);
 
-	if (code && !request->first_failure)
-		request->first_failure = status_of(request, code);
-	request->volume = nvme_subsystem_volume(subsystem_of(request), ++request->step);
-	if (request->volume)
-		submit(request, flush_next);
-	else
+	struct view *view = &request->queue->view;
+	struct view_link *next = NULL;
+
+	/* What cannot be reached through this controller has none of its writes to flush. */
+	if (code && code != -ENOLINK && !request->first_failure)
+		request->first_failure = nvme_status_of(request, io, code);
+	view_drop(view, request->at);
+	for (size_t i = 0; i < view->link_count && !next; i++)
+		if (view->links[i]->unit->number > request->step)
+			next = view->links[i];
+	request->at = view_hold(next);
+	if (!next) {
 		request->then(request, request->first_failure);
+		return;
+	}
+	request->step = next->unit->number;
+	request->volume = next->unit->volume;
+	io->pass = (struct volume_pass){ 0 };
+	submit(request, flush_next);
 }
 
 void nvme_flush_all(struct nvme_request *request,
@@ -127,10 +145,17 @@ void nvme_flush_all(struct nvme_request *request,
 static void execute_flush(struct nvme_request *request)
 {
 	request->io.request = (struct block_request){ .op = BLOCK_FLUSH };
-	if (from_le32(request->command.nsid) == NVME_ALL_NAMESPACES)
+	if (from_le32(request->command.nsid) == NVME_ALL_NAMESPACES) {
 		nvme_flush_all(request, nvme_request_complete);
-	else if (find_volume(request))
-		nvme_request_complete(request, nvme_final(NVME_INVALID_NAMESPACE));
+		return;
+	}
+
+	uint16_t status = nvme_request_find_volume(request);
+
+	if (!status && volume_denied(request->volume, &request->at->user))
+		status = nvme_final(NVME_RESERVATION_CONFLICT);
+	if (status)
+		nvme_request_complete(request, status);
 	else
 		submit(request, io_done);
 }
@@ -154,13 +179,13 @@ static uint16_t prepare_dsm(struct nvme_request *request)
 	/* Some hosts describe the whole page that holds their ranges. */
 	if (request->sgl_bytes > request->length && request->sgl_bytes <= NVME_PAGE_BYTES)
 		request->length = request->sgl_bytes;
-	return find_volume(request);
+	return nvme_request_find_volume(request);
 }
 
 static void discard_next(struct volume_io *io, int code)
 {
 	struct nvme_request *request = request_of(io);
-	uint16_t status = status_of(request, code);
+	uint16_t status = nvme_status_of(request, io, code);
 	/* A host that has lost this connection may be writing these blocks over another by now. */
 	bool more = request->step < range_count(request) && !request->queue->closing;
 
@@ -191,13 +216,23 @@ static void execute_dsm(struct nvme_request *request)
 
 const struct nvme_handler *nvme_io_handler(uint8_t opcode)
 {
-	static const struct nvme_handler handlers[] = {
-		[NVME_FLUSH] = { NULL, execute_flush },
-		[NVME_WRITE] = { prepare_range, execute_range },
-		[NVME_READ] = { prepare_range, execute_range },
-		[NVME_WRITE_ZEROES] = { prepare_range, execute_range },
-		[NVME_DATASET_MANAGEMENT] = { prepare_dsm, execute_dsm },
+	static const struct nvme_handler flush = { NULL, execute_flush },
+					 range = { nvme_prepare_range, execute_range },
+					 dsm = { prepare_dsm, execute_dsm };
+	static const struct nvme_handler *const handlers[] = {
+		[NVME_FLUSH] = &flush,
+		[NVME_WRITE] = &range,
+		[NVME_READ] = &range,
+		[NVME_COMPARE] = &nvme_compare_handler,
+		[NVME_WRITE_ZEROES] = &range,
+		[NVME_DATASET_MANAGEMENT] = &dsm,
+		[NVME_VERIFY] = &nvme_compare_handler,
+		[NVME_RESERVATION_REGISTER] = &nvme_reserve_handler,
+		[NVME_RESERVATION_REPORT] = &nvme_report_handler,
+		[NVME_RESERVATION_ACQUIRE] = &nvme_reserve_handler,
+		[NVME_RESERVATION_RELEASE] = &nvme_reserve_handler,
+		[NVME_COPY] = &nvme_copy_handler,
 	};
 
-	return opcode < ARRAY_SIZE(handlers) && handlers[opcode].execute ? &handlers[opcode] : NULL;
+	return opcode < ARRAY_SIZE(handlers) ? handlers[opcode] : NULL;
 }

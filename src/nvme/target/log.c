@@ -32,25 +32,24 @@ static uint64_t error_log(struct nvme_request *request)
 static uint64_t health_log(struct nvme_request *request)
 {
 	const struct nvme_controller *asking = request->queue->controller;
-	const struct nvme_subsystem *subsystem = asking->subsystem;
+	const struct view *view = &request->queue->view;
 	union nvme_health_log log = { 0 };
-	uint64_t totals[NVME_COUNTERS];
+	struct usage sums[PROTOCOL_COUNT] = { 0 };
+	const _Atomic uint64_t *totals = sums[PROTOCOL_NVME_RDMA].counts;
 
-	memcpy(totals, subsystem->totals, sizeof(totals));
-	list_for_each (controller, &subsystem->controllers, struct nvme_controller, link)
-		list_for_each (queue, &controller->io_queues, struct nvme_queue, controller_link)
-			for (int i = 0; i < NVME_COUNTERS; i++)
-				totals[i] += queue->counters[i];
-	for (uint32_t i = 0; i < subsystem->volume_count; i++)
-		if (atomic_load(&subsystem->volumes[i]->lost_writes))
+	for (size_t i = 0; i < view->link_count; i++) {
+		volume_usage(view->links[i]->unit->volume, sums);
+		if (atomic_load(&view->links[i]->unit->volume->lost_writes))
 			log.critical_warning = NVME_WARNING_RELIABILITY;
+	}
+	usage_add(&sums[PROTOCOL_NVME_RDMA], &sums[PROTOCOL_NVME_TCP]);
 	log.available_spare = 100;
 	log.data_units_read =
-		to_le64((totals[NVME_COUNT_BYTES_READ] + DATA_UNIT_BYTES - 1) / DATA_UNIT_BYTES);
-	log.data_units_written =
-		to_le64((totals[NVME_COUNT_BYTES_WRITTEN] + DATA_UNIT_BYTES - 1) / DATA_UNIT_BYTES);
-	log.host_reads = to_le64(totals[NVME_COUNT_READS]);
-	log.host_writes = to_le64(totals[NVME_COUNT_WRITES]);
+		to_le64((totals[COUNT_BYTES + BLOCK_READ] + DATA_UNIT_BYTES - 1) / DATA_UNIT_BYTES);
+	log.data_units_written = to_le64((totals[COUNT_BYTES + BLOCK_WRITE] + DATA_UNIT_BYTES - 1) /
+					 DATA_UNIT_BYTES);
+	log.host_reads = to_le64(totals[COUNT_REQUESTS + BLOCK_READ]);
+	log.host_writes = to_le64(totals[COUNT_REQUESTS + BLOCK_WRITE]);
 	log.error_entries = asking->last_error.count;
 	return whole(request, &log, sizeof(log));
 }
@@ -69,7 +68,8 @@ static uint64_t effects_log(struct nvme_request *request)
 	le32 log[4][256] = { 0 };
 
 	for (unsigned opcode = 0; opcode < 256; opcode++) {
-		bool changes = opcode != NVME_READ && opcode != NVME_FLUSH;
+		bool changes = opcode == NVME_WRITE || opcode == NVME_WRITE_ZEROES ||
+			       opcode == NVME_DATASET_MANAGEMENT || opcode == NVME_COPY;
 
 		if (nvme_admin_handler((uint8_t)opcode, false))
 			log[0][opcode] = to_le32(EFFECT_SUPPORTED);
@@ -80,12 +80,85 @@ static uint64_t effects_log(struct nvme_request *request)
 	return whole(request, log, sizeof(log));
 }
 
+static bool retains(const struct nvme_request *request)
+{
+	return request->command.log.lsp & NVME_LOG_RETAIN_EVENT;
+}
+
+static uint64_t changed_namespaces_log(struct nvme_request *request)
+{
+	struct nvme_controller *controller = request->queue->controller;
+	le32 log[NVME_NAMESPACES_MAX] = { 0 }, *next = log;
+
+	for (uint32_t i = 0; i < NVME_NAMESPACES_MAX; i++)
+		if (controller->changed_namespaces[i / 8] & 1U << i % 8)
+			*next++ = to_le32(i + 1);
+	if (!retains(request))
+		memset(controller->changed_namespaces, 0, sizeof(controller->changed_namespaces));
+	return whole(request, log, sizeof(log));
+}
+
+static uint64_t ana_log(struct nvme_request *request)
+{
+	static const uint8_t states[] = { [PATH_OPTIMIZED] = 1,
+					  [PATH_NON_OPTIMIZED] = 2,
+					  [PATH_STANDBY] = 3,
+					  [PATH_UNAVAILABLE] = 3 };
+	const struct view *view = &request->queue->view;
+	le64 changes = to_le64(request->queue->controller->ana_changes);
+	le64 header[] = { changes, to_le64(view->link_count) };
+	bool groups_only = request->command.log.lsp & 1;
+	uint64_t at = whole(request, header, sizeof(header));
+
+	for (size_t i = 0; i < view->link_count; i++) {
+		le32 nsid = to_le32(view->links[i]->unit->number);
+		struct {
+			le32 group, count;
+			le64 changes;
+			uint8_t state, reserved[15];
+			le32 nsid;
+		} entry = { nsid,    to_le32(!groups_only),
+			    changes, states[view_path(view->links[i])],
+			    { 0 },   nsid };
+		size_t bytes = sizeof(entry) - (groups_only ? sizeof(nsid) : 0);
+
+		nvme_log_put(request, at, &entry, bytes);
+		at += bytes;
+	}
+	return at;
+}
+
+/* Reading takes the oldest notification away. */
+static uint64_t reservation_log(struct nvme_request *request)
+{
+	struct nvme_controller *controller = request->queue->controller;
+	struct nvme_notification *oldest = controller->notifications;
+	struct {
+		le64 number;
+		uint8_t type, more, reserved[2];
+		le32 nsid;
+		uint8_t reserved_too[48];
+	} log = { 0 };
+
+	if (controller->notifications_unread) {
+		log.number = to_le64(oldest->number);
+		log.type = oldest->type;
+		log.more = (uint8_t)--controller->notifications_unread;
+		log.nsid = to_le32(oldest->nsid);
+		memmove(oldest, oldest + 1, log.more * sizeof(*oldest));
+	}
+	return whole(request, &log, sizeof(log));
+}
+
 /* They run with the target's lock held. */
 static uint64_t (*const pages[])(struct nvme_request *request) = {
 	[NVME_LOG_ERRORS] = error_log,
 	[NVME_LOG_HEALTH] = health_log,
 	[NVME_LOG_FIRMWARE] = firmware_log,
+	[NVME_LOG_CHANGED_NAMESPACES] = changed_namespaces_log,
 	[NVME_LOG_EFFECTS] = effects_log,
+	[NVME_LOG_ANA] = ana_log,
+	[NVME_LOG_RESERVATIONS] = reservation_log,
 	[NVME_LOG_DISCOVERY] = nvme_discovery_log,
 };
 
@@ -95,7 +168,7 @@ static uint16_t prepare(struct nvme_request *request)
 	uint32_t words = from_le32(request->command.log.numd);
 
 	if (page >= ARRAY_SIZE(pages) || !pages[page] ||
-	    request->queue->controller->subsystem->is_discovery != (page == NVME_LOG_DISCOVERY))
+	    !request->queue->controller->subsystem != (page == NVME_LOG_DISCOVERY))
 		return nvme_final(NVME_INVALID_LOG_PAGE);
 	if (words >= NVME_TRANSFER_MAX / 4 || from_le64(request->command.log.offset) % 4)
 		return nvme_final(NVME_INVALID_FIELD);
@@ -118,7 +191,7 @@ static void execute(struct nvme_request *request)
 		nvme_request_complete(request, nvme_final(NVME_INVALID_FIELD));
 		return;
 	}
-	if (!(request->command.log.lsp & NVME_LOG_RETAIN_EVENT))
+	if (!retains(request))
 		nvme_events_log_read(request->queue->controller, page);
 	nvme_request_complete(request, NVME_SUCCESS);
 }

@@ -26,6 +26,8 @@ static void teardown(struct task *task)
 
 	if (!queue->closed) {
 		queue->closed = true;
+		if (queue->view.export && queue->id)
+			view_revoke(&queue->view);
 		timer_stop(&queue->connect_deadline);
 
 		queue->transport->close(queue);

@@ -195,7 +195,7 @@ static unsigned entries_limit(const struct fabric_conn *conn)
 static enum nvme_rdma_status check_request(const struct fabric_conn *conn,
 					   const struct nvme_rdma_request *request)
 {
-	const struct nvme_target *target = ((const struct nvme_portal *)conn->owner)->target;
+	struct nvme_target *target = ((const struct nvme_portal *)conn->owner)->target;
 	unsigned id = from_le16(request->qid), entries = from_le16(request->hsqsize) + 1U;
 
 	if (conn->greeting.length < sizeof(*request))
@@ -204,7 +204,7 @@ static enum nvme_rdma_status check_request(const struct fabric_conn *conn,
 		return NVME_RDMA_BAD_FORMAT;
 	/* A stranger gets an admin queue, to be told why at Connect, but nothing more costly. */
 	if (id > NVME_IO_QUEUES_MAX ||
-	    (id && !access_admits(target->access, &conn->peer, ACCESS_NQN, NULL)))
+	    (id && catalog_admit(&target->catalog, NULL, &conn->peer, NULL, NULL, NULL)))
 		return NVME_RDMA_BAD_QUEUE_ID;
 	if (entries < 2 || entries > (id ? entries_limit(conn) : NVME_ADMIN_ENTRIES))
 		return NVME_RDMA_BAD_HSQSIZE;

@@ -17,6 +17,7 @@ struct nvme_request *nvme_request_take(struct nvme_queue *queue)
 		request = must(calloc(1, queue->transport->request_bytes));
 	request->queue = queue;
 	request->data = NULL;
+	request->error_lba = UINT64_MAX;
 	request->sgl_bytes = request->length = request->reply_bytes = 0;
 	request->completion.result = to_le64(0);
 	request->state = NVME_REQUEST_EXECUTING;
@@ -49,11 +50,44 @@ uint16_t nvme_request_use_capsule(struct nvme_request *request, uint8_t *data, s
 	return NVME_SUCCESS;
 }
 
+uint16_t nvme_request_find_volume(struct nvme_request *request)
+{
+	request->at = view_hold(view_find(&request->queue->view, from_le32(request->command.nsid)));
+	if (!request->at)
+		return nvme_final(NVME_INVALID_NAMESPACE);
+	request->volume = request->at->unit->volume;
+	request->io.pass = volume_user_pass(&request->at->user);
+	return request->queue->id && view_path(request->at) >= PATH_STANDBY ? NVME_ANA_INACCESSIBLE
+									    : NVME_SUCCESS;
+}
+
+struct nvme_work *nvme_request_work(struct nvme_request *request, size_t data_bytes)
+{
+	request->work = must(realloc(request->work, sizeof(struct nvme_work) + data_bytes));
+	request->work->request = request;
+	return request->work;
+}
+
+static bool is_fused(const struct nvme_request *request)
+{
+	return request->queue->id && (request->command.flags & NVME_FLAGS_FUSED);
+}
+
 void nvme_request_end(struct nvme_request *request)
 {
 	struct nvme_queue *queue = request->queue;
 
 	lease_end(&request->lease);
+	view_drop(&queue->view, request->at);
+	if (request->work)
+		free(request->work);
+	if (request->partner)
+		request->partner->partner = NULL;
+	if (queue->first_of_pair == request)
+		queue->first_of_pair = NULL;
+	request->at = NULL;
+	request->work = NULL;
+	request->partner = NULL;
 	list_remove(&request->link);
 	list_prepend(&queue->spare, &request->link);
 	queue->outstanding--;
@@ -91,7 +125,9 @@ void nvme_request_fetched(struct nvme_request *request, uint16_t status)
 {
 	request->state = NVME_REQUEST_EXECUTING;
 	lease_peer_done(&request->lease);
-	if (status || request->queue->closing)
+	if (is_fused(request) && !request->queue->closing)
+		nvme_fused_ready(request, status);
+	else if (status || request->queue->closing)
 		nvme_request_complete(request, status);
 	else
 		request->handler->execute(request);
@@ -126,8 +162,7 @@ static uint16_t find_handler(struct nvme_request *request)
 		if (!controller ||
 		    (!(controller->csts & NVME_CSTS_READY) && command->opcode != NVME_KEEP_ALIVE))
 			return nvme_final(NVME_SEQUENCE_ERROR);
-		request->handler =
-			nvme_admin_handler(command->opcode, controller->subsystem->is_discovery);
+		request->handler = nvme_admin_handler(command->opcode, !controller->subsystem);
 	}
 	return request->handler ? NVME_SUCCESS : nvme_final(NVME_INVALID_OPCODE);
 }
@@ -139,7 +174,13 @@ static uint16_t prepare(struct nvme_request *request)
 
 	if (status)
 		return status;
-	if ((flags & NVME_FLAGS_FUSED) ||
+	unsigned fuse = flags & NVME_FLAGS_FUSED;
+	bool fusible =
+		is_fused(request) &&
+		request->command.opcode == (fuse == NVME_FUSED_FIRST ? NVME_COMPARE : NVME_WRITE) &&
+		fuse != NVME_FLAGS_FUSED;
+
+	if ((fuse && !fusible) ||
 	    (request->sgl_bytes && (flags & NVME_FLAGS_POINTER_MASK) != NVME_FLAGS_SGL))
 		return nvme_final(NVME_INVALID_FIELD);
 	if (request->handler->prepare)
@@ -157,6 +198,8 @@ void nvme_request_start(struct nvme_request *request, uint16_t status)
 {
 	struct nvme_queue *queue = request->queue;
 
+	if (queue->first_of_pair || is_fused(request))
+		nvme_fused_arrived(request);
 	if (!status && !queue->closing)
 		status = prepare(request);
 	if (status || request->data || !request->length) {

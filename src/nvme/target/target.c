@@ -1,20 +1,22 @@
-/* Subsystems and listeners. */
+/* The target, and its listeners. */
 #include "base/sys.h"
-#include "base/text.h"
+
 #include "nvme/target/core.h"
 
-static void subsystem_init(struct nvme_subsystem *subsystem, const char *nqn)
+static void discovery_changed(struct nvme_target *target)
 {
-	struct identity identity;
-	uuid_t uuid;
+	target->generation++;
+	list_for_each (controller, &target->discoverers, struct nvme_controller, link)
+		nvme_event_raise(controller, NVME_EVENT_DISCOVERY);
+}
 
-	text_copy(subsystem->nqn, sizeof(subsystem->nqn), nqn);
-	identity_name_uuid(uuid, nqn);
-	identity_from_uuid(&identity, uuid);
-	text_copy(subsystem->serial, sizeof(subsystem->serial), identity.serial);
-	list_init(&subsystem->controllers);
-	/* After a restart, Linux refuses an ID that another of its paths still remembers. */
-	sys->random(&subsystem->last_controller_id, sizeof(subsystem->last_controller_id));
+static void catalog_changed(struct catalog *catalog)
+{
+	struct nvme_target *target = container_of(catalog, struct nvme_target, catalog);
+
+	pthread_mutex_lock(&target->roster.lock);
+	discovery_changed(target);
+	pthread_mutex_unlock(&target->roster.lock);
 }
 
 struct nvme_target *nvme_target_create(struct crew *crew, struct fabric *fabric,
@@ -24,47 +26,20 @@ struct nvme_target *nvme_target_create(struct crew *crew, struct fabric *fabric,
 
 	target->crew = crew;
 	target->fabric = fabric;
-	target->access = access;
+	catalog_init(&target->catalog, ACCESS_NQN, access);
+	target->catalog.changed = catalog_changed;
 	roster_init(&target->roster);
-	list_init(&target->subsystems);
+	list_init(&target->controllers);
+	list_init(&target->discoverers);
 	list_init(&target->portals);
-
-	subsystem_init(&target->discovery, NVME_DISCOVERY_NQN);
-	target->discovery.is_discovery = true;
+	/* After a restart, Linux refuses an ID that another of its paths still remembers. */
+	sys->random(&target->last_controller_id, sizeof(target->last_controller_id));
 	return target;
 }
 
-void nvme_target_add_subsystem(struct nvme_target *target, const char *nqn,
-			       struct volume *const *volumes, size_t count)
+struct catalog *nvme_target_catalog(struct nvme_target *target)
 {
-	struct nvme_subsystem *subsystem = NEW(struct nvme_subsystem);
-
-	assert(list_empty(&target->portals) && count && count <= NVME_NAMESPACES_MAX);
-	subsystem_init(subsystem, nqn);
-	text_copy(subsystem->serial, sizeof(subsystem->serial), volumes[0]->identity.serial);
-	subsystem->volumes = NEW_ARRAY(struct volume *, count);
-	for (; subsystem->volume_count < count; subsystem->volume_count++)
-		subsystem->volumes[subsystem->volume_count] = volumes[subsystem->volume_count];
-	list_append(&target->subsystems, &subsystem->link);
-}
-
-struct nvme_subsystem *nvme_target_find(struct nvme_target *target, const char *nqn)
-{
-	list_for_each (subsystem, &target->subsystems, struct nvme_subsystem, link)
-		if (strcmp(subsystem->nqn, nqn) == 0)
-			return subsystem;
-	return strcmp(nqn, NVME_DISCOVERY_NQN) == 0 ? &target->discovery : NULL;
-}
-
-struct volume *nvme_subsystem_volume(const struct nvme_subsystem *subsystem, uint32_t nsid)
-{
-	return nsid - 1 < subsystem->volume_count ? subsystem->volumes[nsid - 1] : NULL;
-}
-
-static void discovery_changed(struct nvme_target *target)
-{
-	target->generation++;
-	nvme_event_raise(&target->discovery, NVME_EVENT_DISCOVERY);
+	return &target->catalog;
 }
 
 void nvme_portal_changed(void *owner)
@@ -150,14 +125,11 @@ bool nvme_target_idle(struct nvme_target *target)
 
 void nvme_target_destroy(struct nvme_target *target)
 {
-	struct nvme_subsystem *subsystem;
 	struct nvme_portal *portal;
 
-	assert(target->roster.stopping && nvme_target_idle(target));
-	while ((subsystem = list_pop(&target->subsystems, struct nvme_subsystem, link))) {
-		free(subsystem->volumes);
-		free(subsystem);
-	}
+	assert(list_empty(&target->catalog.exports) && target->roster.stopping &&
+	       nvme_target_idle(target));
+
 	while ((portal = list_pop(&target->portals, struct nvme_portal, link)))
 		free(portal);
 	free(target);

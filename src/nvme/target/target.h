@@ -2,10 +2,9 @@
  */
 #pragma once
 
-#include "auth/access.h"
+#include "export/catalog.h"
 #include "fabric/fabric.h"
 #include "nvme/wire.h"
-#include "volume/volume.h"
 
 #define NVME_NAMESPACES_MAX 1024
 
@@ -14,16 +13,16 @@ struct nvme_target;
 struct nvme_listen_config {
 	uint8_t trtype;
 	bool discovery_only;
+	unsigned listener;
 	struct fabric_listen_params where; /* Its address, port and devices. TCP needs the port. */
 };
 
-/* All three outlive the target. */
+/* The crew and the fabric outlive the target. */
 struct nvme_target *nvme_target_create(struct crew *crew, struct fabric *fabric,
 				       const struct access_list *access);
 
-/* Before any listener. The volumes, which outlive the target, are namespaces 1, 2 and so on. */
-void nvme_target_add_subsystem(struct nvme_target *target, const char *nqn,
-			       struct volume *const *volumes, size_t count);
+/* Its exports are the subsystems, and their units the namespaces. All go before it is destroyed. */
+struct catalog *nvme_target_catalog(struct nvme_target *target);
 
 int nvme_target_listen(struct nvme_target *target, const struct nvme_listen_config *config,
 		       struct error *err);

@@ -3,7 +3,9 @@
 
 #include "base/lease.h"
 #include "base/roster.h"
+#include "export/view.h"
 #include "nvme/target/target.h"
+#include "volume/compound.h"
 
 #define NVME_MDTS 5
 #define NVME_TRANSFER_MAX (NVME_PAGE_BYTES << NVME_MDTS)
@@ -42,14 +44,6 @@ struct nvme_transport {
 	void (*room)(struct nvme_queue *queue);
 };
 
-enum nvme_counter {
-	NVME_COUNT_READS,
-	NVME_COUNT_WRITES,
-	NVME_COUNT_BYTES_READ,
-	NVME_COUNT_BYTES_WRITTEN,
-	NVME_COUNTERS,
-};
-
 /* One connection. The transport embeds it. */
 struct nvme_queue {
 	const struct nvme_transport *transport;
@@ -66,6 +60,8 @@ struct nvme_queue {
 	unsigned entries;	     /* Before Connect: the most that it may ask for. */
 
 	struct nvme_controller *controller; /* NULL before Connect. */
+	struct view view;		    /* Open from then on, but for discovery. */
+	struct nvme_request *first_of_pair; /* A fused command whose second has to come next. */
 	uint16_t id, head;
 	bool flow_control, closing, closed;
 	unsigned outstanding;
@@ -73,8 +69,16 @@ struct nvme_queue {
 	struct timer connect_deadline;
 	struct task teardown;
 	struct member member;
-	struct list controller_link;		  /* Under `target->roster.lock`. */
-	_Atomic uint64_t counters[NVME_COUNTERS]; /* Written by this loop alone. */
+	struct list controller_link; /* Under `target->roster.lock`. */
+};
+
+struct nvme_work {
+	struct nvme_request *request;
+	union {
+		struct compound compound;
+		struct volume_ruling ruling;
+	};
+	uint8_t data[]; /* A fused command's own copy. */
 };
 
 /* One command. It belongs to its queue. */
@@ -85,7 +89,7 @@ struct nvme_request {
 		NVME_REQUEST_FETCHING,	 /* Waits for the host, to send data. */
 		NVME_REQUEST_CLAIMING,	 /* Waits for a buffer. */
 		NVME_REQUEST_EXECUTING,	 /* Waits for a volume, or for I/O queues to close. */
-		NVME_REQUEST_HELD,	 /* Waits for an event. */
+		NVME_REQUEST_HELD,	 /* Waits for an event, or for the other of a fused pair. */
 		NVME_REQUEST_RESPONDING, /* Waits for the host, to take the response. */
 	} state;
 
@@ -99,8 +103,12 @@ struct nvme_request {
 	uint32_t reply_bytes;
 	struct nvme_completion completion;
 	struct lease lease;
+	struct view_link *at; /* Its namespace, which it holds. */
 	struct volume *volume;
 	struct volume_io io;
+	uint64_t error_lba;
+	struct nvme_work *work; /* On the heap, for the commands that are not one request. */
+	struct nvme_request *partner;
 	unsigned step;
 	uint16_t first_failure;
 	void (*then)(struct nvme_request *request, uint16_t status);

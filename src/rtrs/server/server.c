@@ -211,7 +211,7 @@ int rtrs_server_listen(struct rtrs_server *server, const struct fabric_listen_pa
 	return 0;
 }
 
-bool rtrs_server_serves(struct rtrs_server *server, const struct address *address)
+bool rtrs_server_serves(const struct rtrs_server *server, const struct address *address)
 {
 	list_for_each (portal, &server->portals, struct portal, link)
 		if (portal->port == address_port(address) &&

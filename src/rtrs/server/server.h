@@ -72,7 +72,7 @@ void rtrs_server_init(struct rtrs_server *server, const struct rtrs_service *ser
 /* Takes the address, port and devices from `where`. */
 int rtrs_server_listen(struct rtrs_server *server, const struct fabric_listen_params *where,
 		       struct error *err);
-bool rtrs_server_serves(struct rtrs_server *server, const struct address *address);
+bool rtrs_server_serves(const struct rtrs_server *server, const struct address *address);
 
 /* Stops listening, and ends every session. The server is idle once its roster is empty. */
 void rtrs_server_stop(struct rtrs_server *server);

@@ -16,10 +16,11 @@ struct file_volume {
 	_Atomic uint64_t syncs_begun;
 	int sync_failure; /* The sync lane's. */
 
-	struct fingerprint source;
+	struct fingerprint *source; /* Only as long as its place. */
 	char *record_path;
 };
 
 int file_volume_open(struct volume *volume, const char *path, const struct volume_config *config,
 		     struct error *err);
+int file_volume_grow(struct volume *volume, uint64_t size_bytes, struct error *err);
 int file_volume_save(struct volume *volume, const struct reservations *reservations);

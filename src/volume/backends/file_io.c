@@ -231,6 +231,7 @@ static int file_close(struct volume *volume)
 
 	close(file->fd);
 	free(file->record_path);
+	free(file->source);
 	free(file);
 	return status;
 }
@@ -242,4 +243,5 @@ const struct volume_backend file_backend = {
 	.start = start,
 	.save = file_volume_save,
 	.close = file_close,
+	.grow = file_volume_grow,
 };

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
+#include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
@@ -12,6 +13,7 @@
 #include "base/sys.h"
 #include "base/text.h"
 #include "volume/backends/file.h"
+#include "volume/protection.h"
 #include "volume/store.h"
 #include "volume/users.h"
 
@@ -105,6 +107,37 @@ static void probe_file(struct volume *volume, struct file_volume *file)
 	}
 }
 
+static size_t used_bytes(const struct fingerprint *source)
+{
+	return offsetof(struct fingerprint, place) + strlen(source->place) + 1;
+}
+
+/* A file's tags lie beside it, and a device's beside its record. */
+static int protect(struct volume *volume, struct file_volume *file, const char *path,
+		   const struct volume_config *config, struct record *record, struct error *err)
+{
+	char tags[PATH_MAX + UUID_STR_LEN + 16], uuid[UUID_STR_LEN];
+	bool make = !record->protection;
+
+	if (!make && config->protection && config->protection != record->protection)
+		return error_set(err, -EINVAL, "it has protection type %u, which cannot be changed",
+				 record->protection);
+	if (make && volume->read_only)
+		return error_set(err, -EROFS,
+				 "it has no tags yet; serve it writable once to make them");
+	uuid_unparse_lower(volume->identity.uuid, uuid);
+	if (file->is_device)
+		snprintf(tags, sizeof(tags), "%s/volumes/%s.tags", config->state_dir, uuid);
+	else if (realpath(path, tags))
+		text_copy(tags + strlen(tags), sizeof(".tags"), ".tags");
+	else
+		return cannot_open(-errno, true, err);
+	volume->protection = record->protection = make ? config->protection : record->protection;
+	if (tags_open_file(volume, tags, file->fd, make, err))
+		return err->code;
+	return make ? store_save(file->record_path, record, err) : 0;
+}
+
 static int identify(struct volume *volume, struct file_volume *file, const char *path,
 		    const struct volume_config *config, struct error *err)
 {
@@ -121,22 +154,54 @@ static int identify(struct volume *volume, struct file_volume *file, const char 
 			   err))
 		return err->code;
 	volume->identity = record.identity;
-	file->source = record.source;
+	file->source = memcpy(must(malloc(used_bytes(&record.source))), &record.source,
+			      used_bytes(&record.source));
 	volume_restore_reservations(volume, &record.reservations);
-	return 0;
+	return record.protection || config->protection
+		       ? protect(volume, file, path, config, &record, err)
+		       : 0;
 }
 
 int file_volume_save(struct volume *volume, const struct reservations *reservations)
 {
 	const struct file_volume *file = volume->state;
-	struct record record = { volume->identity, file->source, volume->block_size,
-				 *reservations };
+	struct record record = { volume->identity, .block_size = volume->block_size,
+				 volume->protection, *reservations };
 	struct error err;
+
+	memcpy(&record.source, file->source, used_bytes(file->source));
+
 	int code = store_save(file->record_path, &record, &err);
 
 	if (code)
 		log_limited("%s: refused a change of reservations: %s", volume->name, err.text);
 	return code;
+}
+
+/* A device, or a file that we may only read, has to have been grown by its owner. */
+int file_volume_grow(struct volume *volume, uint64_t size_bytes, struct error *err)
+{
+	const struct file_volume *file = volume->state;
+	int64_t end = sys->file_seek(file->fd, 0, SEEK_END);
+
+	if (end >= (int64_t)size_bytes)
+		return 0;
+	if (file->is_device || volume->read_only)
+		return error_set(err, -ENOSPC, "its source has only %s; grow that first",
+				 text_size((uint64_t)MAX(end, 0)).text);
+
+	/* On a descriptor of its own, so that a failed write-back is still reported to the next
+	 * flush. */
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", file->fd);
+
+	int fd = open(path, O_WRONLY | O_CLOEXEC);
+	int code = fd < 0 || ftruncate(fd, (off_t)size_bytes) || fsync(fd) ? -errno : 0;
+
+	if (fd >= 0)
+		close(fd);
+	return code ? error_set(err, code, "cannot grow its file: %s", strerror(-code)) : 0;
 }
 
 static int prepare(struct volume *volume, struct file_volume *file, const char *path,
@@ -160,7 +225,7 @@ static int prepare(struct volume *volume, struct file_volume *file, const char *
 		probe_file(volume, file);
 	else if (probe_device(volume, file, err))
 		return err->code;
-	return identify(volume, file, path, config, err);
+	return config->is_inner ? 0 : identify(volume, file, path, config, err);
 }
 
 int file_volume_open(struct volume *volume, const char *path, const struct volume_config *config,
@@ -177,6 +242,8 @@ int file_volume_open(struct volume *volume, const char *path, const struct volum
 	if (code) {
 		if (file->fd >= 0)
 			close(file->fd);
+		free(file->record_path);
+		free(file->source);
 		free(file);
 		return code;
 	}

@@ -4,20 +4,28 @@
 
 #include "base/text.h"
 #include "volume/backend.h"
+#include "volume/protection.h"
 
 #define QUICK_ZERO_BYTES (1 * MIB)
 
+#define GROWTH_MAX 64 /* Readers take no lock, so it cannot move: it has addresses set aside. */
+#define RESERVED_MAX (UINT64_C(1) << 38)
+
 struct memory {
 	uint8_t *data;
+	size_t reserved_bytes;
 	struct lane lane;
 };
 
 static int null_open(struct volume *volume, const char *location,
 		     const struct volume_config *config, struct error *err)
 {
-	if (text_parse_size(location, &volume->size_bytes, err) ||
-	    volume_check_size(volume->size_bytes, volume->block_size, "try", err))
+	uint64_t size_bytes;
+
+	if (text_parse_size(location, &size_bytes, err) ||
+	    volume_check_size(size_bytes, volume->block_size, "try", err))
 		return err->code;
+	volume->size_bytes = size_bytes;
 	if (!uuid_is_null(config->adopt))
 		return error_set(err, -EINVAL, "it starts empty, so it cannot adopt an identity");
 	identity_generate(&volume->identity);
@@ -40,24 +48,65 @@ static int null_close(struct volume *volume)
 	return 0;
 }
 
+static int null_grow(struct volume *volume, uint64_t size_bytes, struct error *err)
+{
+	return 0;
+}
+
+static int no_memory(uint64_t size_bytes, struct error *err)
+{
+	return error_set(err, -ENOMEM,
+			 "this machine cannot provide %s of memory; ask for less, or serve a file",
+			 text_size(size_bytes).text);
+}
+
+/* Here the kernel refuses a size that it could never provide. */
+static int memory_grow(struct volume *volume, uint64_t size_bytes, struct error *err)
+{
+	struct memory *memory = volume->state;
+
+	if (size_bytes > memory->reserved_bytes)
+		return error_set(err, -ENOMEM, "it can grow only to %s",
+				 text_size(memory->reserved_bytes).text);
+	return mprotect(memory->data, size_bytes, PROT_READ | PROT_WRITE)
+		       ? no_memory(size_bytes, err)
+		       : 0;
+}
+
+static int memory_close(struct volume *volume)
+{
+	struct memory *memory = volume->state;
+
+	munmap(memory->data, memory->reserved_bytes);
+	free(memory);
+	return 0;
+}
+
 static int memory_open(struct volume *volume, const char *location,
 		       const struct volume_config *config, struct error *err)
 {
 	if (null_open(volume, location, config, err))
 		return err->code;
-	/* Without MAP_NORESERVE, so that the kernel refuses a size that it could never provide. */
-	void *data = mmap(NULL, volume->size_bytes, PROT_READ | PROT_WRITE,
-			  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	if (data == MAP_FAILED)
-		return error_set(err, -ENOMEM,
-				 "this machine cannot provide %s of memory; ask for less, or serve "
-				 "a file",
-				 text_size(volume->size_bytes).text);
 
-	struct memory *memory = NEW(struct memory);
+	uint64_t size_bytes = volume->size_bytes;
+	size_t reserved_bytes =
+		MAX(size_bytes, MIN(size_bytes, RESERVED_MAX / GROWTH_MAX) * GROWTH_MAX);
+	void *data = mmap(NULL, reserved_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (data == MAP_FAILED)
+		return no_memory(size_bytes, err);
+
+	struct memory *memory = volume->state = NEW(struct memory);
+
 	memory->data = data;
+	memory->reserved_bytes = reserved_bytes;
 	lane_init(&memory->lane, 2);
-	volume->state = memory;
+	volume->protection = config->protection;
+	if (memory_grow(volume, size_bytes, err) ||
+	    (volume->protection && tags_open_memory(volume, err))) {
+		memory_close(volume);
+		return err->code;
+	}
 	return 0;
 }
 
@@ -108,21 +157,13 @@ static void memory_start(struct volume *volume, struct volume_io *io)
 	job_submit(&io->job, &((struct memory *)volume->state)->lane, io->loop, zero, zeroed);
 }
 
-static int memory_close(struct volume *volume)
-{
-	struct memory *memory = volume->state;
-
-	munmap(memory->data, volume->size_bytes);
-	free(memory);
-	return 0;
-}
-
 const struct volume_backend memory_backend = {
 	.scheme = "mem:",
 	.open = memory_open,
 	.attempt = memory_attempt,
 	.start = memory_start,
 	.close = memory_close,
+	.grow = memory_grow,
 };
 
 const struct volume_backend null_backend = {
@@ -130,4 +171,5 @@ const struct volume_backend null_backend = {
 	.open = null_open,
 	.attempt = null_attempt,
 	.close = null_close,
+	.grow = null_grow,
 };

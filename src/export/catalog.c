@@ -1,0 +1,186 @@
+#include "export/catalog.h"
+
+#include "base/text.h"
+#include "export/view.h"
+
+void catalog_init(struct catalog *catalog, enum access_name kind, const struct access_list *access)
+{
+	*catalog = (struct catalog){ PTHREAD_MUTEX_INITIALIZER, kind, access, .listener_count = 1,
+				     .first_port = 1 };
+	list_init(&catalog->exports);
+}
+
+static void unlock_changed(struct catalog *catalog)
+{
+	pthread_mutex_unlock(&catalog->lock);
+	if (catalog->changed)
+		catalog->changed(catalog);
+}
+
+static const struct access_list *access_of(const struct export *export)
+{
+	return export->access ? export->access : export->catalog->access;
+}
+
+bool export_admits(const struct export *export, const struct address *peer, const char *host)
+{
+	return access_admits(access_of(export), peer, export->catalog->kind, host);
+}
+
+static void evict_strangers(struct export *export)
+{
+	list_for_each (view, &export->views, struct view, link)
+		if (!export_admits(export, &view->peer, view->host_name))
+			view_evict(view);
+}
+
+void catalog_set_access(struct catalog *catalog, const struct access_list *access)
+{
+	pthread_mutex_lock(&catalog->lock);
+	catalog->access = access;
+	list_for_each (export, &catalog->exports, struct export, link)
+		evict_strangers(export);
+	unlock_changed(catalog);
+}
+
+void export_set_access(struct export *export, const struct access_list *access)
+{
+	pthread_mutex_lock(&export->catalog->lock);
+	export->access = access;
+	evict_strangers(export);
+	unlock_changed(export->catalog);
+}
+
+struct export *catalog_add(struct catalog *catalog, const char *name, const char *serial,
+			   const struct access_list *access)
+{
+	struct export *export = NEW(struct export);
+
+	*export = (struct export){ catalog, .access = access, .references = 1 };
+	text_copy(export->name, sizeof(export->name), name);
+	text_copy(export->serial, sizeof(export->serial), serial);
+	list_init(&export->views);
+	pthread_mutex_lock(&catalog->lock);
+	list_append(&catalog->exports, &export->link);
+	unlock_changed(catalog);
+	return export;
+}
+
+void export_add_unit(struct export *export, unsigned number, struct volume *volume)
+{
+	struct unit *unit = NEW(struct unit);
+
+	*unit = (struct unit){ volume, number, .references = 1 };
+	volume->holds++;
+	pthread_mutex_lock(&export->catalog->lock);
+
+	size_t at = export->unit_count++;
+
+	export->units =
+		must(reallocarray(export->units, export->unit_count, sizeof(struct unit *)));
+	for (; at && export->units[at - 1]->number > number; at--)
+		export->units[at] = export->units[at - 1];
+	export->units[at] = unit;
+	list_for_each (view, &export->views, struct view, link)
+		view_outdate(view, NULL);
+	pthread_mutex_unlock(&export->catalog->lock);
+}
+
+void unit_drop(struct unit *unit)
+{
+	if (--unit->references)
+		return;
+	unit->volume->holds--;
+	free(unit);
+}
+
+void export_remove_unit(struct export *export, unsigned number)
+{
+	size_t kept = 0;
+
+	pthread_mutex_lock(&export->catalog->lock);
+	for (size_t i = 0; i < export->unit_count; i++) {
+		struct unit *unit = export->units[i];
+
+		if (unit->number != number) {
+			export->units[kept++] = unit;
+			continue;
+		}
+		list_for_each (view, &export->views, struct view, link)
+			view_outdate(view, unit);
+		unit_drop(unit);
+	}
+	export->unit_count = kept;
+	pthread_mutex_unlock(&export->catalog->lock);
+}
+
+void export_remove(struct export *export)
+{
+	pthread_mutex_lock(&export->catalog->lock);
+	list_remove(&export->link);
+	export->access = NULL;
+	list_for_each (view, &export->views, struct view, link)
+		view_evict(view);
+	while (export->unit_count)
+		unit_drop(export->units[--export->unit_count]);
+	unlock_changed(export->catalog);
+	export_drop(export);
+}
+
+static bool is_named(const struct export *export, const char *name)
+{
+	return (export->catalog->kind == ACCESS_NQN ? strcmp : strcasecmp)(export->name, name) == 0;
+}
+
+int catalog_admit(struct catalog *catalog, const char *name, const struct address *peer,
+		  const char *host, struct export **out, struct credentials *credentials)
+{
+	struct export *found = NULL;
+
+	pthread_mutex_lock(&catalog->lock);
+
+	bool known = access_admits(catalog->access, peer, catalog->kind, host);
+
+	list_for_each (export, &catalog->exports, struct export, link) {
+		if (name && !found && is_named(export, name))
+			found = export;
+		known = known || (export->access && export_admits(export, peer, host));
+	}
+
+	int code = found    ? export_admits(found, peer, host) ? 0 : -EACCES
+		   : !known ? -EACCES
+		   : name   ? -ENOENT
+			    : 0;
+
+	if (!code && credentials)
+		access_credentials(found ? access_of(found) : catalog->access, peer, catalog->kind,
+				   host, credentials);
+	if (!code && found) {
+		found->references++;
+		*out = found;
+	}
+	pthread_mutex_unlock(&catalog->lock);
+	return code;
+}
+
+void export_hold(struct export *export)
+{
+	pthread_mutex_lock(&export->catalog->lock);
+	export->references++;
+	pthread_mutex_unlock(&export->catalog->lock);
+}
+
+void export_drop(struct export *export)
+{
+	if (!export)
+		return;
+	pthread_mutex_lock(&export->catalog->lock);
+
+	bool last = !--export->references;
+
+	pthread_mutex_unlock(&export->catalog->lock);
+	if (!last)
+		return;
+	free(export->units);
+	free(export);
+}

@@ -1,0 +1,80 @@
+/*
+ * What a target offers: exports by name, each with numbered volumes and its own say on who may
+ * connect. An export is an NVMe subsystem, an iSCSI target or an RNBD device. All of it can change
+ * while hosts are connected, and any thread may call.
+ */
+#pragma once
+
+#include "auth/access.h"
+#include "volume/volume.h"
+
+#define EXPORT_NAME_BYTES 224
+#define GATEWAYS_MAX 16
+
+struct unit {
+	struct volume *volume;
+	unsigned number;
+	atomic_uint settings; /* The protocol's. */
+	unsigned references;
+};
+
+/* Under its catalog's lock, but for the first group. */
+struct export
+{
+	struct catalog *catalog;
+	char name[EXPORT_NAME_BYTES];
+	char serial[IDENTITY_SERIAL_BYTES + 1];
+
+	struct list link;
+	const struct access_list *access; /* NULL: the catalog's. */
+	struct unit **units;		  /* By rising number. */
+	size_t unit_count;
+	struct list views;
+	unsigned references;
+	unsigned writers; /* The protocol's. */
+};
+
+/* Embedded by a target. Its lock comes after the target's own, and before a volume's. */
+struct catalog {
+	pthread_mutex_t lock;
+	enum access_name kind;
+	const struct access_list *access;
+	struct list exports;
+	unsigned listener_count;
+	uint16_t first_port; /* How hosts know the first listener: 1, or a gateway's number times
+				LISTENERS_MAX. */
+	void (*changed)(
+		struct catalog *catalog); /* Without the lock: who is offered what. May be NULL. */
+};
+
+void catalog_init(struct catalog *catalog, enum access_name kind, const struct access_list *access);
+
+/* Here and below, a list stays until it has been replaced. Hosts that it does not admit are
+ * evicted. */
+void catalog_set_access(struct catalog *catalog, const struct access_list *access);
+
+/* The caller has a reference until export_remove(), and keeps the names distinct. */
+struct export *catalog_add(struct catalog *catalog, const char *name, const char *serial,
+			   const struct access_list *access);
+void export_set_access(struct export *export, const struct access_list *access);
+void export_add_unit(struct export *export, unsigned number, struct volume *volume);
+
+/* Neither lets another request reach the volumes. Their `holds` drop as the connections let go. */
+void export_remove_unit(struct export *export, unsigned number);
+void export_remove(struct export *export);
+
+/*
+ * Gives a reference to the export, and what the host has to prove. A NULL name asks about
+ * discovery. -EACCES; or -ENOENT, but only for a host that is admitted to something.
+ */
+int catalog_admit(struct catalog *catalog, const char *name, const struct address *peer,
+		  const char *host, struct export **export, struct credentials *credentials);
+
+/* With the lock held. A NULL host stands for any at that address. */
+bool export_admits(const struct export *export, const struct address *peer, const char *host);
+
+void export_hold(struct export *export);
+void export_drop(struct export *export); /* It may be NULL. */
+
+/* For view.c, with the lock held. */
+void unit_drop(struct unit *unit);

@@ -1,0 +1,71 @@
+/* One connection's own picture of an export, so that its I/O takes no lock. It belongs to one loop.
+ */
+#pragma once
+
+#include "export/catalog.h"
+#include "volume/users.h"
+
+/* A connection's hold on one unit. */
+struct view_link {
+	struct volume_user user;
+	struct unit *unit;
+	unsigned holds; /* By commands. */
+	bool removed;
+	unsigned flags; /* The protocol's, like the next, which is freed with the link. */
+	void *own;
+};
+
+/* Its owner embeds it zeroed, and sets the first group. */
+struct view {
+	struct loop *loop;
+	enum protocol protocol;
+	unsigned listener;
+	struct host_id host;
+	const char *host_name; /* As access lists know it. NULL for none. */
+	struct address peer;
+	void (*evicted)(struct view *view);
+	/* Either may be NULL. A link has a notice; a unit has come or gone. */
+	void (*noticed)(struct view *view);
+	void (*changed)(struct view *view, unsigned number);
+
+	struct export *export;	  /* NULL unless it is open. */
+	struct view_link **links; /* By rising number. They change under the catalog's lock. */
+	size_t link_count;
+
+	struct list link;
+	struct task poke;
+	struct timer patience;
+	unsigned lingering;
+	bool outdated, revoked, evict;
+};
+
+/* Takes a reference of its own. If the export has been removed, the view is evicted at once. */
+void view_open(struct view *view, struct export *export);
+
+/* No link is held. Does nothing to one that is not open. */
+void view_close(struct view *view);
+
+/* From any thread, while it is open: nothing more of it reaches a volume. */
+void view_revoke(struct view *view);
+
+struct view_link *view_find(const struct view *view, unsigned number);
+
+/* A command's hold keeps a link, and its volume, after the unit has been removed. NULL is allowed.
+ */
+static inline struct view_link *view_hold(struct view_link *link)
+{
+	if (link)
+		link->holds++;
+	return link;
+}
+
+void view_drop(struct view *view, struct view_link *link);
+
+static inline enum path_state view_path(const struct view_link *link)
+{
+	return volume_path(link->unit->volume, link->user.listener);
+}
+
+/* With the catalog's lock held, from any thread. `gone` may be NULL. */
+void view_evict(struct view *view);
+void view_outdate(struct view *view, const struct unit *gone);

@@ -1,0 +1,150 @@
+/* Makes and opens the file of a volume's tags. */
+#include "base/files.h"
+#include "base/pool.h"
+#include "base/sys.h"
+#include "volume/protection.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#define MAGIC "ferry-pi"
+#define SCAN_BYTES (1 * MIB)
+
+struct header {
+	char magic[8];
+	le32 version, type, block_size;
+};
+
+int tags_check_header(const uint8_t *bytes, size_t length, unsigned type, uint32_t block_size,
+		      struct error *err)
+{
+	struct header header = { 0 };
+
+	memcpy(&header, bytes, MIN(length, sizeof(header)));
+	if (memcmp(header.magic, MAGIC, sizeof(header.magic)) != 0 || !from_le32(header.version))
+		return error_set(err, -EBADMSG, "it is damaged; restore it");
+	if (from_le32(header.version) > TAGS_VERSION)
+		return error_set(err, -ENOTSUP,
+				 "it has version %u, from a newer ferry; run that one",
+				 from_le32(header.version));
+	if (from_le32(header.type) != type || from_le32(header.block_size) != block_size)
+		return error_set(err, -EINVAL, "it is for --protection %u and --block-size %u",
+				 from_le32(header.type), from_le32(header.block_size));
+	return 0;
+}
+
+/* Blocks of zeros keep their holes. */
+static int tag_piece(const struct volume *volume, int fd, const uint8_t *data, uint64_t offset,
+		     size_t length)
+{
+	struct tag_run run = { volume->protection, volume->block_size,
+			       .first_block = offset / volume->block_size };
+	struct tag_entry entries[SCAN_BYTES / 512];
+	size_t count = length / volume->block_size;
+
+	if (all_zero(data, length))
+		return 0;
+	for (size_t i = 0; i < count; i++)
+		entries[i].now = entries[i].before = tag_inverted(tag_make(
+			&run, i, tag_guard(data + i * volume->block_size, volume->block_size)));
+	return file_write_all(fd, entries, count * sizeof(entries[0]), tags_offset(volume, offset));
+}
+
+static int tag_all(const struct volume *volume, int fd, int data_fd)
+{
+	uint8_t *data = must(aligned_alloc(POOL_PAGE, SCAN_BYTES));
+	int code = 0;
+
+	for (uint64_t offset = 0; offset < volume->size_bytes && !code; offset += SCAN_BYTES) {
+		int64_t next = sys->file_seek(data_fd, offset, SEEK_DATA);
+
+		if (next == -ENXIO)
+			break;
+		if (next > 0)
+			offset = (uint64_t)next / SCAN_BYTES * SCAN_BYTES;
+
+		size_t length = MIN(SCAN_BYTES, volume->size_bytes - offset);
+
+		code = file_read_all(data_fd, data, length, offset);
+		if (!code)
+			code = tag_piece(volume, fd, data, offset, length);
+	}
+	free(data);
+	return code ? code : sys->file_sync(data_fd);
+}
+
+/* The record says that a volume is protected only afterwards, so a half-made file is made again. */
+static int make_file(const struct volume *volume, const char *path, int data_fd)
+{
+	struct header header = { MAGIC, to_le32(TAGS_VERSION), to_le32(volume->protection),
+				 to_le32(volume->block_size) };
+	int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+	int code = fd < 0 || ftruncate(fd, (off_t)tags_offset(volume, volume->size_bytes))
+			   ? -errno
+			   : file_write_all(fd, &header, sizeof(header), 0);
+
+	if (!code)
+		code = tag_all(volume, fd, data_fd);
+	if (!code)
+		code = sys->file_sync(fd);
+	if (fd >= 0)
+		close(fd);
+	return code ? code : file_sync_entry(path);
+}
+
+static int check_file(const struct volume *volume, const char *path, struct error *err)
+{
+	uint8_t header[sizeof(struct header)];
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0)
+		return error_set(err, -EIO,
+				 "%s; the disk's tags belong there, so restore or move them",
+				 strerror(errno));
+
+	int code = file_read_all(fd, header, sizeof(header), 0);
+
+	close(fd);
+	return tags_check_header(header, code ? 0 : sizeof(header), volume->protection,
+				 volume->block_size, err);
+}
+
+static int open_inner(struct volume *volume, const char *source, struct error *err)
+{
+	struct volume_config config = { .source = source,
+					.block_size = sizeof(struct tag_entry),
+					.read_only = volume->read_only,
+					.is_inner = true };
+
+	snprintf(config.name, sizeof(config.name), "%.50s's tags", volume->name);
+	return volume_open(&volume->tags, &config, err);
+}
+
+int tags_open_file(struct volume *volume, const char *path, int data_fd, bool make,
+		   struct error *err)
+{
+	int code = make ? make_file(volume, path, data_fd) : 0;
+
+	if (code)
+		return error_set(err, code, "cannot make %s: %s", path, strerror(-code));
+	if (check_file(volume, path, err))
+		return error_prefix(err, path);
+	if (open_inner(volume, path, err))
+		return err->code;
+
+	uint64_t needed = tags_offset(volume, volume->size_bytes);
+
+	/* The file has been grown meanwhile. Its new blocks count as unwritten. */
+	return volume->tags->size_bytes < needed ? volume_resize(volume->tags, needed, err) : 0;
+}
+
+int tags_open_memory(struct volume *volume, struct error *err)
+{
+	char source[32];
+
+	snprintf(source, sizeof(source), "mem:%" PRIu64, tags_offset(volume, volume->size_bytes));
+	return open_inner(volume, source, err);
+}

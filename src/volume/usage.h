@@ -1,0 +1,48 @@
+/* What hosts have done to a volume. Each connection counts for itself, so no loop waits for
+ * another. */
+#pragma once
+
+#include "volume/block.h"
+
+#include <stdatomic.h>
+
+#define USAGE_BUCKETS 12
+
+enum protocol {
+	PROTOCOL_NVME_RDMA,
+	PROTOCOL_NVME_TCP,
+	PROTOCOL_ISER,
+	PROTOCOL_ISCSI_TCP,
+	PROTOCOL_RNBD,
+	PROTOCOL_COUNT,
+};
+
+extern const char *const protocol_names[PROTOCOL_COUNT];
+
+/* Whether latencies are measured, which costs two looks at the clock. Set it before any I/O. */
+extern bool usage_timed;
+
+enum counter {
+	COUNT_REQUESTS,				       /* And the next four, by enum block_op. */
+	COUNT_BYTES = COUNT_REQUESTS + BLOCK_ZERO + 1, /* Read, and written. */
+	COUNT_ERRORS = COUNT_BYTES + 2,
+	COUNT_LATENCY_NS,
+	COUNT_BUCKETS,
+	COUNTERS = COUNT_BUCKETS + USAGE_BUCKETS,
+};
+
+/* One thread adds to it, and any may read. */
+struct usage {
+	_Atomic uint64_t counts[COUNTERS];
+};
+
+/* A bucket's upper bound. The last has none. */
+static inline uint64_t usage_bucket_ns(unsigned bucket)
+{
+	return 4 * NS_PER_US << 2 * bucket;
+}
+
+/* `latency_ns` is 0 if it was not measured. */
+void usage_count(struct usage *usage, const struct block_request *request, int status,
+		 uint64_t latency_ns);
+void usage_add(struct usage *sum, const struct usage *usage);

@@ -1,0 +1,38 @@
+/* The three targets with one volume, on one loop and on whatever `sys` is. */
+#pragma once
+
+#include "iscsi/target/target.h"
+#include "nvme/target/target.h"
+#include "rnbd/server.h"
+
+#define RIG_NQN "nqn.2026-01.test:disk"
+#define RIG_IQN "iqn.2026-01.test:disk"
+
+enum rig_service {
+	RIG_NVME,
+	RIG_ISCSI,
+	RIG_RNBD,
+	RIG_SERVICES
+};
+
+extern struct rig {
+	struct loop *loop; /* NULL unless it runs. */
+	struct crew *crew;
+	struct fabric *fabric;
+	struct volume *volume;
+	struct nvme_target *nvme;
+	struct iscsi_target *iscsi;
+	struct rnbd_server rnbd;
+	struct access_list access;
+	struct export *exports[RIG_SERVICES];
+	struct port *ports[RIG_SERVICES];
+} rig;
+
+/* The volume is named "disk". `credentials` may be NULL. */
+void rig_start(struct volume_config volume, const struct credentials *credentials);
+void rig_listen(enum rig_service service, uint16_t port);
+void rig_export(void);
+void rig_unexport(void);
+
+/* Whatever a peer has done, this ends with nothing left open. */
+void rig_stop(void);

@@ -1,0 +1,31 @@
+"""Runs the simulator, and shows that it finds the faults that are planted for it."""
+import pytest
+
+from harness import BUILD, CHECKED, SOAK, run
+
+SIM = BUILD / "tests/sim"
+SEEDS = 100000 if SOAK else 2000
+
+
+def test_soak_of_seeds():
+    assert run(SIM, 1, SEEDS, timeout=7200).stdout.startswith(f"{SEEDS} seeds passed")
+
+
+def test_other_seeds_under_the_sanitizers():
+    assert run(CHECKED / "tests/sim", 10 ** 6, 200, timeout=600).stdout.startswith("200 seeds")
+
+
+def test_a_seed_runs_the_same_alone_as_among_others():
+    alone = run(SIM, "--trace", 7).stdout.splitlines()[:-1]
+    assert len(alone) > 200 and run(SIM, "--trace", 5, 3).stdout.splitlines()[-1 - len(alone):-1] == alone
+
+
+@pytest.mark.parametrize("fault, finding", [
+    ("skipped-flush", "a later one was acknowledged"), ("ignored-fua", "acknowledged|Bad message"),
+    ("late-write", "after its host was fenced|a later one"), ("stale-session", "a later one"),
+    ("missed-fence", "fenced"), ("forgotten-reservation", "moved the reservation"),
+    ("early-data", "Bad message")])
+def test_a_planted_fault_is_found_and_replays(fault, finding):
+    found, replay = run(SIM, "--plant", fault, 1, 20000, status=1, timeout=600).stdout.splitlines()
+    assert any(words in found for words in finding.split("|"))
+    assert run(*replay.split()[1:], status=1).stdout.splitlines()[-2] == found

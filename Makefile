@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 600
 # Debian's own, because that is the one for which its packages are installed.
 PYTHON ?= /usr/bin/python3
 
-.PHONY: all run test test-builds lint format fuzz soak bench install clean
+.PHONY: all run test test-builds lint format fuzz soak bench install deb clean
 .NOTPARALLEL:
 
 all: build/build.ninja
@@ -59,10 +59,19 @@ bench: all
 	@$(PYTHON) bench/run.py $(BENCH)
 	@$(PYTHON) bench/sockets.py $(SOCKETS)
 	@$(PYTHON) bench/cluster.py
+	@$(PYTHON) bench/scale.py
 
 install: build/build.ninja
 	meson configure build --prefix '$(PREFIX)'
 	DESTDIR='$(DESTDIR)' meson install -C build
+
+# From a copy, because dpkg writes beside the sources.
+deb:
+	@scripts/packages deb
+	rm -rf build/deb build/*.deb && mkdir -p build/deb/ferry
+	tar -c --exclude=./build --exclude=./.git . | tar -x -C build/deb/ferry
+	cd build/deb/ferry && dpkg-buildpackage --no-sign --build=binary
+	mv build/deb/*.deb build/ && rm -rf build/deb
 
 clean:
 	rm -rf build

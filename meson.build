@@ -40,12 +40,15 @@ fuzz_args = get_option('fuzzers') ? ['-fsanitize=fuzzer-no-link'] : []
 libraries = [
   dependency('threads'),
   dependency('jansson'),
-  dependency('libcrypto'),
+  dependency('openssl'),
   dependency('libibverbs'),
   dependency('librdmacm'),
   dependency('libisal'),
   dependency('liburing'),
   dependency('uuid'),
+  dependency('libmicrohttpd'),
+  dependency('libsystemd'),
+  dependency('yaml-0.1'),
 ]
 
 subdir('src')
@@ -92,6 +95,7 @@ import('pkgconfig').generate(
 )
 
 subdir('bench')
+subdir('dist')
 subdir('man')
 
 if get_option('tests')

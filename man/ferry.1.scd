@@ -12,7 +12,10 @@ ferry - RDMA storage in userspace
 *ferry copy* [_OPTION_]... _SOURCE_ _DESTINATION_++
 *ferry bench* [_OPTION_]... _URL_++
 *ferry run* [_OPTION_]... -- _PROGRAM_ [_ARGUMENT_]...++
-*ferry ctl* [_OPTION_]... _VERB_ [_ARGUMENT_]...
+*ferry ctl* [_OPTION_]... _VERB_ [_ARGUMENT_]...++
+*ferry top* [_OPTION_]...++
+*ferry doctor* [_OPTION_]... [_URL_]++
+*ferry import* [_OPTION_]... _FILE_
 
 # DESCRIPTION
 
@@ -33,7 +36,13 @@ LUN 0 of a target of its own, and the RNBD device _NAME_.
 
 Once every volume is open and every port is bound, ferry prints each volume's
 URLs and the commands that connect to it. SIGINT and SIGTERM make it finish its
-I/O, flush, and exit. A second signal ends it at once.
+I/O, flush, and exit. A second signal ends it at once. SIGHUP reads the
+configuration and the secrets again.
+
+With *--config* or *--state-dir* it needs no _SOURCE_.
+
+*--config* _FILE_
+	Settings and volumes, as *ferry.yaml*(5) describes them.
 
 *--listen* _ADDR_
 	An IPv4 or IPv6 address, *localhost*, or *\** for all. Repeatable.
@@ -53,7 +62,8 @@ I/O, flush, and exit. A second signal ends it at once.
 	restarts.
 
 *--subsystem* _NQN_
-	Makes the volumes namespaces 1, 2, ... of one subsystem, up to 1024.
+	Makes the volumes namespaces 1, 2, ... of one subsystem, up to 1024. Each keeps
+	its number in later runs.
 
 *--iqn* _IQN_
 	Likewise names the target of the one volume.
@@ -74,6 +84,9 @@ I/O, flush, and exit. A second signal ends it at once.
 	Gives a volume T10 protection information of that type, for good, and checks
 	it on every read. A file's tags are kept beside it, in _FILE_.tags. Writes are
 	then synced before they are acknowledged.
+
+*--iops-limit* _N_, *--bandwidth-limit* _SIZE_
+	Reads and writes, and their bytes, a second, for each volume.
 
 *--adopt-identity* _UUID_
 	Gives the one volume the identity by which hosts know the disk that it
@@ -118,20 +131,29 @@ I/O, flush, and exit. A second signal ends it at once.
 *--threads* _N_
 	At most _N_ I/O loops. Default: the CPUs that the process may use.
 
+*--max-connections* _N_
+	For each of NVMe and iSCSI, and for RNBD's sessions. Default: 32768.
+
+*--metrics* _ADDR_:_PORT_
+	Serves Prometheus metrics at /metrics, to anyone who can reach it.
+
 *--state-dir* _DIR_
-	Where identities and reservations are kept. Default: *$STATE_DIRECTORY*, else
+	Holds identities, reservations, what *ferry ctl* has changed, and the control
+	socket. Of several servers on one, only the first has the last two. Default: *$STATE_DIRECTORY*, else
 	*$XDG_STATE_HOME/ferry*, else *~/.local/state/ferry*.
 
-With *--json* it prints one line: *nvme_port*, *discovery_port*, *iscsi_port* and
-*rtrs_port*, each null if it is not in use, and *volumes*, each with *name*, *source*,
-*size_bytes*, *block_size*, *read_only*, *uuid*, *nqn*, *nsid*, *iqn*, *lun*,
-*urls* and *commands*.
+With *--json* it prints one line: *nvme_port*, *discovery_port*, *iscsi_port*,
+*rtrs_port* and *metrics_port*, each null if it is not in use, and *volumes*, each
+with *name*, *source*, *origin*, *state* (serving or waiting), *problem*,
+*size_bytes*, *block_size*, *read_only*, *protection*, *iops_limit*,
+*bandwidth_limit*, *reserved*, *flush_failed*, *uuid*, *nqn*, *nsid*, *iqn*, *lun*,
+*paths*, *urls* and *commands*.
 
-# CHAP
+# SECRETS
 
-A server and a client take the same options. On a server they make CHAP a
-condition of every iSER and iSCSI session but discovery. They do not guard the
-other protocols; see *--protocols*.
+A server and a client take the same options. On a server each is a condition of
+every session of its protocols but discovery. None guards another protocol; see
+*--protocols*.
 
 *--chap-user* _NAME_, *--chap-secret-file* _FILE_
 	The initiator's account. The secret is the file's first line, or else
@@ -140,6 +162,14 @@ other protocols; see *--protocols*.
 *--mutual-chap-user* _NAME_, *--mutual-chap-secret-file* _FILE_
 	The target's own account, whose secret has to differ. Without the file it
 	is *$FERRY_MUTUAL_CHAP_SECRET*. A client that has it insists on it.
+
+*--dhchap-key-file* _FILE_, *--mutual-dhchap-key-file* _FILE_
+	The NVMe host's key for DH-HMAC-CHAP, and the target's own, as *nvme
+	gen-dhchap-key* prints them. A client that has the second insists on it.
+
+*--tls-key-file* _FILE_
+	A pre-shared key, as *nvme gen-tls-key* prints one. NVMe then works only over
+	TCP with TLS 1.3.
 
 # URLS
 
@@ -252,7 +282,32 @@ on TCP. The exit status is the program's, or 127 if it is not found.
 
 # CTL
 
-Changes the server that runs on *--state-dir*.
+Shows or changes the server that runs on *--state-dir*: by default this user's, and
+else the system's in /var/lib/ferry. A change is on disk before the command ends,
+and repeating it does no harm. *--json* prints the server's reply.
+
+*list*
+	The volumes. JSON: as for *serve*.
+
+*add* [_NAME_=]_SOURCE_
+	Serves a volume, now and at every start. It takes the options of *serve* that
+	concern a volume, *--allow*, the secrets, *--nsid* _N_ and *--lun* _N_.
+
+*remove* _NAME_
+	Stops serving it, and flushes it. Its data and its identity stay.
+
+*apply* [*--dry-run*] _FILE_
+	Changes what differs from that configuration, or only shows the plan. Added
+	volumes stay. A server without *--config* keeps a copy for its next start.
+
+*sessions*
+	The hosts that are connected.
+
+*drop* _HOST_
+	Ends the sessions of an NQN, an IQN or an address. The host can reconnect.
+
+*reservations* _NAME_, *clear-reservations* _NAME_
+	Shows, or ends, the volume's registrations and its reservation.
 
 *resize* _NAME_ _SIZE_
 	Grows a volume, and tells its hosts.
@@ -260,10 +315,37 @@ Changes the server that runs on *--state-dir*.
 *path* _NAME_ _LISTENER_ *optimized*|*non-optimized*|*standby*|*inaccessible*
 	Sets the volume's ANA and ALUA state on one *--listen* address.
 
+# TOP
+
+Shows each host's I/O on each volume, the busiest first. It finds the server as
+*ctl* does. JSON: a line for each report, with *rates*, each with *volume*,
+*protocol*, *host*, *latency_us* and, a second, *reads*, *writes*, *bytes_read*,
+*bytes_written* and *errors*.
+
+*--interval* _SECONDS_, *--count* _N_
+	Default: every second, until it is interrupted.
+
+# DOCTOR
+
+Checks RDMA devices, their links, GIDs, MTU and permissions, and locked memory; then
+the running server's volumes, or else the ports and the state directory. With a URL
+it takes each step to that disk, and stops at the first that fails. It exits with 1
+if a check has failed. JSON: *ok*, and *checks*, each with *name*, *status* (ok,
+warning or failed), *detail* and *remedy*.
+
+# IMPORT
+
+Prints, as *ferry.yaml*(5), what nvmetcli or targetcli has saved, or tgt's
+targets.conf. What it cannot carry over is listed on standard error and at the top
+of the output. JSON: *config* and *not_carried_over*.
+
+*--secrets-dir* _DIR_
+	Writes each secret to a file there, for its owner only.
+
 # EXIT STATUS
 
 0 when done, 1 after a failure, 2 for a mistake in the command.
 
 # SEE ALSO
 
-*libferry*(3), *ferry_socket*(3), *nvme-connect*(1), *iscsiadm*(8), *rdma-link*(8)
+*ferry.yaml*(5), *libferry*(3), *ferry_socket*(3), *nvme-connect*(1), *iscsiadm*(8), *rdma-link*(8)

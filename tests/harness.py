@@ -82,7 +82,7 @@ class Server:
         self.port = self.banner["nvme_port"]
         self.iscsi_port = self.banner["iscsi_port"]
         self.volumes = self.banner["volumes"]
-        self.uuid = self.volumes[0]["uuid"]
+        self.uuid = self.volumes[0]["uuid"] if self.volumes else None
 
     @property
     def log(self):
@@ -98,6 +98,11 @@ class Server:
 
     def ctl(self, *arguments):
         return ferry_json("ctl", *arguments)
+
+    def listed(self):
+        """Its volumes as they are now, by name."""
+        self.volumes = self.ctl("list")["volumes"]
+        return {volume["name"]: volume for volume in self.volumes}
 
     def descriptors(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

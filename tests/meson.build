@@ -43,7 +43,7 @@ executable(
 )
 if get_option('fuzzers')
   fuzz = static_library('fuzz', 'fuzz/fuzz.c', link_with: rig, dependencies: core_dep)
-  foreach name : ['commands', 'keys', 'record', 'scsi', 'sdp', 'text', 'wire']
+  foreach name : ['commands', 'config', 'dhchap', 'keys', 'record', 'scsi', 'sdp', 'text', 'wire']
     executable(
       'fuzz_' + name,
       'fuzz/fuzz_' + name + '.c',

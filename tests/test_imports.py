@@ -23,8 +23,9 @@ MAY_IMPORT = {
     "socket": {"fabric", "net", "sdp"},
     "preload": {"socket"},
     "lib": {"initiator", "iscsi", "net", "nvme", "rnbd", "socket"},
-    "server": {"auth", "fabric", "iscsi", "net", "nvme", "rnbd", "volume"},
-    "cli": {"net", "server"},
+    "server": {"auth", "fabric", "iscsi", "net", "nvme", "rnbd", "volume", "export"},
+    "import": {"server"},
+    "cli": {"auth", "import", "net", "server"},
 }
 # Headers that only the files under a folder may include.
 PRIVATE = {
@@ -47,7 +48,7 @@ SEAM = re.compile(r"(?<![\w>.])(clock_gettime|time|getrandom|arc4random\w*|rand|
                   r"socket|accept4|recv|recvmsg|send|sendmsg|pread|pwrite|fdatasync|fallocate|"
                   r"pthread_create|uuid_generate(_random)?)\((?!struct)")
 BEHIND_THE_SEAM = {"base/sys_linux.c", "base/threads.c", "net/changes.c", "net/local.c",
-                   "server/control.c"}
+                   "server/control.c", "cli/checks_url.c"}
 BESIDE_THE_SEAM = ("socket/", "preload/")  # They run on a program's own threads.
 
 

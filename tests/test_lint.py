@@ -6,7 +6,7 @@ import pytest
 
 from harness import CHECKED, ROOT, run
 
-FOLDERS = [".ci", "bench", "examples", "include", "scripts", "src", "tests"]
+FOLDERS = [".ci", "bench", "dist", "examples", "include", "scripts", "src", "tests"]
 FILES = sorted(path for folder in FOLDERS for path in (ROOT / folder).rglob("*") if path.is_file())
 
 
@@ -33,7 +33,8 @@ def test_clang_tidy():
 
 
 def test_shellcheck():
-    check("shellcheck", "-x", *having(".sh"), *having(""))
+    check("shellcheck", "-x", *having(".sh"),
+          *(path for path in having("") if path.parent.name != "samples"))
 
 
 def test_flake8():

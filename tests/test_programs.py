@@ -7,7 +7,7 @@ from harness import CHECKED, ROOT, run
 
 PROGRAMS = CHECKED / "tests"
 FUZZ_RUNS = {"commands": 10000, "keys": 30000, "record": 30000, "scsi": 10000, "text": 30000,
-             "sdp": 3000, "wire": 3000}
+             "sdp": 3000, "wire": 3000, "config": 20000, "dhchap": 500}
 
 
 def unit_tests():
@@ -31,5 +31,6 @@ def test_unit(command):
 def test_fuzzer(name):
     shutil.copytree(ROOT / "tests/samples", "corpus")
     done = run(PROGRAMS / f"fuzz_{name}", "-seed=1", f"-runs={FUZZ_RUNS[name]}", "-len_control=0",
-               "-max_len=1024", "-max_total_time=60", "corpus", timeout=300)
+               f"-max_len={8192 if name == 'config' else 1024}", "-max_total_time=60",
+               "corpus", timeout=300)
     assert "DONE" in done.stderr

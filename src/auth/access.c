@@ -16,6 +16,7 @@ struct access_entry {
 	unsigned bits;
 	enum access_name kind;
 	char name[NAME_BYTES];
+	struct credentials *credentials;
 };
 
 static int parse_network(struct access_entry *entry, char *text, struct error *err)
@@ -46,34 +47,80 @@ static bool begins(const char *text, const char *prefix)
 	return strncasecmp(text, prefix, strlen(prefix)) == 0;
 }
 
-int access_add(struct access_list *list, const char *who, struct error *err)
+static int parse_entry(struct access_entry *entry, const char *who, struct error *err)
 {
-	struct access_entry entry = { .type = ENTRY_NAME };
+	char text[NAME_BYTES];
 
-	if (!text_trim(entry.name, sizeof(entry.name), who))
+	if (!text_trim(entry->name, sizeof(entry->name), who))
 		return error_set(err, -EINVAL, "a host's name has at most %d bytes",
 				 NAME_BYTES - 1);
-	if (strpbrk(entry.name, ", ") && !begins(entry.name, "nqn."))
+	if (strpbrk(entry->name, ", ") && !begins(entry->name, "nqn."))
 		return error_set(err, -EINVAL, "'%s' names several hosts; give each on its own",
 				 who);
-	if (strcasecmp(entry.name, "any") == 0)
-		entry.type = ENTRY_ANY;
-	else if (begins(entry.name, "nqn."))
-		entry.kind = ACCESS_NQN;
-	else if (begins(entry.name, "iqn.") || begins(entry.name, "eui.") ||
-		 begins(entry.name, "naa."))
-		entry.kind = ACCESS_IQN;
-	else if (parse_network(&entry, entry.name, err))
+	text_copy(text, sizeof(text), entry->name);
+	if (strcasecmp(text, "any") == 0)
+		entry->type = ENTRY_ANY;
+	else if (begins(text, "nqn."))
+		entry->kind = ACCESS_NQN;
+	else if (begins(text, "iqn.") || begins(text, "eui.") || begins(text, "naa."))
+		entry->kind = ACCESS_IQN;
+	else
+		return parse_network(entry, text, err);
+	return 0;
+}
+
+int access_add(struct access_list *list, const char *who, struct credentials *credentials,
+	       struct error *err)
+{
+	struct access_entry entry = { .type = ENTRY_NAME, .credentials = credentials };
+
+	if (parse_entry(&entry, who, err)) {
+		free(credentials);
 		return err->code;
+	}
 	list->entries = must(reallocarray(list->entries, list->count + 1, sizeof(entry)));
 	list->entries[list->count++] = entry;
 	return 0;
 }
 
-void access_free(struct access_list *list)
+struct access_list *access_create(void)
 {
+	return access_hold(NEW(struct access_list));
+}
+
+struct access_list *access_hold(struct access_list *list)
+{
+	if (list)
+		list->references++;
+	return list;
+}
+
+void access_drop(struct access_list *list)
+{
+	if (!list || --list->references)
+		return;
+	for (size_t i = 0; i < list->count; i++)
+		free(list->entries[i].credentials);
 	free(list->entries);
-	*list = (struct access_list){ 0 };
+	free(list->credentials);
+	free(list);
+}
+
+static bool same_credentials(const struct credentials *a, const struct credentials *b)
+{
+	return a && b ? memcmp(a, b, sizeof(*a)) == 0 : a == b;
+}
+
+bool access_equal(const struct access_list *a, const struct access_list *b)
+{
+	if (!a || !b || a == b)
+		return a == b;
+	for (size_t i = 0; a->count == b->count && i < a->count; i++)
+		if (strcmp(a->entries[i].name, b->entries[i].name) != 0 ||
+		    !same_credentials(a->entries[i].credentials, b->entries[i].credentials))
+			return false;
+	return a->count == b->count && a->closed == b->closed &&
+	       same_credentials(a->credentials, b->credentials);
 }
 
 static bool matches(const struct access_entry *entry, const struct address *peer,
@@ -94,11 +141,23 @@ bool access_admits(const struct access_list *list, const struct address *peer,
 	for (size_t i = 0; i < list->count; i++)
 		if (matches(&list->entries[i], peer, kind, name))
 			return true;
-	return list->count == 0;
+	return list->count == 0 && !list->closed;
 }
 
 void access_credentials(const struct access_list *list, const struct address *peer,
 			enum access_name kind, const char *name, struct credentials *out)
 {
-	*out = list->credentials ? *list->credentials : (struct credentials){ 0 };
+	const struct access_entry *best = NULL;
+
+	/* A name says more than a network, a small network more than a large one, and any least. */
+	for (size_t i = 0; i < list->count; i++) {
+		const struct access_entry *entry = &list->entries[i];
+
+		if (matches(entry, peer, kind, name) &&
+		    (!best || entry->type > best->type ||
+		     (entry->type == best->type && entry->bits > best->bits)))
+			best = entry;
+	}
+	credentials_override(out, list->credentials);
+	credentials_override(out, best ? best->credentials : NULL);
 }

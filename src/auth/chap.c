@@ -4,7 +4,6 @@
 #include <openssl/evp.h>
 #include <unistd.h>
 
-#include "base/files.h"
 #include "base/text.h"
 
 int chap_set_user(struct chap_account *account, const char *text, struct error *err)
@@ -14,23 +13,6 @@ int chap_set_user(struct chap_account *account, const char *text, struct error *
 		return 0;
 	return error_set(err, -EINVAL, "a CHAP user's name is text of 1 to %d bytes",
 			 CHAP_TEXT_BYTES - 1);
-}
-
-int chap_read_secret(struct chap_account *account, const char *path, struct error *err)
-{
-	char clean[PATH_MAX];
-
-	/* The path is not shown, in case the secret itself was given. */
-	if (!file_clean_path(clean, sizeof(clean), path) || access(clean, R_OK))
-		return error_set(err, -EINVAL,
-				 "cannot read that file: %s; name a file that holds the secret",
-				 strerror(errno));
-	if (!file_read_line(clean, account->secret, sizeof(account->secret)))
-		return error_set(err, -EINVAL,
-				 "the first line of %s has to be a secret of 1 to %d bytes, in "
-				 "ASCII or UTF-8",
-				 clean, CHAP_TEXT_BYTES - 1);
-	return 0;
 }
 
 static int finish_account(struct chap_account *account, const char *option, const char *variable,

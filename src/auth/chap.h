@@ -25,7 +25,6 @@ struct chap_config {
 };
 
 int chap_set_user(struct chap_account *account, const char *text, struct error *err);
-int chap_read_secret(struct chap_account *account, const char *path, struct error *err);
 
 /* Takes missing secrets from the environment, and checks the whole. No message shows a secret. */
 int chap_config_finish(struct chap_config *config, struct error *err);

@@ -170,3 +170,35 @@ int file_zero(int fd, uint64_t offset, uint64_t length, bool may_deallocate)
 		code = file_write_all(fd, zeros, MIN(length - done, sizeof(zeros)), offset + done);
 	return code;
 }
+
+int file_read_whole(const char *path, size_t limit, char **text, size_t *length, struct error *err)
+{
+	FILE *file = fopen(path, "re");
+
+	*text = must(malloc(limit + 2)); /* Only what is read is ever touched. */
+	*length = file ? fread(*text, 1, limit + 1, file) : 0;
+	(*text)[*length] = '\0';
+
+	int code = !file || ferror(file) ? -errno : *length > limit ? -EFBIG : 0;
+
+	if (file)
+		fclose(file);
+	if (!code)
+		return 0;
+	free(*text);
+	*text = NULL;
+	if (code == -EFBIG)
+		return error_set(err, code, "%s: it has more than %s, which is the limit", path,
+				 text_size(limit).text);
+	return error_set(err, code, "cannot read %s: %s", path, strerror(-code));
+}
+
+bool file_path_within(char *out, size_t size, const char *folder, const char *text)
+{
+	char clean[PATH_MAX];
+
+	if (!file_clean_path(clean, sizeof(clean), text))
+		return false;
+	return (size_t)snprintf(out, size, "%s%s%s", *clean == '/' ? "" : folder,
+				*clean == '/' ? "" : "/", clean) < size;
+}

@@ -3,15 +3,25 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/sys.h"
 #include "base/text.h"
 
-static bool enabled;
+static bool enabled, to_journal;
 static pthread_mutex_t limits_lock = PTHREAD_MUTEX_INITIALIZER;
 
 void log_enable(void)
 {
+	const char *journal = getenv("JOURNAL_STREAM");
+	struct stat about;
+	char own[48] = "";
+
+	if (journal && fstat(STDERR_FILENO, &about) == 0)
+		snprintf(own, sizeof(own), "%lu:%lu", (unsigned long)about.st_dev,
+			 (unsigned long)about.st_ino);
+	to_journal = journal && strcmp(journal, own) == 0;
 	enabled = true;
 }
 
@@ -20,8 +30,11 @@ bool log_enabled(void)
 	return enabled;
 }
 
-PRINTF_LIKE(2, 0) static void print(unsigned long dropped, const char *format, va_list args)
+PRINTF_LIKE(3, 0)
+static void print(bool news, unsigned long dropped, const char *format, va_list args)
 {
+	/* The journal has the program's name, and takes a priority in its place. */
+	const char *prefix = !to_journal ? "ferry: " : news ? "<6>" : "<4>";
 	char raw[2048], line[2048];
 
 	if (!enabled)
@@ -29,9 +42,9 @@ PRINTF_LIKE(2, 0) static void print(unsigned long dropped, const char *format, v
 	vsnprintf(raw, sizeof(raw), format, args);
 	text_escape(line, sizeof(line), raw);
 	if (dropped)
-		fprintf(stderr, "ferry: %s (and %lu like it, not shown)\n", line, dropped);
+		fprintf(stderr, "%s%s (and %lu like it, not shown)\n", prefix, line, dropped);
 	else
-		fprintf(stderr, "ferry: %s\n", line);
+		fprintf(stderr, "%s%s\n", prefix, line);
 }
 
 void log_line(const char *format, ...)
@@ -39,7 +52,16 @@ void log_line(const char *format, ...)
 	va_list args;
 
 	va_start(args, format);
-	print(0, format, args);
+	print(false, 0, format, args);
+	va_end(args);
+}
+
+void log_news(const char *format, ...)
+{
+	va_list args;
+
+	va_start(args, format);
+	print(true, 0, format, args);
 	va_end(args);
 }
 
@@ -63,6 +85,6 @@ void log_line_limited(struct log_limit *limit, const char *format, ...)
 	if (!allowed)
 		return;
 	va_start(args, format);
-	print(dropped, format, args);
+	print(false, dropped, format, args);
 	va_end(args);
 }

@@ -1,5 +1,11 @@
 #include "base/roster.h"
 
+#include <limits.h>
+
+#include "base/log.h"
+
+unsigned roster_limit = UINT_MAX;
+
 void roster_init(struct roster *roster)
 {
 	*roster = (struct roster){ .lock = PTHREAD_MUTEX_INITIALIZER };
@@ -10,9 +16,15 @@ bool roster_join_locked(struct roster *roster, struct member *member, struct loo
 			void (*evicted)(struct task *task))
 {
 	*member = (struct member){ .roster = roster, .loop = loop, .eviction.run = evicted };
-	if (!roster->stopping)
-		list_append(&roster->members, &member->link);
-	return !roster->stopping;
+	if (roster->count == roster_limit)
+		log_limited("refused a connection, since there are %u of its kind; raise "
+			    "--max-connections",
+			    roster_limit);
+	if (roster->stopping || roster->count == roster_limit)
+		return false;
+	list_append(&roster->members, &member->link);
+	roster->count++;
+	return true;
 }
 
 bool roster_join(struct roster *roster, struct member *member, struct loop *loop,
@@ -30,6 +42,7 @@ bool roster_join(struct roster *roster, struct member *member, struct loop *loop
 void roster_leave(struct member *member)
 {
 	pthread_mutex_lock(&member->roster->lock);
+	member->roster->count -= list_linked(&member->link);
 	list_remove(&member->link);
 	loop_unpost(member->loop, &member->eviction);
 	pthread_mutex_unlock(&member->roster->lock);

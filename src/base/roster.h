@@ -6,8 +6,11 @@
 struct roster {
 	pthread_mutex_t lock; /* A target may guard more with it. */
 	struct list members;
+	unsigned count;
 	bool stopping;
 };
+
+extern unsigned roster_limit; /* Of each one's members. Set it before there are any. */
 
 /* Embedded in a connection. */
 struct member {
@@ -21,7 +24,7 @@ void roster_init(struct roster *roster);
 
 /*
  * From any thread. `evicted` runs on `loop`, and `first`, unless NULL, is posted there ahead of it.
- * False if the roster is stopping.
+ * False if the roster is stopping or full.
  */
 bool roster_join(struct roster *roster, struct member *member, struct loop *loop,
 		 void (*evicted)(struct task *task), struct task *first);

@@ -233,3 +233,44 @@ bool text_is_clean(const char *text)
 	free(shown);
 	return clean;
 }
+
+int text_parse_switch(const char *text, bool *value, struct error *err)
+{
+	static const char *const words[] = { "off", "on", "no", "yes", "false", "true", "0", "1" };
+	int index = text_choice(text, words, ARRAY_SIZE(words));
+
+	*value = index % 2;
+	return index < 0 ? error_set(err, -EINVAL, "'%s' is not on or off", text) : 0;
+}
+
+bool text_parse_hex(uint8_t *out, size_t size, const char *text)
+{
+	for (size_t i = 0; i < size; i++, text += 2) {
+		text += *text == '-';
+		if (!isxdigit((uint8_t)text[0]) || !isxdigit((uint8_t)text[1]))
+			return false;
+		out[i] = (uint8_t)strtoul((char[]){ text[0], text[1], 0 }, NULL, 16);
+	}
+	return !*text;
+}
+
+unsigned text_distance(const char *a, const char *b)
+{
+	unsigned row[64];
+	size_t length = strnlen(b, ARRAY_SIZE(row) - 1);
+
+	for (unsigned j = 0; j < ARRAY_SIZE(row); j++)
+		row[j] = j;
+	for (size_t i = 0; a[i] && i < ARRAY_SIZE(row); i++) {
+		unsigned diagonal = row[0]++;
+
+		for (size_t j = 0; j < length; j++) {
+			unsigned changed =
+				diagonal + (tolower((uint8_t)a[i]) != tolower((uint8_t)b[j]));
+
+			diagonal = row[j + 1];
+			row[j + 1] = MIN(changed, MIN(row[j], diagonal) + 1);
+		}
+	}
+	return row[length];
+}

@@ -28,6 +28,15 @@ void text_hex(char *out, const uint8_t *bytes, size_t length);
 /* The index of `text` among `count` words, ignoring case and surrounding space; else -1. */
 int text_choice(const char *text, const char *const *words, size_t count);
 
+/* "on", "yes", "true" or "1", or the opposite of one. */
+int text_parse_switch(const char *text, bool *value, struct error *err);
+
+/* Exactly `size` bytes as hexadecimal digits, between which '-' may stand. */
+bool text_parse_hex(uint8_t *out, size_t size, const char *text);
+
+/* How many letters have to change to make one the other, ignoring case. For short words. */
+unsigned text_distance(const char *a, const char *b);
+
 /* A decimal number from `low` to `high`. */
 int text_parse_number(const char *text, uint64_t low, uint64_t high, uint64_t *value,
 		      struct error *err);

@@ -4,10 +4,13 @@
 #include <stdio.h>
 #include <strings.h>
 
+#include "auth/credentials.h"
 #include "base/log.h"
 #include "base/text.h"
 
 #define HELP_COLUMN 28
+#define COLUMNS_MAX 10
+#define SPEC_OF(name, value, is_file, help) { name, value, help },
 
 /* Each is the library's option of the same name. */
 static const struct option_spec remote_specs[] = {
@@ -17,8 +20,7 @@ static const struct option_spec remote_specs[] = {
 	{ "digests", NULL, "header and data digests on TCP" },
 	{ "host-nqn", "NQN", "this host's name (default: from /etc/nvme/hostnqn)" },
 	{ "initiator-iqn", "IQN", "its iSCSI name (default: from /etc/machine-id)" },
-	CHAP_OPTION_SPECS,
-	{ "access-mode", "auto|ro|rw|migration", "how to open an RNBD device" },
+	CREDENTIALS(SPEC_OF){ "access-mode", "auto|ro|rw|migration", "how to open an RNBD device" },
 	{ "path", "HOST[:PORT]", "a further path to an RNBD server; repeatable" },
 	{ "path-policy", "POLICY", "min-inflight (default), round-robin or min-latency" },
 	{ "timeout", "SECONDS", "for connecting, and for each request (default: 30)" },
@@ -165,4 +167,29 @@ void print_json(json_t *document)
 	json_dumpf(must(document), stdout, JSON_REAL_PRECISION(12));
 	putchar('\n');
 	json_decref(document);
+}
+
+const char *text_in(const json_t *object, const char *key)
+{
+	const char *text = json_string_value(json_object_get(object, key));
+
+	return text && *text ? text : "-";
+}
+
+void print_table(json_t *rows)
+{
+	int widths[COLUMNS_MAX] = { 0 };
+	const json_t *row, *cell;
+	size_t i, j;
+
+	json_array_foreach (rows, i, row)
+		json_array_foreach (row, j, cell)
+			widths[j] = MAX(widths[j], (int)json_string_length(cell));
+	json_array_foreach (rows, i, row) {
+		json_array_foreach (row, j, cell)
+			printf("%-*s", j + 1 < json_array_size(row) ? widths[j] + 2 : 0,
+			       json_string_value(cell));
+		putchar('\n');
+	}
+	json_decref(rows);
 }

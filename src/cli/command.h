@@ -11,16 +11,6 @@ enum {
 	EXIT_MISUSED = 2,
 };
 
-/* The same four, in this order, for a server and for a client. */
-#define CHAP_OPTION_SPECS                                                                   \
-	{ "chap-user", "NAME", "the initiator's CHAP account, for iSER and iSCSI" },        \
-		{ "chap-secret-file", "FILE", "its secret (default: $FERRY_CHAP_SECRET)" }, \
-		{ "mutual-chap-user", "NAME", "the target's own account" },                 \
-	{                                                                                   \
-		"mutual-chap-secret-file", "FILE",                                          \
-			"its secret (default: $FERRY_MUTUAL_CHAP_SECRET)"                   \
-	}
-
 struct option_spec {
 	const char *name;
 	const char *value; /* How the help calls it; NULL for a flag. */
@@ -45,7 +35,7 @@ struct command {
 };
 
 extern const struct command serve_command, ls_command, info_command, copy_command, bench_command,
-	run_command, ctl_command;
+	run_command, ctl_command, top_command, doctor_command, import_command;
 
 typedef int option_fn(void *context, int index, const char *value, struct error *err);
 
@@ -70,6 +60,12 @@ static inline const char *const *reading_options(const struct arguments *argumen
 
 /* Logs why a call of the library failed, and returns the exit status for that. */
 int library_failed(int code);
+
+/* A key's text, or "-" if it has none. */
+const char *text_in(const json_t *object, const char *key);
+
+/* Prints rows, each an array of texts, in columns. It drops the reference. */
+void print_table(json_t *rows);
 
 /* Prints it on one line, and drops the reference. */
 void print_json(json_t *document);

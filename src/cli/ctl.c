@@ -1,83 +1,298 @@
 /* ferry ctl */
+#include <stdio.h>
+#include <unistd.h>
+
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "cli/command.h"
-#include "server/control.h"
+#include "cli/serving.h"
 
-static const struct option_spec options[] = {
-	{ "state-dir", "DIR", "the server's" },
+enum {
+	STATE_DIR,
+	DRY_RUN
+};
+
+static const struct option_spec own_options[] = {
+	[STATE_DIR] = { "state-dir", "DIR",
+			"the server's (default: this user's, else the system's)" },
+	[DRY_RUN] = { "dry-run", NULL,
+		      "apply: show the plan. The options from here on are for add" },
 	{ 0 },
 };
+
+static struct setting_options options;
+
+struct wish {
+	char state_dir[PATH_MAX], here[PATH_MAX];
+	bool dry_run;
+	json_t *volume;
+};
+
+static json_t *utf8(const char *text, size_t length, const char *what, struct error *err)
+{
+	json_t *value = json_stringn(text, length);
+
+	if (!value)
+		error_format(err, -EINVAL, "%s is not UTF-8", what);
+	return value;
+}
+
+static int describe(struct wish *wish, int index, const char *value, struct error *err)
+{
+	const struct setting *setting = &settings[index];
+	bool is_path = (setting->traits & IS_PATH) &&
+		       !(index == SETTING_SOURCE && volume_source_has_scheme(value));
+	char path[PATH_MAX];
+
+	if (is_path && !file_path_within(path, sizeof(path), wish->here, value))
+		return error_set(err, -EINVAL, "a path is empty, or too long");
+	value = is_path ? path : value;
+
+	json_t *text = utf8(value, strlen(value), value, err);
+
+	if (!text)
+		return err->code;
+	if (!(setting->traits & IS_LIST))
+		return json_object_set_new(wish->volume, setting->name, text);
+	if (!json_object_get(wish->volume, setting->name))
+		json_object_set_new(wish->volume, setting->name, json_array());
+	return json_array_append_new(json_object_get(wish->volume, setting->name), text);
+}
+
+static int take_option(void *context, int index, const char *value, struct error *err)
+{
+	struct wish *wish = context;
+
+	if (index == STATE_DIR)
+		return take_state_dir(wish->state_dir, value, err);
+	wish->dry_run |= index == DRY_RUN;
+	return index == DRY_RUN
+		       ? 0
+		       : describe(wish, options.settings[index], value ? value : "on", err);
+}
+
+static int put_volume(struct wish *wish, json_t *request, const char *text, struct error *err)
+{
+	size_t name_length;
+	const char *source = spec_split(text, &name_length);
+	char name[256];
+
+	text_copy(name, MIN(sizeof(name), name_length + 1), text);
+	if (describe(wish, SETTING_SOURCE, source, err) ||
+	    (name_length && describe(wish, SETTING_NAME, name, err)))
+		return err->code;
+	json_object_set_new(request, "volume", wish->volume);
+	wish->volume = NULL;
+	return 0;
+}
+
+/* The server may have no right to read the file. */
+static int put_file(struct wish *wish, json_t *request, const char *text, struct error *err)
+{
+	char path[PATH_MAX], *content;
+	size_t length;
+
+	if (!file_path_within(path, sizeof(path), wish->here, text))
+		return error_set(err, -EINVAL, "a path is empty, or too long");
+	if (file_read_whole(path, CONFIG_BYTES_MAX, &content, &length, err))
+		return err->code;
+
+	bool sound = json_object_set_new(request, "path",
+					 utf8(path, strlen(path), "the file's path", err)) == 0 &&
+		     json_object_set_new(request, "text",
+					 utf8(content, memchr(content, 0, length) ? 0 : length,
+					      path, err)) == 0;
+
+	if (sound && memchr(content, 0, length))
+		sound = !error_set(err, -EINVAL, "%s is not UTF-8", path);
+	free(content);
+	json_object_set_new(request, "dry_run", json_boolean(wish->dry_run));
+	wish->dry_run = false;
+	return sound ? 0 : err->code;
+}
+
+static int put_operand(struct wish *wish, json_t *request, const char *key, const char *text,
+		       struct error *err)
+{
+	uint64_t bytes;
+
+	if (strcmp(key, "volume") == 0)
+		return put_volume(wish, request, text, err);
+	if (strcmp(key, "path") == 0)
+		return put_file(wish, request, text, err);
+	if (strcmp(key, "size_bytes") == 0)
+		return text_parse_size(text, &bytes, err)
+			       ? err->code
+			       : json_object_set_new(request, key, json_integer((json_int_t)bytes));
+	return json_object_set_new(request, key, utf8(text, strlen(text), text, err)) ? err->code
+										      : 0;
+}
+
+static json_t *joined(const json_t *texts, const char *between)
+{
+	const json_t *text;
+	size_t i, length;
+	char *all;
+	FILE *out = must(open_memstream(&all, &length));
+
+	json_array_foreach (texts, i, text)
+		fprintf(out, "%s%s", i ? between : "", json_string_value(text));
+	fclose(out);
+
+	json_t *result = json_string(all);
+
+	free(all);
+	return result;
+}
+
+static void show_added(const json_t *reply)
+{
+	print_volume(json_object_get(reply, "volume"));
+}
+
+static void show_list(const json_t *reply)
+{
+	json_t *rows = json_pack("[[ssssss]]", "NAME", "STATE", "SIZE", "SOURCE", "NQN", "NOTE"),
+	       *volume;
+	size_t i;
+
+	json_array_foreach (json_object_get(reply, "volumes"), i, volume) {
+		const char *note = json_is_true(json_object_get(volume, "flush_failed"))
+					   ? "a flush has failed"
+				   : json_is_true(json_object_get(volume, "reserved"))
+					   ? "reserved"
+					   : text_in(volume, "problem");
+
+		json_array_append_new(
+			rows,
+			json_pack("[ssssss]", text_in(volume, "name"), text_in(volume, "state"),
+				  text_size((uint64_t)json_integer_value(
+						    json_object_get(volume, "size_bytes")))
+					  .text,
+				  text_in(volume, "source"), text_in(volume, "nqn"), note));
+	}
+	print_table(rows);
+}
+
+static void show_sessions(const json_t *reply)
+{
+	json_t *rows = json_pack("[[sssss]]", "PROTOCOL", "HOST", "ADDRESS", "CONNECTIONS",
+				 "VOLUMES"),
+	       *session;
+	size_t i;
+
+	json_array_foreach (json_object_get(reply, "sessions"), i, session)
+		json_array_append_new(
+			rows, json_pack("[sssoo]", text_in(session, "protocol"),
+					text_in(session, "host"), text_in(session, "address"),
+					json_sprintf("%" JSON_INTEGER_FORMAT,
+						     json_integer_value(json_object_get(
+							     session, "connections"))),
+					joined(json_object_get(session, "volumes"), ",")));
+	print_table(rows);
+}
+
+static void show_reservations(const json_t *reply)
+{
+	json_t *rows = json_pack("[[ssss]]", "KEY", "HOLDS", "PROTOCOL", "HOST"), *entry;
+	size_t i;
+
+	json_array_foreach (json_object_get(reply, "registrants"), i, entry)
+		json_array_append_new(rows, json_pack("[ssss]", text_in(entry, "key"),
+						      json_is_true(json_object_get(entry, "holds"))
+							      ? text_in(reply, "type")
+							      : "-",
+						      text_in(entry, "protocol"),
+						      text_in(entry, "host")));
+	if (strcmp(text_in(reply, "type"), "scsi-reserve") == 0)
+		json_array_append_new(rows, json_pack("[ssss]", "-", "scsi-reserve", "scsi", "-"));
+	print_table(rows);
+}
+
+static void show_changes(const json_t *reply)
+{
+	json_t *change;
+	size_t i;
+
+	json_array_foreach (json_object_get(reply, "changes"), i, change) {
+		json_t *what = joined(json_object_get(change, "what"), ", ");
+
+		printf("%s %s%s%s\n", text_in(change, "action"), text_in(change, "name"),
+		       json_string_length(what) ? ": " : "", json_string_value(what));
+		json_decref(what);
+	}
+	if (!i)
+		puts("nothing differs");
+}
 
 /* Each operand goes into the request under its key. */
 static const struct verb {
 	const char *name, *usage;
 	const char *keys[3];
+	void (*show)(const json_t *reply);
 } verbs[] = {
-	{ "resize", "NAME SIZE", { "name", "size_bytes" } },
-	{ "path", "NAME LISTENER STATE", { "name", "listener", "state" } },
+	{ "add", "[OPTION]... NAME=SOURCE", { "volume" }, show_added },
+	{ "remove", "NAME", { "name" }, NULL },
+	{ "resize", "NAME SIZE", { "name", "size_bytes" }, NULL },
+	{ "path", "NAME LISTENER STATE", { "name", "listener", "state" }, NULL },
+	{ "list", "", { NULL }, show_list },
+	{ "sessions", "", { NULL }, show_sessions },
+	{ "drop", "HOST", { "host" }, show_sessions },
+	{ "reservations", "NAME", { "name" }, show_reservations },
+	{ "clear-reservations", "NAME", { "name" }, NULL },
+	{ "apply", "[--dry-run] FILE", { "path" }, show_changes },
 };
 
-static int take_option(void *state_dir, int index, const char *value, struct error *err)
+static int make_request(struct wish *wish, json_t *request, const struct verb *verb,
+			const struct arguments *arguments, struct error *err)
 {
-	return file_clean_path(state_dir, PATH_MAX, value)
-		       ? 0
-		       : error_set(err, -EINVAL, "'%s' is not a folder's path", value);
-}
-
-static int put_operand(json_t *request, const char *key, const char *text, struct error *err)
-{
-	uint64_t bytes;
-
-	if (strcmp(key, "size_bytes") != 0)
-		return json_object_set_new(request, key, json_string(text))
-			       ? error_set(err, -EINVAL, "'%s' is not UTF-8", text)
-			       : 0;
-	return text_parse_size(text, &bytes, err)
-		       ? err->code
-		       : json_object_set_new(request, key, json_integer((json_int_t)bytes));
-}
-
-static int make_request(json_t *request, const struct arguments *arguments, struct error *err)
-{
-	const struct verb *verb = NULL;
 	int count = 0;
 
-	for (size_t i = 0; i < ARRAY_SIZE(verbs) && arguments->operand_count; i++)
-		if (text_choice(arguments->operands[0], &verbs[i].name, 1) == 0)
-			verb = &verbs[i];
 	if (!verb)
 		return error_set(err, -EINVAL, "say what to do; see 'ferry ctl --help'");
 	while (count < (int)ARRAY_SIZE(verb->keys) && verb->keys[count])
 		count++;
-	if (arguments->operand_count != count + 1)
-		return error_set(err, -EINVAL, "usage: ferry ctl %s %s", verb->name, verb->usage);
 	json_object_set_new(request, "command", json_string(verb->name));
-	for (int i = 0; i < count; i++)
-		if (put_operand(request, verb->keys[i], arguments->operands[i + 1], err))
+	for (int i = 0; i < count && arguments->operand_count == count + 1; i++)
+		if (put_operand(wish, request, verb->keys[i], arguments->operands[i + 1], err))
 			return err->code;
+	/* An option that is left over, --dry-run above all, must not be ignored. */
+	if (arguments->operand_count != count + 1 || wish->dry_run ||
+	    json_object_size(wish->volume))
+		return error_set(err, -EINVAL, "usage: ferry ctl %s %s", verb->name, verb->usage);
 	return 0;
 }
 
 static int run(const struct command *command, int argc, char **argv)
 {
+	struct wish wish = { .volume = json_object() };
 	json_t *request = json_object(), *reply = NULL;
-	char state_dir[PATH_MAX] = "";
+	const struct verb *verb = NULL;
 	struct arguments arguments;
 	struct error err;
 
-	config_default_state_dir(state_dir, sizeof(state_dir));
-	arguments_parse(&arguments, command, argc, argv, take_option, state_dir);
-	if (make_request(request, &arguments, &err) == 0)
-		reply = control_ask(state_dir, request, &err);
+	if (!getcwd(wish.here, sizeof(wish.here)))
+		*wish.here = '\0';
+	setting_options_make(&options, own_options, IN_VOLUME);
+	arguments_parse(&arguments, command, argc, argv, take_option, &wish);
+	for (size_t i = 0; i < ARRAY_SIZE(verbs) && arguments.operand_count; i++)
+		if (text_choice(arguments.operands[0], &verbs[i].name, 1) == 0)
+			verb = &verbs[i];
+	if (make_request(&wish, request, verb, &arguments, &err) == 0)
+		reply = ask_server(wish.state_dir, json_incref(request), &err);
 	json_decref(request);
+	json_decref(wish.volume);
 	if (!reply) {
 		log_line("%s", err.text);
 		return err.code == -EINVAL ? EXIT_MISUSED : EXIT_FAILED;
 	}
+	for (size_t i = 0; i < json_array_size(json_object_get(reply, "warnings")); i++)
+		log_line("%s",
+			 json_string_value(json_array_get(json_object_get(reply, "warnings"), i)));
 	if (arguments.json)
 		print_json(json_incref(reply));
+	else if (verb->show)
+		verb->show(reply);
 	json_decref(reply);
 	return EXIT_DONE;
 }
@@ -85,12 +300,22 @@ static int run(const struct command *command, int argc, char **argv)
 const struct command ctl_command = {
 	.name = "ctl",
 	.synopsis = "[OPTION]... VERB [ARGUMENT]...",
-	.summary = "Change a running server.\n\n"
-		   "  resize NAME SIZE           grow a volume\n"
-		   "  path NAME LISTENER STATE   optimized, non-optimized, standby or inaccessible",
-	.examples = "  ferry ctl resize vm 20G\n"
-		    "  ferry ctl path vm 192.0.2.1 standby\n",
-	.options = options,
+	.summary =
+		"Show or change a running server.\n\n"
+		"  list                       its volumes\n"
+		"  add NAME=SOURCE            serve a volume, now and after every start\n"
+		"  remove NAME                stop serving it; its data stays\n"
+		"  resize NAME SIZE           grow a volume\n"
+		"  path NAME LISTENER STATE   optimized, non-optimized, standby or inaccessible\n"
+		"  sessions                   the hosts that are connected\n"
+		"  drop HOST                  end the sessions of an NQN, an IQN or an address\n"
+		"  reservations NAME          who has registered, and who holds the volume\n"
+		"  clear-reservations NAME    end all of that\n"
+		"  apply FILE                 change what differs from a configuration file",
+	.examples = "  ferry ctl add --size 10G vm=/srv/vm.img\n"
+		    "  ferry ctl path vm 192.0.2.1 standby\n"
+		    "  ferry ctl apply --dry-run ferry.yaml\n",
+	.options = options.specs,
 	.operands = -1,
 	.run = run,
 };

@@ -7,8 +7,8 @@
 #include "cli/command.h"
 
 static const struct command *const commands[] = {
-	&serve_command, &ls_command,  &info_command, &copy_command,
-	&bench_command, &run_command, &ctl_command,
+	&serve_command, &ls_command,  &info_command, &copy_command,   &bench_command,
+	&run_command,	&ctl_command, &top_command,  &doctor_command, &import_command,
 };
 
 static void usage(FILE *out)
@@ -17,7 +17,7 @@ static void usage(FILE *out)
 	      "RDMA storage in userspace.\n\nCommands:\n",
 	      out);
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
-		fprintf(out, "  %-7s%.*s\n", commands[i]->name,
+		fprintf(out, "  %-8s%.*s\n", commands[i]->name,
 			(int)strcspn(commands[i]->summary, "\n"), commands[i]->summary);
 	fputs("\n'ferry COMMAND --help' has each one's options, and 'ferry --version' the "
 	      "version.\n\n"

@@ -27,6 +27,15 @@ bool export_admits(const struct export *export, const struct address *peer, cons
 	return access_admits(access_of(export), peer, export->catalog->kind, host);
 }
 
+void export_credentials(const struct catalog *catalog, const struct export *export,
+			const struct address *peer, const char *host, struct credentials *out)
+{
+	*out = (struct credentials){ 0 };
+	access_credentials(catalog->access, peer, catalog->kind, host, out);
+	if (export && export->access)
+		access_credentials(export->access, peer, catalog->kind, host, out);
+}
+
 static void evict_strangers(struct export *export)
 {
 	list_for_each (view, &export->views, struct view, link)
@@ -51,14 +60,14 @@ void export_set_access(struct export *export, const struct access_list *access)
 	unlock_changed(export->catalog);
 }
 
-struct export *catalog_add(struct catalog *catalog, const char *name, const char *serial,
+struct export *catalog_add(struct catalog *catalog, const char *name, const struct nameplate *plate,
 			   const struct access_list *access)
 {
 	struct export *export = NEW(struct export);
 
 	*export = (struct export){ catalog, .access = access, .references = 1 };
 	text_copy(export->name, sizeof(export->name), name);
-	text_copy(export->serial, sizeof(export->serial), serial);
+	export->plate = *plate;
 	list_init(&export->views);
 	pthread_mutex_lock(&catalog->lock);
 	list_append(&catalog->exports, &export->link);
@@ -153,8 +162,7 @@ int catalog_admit(struct catalog *catalog, const char *name, const struct addres
 			    : 0;
 
 	if (!code && credentials)
-		access_credentials(found ? access_of(found) : catalog->access, peer, catalog->kind,
-				   host, credentials);
+		export_credentials(catalog, found, peer, host, credentials);
 	if (!code && found) {
 		found->references++;
 		*out = found;

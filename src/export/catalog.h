@@ -11,6 +11,12 @@
 #define EXPORT_NAME_BYTES 224
 #define GATEWAYS_MAX 16
 
+/* What an NVMe subsystem says of itself. */
+struct nameplate {
+	char serial[IDENTITY_SERIAL_BYTES + 1];
+	char model[41]; /* Empty for ferry's own. */
+};
+
 struct unit {
 	struct volume *volume;
 	unsigned number;
@@ -23,7 +29,7 @@ struct export
 {
 	struct catalog *catalog;
 	char name[EXPORT_NAME_BYTES];
-	char serial[IDENTITY_SERIAL_BYTES + 1];
+	struct nameplate plate;
 
 	struct list link;
 	const struct access_list *access; /* NULL: the catalog's. */
@@ -40,7 +46,7 @@ struct catalog {
 	enum access_name kind;
 	const struct access_list *access;
 	struct list exports;
-	unsigned listener_count;
+	atomic_uint listener_count;
 	uint16_t first_port; /* How hosts know the first listener: 1, or a gateway's number times
 				LISTENERS_MAX. */
 	void (*changed)(
@@ -54,7 +60,7 @@ void catalog_init(struct catalog *catalog, enum access_name kind, const struct a
 void catalog_set_access(struct catalog *catalog, const struct access_list *access);
 
 /* The caller has a reference until export_remove(), and keeps the names distinct. */
-struct export *catalog_add(struct catalog *catalog, const char *name, const char *serial,
+struct export *catalog_add(struct catalog *catalog, const char *name, const struct nameplate *plate,
 			   const struct access_list *access);
 void export_set_access(struct export *export, const struct access_list *access);
 void export_add_unit(struct export *export, unsigned number, struct volume *volume);
@@ -72,6 +78,10 @@ int catalog_admit(struct catalog *catalog, const char *name, const struct addres
 
 /* With the lock held. A NULL host stands for any at that address. */
 bool export_admits(const struct export *export, const struct address *peer, const char *host);
+
+/* Likewise. A NULL export stands for discovery. */
+void export_credentials(const struct catalog *catalog, const struct export *export,
+			const struct address *peer, const char *host, struct credentials *out);
 
 void export_hold(struct export *export);
 void export_drop(struct export *export); /* It may be NULL. */

@@ -46,6 +46,7 @@ static struct view_link *link_create(struct view *view, struct unit *unit)
 	link->unit = unit;
 	unit->references++;
 	link->user = (struct volume_user){ .host = &view->host,
+					   .label = view_label(view),
 					   .protocol = view->protocol,
 					   .listener = view->listener,
 					   .loop = view->loop,
@@ -130,6 +131,7 @@ static void lost_patience(struct timer *timer)
 void view_open(struct view *view, struct export *export)
 {
 	view->export = export;
+	view->peer_text = address_host_text(&view->peer);
 	view->poke.run = poked;
 	view->patience.expired = lost_patience;
 	pthread_mutex_lock(lock_of(view));

@@ -32,6 +32,7 @@ struct view {
 	struct view_link **links; /* By rising number. They change under the catalog's lock. */
 	size_t link_count;
 
+	struct address_text peer_text;
 	struct list link;
 	struct task poke;
 	struct timer patience;
@@ -60,6 +61,11 @@ static inline struct view_link *view_hold(struct view_link *link)
 }
 
 void view_drop(struct view *view, struct view_link *link);
+
+static inline const char *view_label(const struct view *view)
+{
+	return view->host_name ? view->host_name : view->peer_text.text;
+}
 
 static inline enum path_state view_path(const struct view_link *link)
 {

@@ -4,6 +4,10 @@ void path_explain_stream(struct error *err, int code, const char *unanswered)
 {
 	if (code == -ECONNREFUSED)
 		error_format(err, code, "%s", fabric_event_text(FABRIC_EV_REFUSED));
+	else if (code == -EKEYREJECTED)
+		error_format(err, code,
+			     "the TLS handshake failed; check that the target has this key for "
+			     "this host");
 	else if (stream_failure_text(code))
 		error_format(err, code, "%s; check the address and the network", strerror(-code));
 	else if (unanswered)

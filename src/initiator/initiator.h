@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "auth/chap.h"
+#include "auth/credentials.h"
 #include "fabric/fabric.h"
 #include "net/url.h"
 #include "volume/block.h"
@@ -29,7 +29,8 @@ struct initiator_options {
 	struct fabric_config fabric;
 	bool digests;
 	char host_nqn[224], initiator_iqn[224];
-	struct chap_config chap; /* As given; the environment and the URL may add to it. */
+	struct credentials
+		credentials; /* As given; the environment and the URL may add to CHAP's. */
 	enum access_mode access;
 	struct address paths[INITIATOR_PATHS_MAX]; /* Beside the URL's. A port of 0 is the URL's. */
 	unsigned path_count;
@@ -101,7 +102,7 @@ struct initiator {
 	/* From `ready` until `closed`, within the depth and the limits of `info`. */
 	void (*submit)(struct path *path, struct path_io *io);
 	void (*close)(struct path *path); /* Idempotent. */
-	bool takes_paths;
+	bool takes_paths, takes_tls;
 	bool takes_long_names; /* More segments than URL_SEGMENTS_MAX. */
 };
 

@@ -16,42 +16,28 @@ enum key {
 	DIGESTS,
 	HOST_NQN,
 	INITIATOR_IQN,
-	CHAP_USER,
-	CHAP_SECRET_FILE,
-	MUTUAL_CHAP_USER,
-	MUTUAL_CHAP_SECRET_FILE,
 	ACCESS_MODE,
 	PATH,
 	POLICY,
 	TIMEOUT,
-	RECONNECT
+	RECONNECT,
+	FIRST_CREDENTIAL
 };
 
-static const char *const keys[] = {
-	[FABRIC] = "fabric",
-	[CRC] = "crc",
-	[DIGESTS] = "digests",
-	[HOST_NQN] = "host-nqn",
-	[INITIATOR_IQN] = "initiator-iqn",
-	[CHAP_USER] = "chap-user",
-	[CHAP_SECRET_FILE] = "chap-secret-file",
-	[MUTUAL_CHAP_USER] = "mutual-chap-user",
-	[MUTUAL_CHAP_SECRET_FILE] = "mutual-chap-secret-file",
-	[ACCESS_MODE] = "access-mode",
-	[PATH] = "path",
-	[POLICY] = "path-policy",
-	[TIMEOUT] = "timeout",
-	[RECONNECT] = "reconnect",
-};
+#define NAME_OF(name, value, is_file, help) name,
 
-static int parse_switch(const char *text, bool *value, struct error *err)
-{
-	static const char *const words[] = { "off", "on", "no", "yes", "false", "true", "0", "1" };
-	int index = text_choice(text, words, ARRAY_SIZE(words));
+static const char *const keys[] = { [FABRIC] = "fabric",
+				    [CRC] = "crc",
+				    [DIGESTS] = "digests",
+				    [HOST_NQN] = "host-nqn",
+				    [INITIATOR_IQN] = "initiator-iqn",
 
-	*value = index % 2;
-	return index < 0 ? error_set(err, -EINVAL, "'%s' is not on or off", text) : 0;
-}
+				    [ACCESS_MODE] = "access-mode",
+				    [PATH] = "path",
+				    [POLICY] = "path-policy",
+				    [TIMEOUT] = "timeout",
+				    [RECONNECT] = "reconnect",
+				    CREDENTIALS(NAME_OF) };
 
 static int parse_access_mode(const char *text, enum access_mode *mode, struct error *err)
 {
@@ -83,21 +69,13 @@ static int parse_value(void *context, int key, const char *value, struct error *
 	case FABRIC:
 		return fabric_parse_mode(value, &options->fabric.mode, err);
 	case CRC:
-		return parse_switch(value, &options->fabric.crc, err);
+		return text_parse_switch(value, &options->fabric.crc, err);
 	case DIGESTS:
-		return parse_switch(value, &options->digests, err);
+		return text_parse_switch(value, &options->digests, err);
 	case HOST_NQN:
 		return nvme_parse_nqn(options->host_nqn, value, err);
 	case INITIATOR_IQN:
 		return iscsi_parse_name(options->initiator_iqn, value, err);
-	case CHAP_USER:
-		return chap_set_user(&options->chap.initiator, value, err);
-	case CHAP_SECRET_FILE:
-		return chap_read_secret(&options->chap.initiator, value, err);
-	case MUTUAL_CHAP_USER:
-		return chap_set_user(&options->chap.target, value, err);
-	case MUTUAL_CHAP_SECRET_FILE:
-		return chap_read_secret(&options->chap.target, value, err);
 	case ACCESS_MODE:
 		return parse_access_mode(value, &options->access, err);
 	case PATH:
@@ -112,8 +90,10 @@ static int parse_value(void *context, int key, const char *value, struct error *
 			return err->code;
 		return options->timeout_ms ? 0
 					   : error_set(err, -EINVAL, "it has to be more than 0");
-	default:
+	case RECONNECT:
 		return text_parse_seconds(value, &options->reconnect_ms, err);
+	default:
+		return credentials_set(&options->credentials, key - FIRST_CREDENTIAL, value, err);
 	}
 }
 
@@ -171,7 +151,8 @@ int options_parse(struct initiator_options *options, const char *const *texts, s
 		.timeout_ms = DEFAULT_TIMEOUT_MS,
 		.reconnect_ms = DEFAULT_RECONNECT_MS,
 	};
-	if (options_each(texts, keys, ARRAY_SIZE(keys), parse_value, options, err))
+	if (options_each(texts, keys, ARRAY_SIZE(keys), parse_value, options, err) ||
+	    credentials_check_keys(&options->credentials, err))
 		return err->code;
 	default_names(options);
 	return 0;

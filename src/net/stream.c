@@ -348,8 +348,11 @@ void stream_close(struct stream *stream)
 		return;
 	if (stream->state == STREAM_OPEN) {
 		send_queued(stream);
+		stream->filled = NULL;
 		discard_input(stream); /* Unread input makes a reset, which can overtake that. */
 	}
+	if (stream->medium && stream->medium->close)
+		stream->medium->close(stream);
 	stream->state = STREAM_CLOSED;
 	stream->filled = NULL;
 	task_cancel(&stream->flush);
@@ -372,5 +375,7 @@ size_t stream_segment_bytes(const struct stream *stream)
 
 const char *stream_failure_text(int code)
 {
+	if (code == -EKEYREJECTED)
+		return "the TLS handshake failed";
 	return code == -EPIPE || code == -ECONNRESET || code == -ENOTCONN ? NULL : strerror(-code);
 }

@@ -29,6 +29,7 @@ struct stream_ops {
 struct stream_medium {
 	ssize_t (*receive)(struct stream *stream, struct iovec *iov, size_t count);
 	ssize_t (*send)(struct stream *stream, struct iovec *iov, size_t count);
+	void (*close)(struct stream *stream); /* May be NULL. */
 };
 
 /* Tells when everything queued before it has left, or will never leave. */
@@ -49,6 +50,7 @@ struct stream {
 	struct loop *loop;
 	const struct stream_ops *ops;
 	const struct stream_medium *medium;
+	void *layer;  /* The medium's. */
 	bool blocked; /* Output waits for room. */
 	struct address local, peer;
 	struct watch watch;

@@ -44,6 +44,8 @@ enum nvme_fabrics_type {
 	NVME_PROPERTY_SET = 0x00,
 	NVME_CONNECT = 0x01,
 	NVME_PROPERTY_GET = 0x04,
+	NVME_AUTHENTICATION_SEND = 0x05,
+	NVME_AUTHENTICATION_RECEIVE = 0x06,
 };
 
 /* The status field without its phase bit: the type in bits 8 to 10, above the code. */
@@ -80,6 +82,7 @@ enum nvme_status {
 	NVME_CONNECT_BUSY = 0x181,
 	NVME_CONNECT_INVALID_PARAMETERS = 0x182,
 	NVME_CONNECT_INVALID_HOST = 0x184,
+	NVME_AUTHENTICATION_REQUIRED = 0x191,
 	NVME_WRITE_FAULT = 0x280,
 	NVME_READ_ERROR = 0x281,
 	NVME_GUARD_ERROR = 0x282,
@@ -130,6 +133,7 @@ enum {
 	NVME_DSM_DEALLOCATE = 0x04,
 	NVME_LOG_RETAIN_EVENT = 0x80,
 	NVME_CONNECT_NO_FLOW_CONTROL = 0x04,
+	NVME_CONNECT_AUTHENTICATE = 0x20000,  /* In its result. */
 	NVME_CONNECT_ERROR_IN_DATA = 0x10000, /* In a refused Connect's result, above the offset. */
 };
 
@@ -419,7 +423,11 @@ union nvme_discovery_record {
 	AT(32, char trsvcid[32]);
 	AT(256, char subnqn[NVME_NQN_FIELD]);
 	AT(512, char traddr[256]);
-	AT(768, uint8_t rdma_qptype);
+	AT(
+		768, union {
+			uint8_t rdma_qptype;
+			uint8_t tcp_sectype;
+		});
 	AT(769, uint8_t rdma_prtype);
 	AT(770, uint8_t rdma_cms);
 };

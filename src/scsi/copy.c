@@ -79,8 +79,8 @@ static struct view_link *find_unit(const struct scsi_task *task, be16 index)
 		const struct identity *identity = &link->unit->volume->identity;
 
 		if ((target->designator_kind & SCSI_DESIGNATOR_MASK) == SCSI_DESIGNATOR_NAA &&
-		    target->designator_bytes == sizeof(identity->nguid) &&
-		    memcmp(target->designator, identity->nguid, sizeof(identity->nguid)) == 0)
+		    target->designator_bytes == sizeof(identity->naa) &&
+		    memcmp(target->designator, identity->naa, sizeof(identity->naa)) == 0)
 			return link;
 	}
 	return NULL;

@@ -15,8 +15,15 @@ enum code_set {
 	UTF8
 };
 
+static const char *own_or(const char *own, const char *otherwise)
+{
+	return *own ? own : otherwise;
+}
+
 static int standard_data(const struct scsi_task *task, uint8_t *out)
 {
+	const struct identity *identity =
+		task->at ? &scsi_volume(task)->identity : &(struct identity){ 0 };
 	enum {
 		SAM_5 = 0x00a0,
 		SPC_4 = 0x0460,
@@ -32,8 +39,8 @@ static int standard_data(const struct scsi_task *task, uint8_t *out)
 		 (task->at && scsi_volume(task)->protection); /* Implicit ALUA, 3PC, PROTECT. */
 	out[6] = 0x10;					      /* MULTIP. */
 	out[7] = 0x02;					      /* CMDQUE. */
-	text_to_field(out + 8, 8, VENDOR);
-	text_to_field(out + 16, 16, PRODUCT);
+	text_to_field(out + 8, 8, own_or(identity->vendor, VENDOR));
+	text_to_field(out + 16, 16, own_or(identity->product, PRODUCT));
 	text_to_field(out + 32, 3, FERRY_VERSION);
 	out[35] = ' ';
 	for (size_t i = 0; i < ARRAY_SIZE(versions); i++)
@@ -66,16 +73,17 @@ static size_t identification(const struct scsi_task *task, uint8_t *out)
 {
 	const struct identity *identity = &scsi_volume(task)->identity;
 	const struct scsi_nexus *nexus = task->nexus;
-	uint8_t uuid[2 + sizeof(uuid_t)] = { 0x10 }, vendor[8 + IDENTITY_SERIAL_BYTES];
+	uint8_t uuid[2 + sizeof(uuid_t)] = { 0x10 }, vendor[8 + sizeof(identity->serial)];
 	be32 port = to_be32(nexus->view.host.port);
 
 	memcpy(uuid + 2, identity->uuid, sizeof(uuid_t));
-	text_to_field(vendor, 8, VENDOR);
-	text_to_field(vendor + 8, IDENTITY_SERIAL_BYTES, identity->serial);
+	text_to_field(vendor, 8, own_or(identity->vendor, VENDOR));
+	text_to_field(vendor + 8, sizeof(identity->serial), identity->serial);
 
-	uint8_t *at = add_designator(out + 4, BINARY, SCSI_DESIGNATOR_NAA, identity->nguid,
-				     sizeof(identity->nguid));
-	at = add_designator(at, ASCII, SCSI_DESIGNATOR_VENDOR, vendor, sizeof(vendor));
+	uint8_t *at = add_designator(out + 4, BINARY, SCSI_DESIGNATOR_NAA, identity->naa,
+				     sizeof(identity->naa));
+	at = add_designator(at, ASCII, SCSI_DESIGNATOR_VENDOR, vendor,
+			    8 + strlen(identity->serial));
 	at = add_designator(at, BINARY, SCSI_DESIGNATOR_UUID, uuid, sizeof(uuid));
 
 	uint8_t *of_target = at;

@@ -1,38 +1,37 @@
 #include "server/config.h"
 
-#include <ctype.h>
 #include <pwd.h>
 #include <stdio.h>
 #include <unistd.h>
 
-#include "base/files.h"
 #include "base/text.h"
+#include "server/settings.h"
+
+#define CONNECTIONS_MAX 32768
 
 const struct service_kind services[SERVICE_COUNT] = {
 	[SERVICE_NVME] = { { "nvme-tcp", "nvme-rdma" },
 			   { "nvme+tcp", "nvme+rdma" },
 			   NVME_PORT,
 			   "--nvme-port",
-			   "--nqn",
-			   "--subsystem",
-			   "nqn.2026-12.ferry:",
-			   1,
-			   nvme_parse_nqn,
 			   "nvme_port",
 			   "nqn",
-			   "nsid" },
+			   "subsystem",
+			   "nsid",
+			   "nqn.2026-12.ferry:",
+			   1,
+			   nvme_parse_nqn },
 	[SERVICE_ISCSI] = { { "iscsi", "iser" },
 			    { "iscsi", "iser" },
 			    ISCSI_PORT,
 			    "--iscsi-port",
-			    "--iqn",
-			    "--target",
-			    "iqn.2026-12.ferry:",
-			    0,
-			    iscsi_parse_name,
 			    "iscsi_port",
 			    "iqn",
-			    "lun" },
+			    "target",
+			    "lun",
+			    "iqn.2026-12.ferry:",
+			    0,
+			    iscsi_parse_name },
 	[SERVICE_RNBD] = { { "", "rnbd" },
 			   { "", "rnbd" },
 			   RTRS_PORT,
@@ -40,98 +39,75 @@ const struct service_kind services[SERVICE_COUNT] = {
 			   .port_key = "rtrs_port" },
 };
 
-void config_init(struct server_config *config)
+static struct server_config *create(void)
 {
-	*config = (struct server_config){
-		.each.block_size = 512,
-		.discovery_port = NVME_DISCOVERY_PORT,
-		.threads = crew_usable_cpus(),
-		.rtrs_depth = RTRS_DEPTH,
-	};
-	for (int i = 0; i < SERVICE_COUNT; i++)
-		config->services[i] =
-			(struct service_config){ .carried = { *services[i].protocols[OVER_TCP],
-							      true },
-						 .port = services[i].default_port,
-						 .verbs_port = PORT_NONE };
+	struct server_config *config = NEW(struct server_config);
+	struct fixed_config *fixed = &config->fixed;
+
+	config->access = access_create();
+	config->group_index = json_object();
+	fixed->discovery_port = NVME_DISCOVERY_PORT;
+	fixed->rtrs_depth = RTRS_DEPTH;
+	fixed->max_connections = CONNECTIONS_MAX;
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		fixed->services[i].carried[OVER_TCP] = *services[i].protocols[OVER_TCP];
+		fixed->services[i].carried[OVER_RDMA] = true;
+		fixed->services[i].port = services[i].default_port;
+		fixed->services[i].verbs_port = PORT_NONE;
+	}
+	return config;
 }
 
 void config_free(struct server_config *config)
 {
-	for (size_t i = 0; i < config->volume_count; i++)
-		free(config->volumes[i].source);
-	free(config->volumes);
-	free(config->addresses);
-	access_free(&config->access);
-}
-
-/* Lower-case letters and digits, with single dots and hyphens between: valid in NQNs and IQNs. */
-static void make_name(char name[VOLUME_NAME_BYTES], const char *text, size_t length)
-{
-	size_t used = 0;
-
-	for (size_t i = 0; i < length && used < VOLUME_NAME_BYTES - 1; i++) {
-		uint8_t byte = (uint8_t)text[i];
-
-		if (byte < 0x80 && isalnum(byte))
-			name[used++] = (char)tolower(byte);
-		else if (used && isalnum((uint8_t)name[used - 1]))
-			name[used++] = byte == '.' ? '.' : '-';
-	}
-	while (used && !isalnum((uint8_t)name[used - 1]))
-		used--;
-	name[used] = '\0';
-	if (!used)
-		text_copy(name, VOLUME_NAME_BYTES, "disk");
-}
-
-static bool name_taken(const struct server_config *config, const char *name)
-{
-	for (size_t i = 0; i < config->volume_count; i++)
-		if (strcmp(config->volumes[i].name, name) == 0)
-			return true;
-	return false;
-}
-
-static void default_name(const struct server_config *config, char *name, const char *source)
-{
-	if (volume_source_has_scheme(source)) {
-		make_name(name, source, strcspn(source, ":"));
-		size_t length = strlen(name);
-		for (unsigned n = 2; name_taken(config, name); n++)
-			snprintf(name + length, VOLUME_NAME_BYTES - length, "-%u", n);
+	if (!config)
 		return;
-	}
-	const char *file = basename(source), *dot = strrchr(file, '.');
-	make_name(name, file, dot && dot != file ? (size_t)(dot - file) : strlen(file));
+	for (size_t i = 0; i < config->volume_count; i++)
+		spec_free(config->volumes[i]);
+	for (size_t i = 0; i < config->group_count; i++)
+		access_drop(config->groups[i].access);
+	json_decref(config->group_index);
+	access_drop(config->access);
+	free(config->volumes);
+	free(config->groups);
+	free(config->addresses);
+	free(config->path);
+	free(config);
 }
 
-int config_add_volume(struct server_config *config, const char *text, struct error *err)
+int config_add_volume(struct server_config *config, struct volume_spec *spec, struct error *err)
 {
-	struct server_volume_config volume;
-	size_t name_length = strcspn(text, "=/");
-	bool named = text[name_length] == '=' && access(text, F_OK) != 0;
-	char source[PATH_MAX];
+	config->volumes = must(reallocarray(config->volumes, config->volume_count + 1,
+					    sizeof(struct volume_spec *)));
+	config->volumes[config->volume_count++] = spec;
+	return config->volume_count > VOLUMES_MAX
+		       ? error_set(err, -EINVAL, "a server has up to %d volumes", VOLUMES_MAX)
+		       : 0;
+}
 
-	if ((named && !name_length) ||
-	    !file_clean_path(source, sizeof(source), named ? text + name_length + 1 : text))
+const struct group_spec *config_find_group(const struct server_config *config, enum service service,
+					   const char *name)
+{
+	const json_t *index = json_object_get(config->group_index, name);
+	const struct group_spec *group = index ? &config->groups[json_integer_value(index)] : NULL;
+
+	return group && group->service == service ? group : NULL;
+}
+
+int config_add_group(struct server_config *config, const struct group_spec *group,
+		     struct error *err)
+{
+	if (json_object_get(config->group_index, group->name))
+		return error_set(err, -EINVAL, "%s is described twice", group->name);
+	if (config->group_count == (size_t)NAMED_SERVICES * VOLUMES_MAX)
 		return error_set(err, -EINVAL,
-				 "'%s' is not [NAME=]SOURCE, like disk.img or scratch=mem:1G",
-				 text);
-	if (named)
-		make_name(volume.name, text, name_length);
-	else
-		default_name(config, volume.name, source);
-	if (name_taken(config, volume.name))
-		return error_set(
-			err, -EINVAL,
-			"two volumes would be named '%s'; give each file once, with a name "
-			"of its own, as NAME=SOURCE",
-			volume.name);
-	volume.source = must(strdup(source));
-	config->volumes =
-		must(reallocarray(config->volumes, config->volume_count + 1, sizeof(volume)));
-	config->volumes[config->volume_count++] = volume;
+				 "there are more subsystems and targets than volumes can fill");
+	json_object_set_new_nocheck(config->group_index, group->name,
+				    json_integer((json_int_t)config->group_count));
+	config->groups =
+		must(reallocarray(config->groups, config->group_count + 1, sizeof(*group)));
+	config->groups[config->group_count++] = *group;
+	access_hold(group->access);
 	return 0;
 }
 
@@ -164,74 +140,31 @@ int config_add_address(struct server_config *config, const char *text, struct er
 		add_literal(config, word ? "::" : "::1");
 		config->ipv6_optional = true;
 	} else if (!add_literal(config, text)) {
-		return error_set(
-			err, -EINVAL,
-			"'%s' is not an IPv4 or IPv6 address, or '*' for all; a port goes in "
-			"--nvme-port, --iscsi-port or --rtrs-port",
-			text);
+		return error_set(err, -EINVAL,
+				 "'%s' is not an IPv4 or IPv6 address, or '*' for all; a port goes "
+				 "in --nvme-port, --iscsi-port or --rtrs-port",
+				 text);
 	}
-	return 0;
+	return config->address_count > LISTENERS_MAX
+		       ? error_set(err, -EINVAL, "a server listens on up to %d addresses",
+				   LISTENERS_MAX)
+		       : 0;
 }
 
-static bool enable_protocol(struct server_config *config, const char *name)
+const struct address *config_public_address(const struct server_config *config)
 {
-	for (int i = 0; i < SERVICE_COUNT; i++) {
-		int carrier =
-			text_choice(name, services[i].protocols, ARRAY_SIZE(services[i].protocols));
-
-		if (carrier >= 0)
-			return config->services[i].carried[carrier] = true;
-	}
-	return false;
+	for (size_t i = 0; i < config->address_count; i++)
+		if (!address_is_loopback(&config->addresses[i]))
+			return &config->addresses[i];
+	return NULL;
 }
 
-int config_set_protocols(struct server_config *config, const char *list, struct error *err)
+int config_check_secrets(struct credentials *credentials, struct error *err)
 {
-	char copy[256], *rest = copy, *name;
-	bool any = false;
-
-	for (int i = 0; i < SERVICE_COUNT; i++)
-		memset(config->services[i].carried, 0, sizeof(config->services[i].carried));
-	text_copy(copy, sizeof(copy), list);
-	while ((name = strsep(&rest, ", \t\r\n"))) {
-		if (*name && !enable_protocol(config, name))
-			return error_set(err, -EINVAL,
-					 "'%s' is no protocol; choose from nvme-rdma, nvme-tcp, "
-					 "iser, iscsi and rnbd",
-					 name);
-		any |= *name != '\0';
-	}
-	return any ? 0 : error_set(err, -EINVAL, "the list is empty; try nvme-rdma,nvme-tcp");
-}
-
-int config_set_name(struct server_config *config, enum service service, const char *text,
-		    bool grouped, struct error *err)
-{
-	if (*config->services[service].name)
-		return error_set(err, -EINVAL, "%s or %s has been given already",
-				 services[service].name_option, services[service].group_option);
-	config->services[service].grouped = grouped;
-	return services[service].parse_name(config->services[service].name, text, err);
-}
-
-static int check_names(const struct server_config *config, struct error *err)
-{
-	for (int i = 0; i < SERVICE_COUNT; i++) {
-		const struct service_config *service = &config->services[i];
-
-		if (config->volume_count > 1 && *service->name && !service->grouped)
-			return error_set(
-				err, -EINVAL,
-				"%s names one volume; to put several under one name, use %s",
-				services[i].name_option, services[i].group_option);
-		if (service->grouped && config->volume_count > GROUP_VOLUMES_MAX)
-			return error_set(err, -EINVAL, "%s holds up to %d volumes",
-					 services[i].group_option, GROUP_VOLUMES_MAX);
-	}
-	if (strcmp(config->services[SERVICE_NVME].name, NVME_DISCOVERY_NQN) == 0)
-		return error_set(err, -EINVAL, "%s is discovery's own NQN; choose another",
-				 NVME_DISCOVERY_NQN);
-	return 0;
+	return credentials && (chap_config_finish(&credentials->chap, err) ||
+			       credentials_check_keys(credentials, err))
+		       ? err->code
+		       : 0;
 }
 
 static const char *environment(const char *name)
@@ -258,30 +191,79 @@ void config_default_state_dir(char *out, size_t size)
 	}
 }
 
-int config_finish(struct server_config *config, struct error *err)
+/* Of mem: and null: there can be several, which are numbered. */
+static void number_name(const struct server_config *config, char *name)
 {
-	if (!config->volume_count)
-		return error_set(err, -EINVAL, "name something to serve, like disk.img or mem:1G");
-	if (check_names(config, err) || chap_config_finish(&config->credentials.chap, err))
-		return err->code;
-	config->access.credentials = &config->credentials;
-	if (config->address_count > LISTENERS_MAX)
-		return error_set(err, -EINVAL, "a server listens on up to %d addresses",
-				 LISTENERS_MAX);
-	if (config->volume_count > 1 && !uuid_is_null(config->each.adopt))
+	size_t length = strlen(name);
+	unsigned number = 1;
+
+	for (size_t i = 0; i < config->volume_count; i++)
+		if (strcmp(config->volumes[i]->config.name, name) == 0)
+			snprintf(name + length, VOLUME_NAME_BYTES - length, "-%u", ++number);
+}
+
+static int add_operand(struct server_config *config, const struct volume_spec *each,
+		       const char *text, struct error *err)
+{
+	struct volume_spec *spec = spec_copy(each);
+	size_t name_length;
+	const char *source = spec_split(text, &name_length);
+
+	if (setting_take(&(struct setting_target){ .volume = spec }, SETTING_SOURCE, source, err)) {
+		spec_free(spec);
+		return error_set(err, -EINVAL,
+				 "'%s' is not [NAME=]SOURCE, like disk.img or scratch=mem:1G",
+				 text);
+	}
+	spec_make_name(spec->config.name, text, name_length);
+	if (!*spec->config.name)
+		spec_default_name(spec);
+	if (!name_length && volume_source_has_scheme(source) && !strchr(source, '/'))
+		number_name(config, spec->config.name);
+	return config_add_volume(config, spec, err);
+}
+
+static int take_flags(struct server_config *config, const struct recipe *recipe,
+		      struct volume_spec *each, struct error *err)
+{
+	struct setting_target target = { config, each, .access = &config->access,
+					 &config->access->credentials };
+	char option[64];
+
+	for (const struct flag *flag = recipe->flags;
+	     flag && flag < recipe->flags + recipe->flag_count; flag++) {
+		snprintf(option, sizeof(option), "--%s", settings[flag->setting].name);
+		if (setting_take(&target, flag->setting, flag->value ? flag->value : "on", err))
+			return error_prefix(err, option);
+	}
+	if (recipe->operand_count > 1 && !uuid_is_null(each->config.adopt))
 		return error_set(err, -EINVAL,
 				 "--adopt-identity is for one volume; serve that one alone, once");
+	for (int i = 0; i < recipe->operand_count; i++)
+		if (add_operand(config, each, recipe->operands[i], err))
+			return err->code;
+	return config_check_secrets(config->access->credentials, err);
+}
+
+int config_load(struct server_config **out, const struct recipe *recipe,
+		const struct config_text *file, struct error *err)
+{
+	struct server_config *config = create();
+	struct volume_spec *each = spec_create(FROM_FLAGS);
+	int code = file ? config_read_file(config, file, err) : 0;
+
+	if (!code)
+		code = take_flags(config, recipe, each, err);
+	spec_free(each);
+	if (code) {
+		config_free(config);
+		return code;
+	}
 	if (!config->address_count)
 		config_add_address(config, "localhost", err);
-	for (size_t i = 0; i < config->address_count && !config->access.count; i++)
-		if (!address_is_loopback(&config->addresses[i]))
-			return error_set(
-				err, -EINVAL,
-				"other machines can reach %s, so say who may connect: --allow "
-				"with an address, a network, a host's NQN or IQN, or any",
-				address_host_text(&config->addresses[i]).text);
-	if (!*config->state_dir)
-		config_default_state_dir(config->state_dir, sizeof(config->state_dir));
-	config->each.state_dir = *config->state_dir ? config->state_dir : NULL;
+	config->access->closed |= config_public_address(config) != NULL;
+	if (!*config->fixed.state_dir)
+		config_default_state_dir(config->fixed.state_dir, sizeof(config->fixed.state_dir));
+	*out = config;
 	return 0;
 }

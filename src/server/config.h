@@ -1,12 +1,19 @@
-/* What a server is to do, whichever way it was told. Each setter checks the text that it is given.
- */
+/* What a server is to do, whichever way it was told. */
 #pragma once
 
+#include <jansson.h>
 #include <limits.h>
 
 #include "iscsi/target/target.h"
 #include "nvme/target/target.h"
 #include "rnbd/server.h"
+
+#define VOLUMES_MAX 16384
+#define CONFIG_BYTES_MAX (8 * MIB)
+#define SERVICE_NAME_BYTES EXPORT_NAME_BYTES
+#define GROUP_VOLUMES_MAX NVME_NAMESPACES_MAX
+#define PORT_NONE (-1)
+#define NUMBER_NONE (-1)
 
 /* A family of protocols, which share a port and a name for each volume. */
 enum service {
@@ -24,11 +31,11 @@ enum {
 struct service_kind {
 	const char *protocols[2], *schemes[2]; /* Over TCP, and over RDMA. */
 	int default_port;
-	const char *port_option, *name_option, *group_option;
+	const char *port_option, *port_key;
+	const char *name_key, *group_key, *number_key; /* In options, files and JSON. */
 	const char *name_prefix; /* Of a default name. Hosts store those, so it never changes. */
-	unsigned first_number;
+	int first_number;
 	int (*parse_name)(char *out, const char *text, struct error *err);
-	const char *port_key, *name_key, *number_key; /* In JSON. */
 };
 
 /* RNBD knows a volume by the volume's own name, so it has no fields for names and numbers. */
@@ -36,58 +43,152 @@ struct service_kind {
 
 extern const struct service_kind services[SERVICE_COUNT];
 
-#define SERVICE_NAME_BYTES 224
-#define GROUP_VOLUMES_MAX NVME_NAMESPACES_MAX
-#define PORT_NONE (-1)
+/* A volume's place in one service. */
+struct seat {
+	char name[SERVICE_NAME_BYTES]; /* Empty for the default. */
+	bool grouped;
+	int given_number;
 
-struct service_config {
-	bool carried[2];
-	int port, verbs_port; /* 0 lets the kernel choose. */
-	char name[SERVICE_NAME_BYTES];
-	bool grouped; /* `name` holds every volume. */
+	/* From seats_resolve() and seats_claim(). */
+	bool offered;
+	int number;
+	struct access_list *access; /* Held. NULL for the server's. */
+	struct nameplate plate;	    /* Its serial is empty for the volume's. */
 };
 
-struct server_volume_config {
-	char name[VOLUME_NAME_BYTES];
-	char *source;
+enum origin {
+	FROM_FLAGS,
+	FROM_FILE,
+	FROM_CONTROL
+};
+
+/* It owns its source and holds its lists. */
+struct volume_spec {
+	struct volume_config config;
+	enum origin origin;
+	unsigned line; /* In the file, or 0. */
+	uint64_t iops_limit, bandwidth_limit;
+	struct identity identity, identity_mask; /* The second's bits are set for what was given. */
+	struct access_list *access;
+	struct seat seats[SERVICE_COUNT];
+};
+
+/* What the file says of a subsystem or a target that volumes share. */
+struct group_spec {
+	enum service service;
+	char name[SERVICE_NAME_BYTES];
+	struct nameplate plate;
+	struct access_list *access;
+};
+
+/* What only a restart changes. */
+struct fixed_config {
+	struct service_config {
+		bool carried[2];
+		int port, verbs_port; /* 0 lets the kernel choose. */
+	} services[SERVICE_COUNT];
+	int discovery_port;
+	struct fabric_config fabric;
+	unsigned threads, rtrs_depth, max_connections;
+	struct address metrics; /* Of no family for none. */
+	char state_dir[PATH_MAX];
 };
 
 struct server_config {
-	struct server_volume_config *volumes;
-	size_t volume_count;
-	struct volume_config each; /* What all volumes have in common. */
-	char state_dir[PATH_MAX];
-
+	struct fixed_config fixed;
 	struct address *addresses;
 	size_t address_count;
 	bool ipv6_optional; /* The IPv6 address was implied, so a machine may lack it. */
-	struct access_list access;
-	struct credentials credentials;
-	struct service_config services[SERVICE_COUNT];
-	int discovery_port;
-	struct fabric_config fabric;
-	unsigned threads, rtrs_depth;
+	struct access_list *access;
+	struct volume_spec **volumes;
+	size_t volume_count;
+	struct group_spec *groups;
+	size_t group_count;
+	json_t *group_index; /* By service and name. */
+	char *path;	     /* The file's, or NULL. */
 };
 
-void config_init(struct server_config *config);
+/* A command line. It points into the program's arguments. */
+struct recipe {
+	struct flag {
+		int setting;
+		const char *value;
+	} * flags;
+	size_t flag_count;
+	char **operands;
+	int operand_count;
+	const char *file;
+};
+
+struct config_text {
+	const char *path; /* For messages, and for the paths in it. */
+	const char *text;
+	size_t length;
+};
+
+/* The flags count after the file, which may be NULL. The whole has been checked but for its seats.
+ */
+int config_load(struct server_config **config, const struct recipe *recipe,
+		const struct config_text *file, struct error *err);
 void config_free(struct server_config *config);
-
-/* "[NAME=]SOURCE". */
-int config_add_volume(struct server_config *config, const char *text, struct error *err);
-int config_add_address(struct server_config *config, const char *text, struct error *err);
-int config_set_protocols(struct server_config *config, const char *list, struct error *err);
-
-int config_set_name(struct server_config *config, enum service service, const char *text,
-		    bool grouped, struct error *err);
-
-static inline bool config_serves(const struct server_config *config, enum service service)
-{
-	return config->services[service].carried[OVER_TCP] ||
-	       config->services[service].carried[OVER_RDMA];
-}
 
 /* Leaves `out` empty if there is no home folder. */
 void config_default_state_dir(char *out, size_t size);
 
-/* Fills in the defaults, and checks the whole. */
-int config_finish(struct server_config *config, struct error *err);
+static inline bool config_serves(const struct fixed_config *fixed, enum service service)
+{
+	return fixed->services[service].carried[OVER_TCP] ||
+	       fixed->services[service].carried[OVER_RDMA];
+}
+
+/* The first address that other machines can reach, or NULL. */
+const struct address *config_public_address(const struct server_config *config);
+
+int config_add_address(struct server_config *config, const char *text, struct error *err);
+int config_add_volume(struct server_config *config, struct volume_spec *spec, struct error *err);
+int config_add_group(struct server_config *config, const struct group_spec *group,
+		     struct error *err);
+const struct group_spec *config_find_group(const struct server_config *config, enum service service,
+					   const char *name);
+
+/* It takes NULL. */
+int config_check_secrets(struct credentials *credentials, struct error *err);
+
+/* spec.c */
+struct volume_spec *spec_create(enum origin origin);
+struct volume_spec *spec_copy(const struct volume_spec *spec);
+void spec_free(struct volume_spec *spec);
+
+/* Lower-case letters and digits, with single dots and hyphens between. It can come out empty. */
+void spec_make_name(char name[VOLUME_NAME_BYTES], const char *text, size_t length);
+void spec_default_name(struct volume_spec *spec);
+
+/* "[NAME=]SOURCE". Gives the source, and the length of the name, which is 0 if there is none. */
+const char *spec_split(const char *text, size_t *name_length);
+
+/* Puts where the volume was described before the error. */
+int spec_blame(const struct server_config *config, const struct volume_spec *spec,
+	       struct error *err);
+
+/* config_file.c */
+int config_read_file(struct server_config *config, const struct config_text *file,
+		     struct error *err);
+int config_read_volume(struct volume_spec **spec, const json_t *settings, struct error *err);
+
+/* seats.c. Claims are a JSON object of the names and numbers that are taken. */
+int seats_resolve(const struct server_config *config, struct volume_spec *spec, struct error *err);
+
+/* But for who may use it. */
+bool seat_same(const struct seat *a, const struct seat *b);
+
+/* Each pass is made over all volumes before the next. After a failure, release that volume's. */
+enum claim_pass {
+	CLAIM_GIVEN,
+	CLAIM_REMEMBERED,
+	CLAIM_FREE,
+	CLAIM_PASSES
+};
+int seats_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass, const json_t *note,
+		struct error *err);
+bool seats_have_name(const json_t *claims, const char *name);
+void seats_release(json_t *claims, const struct volume_spec *spec);

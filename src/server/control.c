@@ -22,7 +22,7 @@ struct control {
 	struct watch listener;
 	struct timer pause;
 	struct list callers;
-	struct lane changes, questions;
+	struct lane questions;
 };
 
 /* A worker has it from job_submit() on; meanwhile its socket is not watched. */
@@ -88,6 +88,7 @@ static void answered(struct job *job)
 	struct caller *caller = container_of(job, struct caller, job);
 
 	caller->busy = false;
+	server_changed(caller->control->server);
 	await(caller, EPOLLOUT);
 }
 
@@ -110,7 +111,7 @@ static void take_request(struct caller *caller)
 	caller->busy = true;
 	await(caller, 0);
 	job_submit(&caller->job,
-		   server_request_changes(caller->request) ? &control->changes
+		   server_request_changes(caller->request) ? &control->server->changes
 							   : &control->questions,
 		   control->server->home, answer, answered);
 }
@@ -206,8 +207,10 @@ static int listen_in(struct control *control, const char *state_dir, struct erro
 	return 0;
 }
 
-static void release(struct control *control)
+void control_close(struct control *control)
 {
+	if (!control)
+		return;
 	if (control->listener.fd >= 0) {
 		unlinkat(control->folder, SOCKET_NAME, 0);
 		close(control->listener.fd);
@@ -217,26 +220,23 @@ static void release(struct control *control)
 	free(control);
 }
 
-struct control *control_open(struct server *server)
+struct control *control_open(struct server *server, struct error *err)
 {
 	struct control *control = NEW(struct control);
-	struct error err = { .text = "there is no home folder" };
 
 	*control = (struct control){
 		server, -1, { .ready = called, .fd = -1 }, .pause.expired = resume
 	};
 	list_init(&control->callers);
-	lane_init(&control->changes, 1);
+	error_format(err, -ENOENT, "there is no home folder");
 	lane_init(&control->questions, 1);
-	if (*server->config->state_dir && listen_in(control, server->config->state_dir, &err) == 0)
+	if (*server->fixed.state_dir && listen_in(control, server->fixed.state_dir, err) == 0)
 		return control;
-	log_line("%s; 'ferry ctl' reaches this server only with a --state-dir of its own",
-		 err.text);
-	release(control);
+	control_close(control);
 	return NULL;
 }
 
-void control_close(struct control *control)
+void control_quiesce(struct control *control)
 {
 	if (!control)
 		return;
@@ -251,7 +251,6 @@ void control_close(struct control *control)
 		}
 		loop_turn(control->server->home, list_empty(&control->callers) ? 0 : -1);
 	}
-	release(control);
 }
 
 static json_t *exchange(int fd, const json_t *request, struct error *err)

@@ -5,10 +5,11 @@
 
 #define CONTROL_LINE_MAX (16 * MIB)
 
-/* NULL, with a line in the log, if the state directory cannot have one. */
-struct control *control_open(struct server *server);
+/* NULL if the state directory cannot have one. While it is open, the directory is this server's. */
+struct control *control_open(struct server *server, struct error *err);
 
-/* Turns the home loop until the requests under way are done. It takes NULL. */
+/* Both take NULL. The first turns the home loop until the requests under way are done. */
+void control_quiesce(struct control *control);
 void control_close(struct control *control);
 
 /* For a client. It blocks. The caller owns the reply, which is NULL after a failure of any kind. */

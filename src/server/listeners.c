@@ -1,4 +1,5 @@
 /* Opens each protocol's ports on each address, and says which devices serve RDMA there. */
+#include "base/log.h"
 #include "server/server.h"
 
 /* One port number of one service. */
@@ -12,7 +13,7 @@ struct opening {
 static int listen_with(struct server *server, const struct opening *opening, bool rdma,
 		       struct error *err)
 {
-	if (!server->config->services[opening->service].carried[rdma])
+	if (!server->fixed.services[opening->service].carried[rdma])
 		return 0;
 	if (opening->service == SERVICE_RNBD)
 		return rtrs_server_listen(&server->rnbd.rtrs, &opening->where, err);
@@ -31,7 +32,7 @@ static int listen_with(struct server *server, const struct opening *opening, boo
 
 static int open_port(struct server *server, struct opening opening, struct error *err)
 {
-	const struct server_config *config = server->config;
+	const struct fixed_config *config = &server->fixed;
 	const struct service_config *service = &config->services[opening.service];
 	struct fabric_listen_params *where = &opening.where;
 	int *number = opening.discovery_only ? &server->discovery_port
@@ -43,7 +44,9 @@ static int open_port(struct server *server, struct opening opening, struct error
 			return error_prefix(err, opening.discovery_only
 							 ? "--discovery-port"
 							 : services[opening.service].port_option);
-		server->ports[server->port_count++] = where->port;
+		server->listeners[opening.listener]
+			.ports[opening.discovery_only ? SERVICE_COUNT : opening.service] =
+			where->port;
 		where->address = *port_address(where->port);
 		*number = address_port(&where->address);
 	}
@@ -67,11 +70,13 @@ static int open_port(struct server *server, struct opening opening, struct error
 	return listen_with(server, &opening, OVER_RDMA, err);
 }
 
-static int listen_on(struct server *server, size_t index, struct error *err)
+static int listen_on(struct server *server, unsigned index, const struct address *address,
+		     struct error *err)
 {
-	const struct server_config *config = server->config;
-	struct opening opening = { .listener = (unsigned)index,
-				   .where.address = config->addresses[index] };
+	const struct fixed_config *config = &server->fixed;
+	struct opening opening = { .listener = index, .where.address = *address };
+
+	server->listeners[index].address = *address;
 
 	for (opening.service = 0; opening.service < SERVICE_COUNT; opening.service++)
 		if (config_serves(config, opening.service) && open_port(server, opening, err))
@@ -85,26 +90,77 @@ static int listen_on(struct server *server, size_t index, struct error *err)
 	return open_port(server, opening, err);
 }
 
-int server_listen(struct server *server, struct error *err)
+static void close_listener(struct server *server, unsigned index)
 {
-	const struct server_config *config = server->config;
+	struct listener *listener = &server->listeners[index];
 
-	for (int i = 0; i < SERVICE_COUNT; i++)
-		server->port_numbers[i] =
-			config_serves(config, i) ? config->services[i].port : PORT_NONE;
-	server->discovery_port =
-		config_serves(config, SERVICE_NVME) ? config->discovery_port : PORT_NONE;
-	server->ports = NEW_ARRAY(struct port *, (SERVICE_COUNT + 1) * config->address_count);
-	for (size_t i = 0; i < config->address_count; i++) {
+	if (!listener->address.any.sa_family)
+		return;
+	nvme_target_unlisten(server->nvme, index);
+	iscsi_target_unlisten(server->iscsi, index);
+	rtrs_server_unlisten(&server->rnbd.rtrs, &listener->address);
+	for (size_t i = 0; i < ARRAY_SIZE(listener->ports); i++)
+		if (listener->ports[i])
+			port_close(listener->ports[i]);
+	*listener = (struct listener){ 0 };
+}
+
+void server_unlisten(struct server *server)
+{
+	for (unsigned i = 0; i < LISTENERS_MAX; i++)
+		close_listener(server, i);
+}
+
+/* A listener's number is its place in the list, now as after a restart. */
+static int relisten(struct server *server, const struct server_config *config, struct error *err)
+{
+	for (unsigned i = 0; i < LISTENERS_MAX; i++)
+		if (i >= config->address_count ||
+		    !address_same_host(&server->listeners[i].address, &config->addresses[i]))
+			close_listener(server, i);
+	for (unsigned i = 0; i < config->address_count; i++) {
 		const struct address *address = &config->addresses[i];
 		bool optional = config->ipv6_optional && address->any.sa_family == AF_INET6 &&
 				(address_is_loopback(address) || address_is_wildcard(address));
-		int code = listen_on(server, i, err);
+		int code = server->listeners[i].address.any.sa_family
+				   ? 0
+				   : listen_on(server, i, address, err);
 
+		if (code)
+			close_listener(server, i);
 		if (code && !(optional && (code == -EADDRNOTAVAIL || code == -EAFNOSUPPORT)))
 			return code;
 	}
 	return 0;
+}
+
+struct relistening {
+	struct errand errand;
+	const struct server_config *config;
+	struct error *err;
+	int code;
+};
+
+static void relisten_at_home(struct errand *errand)
+{
+	struct relistening *task = container_of(errand, struct relistening, errand);
+	struct server *server = errand->server;
+	struct error err;
+
+	task->code = relisten(server, task->config, task->err);
+	if (task->code && server->config && relisten(server, server->config, &err))
+		log_line("%s", err.text);
+	server_errand_done(errand);
+}
+
+int server_listen(struct server *server, const struct server_config *config, struct error *err)
+{
+	struct relistening task = { .config = config, .err = err };
+
+	pthread_mutex_lock(&server->lock);
+	server_run_errand(server, &task.errand, relisten_at_home);
+	pthread_mutex_unlock(&server->lock);
+	return task.code;
 }
 
 bool server_serves(const struct server *server, enum service service, bool rdma,

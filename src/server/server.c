@@ -1,16 +1,17 @@
 #include "server/server.h"
 
-#include <stdio.h>
+#include <malloc.h>
 #include <sys/resource.h>
+#include <systemd/sd-daemon.h>
 
+#include "base/files.h"
 #include "base/log.h"
 #include "base/sys.h"
-#include "base/text.h"
 #include "server/control.h"
 
-#define NAME_ID_BYTES 6
 #define DRAIN_POLL_MS 2
 #define DRAIN_PATIENCE_NS (5 * NS_PER_S)
+#define RETRY_MS 1000
 
 static void raise_limit(int resource)
 {
@@ -22,85 +23,214 @@ static void raise_limit(int resource)
 	}
 }
 
-static void name_volume(const struct server_config *config, struct served_volume *served,
-			unsigned index)
+/* With the file that was named; else with the one that was last applied. */
+static int load(struct server *server, struct server_config **config, struct error *err)
 {
-	char id[2 * NAME_ID_BYTES + 1];
+	struct config_text file = { .path = server->recipe->file };
+	json_t *applied = NULL;
+	char *text = NULL;
 
-	text_hex(id, served->volume->identity.uuid, NAME_ID_BYTES);
-	text_copy(served->names[SERVICE_RNBD], SERVICE_NAME_BYTES, served->volume->name);
-	for (int i = 0; i < NAMED_SERVICES; i++) {
-		served->numbers[i] =
-			services[i].first_number + (config->services[i].grouped ? index : 0);
-		if (*config->services[i].name)
-			text_copy(served->names[i], SERVICE_NAME_BYTES, config->services[i].name);
-		else
-			snprintf(served->names[i], SERVICE_NAME_BYTES, "%s%s-%s",
-				 services[i].name_prefix, served->volume->name, id);
-	}
+	if (file.path ? file_read_whole(file.path, CONFIG_BYTES_MAX, &text, &file.length, err)
+		      : notes_load_applied(&server->notes, &applied, err))
+		return err->code;
+	file.text = text;
+	if (applied)
+		json_unpack(applied, "{s:s%, s:s}", "text", &file.text, &file.length, "path",
+			    &file.path);
+
+	int code = config_load(config, server->recipe, file.path ? &file : NULL, err);
+
+	json_decref(applied);
+	free(text);
+	return code;
 }
 
-static int open_volumes(struct server *server, struct error *err)
+static void warn_of_open_ways(const struct server *server)
 {
-	const struct server_config *config = server->config;
+	const struct credentials *credentials = server->config->access->credentials;
+	bool chap = credentials && *credentials->chap.initiator.user;
+	bool keys = credentials && (credentials->dhchap.host.length || credentials->tls.length);
+	bool rnbd = config_serves(&server->fixed, SERVICE_RNBD);
 
-	server->volumes = NEW_ARRAY(struct served_volume, config->volume_count);
-	for (size_t i = 0; i < config->volume_count; i++) {
-		struct served_volume *served = &server->volumes[i];
-		struct volume_config wanted = config->each;
-
-		text_copy(wanted.name, sizeof(wanted.name), config->volumes[i].name);
-		wanted.source = served->source = config->volumes[i].source;
-		if (volume_open(&served->volume, &wanted, err))
-			return err->code;
-		server->volume_count++;
-		name_volume(config, served, (unsigned)i);
-	}
-	return 0;
+	if (chap && (rnbd || (!keys && config_serves(&server->fixed, SERVICE_NVME))))
+		log_line("CHAP guards only iSER and iSCSI; to close the other ways in, add "
+			 "--protocols iser,iscsi");
+	else if (keys && (rnbd || (!chap && config_serves(&server->fixed, SERVICE_ISCSI))))
+		log_line("NVMe's keys guard only NVMe; to close the other ways in, add --protocols "
+			 "nvme-rdma,nvme-tcp");
 }
 
-static void export_volumes(struct server *server)
+static void reload(struct server *server)
 {
+	struct application how = { .changes = json_array(), .warnings = json_array() };
+	struct server_config *config;
+	struct error err;
+
+	sd_notify(0, "RELOADING=1");
+	if (load(server, &config, &err) || server_apply(server, config, &how, &err))
+		log_line("%s; nothing has changed", err.text);
+	else
+		log_news("reloaded the configuration, with %zu changes",
+			 json_array_size(how.changes));
+	for (size_t i = 0; i < json_array_size(how.warnings); i++)
+		log_line("%s", json_string_value(json_array_get(how.warnings, i)));
+	json_decref(how.changes);
+	json_decref(how.warnings);
+	malloc_trim(0);
+	sd_notify(0, "READY=1");
+}
+
+static void reload_work(struct job *job)
+{
+	reload(container_of(job, struct server, chore));
+}
+
+static void retry_work(struct job *job)
+{
+	served_retry(container_of(job, struct server, chore));
+}
+
+static void chore_done(struct job *job)
+{
+	struct server *server = container_of(job, struct server, chore);
+
+	server->chore_running = false;
+	server_changed(server);
+}
+
+static void start_chore(struct server *server, void (*work)(struct job *job))
+{
+	server->chore_running = true;
+	timer_stop(&server->retry);
+	job_submit(&server->chore, &server->changes, server->home, work, chore_done);
+}
+
+static void retry_due(struct timer *timer)
+{
+	start_chore(container_of(timer, struct server, retry), retry_work);
+}
+
+void server_changed(struct server *server)
+{
+	if (server->chore_running)
+		return;
+	if (server->reload_wanted)
+		start_chore(server, reload_work);
+	else if (server->unsettled && !timer_running(&server->retry))
+		timer_start(server->home, &server->retry, RETRY_MS);
+	server->reload_wanted = false;
+}
+
+void server_reload(struct server *server)
+{
+	server->reload_wanted = true;
+	server_changed(server);
+}
+
+static void begin_errand(struct task *task)
+{
+	struct errand *errand = container_of(task, struct errand, task);
+
+	errand->begin(errand);
+}
+
+void server_run_errand(struct server *server, struct errand *errand,
+		       void (*begin)(struct errand *errand))
+{
+	*errand = (struct errand){ .task.run = begin_errand, server, begin };
+	sem_init(&errand->done, 0, 0);
+	if (server->running)
+		loop_post(server->home, &errand->task);
+	else
+		begin(errand);
+	while (sem_wait(&errand->done))
+		continue;
+	sem_destroy(&errand->done);
+}
+
+void server_errand_done(struct errand *errand)
+{
+	sem_post(&errand->done);
+}
+
+static void make_targets(struct server *server, const struct access_list *access)
+{
+	const struct fixed_config *fixed = &server->fixed;
+
+	roster_limit = fixed->max_connections;
+	server->crew =
+		crew_create(server->home, fixed->threads ? fixed->threads : crew_usable_cpus());
+	server->fabric = fabric_create(server->home, server->crew, &fixed->fabric);
+	server->nvme = nvme_target_create(server->crew, server->fabric, access);
+	server->iscsi = iscsi_target_create(server->crew, server->fabric, access);
+	rnbd_server_init(&server->rnbd, server->fabric, access, fixed->rtrs_depth);
 	server->catalogs[SERVICE_NVME] = nvme_target_catalog(server->nvme);
 	server->catalogs[SERVICE_ISCSI] = iscsi_target_catalog(server->iscsi);
 	server->catalogs[SERVICE_RNBD] = &server->rnbd.catalog;
-	for (int service = 0; service < SERVICE_COUNT; service++) {
-		struct export *export = NULL;
-
-		server->catalogs[service]->listener_count = (unsigned)server->config->address_count;
-		for (size_t i = 0; i < server->volume_count; i++) {
-			struct served_volume *served = &server->volumes[i];
-
-			if (!export || !server->config->services[service].grouped)
-				export = served->exports[service] = catalog_add(
-					server->catalogs[service], served->names[service],
-					served->volume->identity.serial, NULL);
-			export_add_unit(export, served->numbers[service], served->volume);
-		}
-	}
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		server->port_numbers[i] =
+			config_serves(fixed, i) ? fixed->services[i].port : PORT_NONE;
+	server->discovery_port =
+		config_serves(fixed, SERVICE_NVME) ? fixed->discovery_port : PORT_NONE;
 }
 
-int server_start(struct server *server, const struct server_config *config, struct error *err)
+/* The flags and a named file say where the state is, which may hold an applied file. */
+static int configure(struct server *server, struct server_config **config, struct error *err)
 {
-	*server = (struct server){ .config = config };
+	char usual[PATH_MAX] = "";
+
+	if (load(server, config, err))
+		return err->code;
+	server->fixed = (*config)->fixed;
+	if (loop_create(&server->home, err))
+		return err->code;
+	server->control = control_open(server, &server->uncontrolled);
+	if (server->control)
+		notes_load(&server->notes, server->fixed.state_dir);
+	if (server->control && !server->recipe->file) {
+		config_free(*config);
+		*config = NULL;
+		if (load(server, config, err))
+			return err->code;
+		server->fixed = (*config)->fixed;
+	}
+	config_default_state_dir(usual, sizeof(usual));
+	if (!(*config)->volume_count && !(*config)->path &&
+	    !json_object_size(server->notes.by_name) && !getenv("STATE_DIRECTORY") &&
+	    strcmp(usual, server->fixed.state_dir) == 0)
+		return error_set(err, -EINVAL, "name something to serve, like disk.img or mem:1G");
+	return 0;
+}
+
+int server_start(struct server *server, const struct recipe *recipe, bool *misused,
+		 struct error *err)
+{
+	struct application how = { 0 };
+	struct server_config *config = NULL;
+
+	*server = (struct server){ recipe, .metrics_port = PORT_NONE,
+				   .lock = PTHREAD_MUTEX_INITIALIZER, .retry.expired = retry_due };
+	list_init(&server->volumes);
+	list_init(&server->leaving);
+	lane_init(&server->changes, 1);
 	raise_limit(RLIMIT_NOFILE);
 	raise_limit(RLIMIT_MEMLOCK);
-	if (open_volumes(server, err) || loop_create(&server->home, err))
+	if (configure(server, &config, err)) {
+		*misused = err->code == -EINVAL;
+		config_free(config);
 		return err->code;
-	server->crew = crew_create(server->home, config->threads);
-	server->fabric = fabric_create(server->home, server->crew, &config->fabric);
-	server->nvme = nvme_target_create(server->crew, server->fabric, &config->access);
-	server->iscsi = iscsi_target_create(server->crew, server->fabric, &config->access);
-	rnbd_server_init(&server->rnbd, server->fabric, &config->access, config->rtrs_depth);
-	export_volumes(server);
-	if (server_listen(server, err))
+	}
+	make_targets(server, config->access);
+	how.misused = misused;
+	if (server_apply(server, config, &how, err) || metrics_start(server, err))
 		return err->code;
-	server->control = control_open(server);
-	if (*config->credentials.chap.initiator.user &&
-	    (config_serves(config, SERVICE_NVME) || config_serves(config, SERVICE_RNBD)))
-		log_line("CHAP guards only iSER and iSCSI; to close the other ways in, add "
-			 "--protocols iser,iscsi");
+	if (!server->control)
+		log_line("%s; 'ferry ctl' reaches this server only with a --state-dir of its own",
+			 server->uncontrolled.text);
+	warn_of_open_ways(server);
 	ring_available(); /* So that a refusal is logged now, and not in the middle of I/O. */
+	server->running = true;
+	server_changed(server);
 	return 0;
 }
 
@@ -108,46 +238,47 @@ static void drain(struct server *server)
 {
 	uint64_t complain_ns = sys->now_ns() + DRAIN_PATIENCE_NS;
 
-	control_close(server->control);
 	nvme_target_stop(server->nvme);
 	iscsi_target_stop(server->iscsi);
 	rtrs_server_stop(&server->rnbd.rtrs);
-	for (size_t i = 0; i < server->port_count; i++)
-		port_close(server->ports[i]);
+	server_unlisten(server);
 	while (!nvme_target_idle(server->nvme) || !iscsi_target_idle(server->iscsi) ||
 	       !roster_empty(&server->rnbd.rtrs.roster) || !fabric_idle(server->fabric)) {
 		loop_turn(server->home, DRAIN_POLL_MS);
 		if (server->home->now_ns > complain_ns) {
-			log_line(
-				"still waiting for storage to finish its I/O; a second signal ends "
-				"ferry without a flush");
+			log_line("still waiting for storage to finish its I/O; a second signal "
+				 "ends ferry without a flush");
 			complain_ns = UINT64_MAX;
 		}
 	}
-	for (size_t i = 0; i < server->volume_count; i++)
-		for (int service = 0; service < SERVICE_COUNT; service++)
-			if (server->volumes[i].exports[service])
-				export_remove(server->volumes[i].exports[service]);
-	crew_destroy(server->crew);
-	nvme_target_destroy(server->nvme);
-	iscsi_target_destroy(server->iscsi);
-
-	fabric_destroy(server->fabric);
-	loop_destroy(server->home);
 }
 
 int server_stop(struct server *server)
 {
+	struct error err;
 	int code = 0;
 
-	if (server->home)
+	metrics_stop(server);
+	server->reload_wanted = false;
+	control_quiesce(server->control);
+	while (server->chore_running)
+		loop_turn(server->home, -1);
+	timer_stop(&server->retry);
+	if (server->crew) {
 		drain(server);
-	for (size_t i = 0; i < server->volume_count; i++) {
-		int flushed = volume_close(server->volumes[i].volume);
-
-		code = code ? code : flushed;
+		list_for_each (served, &server->volumes, struct served_volume, link)
+			served_remove(server, served);
+		code = served_await_leavers(server, 0, &err);
+		crew_destroy(server->crew);
+		nvme_target_destroy(server->nvme);
+		iscsi_target_destroy(server->iscsi);
+		fabric_destroy(server->fabric);
 	}
-	free(server->volumes);
-	free(server->ports);
+	control_close(server->control);
+	if (server->home)
+		loop_destroy(server->home);
+	config_free(server->config);
+	json_decref(server->claims);
+	json_decref(server->notes.by_name);
 	return code;
 }

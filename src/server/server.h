@@ -1,21 +1,45 @@
-/* Wires volumes, listeners and targets together, and takes them apart in order. */
+/*
+ * Wires volumes, listeners and targets together, and takes them apart in order.
+ *
+ * Changes block, so they are made one at a time on a worker. They hold `lock` only to alter what
+ * reports read, so a stuck disk holds up neither a report nor a host.
+ */
 #pragma once
 
-#include <jansson.h>
+#include <semaphore.h>
 
 #include "server/config.h"
+#include "server/notes.h"
+
+#define REMOVAL_PATIENCE_MS 10000
+
+/* An export, with the volumes that have a seat in it. */
+struct offer {
+	const char *name; /* The export's. */
+	struct export *export;
+	struct access_list *access;
+	unsigned members;
+	bool grouped;
+};
 
 struct served_volume {
-	struct volume *volume;
-	const char *source;
-	char names[SERVICE_COUNT][SERVICE_NAME_BYTES];
-	unsigned numbers[SERVICE_COUNT];
-	struct export *exports[SERVICE_COUNT]; /* Those that it is the first volume of. */
+	char name[VOLUME_NAME_BYTES];
+	struct list link;
+	struct volume_spec *spec;
+	struct volume *volume; /* NULL while it waits. */
+	char *problem;	       /* Why it does. */
+	struct offer *offers[SERVICE_COUNT];
+};
+
+struct listener {
+	struct address address; /* Of no family while it is closed. */
+	struct port *ports[SERVICE_COUNT + 1];
 };
 
 /* Embedded by its caller, whose thread turns `home`. */
 struct server {
-	const struct server_config *config;
+	const struct recipe *recipe;
+	struct fixed_config fixed;
 	struct loop *home;
 	struct crew *crew;
 	struct fabric *fabric;
@@ -23,27 +47,111 @@ struct server {
 	struct iscsi_target *iscsi;
 	struct rnbd_server rnbd;
 	struct catalog *catalogs[SERVICE_COUNT];
-	struct control *control; /* NULL if another server has the state directory's. */
-	struct served_volume *volumes;
+	struct control *control;   /* NULL if another server has the state directory's. */
+	struct error uncontrolled; /* Why. */
+	struct MHD_Daemon *metrics;
+	int port_numbers[SERVICE_COUNT], discovery_port, metrics_port; /* As bound, or PORT_NONE. */
+	bool running;
+
+	pthread_mutex_t lock;
+	struct server_config *config; /* Its volumes have moved to the list. */
+	struct listener listeners[LISTENERS_MAX];
+	struct list volumes;
+	void *by_name; /* For tsearch(), like the next. */
+
+	/* The changes' own. */
+	struct lane changes;
+	void *offers[SERVICE_COUNT];
+	json_t *claims;
+	struct notes notes;
 	size_t volume_count;
-	struct port **ports;
-	size_t port_count;
-	int port_numbers[SERVICE_COUNT],
-		discovery_port; /* With what the kernel chose, or PORT_NONE. */
+	struct list leaving;   /* Removed, while their storage has yet to finish some I/O. */
+	atomic_uint unsettled; /* Those, and the volumes that wait. */
+
+	/* The home loop's. */
+	struct job chore;
+	struct timer retry;
+	bool chore_running, reload_wanted;
 };
 
-/* Opens every volume, and only then listens. Whatever it returns, server_stop() is due. */
-int server_start(struct server *server, const struct server_config *config, struct error *err);
+/* No host is accepted before every volume has been tried. Whatever it returns, server_stop() is
+ * due. */
+int server_start(struct server *server, const struct recipe *recipe, bool *misused,
+		 struct error *err);
+
+/* These three on the home loop. The first begins to load what a restart would; the second follows a
+ * change. */
+void server_reload(struct server *server);
+void server_changed(struct server *server);
 
 /* Blocks until backend I/O has drained and every volume is flushed. Fails if a flush does. */
 int server_stop(struct server *server);
+
+/* For a change: has the home loop call `begin`, and waits for server_errand_done(). */
+struct errand {
+	struct task task;
+	struct server *server;
+	void (*begin)(struct errand *errand);
+	sem_t done;
+};
+
+void server_run_errand(struct server *server, struct errand *errand,
+		       void (*begin)(struct errand *errand));
+void server_errand_done(struct errand *errand);
+
+/* listeners.c. After a failure they are as they were. */
+int server_listen(struct server *server, const struct server_config *config, struct error *err);
+void server_unlisten(struct server *server);
+
+/* With the lock held: whether a host can reach volumes at this address and port, in that way. */
+bool server_serves(const struct server *server, enum service service, bool rdma,
+		   const struct address *address);
+
+/* volumes.c. All but the first block, and are for changes. */
+extern const char *const path_words[PATH_UNAVAILABLE + 1];
+
+struct served_volume *served_find(const struct server *server, const char *name);
+int served_open(struct server *server, const struct volume_spec *spec, bool fresh,
+		struct volume **volume, struct error *err);
+
+/* It takes the spec, and the volume unless that is NULL; then it opens one, or waits. */
+struct served_volume *served_add(struct server *server, struct volume_spec *spec,
+				 struct volume *volume, bool fresh);
+
+/*
+ * For a spec that does not need the volume to be opened again. The first leaves the seats that it
+ * does not keep, which all volumes do before any takes a new one. The second takes the spec.
+ */
+void served_vacate(struct server *server, struct served_volume *served,
+		   const struct volume_spec *spec);
+int served_change(struct server *server, struct served_volume *served, struct volume_spec *spec,
+		  struct error *err);
+int served_resize(struct server *server, struct served_volume *served, uint64_t size_bytes,
+		  struct error *err);
+void served_restore_paths(struct server *server, struct served_volume *served);
+
+/* Hosts lose it at once. It is closed by the next. */
+void served_remove(struct server *server, struct served_volume *served);
+int served_await_leavers(struct server *server, unsigned patience_ms, struct error *err);
+void served_retry(struct server *server);
+
+/* apply.c */
+
+struct application {
+	const struct config_text *file; /* To be stored once it is known to be good; or NULL. */
+	bool dry_run;
+	json_t *changes, *warnings; /* Arrays to add to, or NULL. */
+	bool *misused;		    /* Set if the configuration itself is at fault. May be NULL. */
+};
+
+/* It takes the configuration. A failure leaves everything as it was. */
+int server_apply(struct server *server, struct server_config *config, const struct application *how,
+		 struct error *err);
 
 /* requests.c: does what a control request asks, on a worker. The caller owns the reply. */
 bool server_request_changes(const json_t *request);
 json_t *server_answer(struct server *server, json_t *request);
 
-/* listeners.c */
-int server_listen(struct server *server, struct error *err);
-/* Whether a host can reach volumes at this address and port, in that way. */
-bool server_serves(const struct server *server, enum service service, bool rdma,
-		   const struct address *address);
+/* metrics.c */
+int metrics_start(struct server *server, struct error *err);
+void metrics_stop(struct server *server);

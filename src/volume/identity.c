@@ -5,9 +5,11 @@
 
 void identity_from_uuid(struct identity *identity, const uuid_t uuid)
 {
+	*identity = (struct identity){ 0 };
 	uuid_copy(identity->uuid, uuid);
 	memcpy(identity->nguid, uuid, sizeof(identity->nguid));
 	identity->nguid[0] = 0x60 | (identity->nguid[0] & 0x0f);
+	memcpy(identity->naa, identity->nguid, sizeof(identity->naa));
 	text_hex(identity->serial, uuid, IDENTITY_SERIAL_BYTES / 2);
 }
 

@@ -5,13 +5,15 @@
 
 #include "base/util.h"
 
-#define IDENTITY_SERIAL_BYTES 20
+#define IDENTITY_SERIAL_BYTES 20 /* Of those that ferry makes, and of NVMe's. */
 
-/* Stored field by field, because a disk that came from another target keeps its own of each. */
+/* Field by field, because a disk that came from another target keeps its own of each. */
 struct identity {
 	uuid_t uuid;
-	uint8_t nguid[16]; /* A valid SCSI NAA 6 name too. */
-	char serial[IDENTITY_SERIAL_BYTES + 1];
+	uint8_t nguid[16], eui64[8]; /* NVMe's. All zeros for none. */
+	uint8_t naa[16];	     /* SCSI's, of type 6, like the next three. */
+	char serial[65];
+	char vendor[9], product[17]; /* Empty for ferry's own. */
 };
 
 void identity_from_uuid(struct identity *identity, const uuid_t uuid);

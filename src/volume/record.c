@@ -27,15 +27,6 @@ static bool take(char *out, size_t size, const char *text)
 	return strlen(text) < size;
 }
 
-static bool take_hex(uint8_t *out, size_t size, const char *text)
-{
-	if (strlen(text) != 2 * size || text[strspn(text, "0123456789abcdefABCDEF")])
-		return false;
-	for (size_t i = 0; i < size; i++)
-		out[i] = (uint8_t)strtoul((char[]){ text[2 * i], text[2 * i + 1], 0 }, NULL, 16);
-	return true;
-}
-
 static bool take_registrant(struct reservations *state, json_t *entry)
 {
 	struct registrant *registrant = &state->registrants[state->count];
@@ -46,7 +37,7 @@ static bool take_registrant(struct reservations *state, json_t *entry)
 	if (json_unpack(entry, REGISTRANT_LAYOUT, "protocol", &protocol, "name", &name, "port",
 			&port, "key", &key) ||
 	    !take(registrant->host.name, HOST_NAME_BYTES, name) ||
-	    !take_hex(key_bytes.bytes, sizeof(key_bytes), key))
+	    !text_parse_hex(key_bytes.bytes, sizeof(key_bytes), key))
 		return false;
 
 	int index = text_choice(protocol, protocols, ARRAY_SIZE(protocols));
@@ -130,14 +121,16 @@ static int unpack(struct record *record, json_t *root, struct error *err)
 	record->block_size = (uint32_t)block_size;
 	if (stated < 1 || (block_size != 512 && block_size != 4096) ||
 	    uuid_parse(uuid, identity->uuid) ||
-	    !take_hex(identity->nguid, sizeof(identity->nguid), nguid) ||
-	    !take(identity->serial, sizeof(identity->serial), serial) ||
+	    !text_parse_hex(identity->nguid, sizeof(identity->nguid), nguid) ||
+	    !take(identity->serial, IDENTITY_SERIAL_BYTES + 1, serial) ||
 	    !take(source->place, sizeof(source->place), place) ||
 	    !take(source->inode, FINGERPRINT_FIELD, inode) ||
 	    !take(source->birth, FINGERPRINT_FIELD, birth) ||
 	    !take(source->generation, FINGERPRINT_FIELD, generation) ||
 	    !take(source->file_system, FINGERPRINT_FIELD, file_system))
 		return error_set(err, -EBADMSG, "it is damaged (a field has an impossible value)");
+
+	memcpy(identity->naa, identity->nguid, sizeof(identity->naa));
 
 	json_t *protection = json_object_get(root, "protection");
 

@@ -1,6 +1,7 @@
 /*
- * A record is volumes/PLACE.UUID.json, where PLACE is a hash of its source's place. So a damaged
+ * A record is volumes/PLACE/UUID.json, where PLACE is a hash of its source's place. So a damaged
  * record is known to concern one place, and the records of a place's earlier files stay beside it.
+ * A link named after a file's inode leads to its record, so that no lookup has to read them all.
  */
 #include "volume/store.h"
 
@@ -15,7 +16,7 @@
 #include "base/text.h"
 
 #define PLACE_DIGITS 16
-#define PATH_BYTES (PATH_MAX + NAME_MAX + 2)
+#define PATH_BYTES (PATH_MAX + 128)
 
 struct found {
 	char path[PATH_BYTES]; /* Empty: nothing. */
@@ -25,7 +26,7 @@ struct found {
 
 struct search {
 	char folder[PATH_MAX];
-	char place[PLACE_DIGITS + 1];
+	char place[PLACE_DIGITS + 1], inode_link[PATH_BYTES];
 	const struct record *wanted;
 	const uint8_t *adopt;
 	struct found same, adopted, earlier;
@@ -75,36 +76,71 @@ static void consider(struct search *search, const struct found *found, bool at_p
 		search->earlier = *found;
 }
 
-/* Reads either the records of the wanted place, or all the others. */
-static int scan(struct search *search, bool at_place, struct error *err)
+static int scan_place(struct search *search, struct error *err)
 {
-	DIR *folder = opendir(search->folder);
+	char path[PATH_BYTES];
 	struct dirent *entry;
 	struct found found;
+	struct error cause;
 	int code = 0;
 
-	if (!folder)
-		return error_set(err, -EIO, "cannot read %s: %s; choose another --state-dir",
-				 search->folder, strerror(errno));
-	while (!code && (entry = readdir(folder))) {
-		const char *ending = strrchr(entry->d_name, '.');
-		struct error cause;
+	snprintf(path, sizeof(path), "%s/%s", search->folder, search->place);
 
-		if (!ending || strcmp(ending, ".json") != 0 ||
-		    at_place != (strncmp(entry->d_name, search->place, PLACE_DIGITS) == 0))
+	DIR *folder = opendir(path);
+
+	if (!folder)
+		return errno == ENOENT ? 0
+				       : error_set(err, -EIO,
+						   "cannot read %s: %s; choose another --state-dir",
+						   path, strerror(errno));
+	while (!code && (entry = readdir(folder))) {
+		if (strcmp(strchrnul(entry->d_name, '.'), ".json") != 0)
 			continue;
-		snprintf(found.path, sizeof(found.path), "%s/%s", search->folder, entry->d_name);
+		snprintf(found.path, sizeof(found.path), "%s/%s/%.64s", search->folder,
+			 search->place, entry->d_name);
 		if (load(&found, &cause) == 0)
-			consider(search, &found, at_place);
-		else if (at_place)
-			code = error_set(
-				err, -EBADMSG,
-				"cannot use its record %s: %s; restore the record, or remove "
-				"it to give the disk a new identity",
-				found.path, cause.text);
+			consider(search, &found, true);
+		else
+			code = error_set(err, -EBADMSG,
+					 "cannot use its record %s: %s; restore the record, or "
+					 "remove it to give the disk a new identity",
+					 found.path, cause.text);
 	}
 	closedir(folder);
 	return code;
+}
+
+static void look_elsewhere(struct search *search, const char *place, const char *name)
+{
+	struct found found;
+	struct error ignored;
+
+	snprintf(found.path, sizeof(found.path), "%s/%.20s/%.64s", search->folder, place, name);
+	if (strcmp(place, search->place) != 0 && load(&found, &ignored) == 0)
+		consider(search, &found, false);
+}
+
+static void follow_inode(struct search *search)
+{
+	char target[PLACE_DIGITS + UUID_STR_LEN + 8] = "";
+
+	if (readlink(search->inode_link, target, sizeof(target) - 1) > PLACE_DIGITS) {
+		target[PLACE_DIGITS] = '\0';
+		look_elsewhere(search, target, target + PLACE_DIGITS + 1);
+	}
+}
+
+static void find_adopted(struct search *search)
+{
+	DIR *folder = opendir(search->folder);
+	char uuid[UUID_STR_LEN], name[UUID_STR_LEN + 8];
+
+	uuid_unparse_lower(search->adopt, uuid);
+	snprintf(name, sizeof(name), "%s.json", uuid);
+	for (struct dirent *entry; folder && !*search->adopted.path && (entry = readdir(folder));)
+		look_elsewhere(search, entry->d_name, name);
+	if (folder)
+		closedir(folder);
 }
 
 static void forget(const struct found *found, const char *kept)
@@ -127,9 +163,22 @@ static int save(struct search *search, const struct record *record, struct error
 	char uuid[UUID_STR_LEN];
 
 	uuid_unparse_lower(record->identity.uuid, uuid);
-	snprintf(search->path, sizeof(search->path), "%s/%s.%s.json", search->folder, search->place,
-		 uuid);
-	int code = store_save(search->path, record, err);
+	int used = snprintf(search->path, sizeof(search->path), "%s/%s", search->folder,
+			    search->place);
+	char target[PLACE_DIGITS + UUID_STR_LEN + 8];
+
+	snprintf(target, sizeof(target), "%s/%s.json", search->place, uuid);
+	unlink(search->inode_link);
+
+	/* A file system without links costs only the recognition of a renamed file. */
+	bool linked = *record->source.file_system && symlink(target, search->inode_link) == 0;
+	int code = file_make_folders(search->path, err);
+
+	if (linked)
+		file_sync_entry(search->inode_link);
+	snprintf(search->path + used, sizeof(search->path) - (size_t)used, "/%s.json", uuid);
+	if (!code)
+		code = store_save(search->path, record, err);
 	if (!code) {
 		forget(&search->same, search->path);
 		forget(&search->adopted, search->path);
@@ -151,12 +200,13 @@ static int identify(struct search *search, struct record *record, const char *la
 		    struct error *err)
 {
 	bool adopting = !uuid_is_null(search->adopt);
-	int code = scan(search, true, err);
 
-	if (!code && (adopting || !*search->same.path))
-		code = scan(search, false, err);
-	if (code)
-		return code;
+	if (scan_place(search, err))
+		return err->code;
+	if (!*search->same.path)
+		follow_inode(search);
+	if (adopting)
+		find_adopted(search);
 
 	const struct found *known = adopting ? &search->adopted : &search->same;
 	text_copy(search->path, sizeof(search->path), known->path);
@@ -187,17 +237,37 @@ static int identify(struct search *search, struct record *record, const char *la
 	return current ? 0 : save(search, record, err);
 }
 
+static void hash_of(char digits[PLACE_DIGITS + 1], const char *text)
+{
+	uuid_t hash;
+
+	identity_name_uuid(hash, text);
+	text_hex(digits, hash, PLACE_DIGITS / 2);
+}
+
+bool store_knows_place(const char *state_dir, const char *place)
+{
+	char digits[PLACE_DIGITS + 1], path[PATH_BYTES];
+
+	hash_of(digits, place);
+	snprintf(path, sizeof(path), "%s/volumes/%s", state_dir, digits);
+	return access(path, F_OK) == 0;
+}
+
 int store_identify(const char *state_dir, struct record *record, const uuid_t adopt,
 		   const char *label, char **path, struct error *err)
 {
 	struct search *search = NEW(struct search);
-	uuid_t place;
+	char inode[2 * FINGERPRINT_FIELD], digits[PLACE_DIGITS + 1];
 
 	search->wanted = record;
 	search->adopt = adopt;
-	identity_name_uuid(place, record->source.place);
-	text_hex(search->place, place, PLACE_DIGITS / 2);
+	hash_of(search->place, record->source.place);
+	snprintf(inode, sizeof(inode), "%s %s", record->source.file_system, record->source.inode);
+	hash_of(digits, inode);
 	snprintf(search->folder, sizeof(search->folder), "%s/volumes", state_dir);
+	snprintf(search->inode_link, sizeof(search->inode_link), "%s/%s.inode", search->folder,
+		 digits);
 
 	int code = file_make_folders(search->folder, err);
 	if (code) {

@@ -3,7 +3,7 @@
 const char *const protocol_names[PROTOCOL_COUNT] = { "nvme-rdma", "nvme-tcp", "iser", "iscsi",
 						     "rnbd" };
 
-bool usage_timed;
+atomic_bool usage_timed;
 
 static void add(struct usage *usage, unsigned counter, uint64_t amount)
 {

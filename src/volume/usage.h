@@ -19,8 +19,8 @@ enum protocol {
 
 extern const char *const protocol_names[PROTOCOL_COUNT];
 
-/* Whether latencies are measured, which costs two looks at the clock. Set it before any I/O. */
-extern bool usage_timed;
+/* Whether latencies are measured, which costs two looks at the clock. */
+extern atomic_bool usage_timed;
 
 enum counter {
 	COUNT_REQUESTS,				       /* And the next four, by enum block_op. */
@@ -34,6 +34,14 @@ enum counter {
 /* One thread adds to it, and any may read. */
 struct usage {
 	_Atomic uint64_t counts[COUNTERS];
+};
+
+#define TALLIES_MAX 64 /* Of a volume. Further hosts count as one, with an empty name. */
+
+struct tally {
+	enum protocol protocol;
+	char host[224];
+	struct usage usage;
 };
 
 /* A bucket's upper bound. The last has none. */

@@ -5,6 +5,7 @@
  */
 #include "volume/users.h"
 
+#include "base/text.h"
 #include "volume/backend.h"
 
 #define DENY_ALL (DENY_WRITE | DENY_READ | DENY_USE)
@@ -72,14 +73,61 @@ void volume_announce(struct volume *volume, unsigned notice)
 	pthread_mutex_unlock(&volume->lock);
 }
 
-void volume_usage(struct volume *volume, struct usage sums[PROTOCOL_COUNT])
+static bool has_counted(const struct volume_user *user)
+{
+	for (int i = 0; i < COUNTERS; i++)
+		if (user->usage.counts[i])
+			return true;
+	return false;
+}
+
+/* With the lock held. */
+static size_t tally_of(struct volume *volume, enum protocol protocol, const char *host)
+{
+	size_t at = 0;
+
+	while (at < volume->tally_count && (volume->tallies[at].protocol != protocol ||
+					    strcmp(volume->tallies[at].host, host) != 0))
+		at++;
+	if (at == volume->tally_count) {
+		volume->tallies = must(
+			reallocarray(volume->tallies, ++volume->tally_count, sizeof(struct tally)));
+		volume->tallies[at] = (struct tally){ .protocol = protocol };
+		text_copy(volume->tallies[at].host, sizeof(volume->tallies[at].host), host);
+	}
+	return at;
+}
+
+static size_t tally_for(struct volume *volume, const struct volume_user *user)
+{
+	size_t before = volume->tally_count, at = tally_of(volume, user->protocol, user->label);
+
+	if (at < before || at < TALLIES_MAX)
+		return at;
+	volume->tally_count = before;
+	return tally_of(volume, user->protocol, "");
+}
+
+struct tally *volume_usage(struct volume *volume, size_t *count)
 {
 	pthread_mutex_lock(&volume->lock);
-	for (int i = 0; volume->past_usage && i < PROTOCOL_COUNT; i++)
-		usage_add(&sums[i], &volume->past_usage[i]);
 	list_for_each (user, &volume->users, struct volume_user, link)
-		usage_add(&sums[user->protocol], &user->usage);
+		if (has_counted(user))
+			tally_for(volume, user);
+	*count = volume->tally_count;
+
+	struct tally *copy = NEW_ARRAY(struct tally, *count);
+
+	for (size_t i = 0; i < *count; i++)
+		copy[i] = volume->tallies[i];
+	list_for_each (user, &volume->users, struct volume_user, link) {
+		size_t at = has_counted(user) ? tally_for(volume, user) : *count;
+
+		if (at < *count) /* Else it has only just begun. */
+			usage_add(&copy[at].usage, &user->usage);
+	}
 	pthread_mutex_unlock(&volume->lock);
+	return copy;
 }
 
 void volume_user_join(struct volume_user *user, struct volume *volume)
@@ -96,10 +144,11 @@ void volume_user_leave(struct volume_user *user)
 
 	pthread_mutex_lock(&volume->lock);
 	atomic_fetch_or(&user->epoch, EPOCH_REVOKED);
-	if (!volume->past_usage)
-		volume->past_usage = NEW_ARRAY(struct usage, PROTOCOL_COUNT);
-	if (list_linked(&user->link))
-		usage_add(&volume->past_usage[user->protocol], &user->usage);
+	if (list_linked(&user->link) && has_counted(user)) {
+		size_t at = tally_for(volume, user);
+
+		usage_add(&volume->tallies[at].usage, &user->usage);
+	}
 	list_remove(&user->link);
 	if (volume->seized_by == user) {
 		volume->seized_by = NULL;

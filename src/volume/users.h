@@ -8,6 +8,7 @@ struct volume_user {
 	struct list link;
 	struct volume *volume;
 	const struct host_id *host;
+	const char *label; /* How the operator knows the host. */
 	enum protocol protocol;
 	unsigned listener;
 	struct loop *loop;
@@ -72,8 +73,8 @@ unsigned volume_denied(struct volume *volume, struct volume_user *user);
 /* Tells every user. */
 void volume_announce(struct volume *volume, unsigned notice);
 
-/* Adds what all users, past and present, have done to the sum for each protocol. */
-void volume_usage(struct volume *volume, struct usage sums[PROTOCOL_COUNT]);
+/* What all users, past and present, have done, by protocol and host. The caller frees it. */
+struct tally *volume_usage(struct volume *volume, size_t *count);
 
 /* Tells the other users of the same protocol. */
 void volume_user_announce(struct volume_user *user, unsigned notice);

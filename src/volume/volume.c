@@ -77,7 +77,7 @@ int volume_close(struct volume *volume)
 	int tags_code = volume->tags ? volume_close(volume->tags) : 0;
 
 	free(volume->reservations);
-	free(volume->past_usage);
+	free(volume->tallies);
 	free(volume);
 	return code ? code : tags_code;
 }

@@ -37,6 +37,8 @@ struct volume_config {
 	const char *source;
 	const char *state_dir; /* NULL if there is none; then only mem: and null: can open. */
 	uint64_t create_bytes; /* If not 0, a missing file is made with this size. */
+	bool create_once;      /* But not where one has been served before. */
+	bool grows;	       /* The caller will bring a smaller one up to that size. */
 	uint32_t block_size;
 	bool read_only;
 	uint8_t protection; /* The type to give it, unless it has one. */
@@ -71,7 +73,8 @@ struct volume {
 	struct list users;
 	struct reservations *reservations; /* NULL until there have been any. */
 	const struct volume_user *seized_by;
-	struct usage *past_usage; /* Of users that have left, by protocol. NULL before the first. */
+	struct tally *tallies; /* What users that have left had done. */
+	size_t tally_count;
 };
 
 /* In whose name a request is made; see users.h. Zeroed, it is a host that cannot register. */

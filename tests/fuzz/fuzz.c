@@ -44,8 +44,8 @@ void fuzz_run_target(void)
 
 void fuzz_begin(enum fuzz_target kind)
 {
-	static const struct credentials chap = { .chap = { { "user", "secret" },
-							   { "target", "other" } } };
+	static struct credentials chap = { .chap = { { "user", "secret" },
+						     { "target", "other" } } };
 	static struct sys_ops calls;
 
 	calls = network_sys;

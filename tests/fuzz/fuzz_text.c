@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "fuzz.h"
 #include "lib/options.h"
-#include "server/config.h"
+#include "server/settings.h"
 
 static void check_url(const char *text)
 {
@@ -34,7 +34,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	char *text = must(strndup(size ? (const char *)data : "", size));
 	struct initiator_options options;
-	struct server_config config;
+	struct server_config *config = NULL;
+	struct nvme_key key;
 	struct error err;
 	uint64_t number;
 
@@ -45,19 +46,21 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	/* Those would open any file, and look up any host. */
 	if (!strcasestr(text, "-file") && !strcasestr(text, "path"))
 		options_parse(&options, (const char *[]){ "host-nqn=nqn.host", text, NULL }, &err);
-	config_init(&config);
-	for (int i = 0; i < NAMED_SERVICES; i++)
-		config_set_name(&config, i, text, false, &err);
-	chap_set_user(&config.credentials.chap.initiator, text, &err);
-	access_add(&config.access, text, &err);
-	config_add_address(&config, text, &err);
-	config_set_protocols(&config, text, &err);
-	if (config_add_volume(&config, text, &err) == 0) {
-		const char *name = config.volumes[0].name;
+	key_parse(&key, KEY_DHCHAP, text, &err);
+	key_parse(&key, KEY_TLS, text, &err);
+	for (int i = 0; settings[i].name; i++) {
+		struct recipe recipe = { &(struct flag){ i, text },
+					 (settings[i].traits & (AS_FLAG | IS_PATH)) == AS_FLAG,
+					 &text, 1, NULL };
+
+		if (config_load(&config, &recipe, NULL, &err))
+			continue;
+
+		const char *name = config->volumes[0]->config.name;
 
 		assert(*name && !name[strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789.-")]);
+		config_free(config);
 	}
-	config_free(&config);
 	free(text);
 	return 0;
 }

@@ -255,13 +255,13 @@ class Host:
 
     def __init__(self, server, transport="tcp", nqn=NQN, kato=0, attributes=0, hostid=b"h" * 16,
                  **options):
-        self.hostid = hostid
+        self.hostid, self.host_nqn = hostid, options.pop("host_nqn", HOST_NQN)
         self.new_queue = lambda qid, entries=128: QUEUES[transport](server.port, qid, entries,
                                                                     **options)
         self.admin = self.new_queue(0, 32)
         # A test may keep only an I/O queue, which would end with a collected admin queue.
         server.admin_queues.append(self.admin)
-        connected = self.admin.connect(nqn=nqn, kato=kato, hostid=hostid)
+        connected = self.admin.connect(nqn=nqn, kato=kato, hostid=hostid, host_nqn=self.host_nqn)
         assert connected.status == 0
         self.id, self.nqn = connected.result, nqn
         assert self.admin.wait(self.admin.set_cc(0x460001)).status == 0
@@ -271,7 +271,7 @@ class Host:
     def io_queue(self, qid, entries=128, **options):
         queue = self.new_queue(qid, entries)
         assert queue.connect(qid, self.id, self.nqn, entries=entries, hostid=self.hostid,
-                             **options).status == 0
+                             host_nqn=self.host_nqn, **options).status == 0
         return queue
 
     def write(self, lba, data, flags=0, nsid=1, **options):

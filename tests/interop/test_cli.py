@@ -11,7 +11,7 @@ import pytest
 from harness import (BUILD, FERRY, MIB, ROOT, await_true, each_way, ferry, ferry_json,
                      needs_root, refusal, run)
 
-COMMANDS = ["run", "serve", "ls", "info", "copy", "bench"]
+COMMANDS = ["run", "serve", "ls", "info", "copy", "bench", "ctl", "top", "doctor", "import"]
 
 
 @pytest.mark.parametrize("line, status, words", [
@@ -112,7 +112,7 @@ def test_what_it_prints_can_be_pasted(serve):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_examples_and_the_manual_has_every_option(name):
     text, manual = ferry(name, "--help").stdout, (ROOT / "man/ferry.1.scd").read_text()
-    assert f"Examples:\n  ferry {name} " in text and f"\n  {name} " in ferry("--help").stdout
+    assert f"Examples:\n  ferry {name}" in text and f"\n  {name} " in ferry("--help").stdout
     options = [line.split()[0] for line in text.splitlines() if line.startswith("  --")]
     assert options and [option for option in options if f"*{option}*" not in manual] == []
 

@@ -36,7 +36,7 @@ def replace_file():
 
 
 def records():
-    return sorted(Path("state/ferry/volumes").iterdir())
+    return sorted(Path("state/ferry/volumes").glob("*/*"))
 
 
 def test_it_survives_a_kill_a_link_a_resize_and_a_move(serve, identity):
@@ -97,8 +97,8 @@ def test_a_device_keeps_its_identity_under_another_number(identity):
                          ids=lambda path: path.stem)
 def test_a_record_of_each_version_opens(identity, sample):
     stored = json.loads(sample.read_text())
-    os.makedirs("state/ferry/volumes")
-    shutil.copy(sample, f"state/ferry/volumes/0123456789abcdef.{stored['uuid']}.json")
+    os.makedirs("state/ferry/volumes/0123456789abcdef")
+    shutil.copy(sample, f"state/ferry/volumes/0123456789abcdef/{stored['uuid']}.json")
     opened = identity("--adopt-identity", stored["uuid"], "disk.img")
     assert all(opened[key] == stored[key] for key in ("uuid", "nguid", "serial"))
     assert json.loads(records()[0].read_text()).keys() >= stored.keys()
@@ -113,13 +113,16 @@ def test_names_that_hosts_have_stored_never_change(identity):
 @pytest.mark.parametrize("change, cause", [
     (lambda text: text[:40], "damaged"), (lambda text: "", "damaged"),
     (lambda text: text.replace('"version": 1', '"version": 2'), "newer ferry")])
-def test_a_bad_record_stops_only_its_own_export_and_is_kept(identity, change, cause):
+def test_a_bad_record_stops_only_its_own_export_and_is_kept(serve, identity, change, cause):
     identity("disk.img")
     record = records()[0]
     record.write_text(text := change(record.read_text()))
     message = refusal("serve", "disk.img", status=1)
     assert cause in message and record.name in message and record.read_text() == text
-    identity("--size", "1M", "other.img")
+    server = serve("--size", "1M", "other.img", "disk.img", nqn=None)
+    assert cause in server.log and record.read_text() == text
+    assert [volume["state"] for volume in server.volumes] == ["serving", "waiting"]
+    assert ferry_json("info", server.url())["size_bytes"] == 1 << 20
 
 
 def test_a_second_writer_is_refused(serve):

@@ -125,8 +125,8 @@ def test_the_stored_tags_of_version_1_open(serve):
     """The sample's second block was being written, from BLOCKS[1] to BLOCKS[2], at a crash."""
     sample = ROOT / "tests/samples/record-v1.json"
     record = dict(json.loads(sample.read_text()), protection=1, block_size=512)
-    os.makedirs("state/ferry/volumes")
-    Path(f"state/ferry/volumes/0123456789abcdef.{record['uuid']}.json").write_text(json.dumps(record))
+    os.makedirs(folder := "state/ferry/volumes/0123456789abcdef")
+    Path(f"{folder}/{record['uuid']}.json").write_text(json.dumps(record))
     shutil.copy(ROOT / "tests/samples/tags-v1", "disk.img.tags")
     Path("disk.img").write_bytes(b"".join(BLOCKS) + bytes(512))
     host = Host(serve("--adopt-identity", record["uuid"], "disk.img"))

@@ -286,7 +286,7 @@ def test_reservations_survive_a_kill_and_if_persistent_a_reboot(serve, persisten
     assert Session(server, isid=5555).write(0, bytes(512)) == GOOD
     assert Session(server).reserve_in(0)[:4] == b"\0\0\0\1" and server.stop() == 0
 
-    record, = Path("state/ferry/volumes").iterdir()
+    record, = Path("state/ferry/volumes").glob("*/*")
     stored = json.loads(record.read_text())
     stored["reservations"]["boot"] = "an earlier one"
     record.write_text(json.dumps(stored))

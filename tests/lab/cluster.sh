@@ -3,10 +3,8 @@
 # shellcheck source=tests/lab/lib.sh
 source tests/lab/lib.sh
 
-ctl() { "$ferry" ctl --state-dir "$scratch/state" "$@"; }
 writes() { dd if=/dev/urandom of="$1" bs=4k count=1 oflag=direct conv=nocreat status=none; }
 fenced() { if writes "$1"; then fail "$1 wrote past a reservation"; fi; }
-has_size() { [[ $(blockdev --getsize64 "$1") == "$2" ]]; }
 
 test_nvme_and_scsi_fence_each_other_and_rnbd() {
   serve "$ferry" -- --listen $guest

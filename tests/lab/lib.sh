@@ -43,6 +43,8 @@ start_server() {
 }
 
 server_settled() { grep -qs "$listening" "$scratch/server.out" || [[ -s $scratch/server.status ]]; }
+ctl() { "$ferry" ctl --state-dir "$scratch/state" "$@"; }
+has_size() { [[ $(blockdev --getsize64 "$1" 2>/dev/null) == "$2" ]]; }
 server_pid() { cat "$scratch/server.pid"; }
 printed_commands() { cat "$scratch/server.out"; }
 logged() { grep -q "$1" "$scratch/server.log"; }

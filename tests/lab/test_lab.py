@@ -9,7 +9,7 @@ import pytest
 from harness import ROOT, needs_root, run
 
 LAB = ROOT / "tests/lab"
-SUITES = {"rxe": "1", "siw": "2", "cluster": "1"}  # With its guest's CPUs, so its I/O queues.
+SUITES = {"rxe": "1", "siw": "2", "cluster": "1", "operate": "1"}  # With its guest's CPUs.
 if os.environ.get("SOAK"):
     SUITES = {"soak": "1"}
 

@@ -7,9 +7,12 @@ struct rig rig;
 
 void rig_export(void)
 {
-	rig.exports[RIG_NVME] = catalog_add(nvme_target_catalog(rig.nvme), RIG_NQN, "1", NULL);
-	rig.exports[RIG_ISCSI] = catalog_add(iscsi_target_catalog(rig.iscsi), RIG_IQN, "", NULL);
-	rig.exports[RIG_RNBD] = catalog_add(&rig.rnbd.catalog, "disk", "", NULL);
+	rig.exports[RIG_NVME] = catalog_add(nvme_target_catalog(rig.nvme), RIG_NQN,
+					    &(struct nameplate){ "1", "" }, NULL);
+	rig.exports[RIG_ISCSI] = catalog_add(iscsi_target_catalog(rig.iscsi), RIG_IQN,
+					     &(struct nameplate){ 0 }, NULL);
+	rig.exports[RIG_RNBD] =
+		catalog_add(&rig.rnbd.catalog, "disk", &(struct nameplate){ 0 }, NULL);
 	for (int i = 0; i < RIG_SERVICES; i++)
 		export_add_unit(rig.exports[i], i == RIG_NVME, rig.volume);
 }
@@ -20,7 +23,7 @@ void rig_unexport(void)
 		export_remove(rig.exports[i]);
 }
 
-void rig_start(struct volume_config volume, const struct credentials *credentials)
+void rig_start(struct volume_config volume, struct credentials *credentials)
 {
 	struct error err;
 

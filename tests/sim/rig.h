@@ -29,7 +29,7 @@ extern struct rig {
 } rig;
 
 /* The volume is named "disk". `credentials` may be NULL. */
-void rig_start(struct volume_config volume, const struct credentials *credentials);
+void rig_start(struct volume_config volume, struct credentials *credentials);
 void rig_listen(enum rig_service service, uint16_t port);
 void rig_export(void);
 void rig_unexport(void);

@@ -83,14 +83,14 @@ static void urls_come_apart_and_go_together(void **state)
 
 static bool admits(const char *entry, const char *peer, const char *nqn)
 {
-	struct access_list list = { 0 };
+	struct access_list *list = access_create();
 	struct address address;
 	struct error err;
 
-	assert_int_equal(access_add(&list, entry, &err), 0);
+	assert_int_equal(access_add(list, entry, NULL, &err), 0);
 	assert_true(address_parse(&address, peer));
-	bool admitted = access_admits(&list, &address, ACCESS_NQN, nqn);
-	access_free(&list);
+	bool admitted = access_admits(list, &address, ACCESS_NQN, nqn);
+	access_drop(list);
 	return admitted;
 }
 
@@ -99,7 +99,7 @@ static void an_access_entry_admits_just_whom_it_names(void **state)
 	static const char *const bad[] = { "",		"host",	       "10.1",
 					   "010.0.0.1", "10.0.0.0/33", "10.0.0.0/",
 					   "0.0.0.0",	"::1,::2",     "::/129" };
-	struct access_list list = { 0 };
+	struct access_list *list = access_create();
 	struct error err;
 
 	assert_true(admits(" Any\r", "192.0.2.1", "nqn.x"));
@@ -113,7 +113,8 @@ static void an_access_entry_admits_just_whom_it_names(void **state)
 	assert_false(admits("nqn.a:b", "127.0.0.1", "nqn.a:bc"));
 	assert_false(admits("iqn.a:b", "192.0.2.1", "iqn.a:b"));
 	for (size_t i = 0; i < ARRAY_SIZE(bad); i++)
-		assert_int_equal(access_add(&list, bad[i], &err), -EINVAL);
+		assert_int_equal(access_add(list, bad[i], NULL, &err), -EINVAL);
+	access_drop(list);
 }
 
 static void crc32c_has_its_check_value_in_any_pieces(void **state)

@@ -100,7 +100,7 @@ static void rest(struct poller *poller)
 
 static void begin_stream(struct shm_link *link)
 {
-	static const struct stream_medium medium = { shm_receive, shm_send };
+	static const struct stream_medium medium = { shm_receive, shm_send, NULL };
 	struct fabric_conn *conn = link->iwarp.conn;
 
 	conn->local = link->shared.local;

@@ -230,7 +230,7 @@ static void adopt(struct listener *listener, struct binding *binding)
 	pthread_mutex_lock(&listener->lock);
 	list_append(&listener->bindings, &binding->link);
 	pthread_mutex_unlock(&listener->lock);
-	log_line("%s: listening for RDMA on %s", address_text(&binding->address).text,
+	log_news("%s: listening for RDMA on %s", address_text(&binding->address).text,
 		 ibv_get_device_name(binding->cm.id->verbs->device));
 	announce_change(listener);
 }

@@ -121,7 +121,7 @@ static void path_close(struct path *path)
 static int take_accounts(struct chap_config *chap, const struct url *url,
 			 const struct initiator_options *options, struct error *err)
 {
-	*chap = options->chap;
+	*chap = options->credentials.chap;
 	if (*url->user)
 		text_copy(chap->initiator.user, sizeof(chap->initiator.user), url->user);
 	if (*url->secret)

@@ -139,17 +139,24 @@ void iscsi_node_evict(struct iscsi_conn *conn)
 	pthread_mutex_unlock(&roster->lock);
 }
 
-void iscsi_target_stop(struct iscsi_target *target)
+void iscsi_target_unlisten(struct iscsi_target *target, unsigned listener)
 {
-	roster_stop(&target->roster);
 	pthread_mutex_lock(&target->roster.lock);
 	list_for_each (portal, &target->portals, struct iscsi_portal, link) {
+		if (listener != LISTENERS_MAX && listener != portal->config.listener)
+			continue;
 		if (portal->open && portal->listener)
 			fabric_listener_close(portal->listener);
 		list_remove(&portal->service.link);
 		portal->open = false;
 	}
 	pthread_mutex_unlock(&target->roster.lock);
+}
+
+void iscsi_target_stop(struct iscsi_target *target)
+{
+	roster_stop(&target->roster);
+	iscsi_target_unlisten(target, LISTENERS_MAX);
 }
 
 bool iscsi_target_idle(struct iscsi_target *target)

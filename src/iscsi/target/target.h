@@ -26,6 +26,9 @@ int iscsi_target_listen(struct iscsi_target *target, const struct iscsi_listen_c
 /* Whether an initiator can log in at this address and port, in that way. */
 bool iscsi_target_serves(struct iscsi_target *target, bool iser, const struct address *address);
 
+/* Closes one listener's portals, or with LISTENERS_MAX all. Connected hosts stay. */
+void iscsi_target_unlisten(struct iscsi_target *target, unsigned listener);
+
 /* Stops listening, and closes every connection once its backend I/O has finished. */
 void iscsi_target_stop(struct iscsi_target *target);
 bool iscsi_target_idle(struct iscsi_target *target);

@@ -1,6 +1,7 @@
 /* The host's objects, and the seam to its transports. Everything runs on the path's loop. */
 #pragma once
 
+#include "auth/dhchap.h"
 #include "nvme/host/host.h"
 #include "nvme/wire.h"
 
@@ -68,6 +69,10 @@ struct nvme_host {
 		uint8_t bytes[NVME_PAGE_BYTES];
 	} page;
 
+	struct dhchap exchange;
+	struct nvme_host_queue *authenticating;
+	void (*authenticated)(struct nvme_host *host);
+
 	uint16_t controller_id;
 	uint32_t nsid;
 	unsigned io_entries;
@@ -119,6 +124,15 @@ void nvme_host_queue_ready(struct nvme_host_queue *queue);
 void nvme_host_admin(struct nvme_host *host, const char *doing, struct nvme_command command,
 		     uint32_t length, void (*then)(struct nvme_host *host, uint64_t result));
 void nvme_host_open_io_queue(struct nvme_host *host);
+const char *nvme_host_subsystem_nqn(const struct nvme_host *host);
+
+/* As nvme_host_admin(), on any queue, and with `page` as it is. */
+void nvme_host_send(struct nvme_host_queue *queue, const char *doing, struct nvme_command what,
+		    uint32_t length, void (*then)(struct nvme_host *host, uint64_t result));
+
+/* authentication.c: does what the result of the queue's Connect calls for. */
+void nvme_host_authenticate(struct nvme_host_queue *queue, uint64_t result,
+			    void (*then)(struct nvme_host *host));
 
 /* identify.c and discovery.c: what follows once the controller is enabled. */
 void nvme_host_identify(struct nvme_host *host);

@@ -111,6 +111,7 @@ const struct initiator nvme_tcp_initiator = {
 	.default_port = NVME_PORT,
 	.check_url = check_url,
 	.open = open_tcp,
+	.takes_tls = true,
 	.submit = nvme_host_submit,
 	.close = path_close,
 };

@@ -6,9 +6,8 @@
 #define KEEP_ALIVE_TIMEOUT_MS 60000
 #define KEEP_ALIVE_EVERY_MS 10000
 #define READY_POLL_MS 5
-#define CONNECT_WANTS_AUTHENTICATION 0x60000
 
-static const char *subsystem_nqn(const struct nvme_host *host)
+const char *nvme_host_subsystem_nqn(const struct nvme_host *host)
 {
 	return host->path->discover ? NVME_DISCOVERY_NQN : host->path->url->segments[0];
 }
@@ -24,13 +23,14 @@ static void refused(struct nvme_host *host, const struct nvme_host_command *comm
 	host->path->hopeless = connect && code == NVME_CONNECT_INVALID_HOST;
 	if (host->path->hopeless)
 		nvme_host_fail(host, -EACCES,
-			       "the target does not admit this host; allow its address or %s there",
+			       "the target does not admit this host; allow its address or %s "
+			       "there, and use TLS if it has a key for that",
 			       host->path->options->host_nqn);
 	else if (connect && code == NVME_CONNECT_INVALID_PARAMETERS &&
 		 where == (NVME_CONNECT_ERROR_IN_DATA | offsetof(struct nvme_connect_data, subnqn)))
 		nvme_host_fail(host, -ENOENT,
 			       "the target has no subsystem %s; 'ferry ls' lists those that it has",
-			       subsystem_nqn(host));
+			       nvme_host_subsystem_nqn(host));
 	else if (code == NVME_INVALID_NAMESPACE)
 		nvme_host_fail(host, -ENXIO, "the subsystem has no namespace %u; check the URL",
 			       host->nsid);
@@ -55,7 +55,7 @@ static void admin_done(struct nvme_host_command *command, uint16_t status)
 		host->then(host, from_le64(command->completion.result));
 }
 
-static void send_on(struct nvme_host_queue *queue, const char *doing, struct nvme_command what,
+void nvme_host_send(struct nvme_host_queue *queue, const char *doing, struct nvme_command what,
 		    uint32_t length, void (*then)(struct nvme_host *host, uint64_t result))
 {
 	struct nvme_host_command *command = nvme_host_command_take(queue);
@@ -74,7 +74,7 @@ void nvme_host_admin(struct nvme_host *host, const char *doing, struct nvme_comm
 		     uint32_t length, void (*then)(struct nvme_host *host, uint64_t result))
 {
 	memset(&host->page, 0, sizeof(host->page));
-	send_on(host->queues[0], doing, command, length, then);
+	nvme_host_send(host->queues[0], doing, command, length, then);
 }
 
 static void kept_alive(struct nvme_host_command *command, uint16_t status)
@@ -142,25 +142,29 @@ static void got_capabilities(struct nvme_host *host, uint64_t cap)
 			0, enabled);
 }
 
-static void admin_connected(struct nvme_host *host, uint64_t result)
+static void ask_capabilities(struct nvme_host *host)
 {
-	host->controller_id = (uint16_t)result;
-	if (result & CONNECT_WANTS_AUTHENTICATION) {
-		host->path->hopeless = true;
-		nvme_host_fail(host, -EACCES,
-			       "the target wants authentication, which ferry's host cannot do");
-		return;
-	}
 	nvme_host_admin(host, "to report its capabilities",
 			property(NVME_PROPERTY_GET, NVME_CAP, 0), 0, got_capabilities);
 }
 
-static void io_connected(struct nvme_host *host, uint64_t result)
+static void admin_connected(struct nvme_host *host, uint64_t result)
+{
+	host->controller_id = (uint16_t)result;
+	nvme_host_authenticate(host->queues[0], result, ask_capabilities);
+}
+
+static void become_ready(struct nvme_host *host)
 {
 	host->keep_alive.expired = keep_alive;
 	timer_start(host->path->loop, &host->keep_alive, KEEP_ALIVE_EVERY_MS);
 	host->path->info.depth = host->io_entries - 1;
 	host->path->ops->ready(host->path);
+}
+
+static void io_connected(struct nvme_host *host, uint64_t result)
+{
+	nvme_host_authenticate(host->queues[1], result, become_ready);
 }
 
 void nvme_host_queue_ready(struct nvme_host_queue *queue)
@@ -182,10 +186,10 @@ void nvme_host_queue_ready(struct nvme_host_queue *queue)
 	identity_name_uuid(data->hostid, options->host_nqn);
 	memcpy(data->session_id, host->path->session_id, sizeof(data->session_id));
 	data->cntlid = to_le16(queue->id ? host->controller_id : NVME_ANY_CONTROLLER);
-	text_copy(data->subnqn, sizeof(data->subnqn), subsystem_nqn(host));
+	text_copy(data->subnqn, sizeof(data->subnqn), nvme_host_subsystem_nqn(host));
 	text_copy(data->hostnqn, sizeof(data->hostnqn), options->host_nqn);
-	send_on(queue, "to connect a queue", command, sizeof(*data),
-		queue->id ? io_connected : admin_connected);
+	nvme_host_send(queue, "to connect a queue", command, sizeof(*data),
+		       queue->id ? io_connected : admin_connected);
 }
 
 static void queues_granted(struct nvme_host *host, uint64_t result)

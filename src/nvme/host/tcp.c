@@ -181,14 +181,31 @@ static void on_terminated(struct nvme_tcp_link *link, const char *why)
 	nvme_host_fail(queue_of(link)->core.host, -EPROTO, "%s", why);
 }
 
+static void greet(struct stream *stream)
+{
+	struct tcp_queue *queue = container_of(stream, struct tcp_queue, link.stream);
+	struct nvme_tcp_ic request = { .digests = wanted_digests(queue) };
+
+	nvme_tcp_send(&queue->link, NVME_TCP_IC_REQUEST, 0, &request, sizeof(request), NULL, 0);
+}
+
 static void connected(struct stream *stream)
 {
 	static const struct nvme_tcp_ops ops = { on_header, on_data, on_terminated };
 	struct tcp_queue *queue = container_of(stream, struct tcp_queue, link.stream);
-	struct nvme_tcp_ic request = { .digests = wanted_digests(queue) };
+	struct path *path = queue->core.host->path;
+	struct tls_psk psk;
 
 	nvme_tcp_start(&queue->link, &ops, true);
-	nvme_tcp_send(&queue->link, NVME_TCP_IC_REQUEST, 0, &request, sizeof(request), NULL, 0);
+	if (!path->options->credentials.tls.length) {
+		greet(stream);
+		return;
+	}
+	/* Version 0 is the one that every target knows. */
+	key_derive_psk(&psk, &path->options->credentials.tls, 0, path->options->host_nqn,
+		       nvme_host_subsystem_nqn(queue->core.host));
+	tls_connect(stream, &psk, greet);
+	path->info.carrier = "tls";
 }
 
 static void broken(struct stream *stream, int code)

@@ -122,6 +122,13 @@ const struct nvme_handler *nvme_io_handler(uint8_t opcode);
 extern const struct nvme_handler nvme_identify_handler, nvme_log_handler;
 extern const struct nvme_handler nvme_get_features_handler, nvme_set_features_handler;
 
+/* authentication.c */
+extern const struct nvme_handler nvme_authentication_send_handler,
+	nvme_authentication_receive_handler;
+bool nvme_find_psk(struct nvme_queue *queue, const char *identity, struct tls_psk *psk);
+bool nvme_queue_secured_for(const struct nvme_queue *queue, const char *host_nqn,
+			    const char *subsystem_nqn);
+
 /* compare.c */
 extern const struct nvme_handler nvme_compare_handler, nvme_copy_handler;
 

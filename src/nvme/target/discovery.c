@@ -5,6 +5,8 @@
 #include "nvme/target/core.h"
 
 #define TREQ_NO_FLOW_CONTROL_POSSIBLE 0x04
+#define TREQ_SECURE_CHANNEL 0x01
+#define SECURITY_TLS_1_3 2
 
 /* A wildcard stands for the address that the host has just reached us at. */
 static bool address_for(const struct nvme_portal *portal, const struct nvme_queue *asking,
@@ -42,6 +44,27 @@ static void describe_portal(union nvme_discovery_record *record, const struct nv
 		record->rdma_qptype = record->rdma_prtype = record->rdma_cms = 1;
 }
 
+/* False if the host cannot use the subsystem that way. */
+static bool describe_subsystem(union nvme_discovery_record *record, const struct export *subsystem,
+			       const struct nvme_queue *asking)
+{
+	struct credentials credentials;
+
+	if (!export_admits(subsystem, &asking->peer, asking->controller->hostnqn))
+		return false;
+	export_credentials(subsystem->catalog, subsystem, &asking->peer,
+			   asking->controller->hostnqn, &credentials);
+	if (record->trtype != NVME_TRANSPORT_TCP && credentials.tls.length)
+		return false;
+	if (record->trtype == NVME_TRANSPORT_TCP) {
+		record->treq = TREQ_NO_FLOW_CONTROL_POSSIBLE |
+			       (credentials.tls.length ? TREQ_SECURE_CHANNEL : 0);
+		record->tcp_sectype = credentials.tls.length ? SECURITY_TLS_1_3 : 0;
+	}
+	memcpy(record->subnqn, subsystem->name, sizeof(subsystem->name));
+	return true;
+}
+
 uint64_t nvme_discovery_log(struct nvme_request *request)
 {
 	struct nvme_target *target = request->queue->portal->target;
@@ -58,12 +81,9 @@ uint64_t nvme_discovery_log(struct nvme_request *request)
 				continue;
 			describe_portal(&record, portal, address);
 			list_for_each (subsystem, &target->catalog.exports, struct export, link) {
-				if (!export_admits(subsystem, &request->queue->peer,
-						   request->queue->controller->hostnqn))
-					continue;
-				memcpy(record.subnqn, subsystem->name, sizeof(subsystem->name));
-				nvme_log_put(request, ++count * sizeof(record), &record,
-					     sizeof(record));
+				if (describe_subsystem(&record, subsystem, request->queue))
+					nvme_log_put(request, ++count * sizeof(record), &record,
+						     sizeof(record));
 			}
 		}
 	}

@@ -102,6 +102,7 @@ static uint16_t admit(struct nvme_request *request, const struct nvme_connect_da
 {
 	struct nvme_queue *queue = request->queue;
 	struct export *subsystem = NULL;
+	struct credentials credentials;
 
 	if (!is_nqn(host->subnqn))
 		return invalid(request, IN_DATA(subnqn));
@@ -110,7 +111,7 @@ static uint16_t admit(struct nvme_request *request, const struct nvme_connect_da
 
 	bool discovery = strcmp(host->subnqn, NVME_DISCOVERY_NQN) == 0;
 	int code = catalog_admit(&queue->portal->target->catalog, discovery ? NULL : host->subnqn,
-				 &queue->peer, host->hostnqn, &subsystem, NULL);
+				 &queue->peer, host->hostnqn, &subsystem, &credentials);
 	uint16_t status;
 
 	if (code == -EACCES) {
@@ -122,8 +123,14 @@ static uint16_t admit(struct nvme_request *request, const struct nvme_connect_da
 			    address_text(&queue->peer).text, host->subnqn,
 			    address_port(&queue->local));
 		status = invalid(request, IN_DATA(subnqn));
+	} else if (!discovery && credentials.tls.length &&
+		   !nvme_queue_secured_for(queue, host->hostnqn, host->subnqn)) {
+		log_limited("%s: refused the host %s, which has to use TLS with its own key",
+			    address_text(&queue->peer).text, host->hostnqn);
+		status = nvme_final(NVME_CONNECT_INVALID_HOST);
 	} else {
 		status = attach(request, subsystem, host);
+		queue->must_authenticate = !status && !discovery && credentials.dhchap.host.length;
 	}
 	export_drop(subsystem);
 	return status;
@@ -145,12 +152,15 @@ static void execute_connect(struct nvme_request *request)
 	if (!status)
 		status = admit(request, &host);
 	if (!status) {
-		timer_stop(&queue->connect_deadline);
+		if (!queue->must_authenticate)
+			timer_stop(&queue->connect_deadline);
 		queue->entries = from_le16(request->command.connect.sqsize) + 1U;
 		queue->head = 0;
 		queue->flow_control =
 			!(request->command.connect.cattr & NVME_CONNECT_NO_FLOW_CONTROL);
-		request->completion.result = to_le64(queue->controller->id);
+		request->completion.result =
+			to_le64(queue->controller->id |
+				(queue->must_authenticate ? NVME_CONNECT_AUTHENTICATE : 0));
 	}
 	nvme_request_complete(request, status);
 }
@@ -197,6 +207,10 @@ const struct nvme_handler *nvme_fabrics_handler(uint8_t type, bool admin)
 		[NVME_PROPERTY_GET] = { NULL, property_get },
 	};
 
+	if (type == NVME_AUTHENTICATION_SEND)
+		return &nvme_authentication_send_handler;
+	if (type == NVME_AUTHENTICATION_RECEIVE)
+		return &nvme_authentication_receive_handler;
 	if (type >= ARRAY_SIZE(handlers) || !handlers[type].execute)
 		return NULL;
 	return admin || type == NVME_CONNECT ? &handlers[type] : NULL;

@@ -19,8 +19,9 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 {
 	const struct export *subsystem = queue->controller->subsystem;
 
-	text_to_field(id->sn, sizeof(id->sn), subsystem ? subsystem->serial : "discovery");
-	text_to_field(id->mn, sizeof(id->mn), "ferry");
+	text_to_field(id->sn, sizeof(id->sn), subsystem ? subsystem->plate.serial : "discovery");
+	text_to_field(id->mn, sizeof(id->mn),
+		      subsystem && *subsystem->plate.model ? subsystem->plate.model : "ferry");
 	text_to_field(id->fr, sizeof(id->fr), FERRY_VERSION);
 	text_copy(id->subnqn, sizeof(id->subnqn), subsystem ? subsystem->name : NVME_DISCOVERY_NQN);
 	id->mdts = NVME_MDTS;
@@ -80,14 +81,24 @@ static void describe_namespace(const struct unit *unit, union nvme_identify_name
 		id->dps = volume->protection;
 	}
 	memcpy(id->nguid, volume->identity.nguid, sizeof(id->nguid));
+	memcpy(id->eui64, volume->identity.eui64, sizeof(id->eui64));
 	id->lbaf[0].lbads = (uint8_t)__builtin_ctz(volume->block_size);
 }
 
-static uint8_t *put_descriptor(uint8_t *out, uint8_t type, const uint8_t name[16])
+static uint8_t *put_descriptor(uint8_t *out, uint8_t type, const uint8_t *name, uint8_t length)
 {
-	struct nvme_descriptor_header header = { .type = type, .length = 16 };
+	struct nvme_descriptor_header header = { .type = type, .length = length };
 
-	return mempcpy(mempcpy(out, &header, sizeof(header)), name, header.length);
+	return all_zero(name, length)
+		       ? out
+		       : mempcpy(mempcpy(out, &header, sizeof(header)), name, length);
+}
+
+static void list_names(const struct identity *identity, uint8_t *out)
+{
+	out = put_descriptor(out, NVME_DESCRIPTOR_EUI64, identity->eui64, sizeof(identity->eui64));
+	out = put_descriptor(out, NVME_DESCRIPTOR_NGUID, identity->nguid, sizeof(identity->nguid));
+	put_descriptor(out, NVME_DESCRIPTOR_UUID, identity->uuid, sizeof(identity->uuid));
 }
 
 static void list_namespaces(const struct view *view, uint32_t after, le32 *out)
@@ -122,8 +133,7 @@ static uint16_t describe(struct nvme_request *request)
 	else if (cns == NVME_CNS_ACTIVE_NAMESPACES)
 		list_namespaces(&request->queue->view, nsid, page);
 	else if (cns == NVME_CNS_DESCRIPTORS)
-		put_descriptor(put_descriptor(page, NVME_DESCRIPTOR_NGUID, volume->identity.nguid),
-			       NVME_DESCRIPTOR_UUID, volume->identity.uuid);
+		list_names(&volume->identity, page);
 	/* From NVMe 2.0. Without it, Linux zeroes no more at once than it could write. */
 	else if (cns == NVME_CNS_COMMAND_SET_CONTROLLER && request->command.identify.csi == 0)
 		request->data[1] = WZSL_32_MIB;

@@ -34,15 +34,21 @@ static uint64_t health_log(struct nvme_request *request)
 	const struct nvme_controller *asking = request->queue->controller;
 	const struct view *view = &request->queue->view;
 	union nvme_health_log log = { 0 };
-	struct usage sums[PROTOCOL_COUNT] = { 0 };
-	const _Atomic uint64_t *totals = sums[PROTOCOL_NVME_RDMA].counts;
+	struct usage sum = { 0 };
+	const _Atomic uint64_t *totals = sum.counts;
 
 	for (size_t i = 0; i < view->link_count; i++) {
-		volume_usage(view->links[i]->unit->volume, sums);
+		size_t count;
+		struct tally *tallies = volume_usage(view->links[i]->unit->volume, &count);
+
+		while (count--)
+			if (tallies[count].protocol <= PROTOCOL_NVME_TCP)
+				usage_add(&sum, &tallies[count].usage);
+		free(tallies);
 		if (atomic_load(&view->links[i]->unit->volume->lost_writes))
 			log.critical_warning = NVME_WARNING_RELIABILITY;
 	}
-	usage_add(&sums[PROTOCOL_NVME_RDMA], &sums[PROTOCOL_NVME_TCP]);
+
 	log.available_spare = 100;
 	log.data_units_read =
 		to_le64((totals[COUNT_BYTES + BLOCK_READ] + DATA_UNIT_BYTES - 1) / DATA_UNIT_BYTES);

@@ -54,14 +54,19 @@ void nvme_queue_finish(struct nvme_queue *queue)
 
 	while ((request = list_pop(&queue->spare, struct nvme_request, link)))
 		free(request);
+	free(queue->exchange);
+	free(queue->secured_for);
 	lessee_stop(&queue->lessee);
 	roster_leave(&queue->member);
 }
 
 static void connect_overdue(struct timer *timer)
 {
-	nvme_queue_close(container_of(timer, struct nvme_queue, connect_deadline),
-			 "it did not connect to a subsystem in time");
+	struct nvme_queue *queue = container_of(timer, struct nvme_queue, connect_deadline);
+
+	nvme_queue_close(queue, queue->must_authenticate
+					? "it has not authenticated"
+					: "it did not connect to a subsystem in time");
 }
 
 static void stalled(struct lessee *lessee)

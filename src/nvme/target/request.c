@@ -152,6 +152,9 @@ static uint16_t find_handler(struct nvme_request *request)
 	const struct nvme_controller *controller = queue->controller;
 	const struct nvme_command *command = &request->command;
 
+	if (queue->must_authenticate &&
+	    (command->opcode != NVME_FABRICS || command->fctype < NVME_AUTHENTICATION_SEND))
+		return nvme_final(NVME_AUTHENTICATION_REQUIRED);
 	if (command->opcode == NVME_FABRICS) {
 		if (!controller && command->fctype != NVME_CONNECT)
 			return nvme_final(NVME_SEQUENCE_ERROR);

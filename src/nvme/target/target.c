@@ -98,10 +98,13 @@ bool nvme_target_serves(struct nvme_target *target, uint8_t trtype, const struct
 	return serves;
 }
 
-void nvme_target_unlisten(struct nvme_target *target)
+void nvme_target_unlisten(struct nvme_target *target, unsigned listener)
 {
 	pthread_mutex_lock(&target->roster.lock);
 	list_for_each (portal, &target->portals, struct nvme_portal, link) {
+		if (listener != LISTENERS_MAX && listener != portal->config.listener)
+			continue;
+		list_remove(&portal->tls_service.link);
 		if (portal->open && portal->listener)
 			fabric_listener_close(portal->listener);
 		list_remove(&portal->service.link);
@@ -115,7 +118,7 @@ void nvme_target_unlisten(struct nvme_target *target)
 void nvme_target_stop(struct nvme_target *target)
 {
 	roster_stop(&target->roster);
-	nvme_target_unlisten(target);
+	nvme_target_unlisten(target, LISTENERS_MAX);
 }
 
 bool nvme_target_idle(struct nvme_target *target)

@@ -30,8 +30,8 @@ int nvme_target_listen(struct nvme_target *target, const struct nvme_listen_conf
 /* Whether a host can connect to a subsystem at this address and port, over that transport. */
 bool nvme_target_serves(struct nvme_target *target, uint8_t trtype, const struct address *address);
 
-/* Stops listening. Connected hosts stay. */
-void nvme_target_unlisten(struct nvme_target *target);
+/* Closes one listener's portals, or with LISTENERS_MAX all. Connected hosts stay. */
+void nvme_target_unlisten(struct nvme_target *target, unsigned listener);
 
 /* Stops listening, and closes every connection once its backend I/O has finished. */
 void nvme_target_stop(struct nvme_target *target);

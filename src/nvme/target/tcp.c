@@ -18,6 +18,7 @@ struct tcp_queue {
 	struct nvme_tcp_link link;
 	struct task start;
 	int fd;
+	bool secure;
 	struct tcp_request *in_capsule; /* The command whose data is arriving behind it. */
 	struct tcp_request *solicited;	/* The command that the arriving data PDU is for. */
 	struct list fetching;
@@ -225,6 +226,12 @@ static void broken(struct stream *stream, int code)
 			 stream_failure_text(code));
 }
 
+static bool find_psk(struct stream *stream, const char *identity, struct tls_psk *psk)
+{
+	return nvme_find_psk(&container_of(stream, struct tcp_queue, link.stream)->core, identity,
+			     psk);
+}
+
 static void start(struct task *task)
 {
 	static const struct stream_ops stream_ops = { .broken = broken };
@@ -236,19 +243,21 @@ static void start(struct task *task)
 	queue->core.local = stream->local;
 	queue->core.peer = stream->peer;
 	nvme_queue_start(&queue->core, queue->core.loop->pool);
+	if (!code && queue->secure)
+		tls_accept(stream, find_psk);
 	if (code)
 		broken(stream, code);
 	else
 		nvme_tcp_start(&queue->link, &link_ops, false);
 }
 
-static void socket_accepted(struct port_service *service, int fd)
+static void accept_on(struct nvme_portal *portal, int fd, bool secure)
 {
-	struct nvme_portal *portal = container_of(service, struct nvme_portal, service);
 	struct crew *crew = portal->target->crew;
 	struct tcp_queue *queue = NEW(struct tcp_queue);
 
 	queue->fd = fd;
+	queue->secure = secure;
 	queue->start.run = start;
 	list_init(&queue->fetching);
 	queue->core.capsule_data_bytes = NVME_CAPSULE_DATA_BYTES;
@@ -262,8 +271,21 @@ static void socket_accepted(struct port_service *service, int fd)
 	free(queue);
 }
 
+static void socket_accepted(struct port_service *service, int fd)
+{
+	accept_on(container_of(service, struct nvme_portal, service), fd, false);
+}
+
+static void tls_accepted(struct port_service *service, int fd)
+{
+	accept_on(container_of(service, struct nvme_portal, tls_service), fd, true);
+}
+
 void nvme_tcp_listen(struct nvme_portal *portal)
 {
+	portal->tls_service.first_byte = TLS_FIRST_BYTE;
+	portal->tls_service.accept = tls_accepted;
+	port_add_service(portal->config.where.port, &portal->tls_service);
 	portal->service.first_byte = NVME_TCP_IC_REQUEST;
 	portal->service.accept = socket_accepted;
 	port_add_service(portal->config.where.port, &portal->service);

@@ -23,7 +23,7 @@ struct nvme_portal {
 	struct nvme_listen_config config;
 	uint16_t id;
 	bool open; /* Under `target->roster.lock`. */
-	struct port_service service;
+	struct port_service service, tls_service;
 	struct fabric_listener *listener;
 };
 
@@ -59,7 +59,11 @@ struct nvme_queue {
 	int announced_id;	     /* What the Connect has to match; -1 for anything. */
 	unsigned entries;	     /* Before Connect: the most that it may ask for. */
 
+	char *secured_for; /* The two NQNs of its TLS key, one behind the other's NUL. Else NULL. */
+
 	struct nvme_controller *controller; /* NULL before Connect. */
+	struct dhchap *exchange;	    /* NULL until the host begins one. */
+	bool must_authenticate;
 	struct view view;		    /* Open from then on, but for discovery. */
 	struct nvme_request *first_of_pair; /* A fused command whose second has to come next. */
 	uint16_t id, head;

@@ -6,7 +6,7 @@
 struct portal {
 	struct list link;
 	struct fabric_listener *listener;
-	uint16_t port;
+	struct address address;
 };
 
 /* Why a connection is rejected. */
@@ -206,7 +206,7 @@ int rtrs_server_listen(struct rtrs_server *server, const struct fabric_listen_pa
 		free(portal);
 		return err->code;
 	}
-	portal->port = address_port(&where->address);
+	portal->address = where->address;
 	list_append(&server->portals, &portal->link);
 	return 0;
 }
@@ -214,19 +214,25 @@ int rtrs_server_listen(struct rtrs_server *server, const struct fabric_listen_pa
 bool rtrs_server_serves(const struct rtrs_server *server, const struct address *address)
 {
 	list_for_each (portal, &server->portals, struct portal, link)
-		if (portal->port == address_port(address) &&
+		if (address_port(&portal->address) == address_port(address) &&
 		    fabric_listener_serves(portal->listener, address))
 			return true;
 	return false;
 }
 
-void rtrs_server_stop(struct rtrs_server *server)
+void rtrs_server_unlisten(struct rtrs_server *server, const struct address *address)
 {
-	struct portal *portal;
-
-	roster_stop(&server->roster);
-	while ((portal = list_pop(&server->portals, struct portal, link))) {
+	list_for_each (portal, &server->portals, struct portal, link) {
+		if (address && !address_same_host(address, &portal->address))
+			continue;
+		list_remove(&portal->link);
 		fabric_listener_close(portal->listener);
 		free(portal);
 	}
+}
+
+void rtrs_server_stop(struct rtrs_server *server)
+{
+	roster_stop(&server->roster);
+	rtrs_server_unlisten(server, NULL);
 }

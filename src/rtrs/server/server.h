@@ -74,6 +74,9 @@ int rtrs_server_listen(struct rtrs_server *server, const struct fabric_listen_pa
 		       struct error *err);
 bool rtrs_server_serves(const struct rtrs_server *server, const struct address *address);
 
+/* At one address, or with NULL at all. Sessions stay. */
+void rtrs_server_unlisten(struct rtrs_server *server, const struct address *address);
+
 /* Stops listening, and ends every session. The server is idle once its roster is empty. */
 void rtrs_server_stop(struct rtrs_server *server);
 

@@ -39,6 +39,24 @@ static int create(const char *path, const struct volume_config *config, struct e
 	return 0;
 }
 
+/* A device that is not there yet, or a file whose file system is not mounted, must not be replaced.
+ */
+static bool may_create(const char *path, const struct volume_config *config)
+{
+	char folder[PATH_MAX], real[PATH_MAX], place[PATH_MAX];
+	const char *slash = strrchr(path, '/');
+
+	if (strncmp(path, "/dev/", 5) == 0 && strncmp(path, "/dev/shm/", 9) != 0)
+		return false;
+	text_copy(folder, MIN(sizeof(folder), slash ? (size_t)(slash - path) + 2 : 1), path);
+	if (!config->create_once || !config->state_dir || !realpath(*folder ? folder : ".", real))
+		return true;
+	snprintf(folder, sizeof(folder), "%.3000s/%s", real + (real[1] == '\0'),
+		 slash ? slash + 1 : path);
+	text_escape(place, sizeof(place), folder);
+	return !store_knows_place(config->state_dir, place);
+}
+
 static int cannot_open(int code, bool read_only, struct error *err)
 {
 	const char *remedy = "check the path";
@@ -58,8 +76,12 @@ static int open_source(struct file_volume *file, const char *path,
 {
 	struct stat about;
 
-	if (config->create_bytes && access(path, F_OK) && errno == ENOENT &&
-	    create(path, config, err))
+	bool missing = config->create_bytes && access(path, F_OK) && errno == ENOENT;
+
+	if (missing && !may_create(path, config))
+		return error_set(err, -ENOENT,
+				 "it is missing, and an empty disk is not made in its place");
+	if (missing && create(path, config, err))
 		return err->code;
 	if (stat(path, &about))
 		return cannot_open(-errno, config->read_only, err);
@@ -218,7 +240,7 @@ static int prepare(struct volume *volume, struct file_volume *file, const char *
 					      : "grow it with truncate -s",
 			      err))
 		return err->code;
-	if (config->create_bytes && config->create_bytes != volume->size_bytes)
+	if (config->create_bytes && config->create_bytes != volume->size_bytes && !config->grows)
 		log_line("%s exists with %s; --size does not change that", path,
 			 text_size(volume->size_bytes).text);
 	if (!file->is_device)

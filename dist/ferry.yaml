@@ -1,0 +1,8 @@
+# See ferry.yaml(5). After a change: ferry ctl apply /etc/ferry/ferry.yaml
+listen: localhost
+# allow: [192.0.2.0/24]
+# metrics: 127.0.0.1:9420
+
+volumes:
+# - name: vm
+#   source: /dev/zvol/tank/vm

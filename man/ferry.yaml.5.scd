@@ -1,0 +1,122 @@
+ferry.yaml(5)
+
+# NAME
+
+ferry.yaml - the configuration file of ferry serve
+
+# EXAMPLE
+
+```
+listen: [192.0.2.1, 198.51.100.1]
+allow: [192.0.2.0/24, 198.51.100.0/24]
+metrics: 127.0.0.1:9420
+
+subsystems:
+  - nqn: nqn.2026-01.com.example:cluster
+    allow:
+      - host: nqn.2026-01.com.example:node1
+        dhchap-key-file: secrets/node1
+
+volumes:
+  - name: scratch
+    source: /srv/scratch.img
+    size: 100G
+    iops-limit: 20000
+  - source: /dev/zvol/tank/vm1
+    subsystem: nqn.2026-01.com.example:cluster
+```
+
+# DESCRIPTION
+
+*ferry serve --config* _FILE_ reads it at the start and on SIGHUP. *ferry ctl
+apply* _FILE_ gives one to a running server. All of it is checked before anything
+changes, and then only what differs does. A mistake is refused with its line.
+
+Keys have the names and meanings of the options in *ferry*(1). Options on the
+command line count after the file. Paths are relative to the file's folder. A
+list of one can be written as that one. Anchors and aliases are not supported.
+
+# THE SERVER
+
+These can change while it runs:
+
+*listen*
+	A list of addresses. Their order numbers the SCSI target ports, which
+	registrations belong to, so add new ones at the end. Hosts that are
+	connected to an address stay when it is taken out.
+
+*allow*, and the secrets
+	Who may use the volumes that have no list of their own. See *HOSTS*.
+
+*volumes*, *subsystems*, *targets*
+	See below.
+
+These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
+*discovery-port*, *nvme-verbs-port*, *iscsi-port*, *iscsi-verbs-port*,
+*rtrs-port*, *rtrs-verbs-port*, *rtrs-depth*, *threads*, *max-connections*,
+*metrics* and *state-dir*.
+
+# VOLUMES
+
+*source*, *name*
+	Only the source is needed.
+
+*size*
+	Creates a missing file, and grows a smaller volume. At a start, a file that
+	was served before and is missing now is not made anew: its volume waits, as
+	one on an absent device does, and is served once it is back.
+
+*iops-limit*, *bandwidth-limit*
+	For all of the volume's hosts together.
+
+*nqn*, *iqn*
+	Names for a subsystem and a target of its own.
+
+*subsystem*, *target*, *nsid*, *lun*
+	A subsystem or a target that it shares, and its number there. Without a
+	number it gets the lowest that is free, and keeps it however the file is
+	reordered.
+
+*allow*, and the secrets
+	In place of the server's, for what the volume does not share.
+
+*read-only*, *block-size*, *protection*, *adopt-identity*
+	A change to one of these, to the source or to the identity closes the volume
+	and opens it again. Its hosts lose it meanwhile.
+
+*uuid*, *nguid*, *eui64*, *naa*, *serial*, *vendor*, *product*
+	The identity that hosts know from another target. *ferry import* fills them
+	in. *nguid* can be *none*.
+
+# SUBSYSTEMS AND TARGETS
+
+A shared one needs an entry only for a list of its own, or to set *serial* and
+*model*, which only a subsystem has. An entry has *nqn* or *iqn*, and can have
+*allow* and the secrets.
+
+A volume in a subsystem or a target that has its own list is offered in no other
+way, unless the volume names that way or has *allow* too.
+
+# HOSTS
+
+Each entry of *allow* is a value of *--allow*, or a mapping of that as *host* with
+secrets. An empty list admits nobody. A host that a new list does not admit is
+disconnected.
+
+The secrets are *chap-user*, *chap-secret-file*, *mutual-chap-user*,
+*mutual-chap-secret-file*, *dhchap-key-file*, *mutual-dhchap-key-file* and
+*tls-key-file*. For each of CHAP, DH-HMAC-CHAP and TLS, a host's entry goes before
+its list, and that before the server's.
+
+To rotate a secret, rewrite its file and apply the configuration again. Sessions
+stay; new ones need the new secret.
+
+# LIMITS
+
+A file has up to 8 MiB, 16,384 volumes and 64 addresses; a list up to 4,096 hosts;
+a subsystem or a target up to 1,024 volumes. Nothing nests deeper than a host's
+entry.
+
+# SEE ALSO
+
+*ferry*(1)

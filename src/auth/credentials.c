@@ -1,0 +1,65 @@
+#include "auth/credentials.h"
+
+#include <limits.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/files.h"
+
+static int read_secret(char secret[CHAP_TEXT_BYTES], const char *path, struct error *err)
+{
+	char clean[PATH_MAX];
+
+	/* The path is not shown, in case the secret itself was given. */
+	if (!file_clean_path(clean, sizeof(clean), path) || access(clean, R_OK))
+		return error_set(err, -EINVAL,
+				 "cannot read that file: %s; name a file that holds the secret",
+				 strerror(errno));
+	memset(secret, 0, CHAP_TEXT_BYTES);
+	if (!file_read_line(clean, secret, CHAP_TEXT_BYTES))
+		return error_set(err, -EINVAL,
+				 "the first line of %s has to be a secret of 1 to %d bytes, in "
+				 "ASCII or UTF-8",
+				 clean, CHAP_TEXT_BYTES - 1);
+	return 0;
+}
+
+int credentials_set(struct credentials *credentials, enum credential which, const char *value,
+		    struct error *err)
+{
+	struct chap_account *account = which <= CREDENTIAL_CHAP_SECRET
+					       ? &credentials->chap.initiator
+					       : &credentials->chap.target;
+	char text[CHAP_TEXT_BYTES];
+
+	if (which == CREDENTIAL_CHAP_USER || which == CREDENTIAL_MUTUAL_CHAP_USER)
+		return chap_set_user(account, value, err);
+	if (which < CREDENTIAL_DHCHAP_KEY)
+		return read_secret(account->secret, value, err);
+	if (read_secret(text, value, err))
+		return err->code;
+	if (which == CREDENTIAL_TLS_KEY)
+		return key_parse(&credentials->tls, KEY_TLS, text, err);
+	return key_parse(which == CREDENTIAL_DHCHAP_KEY ? &credentials->dhchap.host
+							: &credentials->dhchap.target,
+			 KEY_DHCHAP, text, err);
+}
+
+int credentials_check_keys(const struct credentials *credentials, struct error *err)
+{
+	if (credentials->dhchap.target.length && !credentials->dhchap.host.length)
+		return error_set(
+			err, -EINVAL,
+			"mutual DH-HMAC-CHAP needs the host's key too; give --dhchap-key-file");
+	return 0;
+}
+
+void credentials_override(struct credentials *credentials, const struct credentials *own)
+{
+	if (own && *own->chap.initiator.user)
+		credentials->chap = own->chap;
+	if (own && own->dhchap.host.length)
+		credentials->dhchap = own->dhchap;
+	if (own && own->tls.length)
+		credentials->tls = own->tls;
+}

@@ -1,0 +1,44 @@
+/* What a host has to prove, and what it may ask the target to. The same for both ends. */
+#pragma once
+
+#include "auth/chap.h"
+#include "auth/keys.h"
+
+struct credentials {
+	struct chap_config chap;
+	struct dhchap_keys {
+		struct nvme_key host, target;
+	} dhchap;
+	struct nvme_key tls;
+};
+
+enum credential {
+	CREDENTIAL_CHAP_USER,
+	CREDENTIAL_CHAP_SECRET,
+	CREDENTIAL_MUTUAL_CHAP_USER,
+	CREDENTIAL_MUTUAL_CHAP_SECRET,
+	CREDENTIAL_DHCHAP_KEY,
+	CREDENTIAL_MUTUAL_DHCHAP_KEY,
+	CREDENTIAL_TLS_KEY,
+	CREDENTIAL_COUNT,
+};
+
+/* In that order: each one's option, how help calls its value, whether that is a file, and its help.
+ */
+#define CREDENTIALS(EACH)                                                                    \
+	EACH("chap-user", "NAME", false, "the initiator's CHAP account, for iSER and iSCSI") \
+	EACH("chap-secret-file", "FILE", true, "its secret (default: $FERRY_CHAP_SECRET)")   \
+	EACH("mutual-chap-user", "NAME", false, "the target's own account")                  \
+	EACH("mutual-chap-secret-file", "FILE", true,                                        \
+	     "its secret (default: $FERRY_MUTUAL_CHAP_SECRET)")                              \
+	EACH("dhchap-key-file", "FILE", true, "the NVMe host's DH-HMAC-CHAP key")            \
+	EACH("mutual-dhchap-key-file", "FILE", true, "the target's own key")                 \
+	EACH("tls-key-file", "FILE", true, "a pre-shared key, for NVMe/TCP with TLS")
+
+/* `value` is a user's name or a file's path. No message of these shows a secret. */
+int credentials_set(struct credentials *credentials, enum credential which, const char *value,
+		    struct error *err);
+int credentials_check_keys(const struct credentials *credentials, struct error *err);
+
+/* Takes each of the three kinds that `own` has. It may be NULL. */
+void credentials_override(struct credentials *credentials, const struct credentials *own);

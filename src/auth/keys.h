@@ -1,0 +1,44 @@
+/* NVMe's keys, in the text forms that nvme-cli makes, and what TLS derives from one. */
+#pragma once
+
+#include <openssl/evp.h>
+
+#include "net/tls.h"
+
+#define KEY_BYTES_MAX 64
+
+/* There is none if the length is 0. */
+struct nvme_key {
+	uint8_t bytes[KEY_BYTES_MAX];
+	uint8_t length;
+	uint8_t hash; /* That binds it to an NQN before use; 0 for none. */
+};
+
+enum key_kind {
+	KEY_DHCHAP,
+	KEY_TLS
+};
+
+/* No message shows the key. */
+int key_parse(struct nvme_key *key, enum key_kind kind, const char *text, struct error *err);
+
+/* By NVMe's number, from 1. NULL for any other. */
+const EVP_MD *key_digest(unsigned hash);
+
+/* HMAC over pieces; the list ends with a NULL one. */
+struct key_piece {
+	const void *data;
+	size_t length;
+};
+
+#define KEY_TEXT(text)             \
+	{                          \
+		text, strlen(text) \
+	}
+
+void key_hmac(uint8_t *out, unsigned hash, const void *key, size_t length,
+	      const struct key_piece *pieces);
+
+/* NVMe/TCP 1.1 section 3.6.1.3, for identities of version 0 or 1. */
+void key_derive_psk(struct tls_psk *psk, const struct nvme_key *key, unsigned version,
+		    const char *host_nqn, const char *subsystem_nqn);

@@ -1,0 +1,150 @@
+/* ferry doctor */
+#include <libgen.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/sys.h"
+#include "base/text.h"
+#include "cli/checks.h"
+#include "cli/serving.h"
+#include "server/reports.h"
+
+static const char *const verdicts[] = { "ok", "warning", "failed" };
+
+static const struct option_spec options[] = {
+	{ "state-dir", "DIR", "of the server to check" },
+	{ 0 },
+};
+
+static int take_option(void *state_dir, int index, const char *value, struct error *err)
+{
+	return take_state_dir(state_dir, value, err);
+}
+
+void check_note(json_t *checks, const char *name, enum verdict verdict, const char *remedy,
+		const char *format, ...)
+{
+	char detail[2048];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(detail, sizeof(detail), format, arguments);
+	va_end(arguments);
+	json_array_append_new(checks,
+			      must(json_pack("{s:s, s:s, s:o, s:o?}", "name", name, "status",
+					     verdicts[verdict], "detail", report_text(detail),
+					     "remedy", verdict ? report_text(remedy) : NULL)));
+}
+
+static void check_ports(json_t *checks)
+{
+	struct address address;
+
+	address_parse(&address, "127.0.0.1");
+	for (int i = 0; i <= SERVICE_COUNT; i++) {
+		address_set_port(&address, (uint16_t)(i < SERVICE_COUNT ? services[i].default_port
+									: NVME_DISCOVERY_PORT));
+
+		int fd = sys->listen(&address.any, address_length(&address));
+
+		check_note(checks, "ports", fd < 0 ? VERDICT_WARNING : VERDICT_OK,
+			   "stop what listens there (ss -ltnp shows it), or move ferry's port",
+			   "%u, for %s: %s", address_port(&address),
+			   i < SERVICE_COUNT ? services[i].port_option : "--discovery-port",
+			   fd < 0 ? strerror(-fd) : "it is free");
+		if (fd >= 0)
+			close(fd);
+	}
+}
+
+static void check_state_dir(json_t *checks, const char *given)
+{
+	char path[PATH_MAX] = "", copy[PATH_MAX], *nearest = copy;
+
+	config_default_state_dir(path, sizeof(path));
+	text_copy(copy, sizeof(copy), *given ? given : path);
+	while (access(nearest, F_OK) && errno == ENOENT && nearest[0] && nearest[1])
+		nearest = dirname(nearest);
+
+	bool usable = access(nearest, W_OK | X_OK) == 0;
+
+	check_note(checks, "state", usable ? VERDICT_OK : VERDICT_FAILED,
+		   "give another --state-dir", "%s: %s", *given ? given : path,
+		   usable ? "this user can write there" : strerror(errno));
+}
+
+static void check_server(json_t *checks, const json_t *list)
+{
+	const json_t *volumes = json_object_get(list, "volumes"), *volume;
+	size_t i;
+
+	check_note(checks, "server", VERDICT_OK, NULL, "it is running; volumes: %zu",
+		   json_array_size(volumes));
+	json_array_foreach (volumes, i, volume) {
+		if (json_is_string(json_object_get(volume, "problem")))
+			check_note(checks, "volume", VERDICT_FAILED,
+				   "it is served by itself once that is mended", "%s: %s",
+				   text_in(volume, "name"), text_in(volume, "problem"));
+		if (json_is_true(json_object_get(volume, "flush_failed")))
+			check_note(checks, "volume", VERDICT_FAILED,
+				   "repair the storage, then restart ferry",
+				   "%s: a flush has failed", text_in(volume, "name"));
+	}
+}
+
+static void check_machine(json_t *checks, const char *state_dir)
+{
+	struct error err;
+	json_t *list = ask_server(state_dir, json_pack("{s:s}", "command", "list"), &err);
+
+	check_rdma(checks);
+	if (list) {
+		check_server(checks, list);
+	} else {
+		check_ports(checks);
+		check_state_dir(checks, state_dir);
+	}
+	json_decref(list);
+}
+
+static int run(const struct command *command, int argc, char **argv)
+{
+	char state_dir[PATH_MAX] = "";
+	struct arguments arguments;
+	json_t *checks = json_array(), *check;
+	bool failed = false;
+	size_t i;
+
+	arguments_parse(&arguments, command, argc, argv, take_option, state_dir);
+	if (arguments.operand_count == 1)
+		check_url(checks, arguments.operands[0], reading_options(&arguments));
+	else if (!arguments.operand_count)
+		check_machine(checks, state_dir);
+	else
+		log_line("usage: ferry doctor %s", command->synopsis);
+	json_array_foreach (checks, i, check) {
+		failed |= strcmp(text_in(check, "status"), verdicts[VERDICT_FAILED]) == 0;
+		if (!arguments.json)
+			printf("%-9s%s: %s\n", text_in(check, "status"), text_in(check, "name"),
+			       text_in(check, "detail"));
+		if (!arguments.json && json_is_string(json_object_get(check, "remedy")))
+			printf("%-9sremedy: %s\n", "", text_in(check, "remedy"));
+	}
+	if (arguments.json && i)
+		print_json(json_pack("{s:b, s:O}", "ok", !failed, "checks", checks));
+	json_decref(checks);
+	arguments_free(&arguments);
+	return !i ? EXIT_MISUSED : failed ? EXIT_FAILED : EXIT_DONE;
+}
+
+const struct command doctor_command = {
+	.name = "doctor",
+	.synopsis = "[OPTION]... [URL]",
+	.summary = "Check this machine and its server, or each step to a URL.",
+	.examples = "  ferry doctor\n"
+		    "  ferry doctor nvme+rdma://192.0.2.1/nqn.2026-01.com.example:disk\n",
+	.options = options,
+	.is_client = true,
+	.operands = -1,
+	.run = run,
+};

@@ -1,0 +1,73 @@
+#include "cli/serving.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/files.h"
+#include "base/text.h"
+#include "server/control.h"
+
+#define SYSTEM_STATE_DIR "/var/lib/ferry"
+
+void setting_options_make(struct setting_options *options, const struct option_spec *own,
+			  unsigned place)
+{
+	size_t count = 0;
+
+	for (; own->name; count++) {
+		options->specs[count] = *own++;
+		options->settings[count] = -1;
+	}
+	for (int i = 0; settings[i].name; i++) {
+		if (!settings[i].help || !(settings[i].traits & place))
+			continue;
+		options->specs[count] = (struct option_spec){ settings[i].name, settings[i].value,
+							      settings[i].help };
+		options->settings[count++] = i;
+	}
+	options->specs[count] = (struct option_spec){ 0 };
+}
+
+int take_state_dir(char state_dir[PATH_MAX], const char *value, struct error *err)
+{
+	return file_clean_path(state_dir, PATH_MAX, value)
+		       ? 0
+		       : error_set(err, -EINVAL, "'%s' is not a folder's path", value);
+}
+
+json_t *ask_server(const char *state_dir, json_t *request, struct error *err)
+{
+	char own[PATH_MAX] = "";
+
+	config_default_state_dir(own, sizeof(own));
+
+	json_t *reply = control_ask(*state_dir ? state_dir : own, request, err);
+
+	if (!reply && !*state_dir && err->code == -ECONNREFUSED && !getenv("XDG_STATE_HOME") &&
+	    !getenv("STATE_DIRECTORY") && access(SYSTEM_STATE_DIR, F_OK) == 0)
+		reply = control_ask(SYSTEM_STATE_DIR, request, err);
+	json_decref(request);
+	return reply;
+}
+
+static void print_lines(const char *heading, const json_t *lines)
+{
+	const json_t *line;
+	size_t i;
+
+	if (json_array_size(lines))
+		printf("  %s\n", heading);
+	json_array_foreach (lines, i, line)
+		printf("    %s\n", json_string_value(line));
+}
+
+void print_volume(const json_t *entry)
+{
+	json_int_t size = json_integer_value(json_object_get(entry, "size_bytes"));
+
+	printf("%s: %s, %s%s\n", text_in(entry, "name"), text_in(entry, "source"),
+	       size ? text_size((uint64_t)size).text : "waiting",
+	       json_is_true(json_object_get(entry, "read_only")) ? ", read-only" : "");
+	print_lines("URLs:", json_object_get(entry, "urls"));
+	print_lines("On a Linux host, as root:", json_object_get(entry, "commands"));
+}

@@ -1,0 +1,194 @@
+/* ferry top */
+#include <stdio.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/sys.h"
+#include "base/text.h"
+#include "cli/serving.h"
+
+enum {
+	STATE_DIR,
+	INTERVAL,
+	COUNT
+};
+
+static const struct option_spec options[] = {
+	[STATE_DIR] = { "state-dir", "DIR",
+			"the server's (default: this user's, else the system's)" },
+	[INTERVAL] = { "interval", "SECONDS", "(default: 1)" },
+	[COUNT] = { "count", "N", "stop after so many reports" },
+	{ 0 },
+};
+
+struct watching {
+	char state_dir[PATH_MAX];
+	uint64_t interval_ms, count;
+};
+
+static int take_option(void *context, int index, const char *value, struct error *err)
+{
+	struct watching *watching = context;
+
+	if (index == STATE_DIR)
+		return take_state_dir(watching->state_dir, value, err);
+	if (index == COUNT)
+		return text_parse_number(value, 1, UINT32_MAX, &watching->count, err);
+	if (text_parse_seconds(value, &watching->interval_ms, err))
+		return err->code;
+	return watching->interval_ms ? 0 : error_set(err, -EINVAL, "it has to be more than 0");
+}
+
+/* Each host's counters on each volume, under a key of their own. */
+static json_t *sample(const struct watching *watching, struct error *err)
+{
+	json_t *reply =
+		       ask_server(watching->state_dir, json_pack("{s:s}", "command", "usage"), err),
+	       *volume, *tally;
+	json_t *tallies = reply ? json_object() : NULL;
+	size_t i, j;
+
+	json_array_foreach (json_object_get(reply, "volumes"), i, volume) {
+		json_array_foreach (json_object_get(volume, "usage"), j, tally) {
+			json_t *key =
+				json_sprintf("%s %s %s", text_in(volume, "name"),
+					     text_in(tally, "protocol"), text_in(tally, "host"));
+
+			json_object_set(tally, "volume", json_object_get(volume, "name"));
+			json_object_set(tallies, json_string_value(key), tally);
+			json_decref(key);
+		}
+	}
+	json_decref(reply);
+	return tallies;
+}
+
+static double number_in(const json_t *object, const char *key)
+{
+	return json_number_value(json_object_get(object, key));
+}
+
+static double growth(const json_t *now, const json_t *before, const char *key)
+{
+	return MAX(number_in(now, key) - number_in(before, key), 0);
+}
+
+static double timed(const json_t *tally)
+{
+	double total = 0;
+
+	for (size_t i = 0; i < USAGE_BUCKETS; i++)
+		total += json_number_value(
+			json_array_get(json_object_get(tally, "latency_buckets"), i));
+	return total;
+}
+
+static int busiest_first(const void *a, const void *b)
+{
+	const json_t *left = *(json_t *const *)a, *right = *(json_t *const *)b;
+	double more = number_in(right, "reads") + number_in(right, "writes") -
+		      number_in(left, "reads") - number_in(left, "writes");
+
+	return (more > 0) - (more < 0);
+}
+
+static json_t *rates_between(json_t *now, const json_t *before, double seconds)
+{
+	static const char *const keys[] = { "reads", "writes", "bytes_read", "bytes_written",
+					    "errors" };
+	json_t **rates = NEW_ARRAY(json_t *, json_object_size(now)), *sorted = json_array(), *tally;
+	const char *key;
+	size_t count = 0;
+
+	json_object_foreach (now, key, tally) {
+		const json_t *earlier = json_object_get(before, key);
+		json_t *rate = rates[count++] = must(json_pack(
+			"{s:s, s:s, s:s, s:f}", "volume", text_in(tally, "volume"), "protocol",
+			text_in(tally, "protocol"), "host", text_in(tally, "host"), "latency_us",
+			growth(tally, earlier, "latency_ns") / 1000 /
+				MAX(timed(tally) - timed(earlier), 1)));
+
+		for (size_t i = 0; i < ARRAY_SIZE(keys); i++)
+			json_object_set_new(rate, keys[i],
+					    json_real(growth(tally, earlier, keys[i]) / seconds));
+	}
+	qsort(rates, count, sizeof(json_t *), busiest_first);
+	for (size_t i = 0; i < count; i++)
+		json_array_append_new(sorted, rates[i]);
+	free(rates);
+	return sorted;
+}
+
+static void show(const json_t *rates)
+{
+	json_t *rows = json_pack("[[sssssssss]]", "VOLUME", "PROTOCOL", "READS/s", "WRITES/s",
+				 "READ/s", "WRITTEN/s", "ERRORS/s", "LATENCY", "HOST"),
+	       *rate;
+	struct winsize window = { 0 };
+	size_t i;
+
+	if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0)
+		fputs("\033[H\033[J", stdout);
+	json_array_foreach (rates, i, rate)
+		if (!window.ws_row || i + 2 < window.ws_row)
+			json_array_append_new(
+				rows,
+				json_pack(
+					"[ssoossoos]", text_in(rate, "volume"),
+					text_in(rate, "protocol"),
+					json_sprintf("%.0f", number_in(rate, "reads")),
+					json_sprintf("%.0f", number_in(rate, "writes")),
+					text_size((uint64_t)number_in(rate, "bytes_read")).text,
+					text_size((uint64_t)number_in(rate, "bytes_written")).text,
+					json_sprintf("%.0f", number_in(rate, "errors")),
+					json_sprintf("%.0f us", number_in(rate, "latency_us")),
+					text_in(rate, "host")));
+	print_table(rows);
+}
+
+static int run(const struct command *command, int argc, char **argv)
+{
+	struct watching watching = { .interval_ms = 1000, .count = UINT64_MAX };
+	struct arguments arguments;
+	struct error err;
+
+	arguments_parse(&arguments, command, argc, argv, take_option, &watching);
+
+	json_t *before = sample(&watching, &err);
+
+	while (before && watching.count-- && !ferror(stdout)) {
+		uint64_t began_ns = sys->now_ns();
+
+		nanosleep(&(struct timespec){ (time_t)(watching.interval_ms / 1000),
+					      (long)(watching.interval_ms % 1000 * NS_PER_MS) },
+			  NULL);
+
+		json_t *now = sample(&watching, &err),
+		       *rates = rates_between(now, before,
+					      (double)(sys->now_ns() - began_ns) / NS_PER_S);
+
+		if (now && arguments.json)
+			print_json(json_pack("{s:O}", "rates", rates));
+		else if (now)
+			show(rates);
+		fflush(stdout);
+		json_decref(rates);
+		json_decref(before);
+		before = now;
+	}
+	if (!before)
+		log_line("%s", err.text);
+	json_decref(before);
+	return before ? EXIT_DONE : EXIT_FAILED;
+}
+
+const struct command top_command = {
+	.name = "top",
+	.synopsis = "[OPTION]...",
+	.summary = "Show a running server's I/O, by volume and host.",
+	.examples = "  ferry top\n"
+		    "  ferry top --json --count 1\n",
+	.options = options,
+	.run = run,
+};

@@ -1,0 +1,23 @@
+/* TLS 1.3 with a pre-shared key, as a stream's medium. */
+#pragma once
+
+#include "net/stream.h"
+
+#define TLS_FIRST_BYTE 0x16
+#define TLS_IDENTITY_BYTES 544
+
+struct tls_psk {
+	char identity[TLS_IDENTITY_BYTES];
+	uint8_t key[64];
+	size_t length; /* 32 for SHA-256, or 48 for SHA-384. */
+};
+
+/* Both are for an open stream that has carried nothing. A failure breaks it with -EKEYREJECTED. */
+
+/* `find` is asked about each identity that the client offers, until it knows one. */
+void tls_accept(struct stream *stream,
+		bool (*find)(struct stream *stream, const char *identity, struct tls_psk *psk));
+
+/* Nothing may be queued until `secured` has run. */
+void tls_connect(struct stream *stream, const struct tls_psk *psk,
+		 void (*secured)(struct stream *stream));

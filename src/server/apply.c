@@ -1,0 +1,344 @@
+/* Takes a server from what it does to what a configuration says, touching only what differs. */
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "server/reports.h"
+#include "volume/users.h"
+
+struct step {
+	struct volume_spec *spec;
+	struct served_volume *served; /* The one that stays for it, or NULL. */
+	struct volume *opened;
+};
+
+struct plan {
+	struct server *server;
+	struct server_config *config;
+	const struct application *how;
+	json_t *claims;
+	json_t *staying, *freed_sources; /* Sets. */
+	struct step *steps;
+	size_t step_count;
+};
+
+static void warn(const struct plan *plan, const char *text)
+{
+	json_array_append_new(plan->how->warnings, report_text(text));
+}
+
+static void list_change(const struct plan *plan, const char *action, const char *name, json_t *what)
+{
+	json_array_append_new(plan->how->changes,
+			      must(json_pack("{s:s, s:s, s:o}", "action", action, "name", name,
+					     "what", what ? what : json_array())));
+}
+
+static int blame(const struct plan *plan, const struct volume_spec *spec, struct error *err)
+{
+	return spec->origin == FROM_CONTROL ? error_prefix(err, spec->config.name)
+					    : spec_blame(plan->config, spec, err);
+}
+
+static int claim(struct plan *plan, struct volume_spec *spec, enum claim_pass pass,
+		 struct error *err)
+{
+	if ((pass != CLAIM_GIVEN || seats_resolve(plan->config, spec, err) == 0) &&
+	    seats_claim(plan->claims, spec, pass, notes_find(&plan->server->notes, spec), err) == 0)
+		return 0;
+	return blame(plan, spec, err);
+}
+
+/* An added volume that no longer fits holds up a change, and never a start. */
+static int gather_added(struct plan *plan, struct error *err)
+{
+	struct server *server = plan->server;
+	const char *name;
+	json_t *note;
+
+	json_object_foreach (server->notes.by_name, name, note) {
+		const struct served_volume *served = served_find(server, name);
+		struct volume_spec *spec = NULL;
+
+		if (!json_object_get(note, "added") || json_object_get(plan->staying, name))
+			continue;
+		if (served && served->spec->origin == FROM_CONTROL)
+			spec = spec_copy(served->spec);
+		else if (config_read_volume(&spec, json_object_get(note, "added"), err))
+			error_prefix(err, name);
+		if (spec && claim(plan, spec, CLAIM_GIVEN, err) == 0) {
+			if (config_add_volume(plan->config, spec, err))
+				return err->code;
+			continue;
+		}
+		spec_free(spec);
+		if (served)
+			return err->code;
+		log_line("an added volume is left out: %s", err->text);
+	}
+	return 0;
+}
+
+static int seat_everyone(struct plan *plan, struct error *err)
+{
+	struct server_config *config = plan->config;
+
+	for (size_t i = 0; i < config->volume_count; i++) {
+		if (claim(plan, config->volumes[i], CLAIM_GIVEN, err))
+			return err->code;
+		json_object_set(plan->staying, config->volumes[i]->config.name, json_true());
+	}
+	if (gather_added(plan, err))
+		return err->code;
+	for (enum claim_pass pass = CLAIM_REMEMBERED; pass < CLAIM_PASSES; pass++)
+		for (size_t i = 0; i < config->volume_count; i++)
+			if (claim(plan, config->volumes[i], pass, err))
+				return err->code;
+	return 0;
+}
+
+static void note_if(json_t *what, bool differs, const char *name)
+{
+	if (differs)
+		json_array_append_new(what, json_string(name));
+}
+
+static json_t *reasons_to_reopen(const struct volume_spec *old, const struct volume_spec *new)
+{
+	json_t *what = json_array();
+
+	note_if(what, strcmp(old->config.source, new->config.source) != 0, "source");
+	note_if(what, old->config.block_size != new->config.block_size, "block-size");
+	note_if(what, old->config.read_only != new->config.read_only, "read-only");
+	note_if(what, new->config.protection && old->config.protection != new->config.protection,
+		"protection");
+	note_if(what,
+		memcmp(&old->identity, &new->identity, sizeof(old->identity)) != 0 ||
+			memcmp(&old->identity_mask, &new->identity_mask, sizeof(old->identity)) !=
+				0 ||
+			(!uuid_is_null(new->config.adopt) &&
+			 uuid_compare(old->config.adopt, new->config.adopt) != 0),
+		"identity");
+	return what;
+}
+
+static json_t *differences(const struct served_volume *served, const struct volume_spec *new)
+{
+	const struct volume_spec *old = served->spec;
+	json_t *what = json_array();
+	bool access_differs = false;
+
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		note_if(what, !seat_same(&old->seats[i], &new->seats[i]),
+			i < NAMED_SERVICES ? services[i].group_key : "rnbd");
+		access_differs |= !access_equal(old->seats[i].access, new->seats[i].access);
+	}
+	note_if(what, access_differs, "allow");
+	note_if(what, old->iops_limit != new->iops_limit, "iops-limit");
+	note_if(what, old->bandwidth_limit != new->bandwidth_limit, "bandwidth-limit");
+	note_if(what,
+		served->volume &&
+			new->config.grows &&new->config.create_bytes > served->volume->size_bytes,
+		"size");
+	return what;
+}
+
+static bool has_address(const struct server_config *config, size_t index,
+			const struct address *address)
+{
+	return index < config->address_count &&
+	       address_same_host(&config->addresses[index], address);
+}
+
+static void compare_servers(const struct plan *plan)
+{
+	const struct server_config *old = plan->server->config, *new = plan->config;
+
+	for (size_t i = 0; i < old->address_count; i++)
+		if (!has_address(new, i, &old->addresses[i]))
+			list_change(plan, "unlisten", address_host_text(&old->addresses[i]).text,
+				    NULL);
+	for (size_t i = 0; i < new->address_count; i++)
+		if (!has_address(old, i, &new->addresses[i]))
+			list_change(plan, "listen", address_host_text(&new->addresses[i]).text,
+				    NULL);
+	if (!access_equal(old->access, new->access))
+		list_change(plan, "change", "the server", json_pack("[s]", "allow"));
+}
+
+static void compare_volumes(struct plan *plan)
+{
+	json_t *named = json_object();
+
+	plan->step_count = plan->config->volume_count;
+	plan->steps = NEW_ARRAY(struct step, plan->step_count);
+	json_object_clear(plan->staying);
+	for (size_t i = 0; i < plan->step_count; i++) {
+		struct volume_spec *spec = plan->config->volumes[i];
+		struct served_volume *served = served_find(plan->server, spec->config.name);
+		json_t *reasons = served ? reasons_to_reopen(served->spec, spec) : NULL;
+		bool stays = served && !json_array_size(reasons);
+		json_t *what = stays ? differences(served, spec) : json_incref(reasons);
+
+		plan->steps[i] = (struct step){ spec, stays ? served : NULL, NULL };
+		json_object_set(named, spec->config.name, json_true());
+		if (stays)
+			json_object_set(plan->staying, spec->config.name, json_true());
+		if (!stays || json_array_size(what))
+			list_change(plan,
+				    stays    ? "change"
+				    : served ? "replace"
+					     : "add",
+				    spec->config.name, json_incref(what));
+		json_decref(what);
+		json_decref(reasons);
+	}
+	list_for_each (served, &plan->server->volumes, struct served_volume, link) {
+		if (!json_object_get(plan->staying, served->name) && served->volume &&
+		    volume_can_persist(served->volume))
+			json_object_set_nocheck(plan->freed_sources, served->spec->config.source,
+						json_true());
+		if (!json_object_get(named, served->name))
+			list_change(plan, "remove", served->name, NULL);
+	}
+	json_decref(named);
+}
+
+/* At a start, what the file or a request describes may come later. So may one record's repair. */
+static bool may_wait(const struct plan *plan, const struct volume_spec *spec, int code)
+{
+	return !plan->server->running &&
+	       (spec->origin != FROM_FLAGS ||
+		(plan->step_count > 1 && (code == -EBADMSG || code == -ENOTSUP)));
+}
+
+/* Whatever can be opened while the old volumes still are, so that a mistake changes nothing. */
+static int open_new(struct plan *plan, struct error *err)
+{
+	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+		const struct volume_config *config = &step->spec->config;
+		int code = 0;
+
+		if (step->served || json_object_get(plan->freed_sources, config->source))
+			continue;
+		if (!plan->how->dry_run)
+			code = served_open(plan->server, step->spec, plan->server->running,
+					   &step->opened, err);
+		else if (!config->create_bytes && !volume_source_has_scheme(config->source) &&
+			 access(config->source, R_OK))
+			code = error_set(err, -errno, "%s: %s", config->source, strerror(errno));
+		if (code && !may_wait(plan, step->spec, code))
+			return blame(plan, step->spec, err);
+	}
+	return 0;
+}
+
+static void adopt_config(struct plan *plan)
+{
+	struct server *server = plan->server;
+	struct server_config *old = server->config;
+	json_t *old_claims = server->claims;
+
+	free(plan->config->volumes);
+	plan->config->volumes = NULL;
+	plan->config->volume_count = 0;
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		catalog_set_access(server->catalogs[i], plan->config->access);
+		server->catalogs[i]->listener_count = (unsigned)plan->config->address_count;
+	}
+	pthread_mutex_lock(&server->lock);
+	server->config = plan->config;
+	pthread_mutex_unlock(&server->lock);
+	server->claims = plan->claims;
+	plan->claims = old_claims;
+	plan->config = old;
+}
+
+static void carry_out(struct plan *plan)
+{
+	struct server *server = plan->server;
+	struct error err;
+
+	/* First, so that a wider list for the server does not open a volume that is to go. */
+	list_for_each (served, &server->volumes, struct served_volume, link) {
+		if (json_object_get(plan->staying, served->name))
+			continue;
+		if (!seats_have_name(plan->claims, served->name) &&
+		    notes_forget(&server->notes, served->name, &err))
+			warn(plan, err.text);
+		served_remove(server, served);
+	}
+	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
+		if (step->served)
+			served_vacate(server, step->served, step->spec);
+	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
+		if (step->served && served_change(server, step->served, step->spec, &err))
+			warn(plan, err.text);
+	adopt_config(plan);
+	if (served_await_leavers(server, REMOVAL_PATIENCE_MS, &err))
+		warn(plan, err.text);
+	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+		struct served_volume *served =
+			step->served ? step->served
+				     : served_add(server, step->spec, step->opened, false);
+
+		step->opened = NULL;
+		if (step->served)
+			served_restore_paths(server, served);
+		if (served->spec->origin == FROM_FILE &&
+		    notes_disown(&server->notes, served->spec, &err))
+			warn(plan, err.text);
+		if (served->problem && server->running)
+			warn(plan, served->problem);
+	}
+}
+
+static int prepare(struct plan *plan, struct error *err)
+{
+	struct server *server = plan->server;
+
+	if (memcmp(&server->fixed, &plan->config->fixed, sizeof(server->fixed)) != 0)
+		return error_set(
+			err, -EINVAL,
+			"protocols, ports, fabric, crc, srq, rtrs-depth, threads, max-connections, "
+			"metrics and state-dir change only with a restart");
+	if (seat_everyone(plan, err)) {
+		if (plan->how->misused)
+			*plan->how->misused = true;
+		return err->code;
+	}
+	if (server->config)
+		compare_servers(plan);
+	compare_volumes(plan);
+	if (open_new(plan, err))
+		return err->code;
+	if (plan->how->dry_run)
+		return 0;
+	if (server_listen(server, plan->config, err))
+		return err->code;
+	if (!plan->how->file || notes_save_applied(&server->notes, plan->how->file, err) == 0)
+		return 0;
+	server_listen(server, server->config, &(struct error){ 0 });
+	return err->code;
+}
+
+int server_apply(struct server *server, struct server_config *config, const struct application *how,
+		 struct error *err)
+{
+	struct plan plan = { server,	    config,	   how,
+			     json_object(), json_object(), .freed_sources = json_object() };
+	int code = prepare(&plan, err);
+
+	if (!code && !how->dry_run)
+		carry_out(&plan);
+	for (size_t i = 0; i < plan.step_count; i++)
+		if (plan.steps[i].opened)
+			volume_close(plan.steps[i].opened);
+	free(plan.steps);
+	json_decref(plan.claims);
+	json_decref(plan.staying);
+	json_decref(plan.freed_sources);
+	config_free(plan.config);
+	return code;
+}

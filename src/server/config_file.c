@@ -1,0 +1,368 @@
+/* Reads the YAML file, an event at a time. Only its own shape is followed, so nesting is bounded.
+ */
+#include <libgen.h>
+#include <yaml.h>
+
+#include "base/files.h"
+#include "base/text.h"
+#include "server/settings.h"
+
+#define HOSTS_MAX 4096
+
+struct reader {
+	yaml_parser_t parser;
+	yaml_event_t event;
+	const char *path; /* NULL for a request. */
+	char folder[PATH_MAX];
+	struct server_config *config;
+	struct error *err;
+};
+
+struct section {
+	const char *key;
+	int (*read)(struct reader *reader, const struct setting_target *target, int which);
+	int which;
+};
+
+static unsigned line_of(const struct reader *reader)
+{
+	return (unsigned)reader->event.start_mark.line + 1;
+}
+
+static int blame(struct reader *reader, unsigned line)
+{
+	char where[PATH_MAX];
+
+	if (!reader->path)
+		return reader->err->code;
+	snprintf(where, sizeof(where), "%s:%u", reader->path, line);
+	return error_prefix(reader->err, where);
+}
+
+#define REFUSE(reader, line, ...) \
+	(error_format((reader)->err, -EINVAL, __VA_ARGS__), blame(reader, line))
+
+static const char *scalar_of(const struct reader *reader)
+{
+	return reader->event.type == YAML_SCALAR_EVENT
+		       ? (const char *)reader->event.data.scalar.value
+		       : NULL;
+}
+
+static int advance(struct reader *reader)
+{
+	const yaml_parser_t *parser = &reader->parser;
+
+	yaml_event_delete(&reader->event);
+	if (!yaml_parser_parse(&reader->parser, &reader->event))
+		return parser->error == YAML_READER_ERROR
+			       ? REFUSE(reader, (unsigned)parser->mark.line + 1,
+					"%s at byte %zu; save the file as UTF-8", parser->problem,
+					parser->problem_offset)
+			       : REFUSE(reader, (unsigned)parser->problem_mark.line + 1,
+					"%s; check the indentation, which takes spaces and no "
+					"tabs, and put quotes around text that begins with a sign",
+					parser->problem);
+	if (reader->event.type == YAML_ALIAS_EVENT)
+		return REFUSE(reader, line_of(reader),
+			      "aliases are not supported; write the value out");
+	if (scalar_of(reader) && strlen(scalar_of(reader)) != reader->event.data.scalar.length)
+		return REFUSE(reader, line_of(reader), "a value has a NUL in it");
+	return 0;
+}
+
+typedef int item_fn(struct reader *reader, const struct setting_target *target, int which);
+
+/* A list; or one item, or nothing, in its place. */
+static int read_list(struct reader *reader, const struct setting_target *target, item_fn *read,
+		     int which)
+{
+	if (scalar_of(reader) && !*scalar_of(reader))
+		return 0;
+	if (reader->event.type != YAML_SEQUENCE_START_EVENT)
+		return read(reader, target, which);
+	while (advance(reader) == 0 && reader->event.type != YAML_SEQUENCE_END_EVENT)
+		if (read(reader, target, which))
+			break;
+	return reader->err->code;
+}
+
+static int take(struct reader *reader, const struct setting_target *target, int index,
+		const char *value)
+{
+	bool is_path = (settings[index].traits & IS_PATH) && reader->path &&
+		       !(index == SETTING_SOURCE && volume_source_has_scheme(value));
+	char path[PATH_MAX];
+
+	if (is_path && !file_path_within(path, sizeof(path), reader->folder, value))
+		return REFUSE(reader, line_of(reader), "%s: it is empty, or too long",
+			      settings[index].name);
+	if (setting_take(target, index, is_path ? path : value, reader->err) == 0)
+		return 0;
+	error_prefix(reader->err, settings[index].name);
+	return blame(reader, line_of(reader));
+}
+
+static int read_value(struct reader *reader, const struct setting_target *target, int index)
+{
+	if (!scalar_of(reader))
+		return REFUSE(reader, line_of(reader),
+			      "%s: it takes one value, not a list or a mapping",
+			      settings[index].name);
+	return take(reader, target, index, scalar_of(reader));
+}
+
+static int read_joined(struct reader *reader, const struct setting_target *target, int index)
+{
+	char text[256] = "";
+
+	if (reader->event.type != YAML_SEQUENCE_START_EVENT)
+		return read_value(reader, target, index);
+	while (advance(reader) == 0 && reader->event.type != YAML_SEQUENCE_END_EVENT) {
+		if (!scalar_of(reader))
+			return read_value(reader, target, index);
+		snprintf(text + strlen(text), sizeof(text) - strlen(text), "%s,",
+			 scalar_of(reader));
+	}
+	return reader->err->code ? reader->err->code : take(reader, target, index, text);
+}
+
+static int read_mapping(struct reader *reader, const struct setting_target *target, unsigned place,
+			const struct section *sections);
+
+static int read_host(struct reader *reader, const struct setting_target *target, int index)
+{
+	struct credentials *credentials = NULL;
+	char host[SERVICE_NAME_BYTES] = "";
+	unsigned line = line_of(reader);
+
+	if ((*target->access)->count == HOSTS_MAX)
+		return REFUSE(reader, line, "a list has up to %d hosts", HOSTS_MAX);
+	if (reader->event.type != YAML_MAPPING_START_EVENT)
+		return read_value(reader, target, index);
+
+	int code = read_mapping(
+		reader, &(struct setting_target){ .credentials = &credentials, .host = host },
+		IN_HOST, NULL);
+
+	if (!code && !*host)
+		code = REFUSE(reader, line, "this entry needs a 'host'");
+	if (!code && config_check_secrets(credentials, reader->err))
+		code = blame(reader, line);
+	if (code) {
+		free(credentials);
+		return code;
+	}
+	return access_add(*target->access, host, credentials, reader->err) ? blame(reader, line)
+									   : 0;
+}
+
+static int read_setting(struct reader *reader, const struct setting_target *target, int index)
+{
+	if (index == SETTING_ALLOW) {
+		if (!*target->access)
+			*target->access = access_create();
+		(*target->access)->closed = true;
+		return read_list(reader, target, read_host, index);
+	}
+	if (settings[index].traits & IS_LIST)
+		return read_list(reader, target, read_value, index);
+	return (settings[index].traits & IS_JOINED ? read_joined : read_value)(reader, target,
+									       index);
+}
+
+/* A setting's index, or a section's behind those, or -1 with the nearest key that is valid here. */
+static int find_key(const char *key, unsigned place, const struct section *sections,
+		    const char **nearest)
+{
+	unsigned best = UINT_MAX;
+	int count = 0, found = -1;
+
+	while (settings[count].name)
+		count++;
+	for (int i = 0; i < count || (sections && sections[i - count].key); i++) {
+		const char *name = i < count ? settings[i].name : sections[i - count].key;
+		unsigned distance = i < count && !(settings[i].traits & place)
+					    ? UINT_MAX
+					    : text_distance(key, name);
+
+		if (distance < best) {
+			best = distance;
+			*nearest = name;
+			found = i < count ? i : SETTINGS_MAX + i - count;
+		}
+	}
+	return best ? -1 : found;
+}
+
+static int read_mapping(struct reader *reader, const struct setting_target *target, unsigned place,
+			const struct section *sections)
+{
+	bool seen[2 * SETTINGS_MAX] = { 0 };
+
+	if (reader->event.type != YAML_MAPPING_START_EVENT)
+		return REFUSE(reader, line_of(reader),
+			      "lines like 'key: value' belong here; check the indentation");
+	while (advance(reader) == 0 && reader->event.type != YAML_MAPPING_END_EVENT) {
+		const char *key = scalar_of(reader) ? scalar_of(reader) : "", *nearest = "",
+			   *elsewhere;
+		int index = find_key(key, place, sections, &nearest);
+
+		if (index < 0 && find_key(key, ~0U, NULL, &elsewhere) >= 0)
+			return REFUSE(reader, line_of(reader),
+				      "'%s' does not belong at this level; check the indentation. "
+				      "The nearest key that does is '%s'",
+				      key, nearest);
+		if (index < 0)
+			return REFUSE(reader, line_of(reader),
+				      "'%.80s' is no key here; the nearest is '%s'", key, nearest);
+		if (seen[index])
+			return REFUSE(reader, line_of(reader),
+				      "'%s' is given twice; a '-' begins each entry of a list",
+				      key);
+		seen[index] = true;
+
+		const struct section *section =
+			index < SETTINGS_MAX ? NULL : &sections[index - SETTINGS_MAX];
+
+		if (advance(reader) ||
+		    (section ? read_list(reader, target, section->read, section->which)
+			     : read_setting(reader, target, index)))
+			break;
+	}
+	return reader->err->code;
+}
+
+/* The secrets of a volume or a group go with its own list. */
+static int read_with_list(struct reader *reader, struct setting_target target, unsigned place)
+{
+	struct credentials *credentials = NULL;
+	unsigned line = line_of(reader);
+
+	target.credentials = &credentials;
+
+	int code = read_mapping(reader, &target, place, NULL);
+
+	if (!code && credentials && !*target.access)
+		code = REFUSE(reader, line, "secrets here need an 'allow' beside them");
+	if (!code && config_check_secrets(credentials, reader->err))
+		code = blame(reader, line);
+	if (!code && credentials)
+		(*target.access)->credentials = credentials;
+	else
+		free(credentials);
+	return code;
+}
+
+static int read_spec(struct reader *reader, struct volume_spec *spec)
+{
+	unsigned line = line_of(reader);
+
+	spec->line = reader->path ? line : 0;
+	if (read_with_list(reader,
+			   (struct setting_target){ .volume = spec, .access = &spec->access },
+			   IN_VOLUME))
+		return reader->err->code;
+	if (!spec->config.source)
+		return REFUSE(reader, line, "this volume needs a 'source'");
+	if (!*spec->config.name)
+		spec_default_name(spec);
+	return 0;
+}
+
+static int read_volume(struct reader *reader, const struct setting_target *target, int which)
+{
+	struct volume_spec *spec = spec_create(FROM_FILE);
+
+	return config_add_volume(reader->config, spec, reader->err) ? blame(reader, line_of(reader))
+								    : read_spec(reader, spec);
+}
+
+static int read_group(struct reader *reader, const struct setting_target *target, int service)
+{
+	struct group_spec group = { .service = service };
+	unsigned line = line_of(reader);
+	int code = read_with_list(
+		reader, (struct setting_target){ .group = &group, .access = &group.access },
+		service == SERVICE_NVME ? IN_SUBSYSTEM : IN_TARGET);
+
+	if (!code && !*group.name)
+		code = REFUSE(reader, line, "this %s needs an '%s'", services[service].group_key,
+			      services[service].name_key);
+	if (!code && config_add_group(reader->config, &group, reader->err))
+		code = blame(reader, line);
+	access_drop(group.access);
+	return code;
+}
+
+static int read_top(struct reader *reader)
+{
+	static const struct section sections[] = { { "volumes", read_volume, 0 },
+						   { "subsystems", read_group, SERVICE_NVME },
+						   { "targets", read_group, SERVICE_ISCSI },
+						   { 0 } };
+	struct server_config *config = reader->config;
+
+	return read_mapping(reader,
+			    &(struct setting_target){ config, .access = &config->access,
+						      &config->access->credentials },
+			    AT_TOP, sections);
+}
+
+/* A file that was cut to nothing must not remove every volume. */
+static int read_document(struct reader *reader, const char *text, size_t length,
+			 struct volume_spec *spec)
+{
+	reader->err->code = 0;
+	yaml_parser_initialize(&reader->parser);
+	yaml_parser_set_input_string(&reader->parser, (const uint8_t *)text, length);
+
+	int code = advance(reader);
+
+	if (!code && !(code = advance(reader)) && reader->event.type != YAML_DOCUMENT_START_EVENT)
+		code = REFUSE(reader, 1, "the file is empty; for no volumes, write 'volumes: []'");
+	if (!code && !(code = advance(reader)))
+		code = spec ? read_spec(reader, spec) : read_top(reader);
+	if (!code && !(code = advance(reader)) && !(code = advance(reader)) &&
+	    reader->event.type != YAML_STREAM_END_EVENT)
+		code = REFUSE(reader, line_of(reader),
+			      "a second document begins here; remove the '---'");
+	yaml_event_delete(&reader->event);
+	yaml_parser_delete(&reader->parser);
+	return code;
+}
+
+int config_read_file(struct server_config *config, const struct config_text *file,
+		     struct error *err)
+{
+	struct reader reader = { .path = file->path, .config = config, .err = err };
+	char copy[PATH_MAX];
+
+	if (file->length > CONFIG_BYTES_MAX)
+		return error_set(err, -EINVAL, "%s: it has more than %zu MiB", file->path,
+				 CONFIG_BYTES_MAX / MIB);
+	config->path = must(strdup(file->path));
+	text_copy(copy, sizeof(copy), file->path);
+
+	const char *folder = dirname(copy);
+
+	if (!realpath(folder, reader.folder))
+		text_copy(reader.folder, sizeof(reader.folder), folder);
+	return read_document(&reader, file->text, file->length, NULL);
+}
+
+int config_read_volume(struct volume_spec **spec, const json_t *description, struct error *err)
+{
+	char *text = must(json_dumps(description, JSON_ENCODE_ANY));
+
+	*spec = spec_create(FROM_CONTROL);
+
+	int code = read_document(&(struct reader){ .err = err }, text, strlen(text), *spec);
+
+	free(text);
+	if (code) {
+		spec_free(*spec);
+		*spec = NULL;
+	}
+	return code;
+}

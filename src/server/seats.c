@@ -1,0 +1,197 @@
+/* Under which names and numbers each volume is offered, and to whom. */
+#include <stdio.h>
+
+#include "base/text.h"
+#include "server/config.h"
+
+struct claim {
+	char key[SERVICE_NAME_BYTES + 32];
+};
+
+static int resolve_group(const struct server_config *config, const struct volume_spec *spec,
+			 struct seat *seat, enum service service, struct error *err)
+{
+	const struct group_spec *group = config_find_group(config, service, seat->name);
+	uuid_t hash;
+
+	if (group && !seat->grouped)
+		return error_set(err, -EINVAL,
+				 "%s is a %s for several volumes; write '%s' in place of '%s'",
+				 seat->name, services[service].group_key,
+				 services[service].group_key, services[service].name_key);
+	if (!seat->grouped)
+		return 0;
+	if (spec->access && !(group && group->access))
+		return error_set(err, -EINVAL,
+				 "the volume's own 'allow' cannot bind the %s that it shares; give "
+				 "%s one under '%ss'",
+				 services[service].group_key, seat->name,
+				 services[service].group_key);
+	if (group) {
+		seat->access = access_hold(group->access);
+		seat->plate = group->plate;
+	}
+	/* From its name, so that it stays the same whichever volumes it has. */
+	identity_name_uuid(hash, seat->name);
+	if (!*seat->plate.serial)
+		text_hex(seat->plate.serial, hash, IDENTITY_SERIAL_BYTES / 2);
+	return 0;
+}
+
+int seats_resolve(const struct server_config *config, struct volume_spec *spec, struct error *err)
+{
+	bool confined = false, reachable = false;
+
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		struct seat *seat = &spec->seats[i];
+
+		access_drop(seat->access);
+		seat->access = NULL;
+		seat->plate = (struct nameplate){ 0 };
+		seat->number = seat->given_number != NUMBER_NONE || seat->grouped
+				       ? seat->given_number
+				       : services[i].first_number;
+		if (i < NAMED_SERVICES && resolve_group(config, spec, seat, i, err))
+			return err->code;
+		confined |= seat->access != NULL;
+	}
+	/* Who has been given a subsystem's list does not expect the disk to be open elsewhere. */
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		struct seat *seat = &spec->seats[i];
+
+		if (!seat->grouped)
+			seat->access = access_hold(spec->access);
+		seat->offered = seat->access || !confined || *seat->name;
+		reachable |= seat->offered && !seat->access;
+	}
+	if (reachable && !config->access->count && config_public_address(config))
+		return error_set(err, -EINVAL,
+				 "other machines can reach %s, so say who may connect: --allow "
+				 "with an address, a network, a host's NQN or IQN, or any",
+				 address_host_text(config_public_address(config)).text);
+	return 0;
+}
+
+static struct claim claim_of(const char *kind, const char *name, int number)
+{
+	struct claim claim;
+
+	snprintf(claim.key, sizeof(claim.key), number == NUMBER_NONE ? "%s %s" : "%s %s, number %d",
+		 kind, name, number);
+	return claim;
+}
+
+/* What has to be the volume's alone, but for numbers that it has yet to be given. */
+static size_t list_claims(const struct volume_spec *spec, struct claim claims[8])
+{
+	const struct {
+		const char *kind;
+		const uint8_t *bytes;
+	} names[] = { { "uuid", spec->identity.uuid },
+		      { "nguid", spec->identity.nguid },
+		      { "naa", spec->identity.naa } };
+	size_t count = 0;
+	char digits[33];
+
+	for (int i = 0; i < NAMED_SERVICES; i++) {
+		const struct seat *seat = &spec->seats[i];
+
+		if (*seat->name && (!seat->grouped || seat->number != NUMBER_NONE))
+			claims[count++] = claim_of(services[i].name_key, seat->name,
+						   seat->grouped ? seat->number : NUMBER_NONE);
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
+		text_hex(digits, names[i].bytes, 16);
+		if (!all_zero(names[i].bytes, 16))
+			claims[count++] = claim_of(names[i].kind, digits, NUMBER_NONE);
+	}
+	claims[count++] = claim_of("name", spec->config.name, NUMBER_NONE);
+	return count;
+}
+
+static const char *holder_of(const json_t *claims, struct claim claim)
+{
+	return json_string_value(json_object_get(claims, claim.key));
+}
+
+static bool take(json_t *claims, struct claim claim, const struct volume_spec *spec)
+{
+	return !holder_of(claims, claim) &&
+	       json_object_set_new_nocheck(claims, claim.key, json_string(spec->config.name)) == 0;
+}
+
+static int claim_given(json_t *claims, const struct volume_spec *spec, struct error *err)
+{
+	struct claim wanted[8];
+	size_t count = list_claims(spec, wanted);
+
+	if (holder_of(claims, wanted[count - 1]))
+		return error_set(err, -EINVAL,
+				 "two volumes would be named '%s'; give each file once, with a "
+				 "name of its own, as NAME=SOURCE",
+				 spec->config.name);
+	for (size_t i = 0; i < count; i++)
+		if (holder_of(claims, wanted[i]))
+			return error_set(err, -EINVAL,
+					 "'%s' and '%s' cannot both have the %s; volumes share a "
+					 "name only through --subsystem or --target",
+					 holder_of(claims, wanted[i]), spec->config.name,
+					 wanted[i].key);
+	while (count--)
+		take(claims, wanted[count], spec);
+	return 0;
+}
+
+static bool take_number(json_t *claims, struct volume_spec *spec, enum service service,
+			json_int_t number)
+{
+	struct seat *seat = &spec->seats[service];
+
+	if (number >= services[service].first_number &&
+	    number < services[service].first_number + GROUP_VOLUMES_MAX &&
+	    take(claims, claim_of(services[service].name_key, seat->name, (int)number), spec))
+		seat->number = (int)number;
+	return seat->number != NUMBER_NONE;
+}
+
+int seats_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass, const json_t *note,
+		struct error *err)
+{
+	if (pass == CLAIM_GIVEN)
+		return claim_given(claims, spec, err);
+	for (int i = 0; i < NAMED_SERVICES; i++) {
+		const struct seat *seat = &spec->seats[i];
+		const json_t *remembered =
+			json_object_get(json_object_get(note, "numbers"), seat->name);
+		int number = services[i].first_number;
+
+		if (seat->number != NUMBER_NONE)
+			continue;
+		if (pass == CLAIM_REMEMBERED && remembered)
+			take_number(claims, spec, i, json_integer_value(remembered));
+		while (pass == CLAIM_FREE && !take_number(claims, spec, i, number))
+			if (++number > GROUP_VOLUMES_MAX)
+				return error_set(err, -EINVAL, "a %s holds up to %d volumes",
+						 services[i].group_key, GROUP_VOLUMES_MAX);
+	}
+	return 0;
+}
+
+bool seats_have_name(const json_t *claims, const char *name)
+{
+	return holder_of(claims, claim_of("name", name, NUMBER_NONE));
+}
+
+void seats_release(json_t *claims, const struct volume_spec *spec)
+{
+	struct claim held[8];
+
+	for (size_t count = list_claims(spec, held); count--;)
+		json_object_del(claims, held[count].key);
+}
+
+bool seat_same(const struct seat *a, const struct seat *b)
+{
+	return a->offered == b->offered && a->grouped == b->grouped && a->number == b->number &&
+	       strcmp(a->name, b->name) == 0 && memcmp(&a->plate, &b->plate, sizeof(a->plate)) == 0;
+}

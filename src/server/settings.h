@@ -1,0 +1,51 @@
+/* Each setting once: as a flag of `serve` or `ctl add`, and as a key of the file. */
+#pragma once
+
+#include "server/config.h"
+
+enum {
+	AS_FLAG = 1 << 0,
+	AT_TOP = 1 << 1,
+	IN_VOLUME = 1 << 2,
+	IN_SUBSYSTEM = 1 << 3,
+	IN_TARGET = 1 << 4,
+	IN_HOST = 1 << 5,
+
+	IS_LIST = 1 << 6,   /* It can be given several times. */
+	IS_JOINED = 1 << 7, /* A list that is taken as one text. */
+	IS_PATH = 1 << 8,
+};
+
+/* What a setting goes into. Only what its place has is set. */
+struct setting_target {
+	struct server_config *config;
+	struct volume_spec *volume;
+	struct group_spec *group;
+	struct access_list **access; /* Each of these two is made when it is first needed. */
+	struct credentials **credentials;
+	char *host; /* SERVICE_NAME_BYTES. */
+};
+
+struct setting {
+	const char *name;
+	const char *value; /* How the help calls it; NULL for a switch. */
+	const char *help;
+	unsigned traits;
+	int (*take)(const struct setting_target *target, int which, const char *value,
+		    struct error *err);
+	int which;
+};
+
+enum {
+	SETTING_SOURCE,
+	SETTING_NAME,
+	SETTING_ALLOW,
+	SETTING_FIRST_CREDENTIAL
+};
+
+#define SETTINGS_MAX 64
+
+extern const struct setting settings[]; /* It ends with a zeroed one. */
+
+int setting_take(const struct setting_target *target, int index, const char *value,
+		 struct error *err);

@@ -1,0 +1,89 @@
+"""The package and `make install`, each from a clone that is then deleted."""
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import FERRY, ROOT, Server, needs_root, run
+
+# Not this run's own make, nor its sanitizers' options.
+CLEAN = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "MFLAGS"))}
+
+
+def build_in_a_clone(folder, *command):
+    """The clone has what is committed, with the working tree's changes on top."""
+    clone = folder / "a clone" if command[0] == "install" else folder / "clone"
+    run("git", "-c", "safe.directory=*", "clone", "--quiet", f"file://{ROOT}", clone)
+    shutil.rmtree(clone / "src")
+    shutil.copytree(ROOT, clone, dirs_exist_ok=True, symlinks=True,
+                    ignore=shutil.ignore_patterns("build", ".git"))
+    run("make", "-C", clone, *command, env=CLEAN, timeout=900)
+    for package in clone.glob("build/*.deb"):
+        shutil.move(package, folder)
+    shutil.rmtree(clone)
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deb")
+    build_in_a_clone(folder, "deb")
+    return sorted(folder.glob("*.deb"))
+
+
+def serves_and_runs(program, prefix=()):
+    server = Server("--size", "1M", "disk.img", program=program, prefix=prefix)
+    try:
+        assert "1 MiB" in run(FERRY, "info", server.url("rdma")).stdout
+    finally:
+        assert server.stop() == 0
+    talk = ("import socket; listener = socket.create_server(('127.0.0.1', 0)); "
+            "socket.create_connection(listener.getsockname()).sendall(b'x'); "
+            "assert listener.accept()[0].recv(1) == b'x'")
+    assert ": shm" in run(*prefix, program, "run", "--verbose", "/usr/bin/python3", "-c", talk).stderr
+
+
+def test_an_install_serves_runs_and_links():
+    prefix = Path("pre fix").resolve()
+    build_in_a_clone(Path.cwd(), "install", f"PREFIX={prefix}")
+    serves_and_runs(prefix / "bin/ferry")
+    assert len(list(prefix.glob("share/man/man*/*"))) == 4
+    found = next(prefix.rglob("libferry.pc")).parent
+    flags = run("pkgconf", "--cflags", "--libs", "libferry",
+                env=dict(CLEAN, PKG_CONFIG_PATH=found)).stdout.strip()
+    run("sh", "-c", f'cc "$0" -o example {flags}', ROOT / "examples/first_block.c")
+
+
+def test_lintian_finds_no_error(packages):
+    run("lintian", "--fail-on", "error", *packages, timeout=300)
+
+
+@needs_root
+def test_the_installed_package_serves_runs_and_has_a_sound_unit(packages):
+    """dpkg installs it on layers over the system, which only this test's namespace has."""
+    script = """set -e; mkdir layers; mount -t tmpfs none layers
+        for top in usr etc var; do
+            mkdir layers/$top layers/$top.work
+            mount -t overlay none -o lowerdir=/$top,upperdir=layers/$top,workdir=layers/$top.work /$top
+        done
+        mount -t tmpfs none /run; dpkg -i "$@" >&2; echo installed; read -r _ || true"""
+    with subprocess.Popen(["unshare", "-m", "sh", "-c", script, "-", *packages], text=True,
+                          stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == "installed\n"
+        inside = ["nsenter", "-m", "-t", holder.pid, f"--wdns={Path.cwd()}"]
+        serves_and_runs("/usr/bin/ferry", inside)
+        assert int(run(*inside, "id", "-u", "ferry").stdout) > 0
+        assert run(*inside, "systemd-analyze", "verify", "--man=no", "ferry.service").stderr == ""
+        server = Server("--config", "/etc/ferry/ferry.yaml", program="/usr/bin/ferry", prefix=inside)
+        assert server.stop() == 0 and server.volumes == []
+
+
+@pytest.mark.parametrize("typed, offered", [
+    ("ferry d", "doctor"), ("ferry serve --read", "--read-only"), ("ferry ctl cl", "clear-reservations"),
+    ("ferry serve --fabric i", "iwarp"), ("ferry ctl resize d", "disk")])
+def test_completion(serve, typed, offered):
+    serve("disk=mem:1M")
+    script = ('source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _ferry; echo "${COMPREPLY[@]}"')
+    assert run("bash", "-c", script, ROOT / "dist/completion.sh", FERRY,
+               *typed.split()[1:]).stdout.split() == [offered]

@@ -55,8 +55,8 @@ soak: test-builds
 
 bench: all
 	@scripts/packages bench
-	ninja -C build bench/ceiling bench/streams
-	@$(PYTHON) bench/run.py $(BENCH)
+	ninja -C build bench/ceiling bench/hosts bench/streams
+	@$(PYTHON) bench/blocks.py $(BENCH)
 	@$(PYTHON) bench/sockets.py $(SOCKETS)
 	@$(PYTHON) bench/cluster.py
 	@$(PYTHON) bench/scale.py

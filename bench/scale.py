@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from run import FERRY, resident_mib
+from rig import FERRY, resident_mib
 
 
 def ask(folder: Path, **request: object) -> Any:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from run import FERRY, cpu_ns, measure_in_lab
+from rig import FERRY, cpu_ns, measure_in_lab
 
 
 @dataclass

@@ -160,6 +160,7 @@ core_sources = files(
   'socket/stream.c',
   'socket/wait.c',
   'volume/backends/file_io.c',
+  'volume/backends/file_map.c',
   'volume/backends/file_open.c',
   'volume/backends/memory.c',
   'volume/compound.c',

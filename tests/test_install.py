@@ -13,12 +13,13 @@ CLEAN = {name: value for name, value in os.environ.items() if not name.startswit
 
 
 def build_in_a_clone(folder, *command):
-    """The clone has what is committed, with the working tree's changes on top."""
-    clone = folder / "a clone" if command[0] == "install" else folder / "clone"
-    run("git", "-c", "safe.directory=*", "clone", "--quiet", f"file://{ROOT}", clone)
-    shutil.rmtree(clone / "src")
-    shutil.copytree(ROOT, clone, dirs_exist_ok=True, symlinks=True,
-                    ignore=shutil.ignore_patterns("build", ".git"))
+    """It is a clone of the working tree, whatever has been committed."""
+    clone = folder / ("a clone" if command[0] == "install" else "clone")
+    git = ["git", f"--git-dir={folder}/origin", "-c", "user.name=test", "-c", "user.email="]
+    run(*git, "init", "--bare")
+    for step in (["add", "--all"], ["commit", "--message=all"]):
+        run(*git, "--work-tree=.", *step, cwd=ROOT)
+    run("git", "clone", f"file://{folder}/origin", clone)
     run("make", "-C", clone, *command, env=CLEAN, timeout=900)
     for package in clone.glob("build/*.deb"):
         shutil.move(package, folder)

@@ -1,6 +1,7 @@
 #include "base/lease.h"
 
 #define CHECK_MS 1000
+#define LARGE_BYTES (64 * KIB)
 /* How long a host may sit on a buffer: as long as it waits itself, or less if others need one. */
 #define STALL_NS (30 * NS_PER_S)
 #define STALL_WHILE_STARVING_NS (5 * NS_PER_S)
@@ -50,7 +51,13 @@ static bool try_pool(struct lease *lease, struct lessee *lessee, size_t length)
 bool lease_take(struct lease *lease, struct lessee *lessee, size_t length,
 		void (*granted)(struct lease *lease))
 {
-	if (try_pool(lease, lessee, length))
+	/* In line, it is served once the one before has been sent, and so gets a buffer that is
+	 * warm. */
+	bool takes_its_turn = length >= LARGE_BYTES && lessee->account.held_bytes >= LARGE_BYTES;
+
+	lease->lessee = lessee;
+	lease->claim.length = length;
+	if (!takes_its_turn && try_pool(lease, lessee, length))
 		return true;
 	lease->granted = granted;
 	lease->claim.granted = claim_granted;

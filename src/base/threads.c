@@ -25,6 +25,7 @@ int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void
 	sigset_t all;
 
 	sigfillset(&all);
+	sigdelset(&all, SIGBUS); /* Blocked, a fault in a mapping could not be caught. */
 	pthread_attr_init(&attributes);
 	pthread_attr_setstacksize(&attributes, STACK_BYTES);
 	pthread_attr_setsigmask_np(&attributes, &all);

@@ -64,7 +64,7 @@ void view_drop(struct view *view, struct view_link *link);
 
 static inline const char *view_label(const struct view *view)
 {
-	return view->host_name ? view->host_name : view->peer_text.text;
+	return view->host_name && *view->host_name ? view->host_name : view->peer_text.text;
 }
 
 static inline enum path_state view_path(const struct view_link *link)

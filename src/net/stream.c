@@ -11,6 +11,8 @@
 /* Sending this much early lets the peer work on it while we produce the rest. */
 #define EAGER_BYTES (64 * KIB)
 #define RECEIVES_PER_TURN 8
+/* After this much, the loop's other connections have their turn. */
+#define BYTES_PER_TURN (128 * KIB)
 #define IOV_BATCH 256
 
 struct piece {
@@ -212,7 +214,7 @@ static void advance_input(struct stream *stream, size_t count)
 }
 
 /* Returns whether the socket may hold more. */
-static bool receive_once(struct stream *stream)
+static bool receive_once(struct stream *stream, size_t *total)
 {
 	bool bulk = stream->input_left >= BULK_BYTES;
 	size_t in_place = bulk ? stream->input_left : 0;
@@ -230,6 +232,7 @@ static bool receive_once(struct stream *stream)
 	}
 	size_t count = (size_t)result;
 	stream->bulk_input = bulk;
+	*total += count;
 	if (bulk)
 		advance_input(stream, MIN(count, in_place));
 	for (size_t at = in_place; at < count && stream->filled;) {
@@ -281,10 +284,12 @@ static void ready(struct watch *watch, uint32_t events)
 
 void stream_ready(struct stream *stream, uint32_t events)
 {
+	size_t total = 0;
+
 	if (events & EPOLLOUT)
 		flush(&stream->flush);
 	for (int i = 0; (events & ~EPOLLOUT) && i < RECEIVES_PER_TURN && stream->filled; i++)
-		if (!receive_once(stream))
+		if (!receive_once(stream, &total) || (total >= BYTES_PER_TURN && !stream->medium))
 			break;
 }
 

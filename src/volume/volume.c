@@ -251,6 +251,10 @@ void volume_submit(struct volume *volume, struct loop *loop, struct volume_io *i
 	io->ordered = false;
 	io->submitted_ns = usage_timed ? sys->now_ns() : 0;
 	io->task = (struct task){ .run = dispatch };
+	/* A batch is parsed before any of it runs, so its misses of the TLB and the cache can
+	 * overlap. */
+	if (io->request.op == BLOCK_READ && io->request.offset < volume->mapped_bytes)
+		__builtin_prefetch(volume->mapping + io->request.offset);
 	loop_defer(loop, &io->task);
 }
 

@@ -62,6 +62,9 @@ struct volume {
 	struct volume_limit request_limit, byte_limit;
 	atomic_uint holds; /* By exports. It is not closed while it has any. */
 
+	uint8_t *mapping; /* Where the backend has the first bytes in memory; else NULL and 0. */
+	uint64_t mapped_bytes;
+
 	struct volume *tags;
 	const struct volume_backend *backend;
 	void *state;

@@ -44,10 +44,10 @@ def test_lio(serve):
     Path("saved.json").write_text((SAMPLES / "import-lio.json").read_text().replace(
         "/dev/shm/scratch/", "").replace("192.0.2.2", "127.0.0.1"))
     assert "--secrets-dir" in imported("saved.json") and "secret-of" not in Path("ferry.yaml").read_text()
-    assert "iqn.2026-01.test:partial" in imported("saved.json", "--secrets-dir", "secrets")
+    assert "iqn.2026-01.test.lab:partial" in imported("saved.json", "--secrets-dir", "secrets")
     assert {path.stat().st_mode & 0o777 for path in Path("secrets").iterdir()} == {0o600}
     url = serve("--config", "ferry.yaml", nqn=None).url("iscsi")
-    known = ["--initiator-iqn", "iqn.2026-01.test:host"]
+    known = ["--initiator-iqn", "iqn.2026-01.test.lab:host"]
     info = ferry_json("info", *known, url.replace("//", "//alice%secret-of-alice@"))
     wwn = json.loads(Path("saved.json").read_text())["storage_objects"][0]["wwn"]
     assert url.endswith("/2") and info["nguid"] == "6001405" + wwn.replace("-", "")[:25]

@@ -176,7 +176,7 @@ def test_connect_refusals(server, host, transport):
 
     assert refused(0, recfmt=1) == (0x180, 0)
     assert refused(0, nqn="nqn.other") == refused(0, nqn="n" * 256) == (0x182, 0x10100)
-    assert refused(0, host_nqn="") == (0x182, 0x10200)
+    assert refused(0, host_nqn="n" * 224) == (0x182, 0x10200)
     assert refused(0, cntlid=7) == (0x182, 0x10010)
     assert refused(0, entries=1) == refused(0, entries=33) == (0x182, 44)
     assert refused(2, cntlid=host.id, entries=257) == (0x182, 44)

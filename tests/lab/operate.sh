@@ -106,7 +106,7 @@ test_a_host_of_nvmet_carries_on_after_an_import() {
 }
 
 test_a_host_of_lio_carries_on_after_an_import() {
-  local before
+  local before iqn=iqn.2026-01.test.lab:disk initiator=iqn.2026-01.test.lab:host # It wants two dots.
   modprobe -a ib_isert target_core_file
   mount_configfs
   targetcli <<COMMANDS
@@ -117,17 +117,16 @@ cd /iscsi/$iqn/tpg1
 set attribute authentication=1
 portals/ create $guest
 portals/$guest:3260 enable_iser true
-acls/ create iqn.2026-01.test:partial
+acls/ create iqn.2026-01.test.lab:partial
 luns/ create /backstores/fileio/a lun=2 add_mapped_luns=false
 acls/ create $initiator
 acls/$initiator set auth userid=alice password=secret-of-alice mutual_userid=ferry mutual_password=secret-of-ferry
 / saveconfig $scratch/saved.json
 COMMANDS
-  cat "$scratch/saved.json" | gzip | base64 -w200 | sed 's/^/SAVED /'
   log_in iser $guest "${chap[@]}"
   before=$(cat /sys/block/sda/device/{wwid,vendor,model} /sys/block/sda/size)
   start_load
-  echo 0 >"$lio_group/enable"
+  echo 0 >"$lio/iscsi/$iqn/tpgt_1/enable"
   targetcli clearconfig confirm=true
   take_over
   await eval 'ctl sessions | grep iser'

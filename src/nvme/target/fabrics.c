@@ -106,7 +106,8 @@ static uint16_t admit(struct nvme_request *request, const struct nvme_connect_da
 
 	if (!is_nqn(host->subnqn))
 		return invalid(request, IN_DATA(subnqn));
-	if (!is_nqn(host->hostnqn))
+	/* spdk_nvme_perf 26.05 gives no name unless it is told one. It counts by its address. */
+	if (*host->hostnqn && !is_nqn(host->hostnqn))
 		return invalid(request, IN_DATA(hostnqn));
 
 	bool discovery = strcmp(host->subnqn, NVME_DISCOVERY_NQN) == 0;

@@ -11,6 +11,9 @@ struct file_volume {
 	bool reads_nowait;    /* The file system can say that a read would block. */
 	uint32_t direct_unit; /* The alignment that O_DIRECT needs; 0 through the page cache. */
 	struct lane io_lane, sync_lane;
+	atomic_uchar *stretches; /* See file_map.c. */
+	atomic_bool map_failed;
+	atomic_uint coldness; /* Rises as reads miss the page cache. */
 	/* Until then, reads and writes stay off the loops because one of their kind was slow. */
 	_Atomic uint64_t slow_until_ns[BLOCK_WRITE + 1];
 	_Atomic uint64_t syncs_begun;
@@ -23,4 +26,9 @@ struct file_volume {
 int file_volume_open(struct volume *volume, const char *path, const struct volume_config *config,
 		     struct error *err);
 int file_volume_grow(struct volume *volume, uint64_t size_bytes, struct error *err);
+void file_map_open(struct volume *volume);
+void file_map_close(struct volume *volume);
+bool file_map_read(struct volume *volume,
+		   const struct block_request *request); /* False: read the file. */
+void file_map_changed(struct volume *volume, const struct block_request *request);
 int file_volume_save(struct volume *volume, const struct reservations *reservations);

@@ -14,6 +14,9 @@
 
 #define SLOW_NS (2 * NS_PER_MS)
 #define SLOW_FOR_NS (1 * NS_PER_S)
+#define COLDNESS_MAX 64
+#define HIT_WEIGHT 2
+#define COLD_TRIES_ONE_IN 16
 
 static struct volume_io *io_of(struct job *job)
 {
@@ -29,9 +32,13 @@ static int transfer(const struct file_volume *file, const struct volume_io *io)
 {
 	const struct block_request *request = &io->request;
 
-	return request->op == BLOCK_READ
-		       ? file_read_all(file->fd, buffer_of(io), request->length, request->offset)
-		       : file_write_all(file->fd, buffer_of(io), request->length, request->offset);
+	if (request->op == BLOCK_READ)
+		return file_read_all(file->fd, buffer_of(io), request->length, request->offset);
+
+	int status = file_write_all(file->fd, buffer_of(io), request->length, request->offset);
+
+	file_map_changed(io->volume, request);
+	return status;
 }
 
 static int timed_transfer(struct file_volume *file, const struct volume_io *io, uint64_t start_ns)
@@ -50,6 +57,29 @@ static bool wants_sync(const struct block_request *request)
 	return request->op == BLOCK_FLUSH || (request->fua && block_op_changes_data(request->op));
 }
 
+/*
+ * A read that misses starts its own trip to the device, whereas the ring starts a batch at once. So
+ * while nearly all miss, only some are tried here. The counts are hints, and may be raced on.
+ */
+static int try_cache(struct file_volume *file, const struct block_request *request)
+{
+	static _Thread_local unsigned reads;
+	unsigned coldness = atomic_load_explicit(&file->coldness, memory_order_relaxed);
+
+	if (coldness > COLDNESS_MAX / 2 && ++reads % COLD_TRIES_ONE_IN)
+		return VOLUME_LATER;
+
+	bool hit = (uint64_t)sys->file_read(file->fd, request->data, request->length,
+					    request->offset, RWF_NOWAIT) == request->length;
+
+	if (coldness || !hit)
+		atomic_store_explicit(&file->coldness,
+				      hit ? coldness - MIN(coldness, HIT_WEIGHT)
+					  : MIN(coldness + 1, COLDNESS_MAX),
+				      memory_order_relaxed);
+	return hit ? 0 : VOLUME_LATER;
+}
+
 static int attempt(struct volume *volume, struct volume_io *io)
 {
 	struct file_volume *file = volume->state;
@@ -61,13 +91,11 @@ static int attempt(struct volume *volume, struct volume_io *io)
 	if (request->op > BLOCK_WRITE || wants_sync(request) || file->direct_unit)
 		return VOLUME_LATER;
 	if (file->in_memory)
-		return transfer(file, io);
-	if (request->op == BLOCK_READ && file->reads_nowait) {
-		ssize_t count = sys->file_read(file->fd, request->data, request->length,
-					       request->offset, RWF_NOWAIT);
-
-		return (uint64_t)count == request->length ? 0 : VOLUME_LATER;
-	}
+		return request->op == BLOCK_READ && file_map_read(volume, request)
+			       ? 0
+			       : transfer(file, io);
+	if (request->op == BLOCK_READ && file->reads_nowait)
+		return try_cache(file, request);
 	uint64_t now_ns = sys->now_ns();
 	if (now_ns <
 		    atomic_load_explicit(&file->slow_until_ns[request->op], memory_order_relaxed) ||
@@ -164,6 +192,8 @@ static void work(struct job *job)
 	} else {
 		io->status = timed_transfer(file, io, sys->now_ns());
 	}
+	if (request->op == BLOCK_DISCARD || request->op == BLOCK_ZERO)
+		file_map_changed(io->volume, request);
 }
 
 static void worked(struct job *job)
@@ -229,6 +259,7 @@ static int file_close(struct volume *volume)
 	struct file_volume *file = volume->state;
 	int status = volume->read_only ? 0 : sync_now(volume);
 
+	file_map_close(volume);
 	close(file->fd);
 	free(file->record_path);
 	free(file->source);

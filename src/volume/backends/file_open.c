@@ -270,5 +270,6 @@ int file_volume_open(struct volume *volume, const char *path, const struct volum
 		return code;
 	}
 	volume->state = file;
+	file_map_open(volume);
 	return 0;
 }

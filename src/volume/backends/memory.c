@@ -7,6 +7,7 @@
 #include "volume/protection.h"
 
 #define QUICK_ZERO_BYTES (1 * MIB)
+#define HUGE_PAGES_FROM_BYTES (64 * MIB)
 
 #define GROWTH_MAX 64 /* Readers take no lock, so it cannot move: it has addresses set aside. */
 #define RESERVED_MAX (UINT64_C(1) << 38)
@@ -98,7 +99,10 @@ static int memory_open(struct volume *volume, const char *location,
 
 	struct memory *memory = volume->state = NEW(struct memory);
 
-	memory->data = data;
+	memory->data = volume->mapping = data;
+	volume->mapped_bytes = size_bytes;
+	if (size_bytes >= HUGE_PAGES_FROM_BYTES)
+		madvise(data, reserved_bytes, MADV_HUGEPAGE);
 	memory->reserved_bytes = reserved_bytes;
 	lane_init(&memory->lane, 2);
 	volume->protection = config->protection;

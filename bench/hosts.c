@@ -1,0 +1,244 @@
+/*
+ * Many NVMe/TCP hosts on one thread, so light that the target is what is measured.
+ *
+ *   hosts ADDRESS PORT NQN SECONDS GROUP...      a GROUP is COUNT:DEPTH:BYTES:r or :w
+ *
+ * It prints an empty line once all are connected, and then a JSON object on the first group.
+ * Requests go to random places in the first GiB of namespace 1, whose blocks have 512 bytes.
+ */
+#include <arpa/inet.h>
+#include <err.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/sys.h"
+#include "base/text.h"
+#include "cli/histogram.h"
+#include "nvme/tcp_pdu.h"
+
+#define DEPTH_MAX 127
+#define TRANSFER_MAX (128 * KIB)
+#define IN_CAPSULE_MAX (4 * KIB)
+#define SHORT_HEADER 24
+#define COMMAND_HEADER 72
+
+struct host {
+	int fd;
+	bool measured, writes;
+	uint32_t depth, bytes, held, skip;
+	struct nvme_tcp_header in;
+	uint64_t began_ns[DEPTH_MAX];
+};
+
+static struct sockaddr_in target = { .sin_family = AF_INET };
+static const char *nqn;
+static struct histogram latencies;
+static uint8_t output[(COMMAND_HEADER + IN_CAPSULE_MAX) * DEPTH_MAX + 2 * TRANSFER_MAX],
+	input[256 * KIB];
+static size_t output_bytes;
+static uint64_t now_ns;
+
+static void flush(int fd)
+{
+	if (output_bytes && send(fd, output, output_bytes, 0) != (ssize_t)output_bytes)
+		err(1, "send");
+	output_bytes = 0;
+}
+
+/* Returns where its data goes, which is whatever lies there unless the caller fills it in. */
+static void *put(struct nvme_tcp_header header, uint32_t data_bytes)
+{
+	header.pdo = data_bytes ? header.hlen : 0;
+	header.plen = to_le32(header.hlen + data_bytes);
+	memcpy(output + output_bytes, &header, header.hlen);
+	output_bytes += header.hlen + data_bytes;
+	return output + output_bytes - data_bytes;
+}
+
+static void *put_command(struct nvme_command command, uint32_t bytes, bool in_capsule)
+{
+	command.flags = NVME_FLAGS_SGL;
+	command.sgl =
+		(struct nvme_sgl){ .length = to_le32(bytes),
+				   .type = in_capsule ? NVME_SGL_IN_CAPSULE : NVME_SGL_TRANSPORT };
+	return put((struct nvme_tcp_header){ .type = NVME_TCP_COMMAND,
+					     .hlen = COMMAND_HEADER,
+					     .command = command },
+		   in_capsule ? bytes : 0);
+}
+
+static uint64_t await(int fd, size_t bytes)
+{
+	struct nvme_tcp_header reply;
+
+	flush(fd);
+	if (recv(fd, &reply, bytes, MSG_WAITALL) != (ssize_t)bytes ||
+	    (reply.type == NVME_TCP_RESPONSE && from_le16(reply.completion.status) >> 1))
+		errx(1, "the target refused a host");
+	return from_le64(reply.completion.result);
+}
+
+static int connect_queue(uint16_t id, uint16_t *controller)
+{
+	int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1;
+	struct nvme_connect_data data = { { 1 },
+					  to_le16(id ? *controller : NVME_ANY_CONTROLLER),
+					  .hostnqn = "nqn.2026-01.test:hosts" };
+
+	if (fd < 0 || setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)) ||
+	    connect(fd, (struct sockaddr *)&target, sizeof(target)))
+		err(1, "connect");
+	put((struct nvme_tcp_header){ .type = NVME_TCP_IC_REQUEST, .hlen = 128 }, 0);
+	await(fd, 128);
+	text_copy(data.subnqn, sizeof(data.subnqn), nqn);
+	memcpy(put_command((struct nvme_command){ .opcode = NVME_FABRICS,
+						  .fctype = NVME_CONNECT,
+						  .connect = { .qid = to_le16(id),
+							       .sqsize = to_le16(id ? DEPTH_MAX
+										    : 31) } },
+			   sizeof(data), true),
+	       &data, sizeof(data));
+	*controller = (uint16_t)await(fd, SHORT_HEADER);
+	return fd;
+}
+
+static int connect_host(void)
+{
+	uint16_t controller = 0;
+	int admin = connect_queue(0, &controller);
+
+	put_command((struct nvme_command){ .opcode = NVME_FABRICS,
+					   .property = { .offset = to_le32(NVME_CC),
+							 .value = to_le64(NVME_CC_ENTRY_SIZES |
+									  NVME_CC_ENABLE) } },
+		    0, false);
+	await(admin, SHORT_HEADER);
+	return connect_queue(1, &controller);
+}
+
+static void issue(struct host *host, uint16_t cid)
+{
+	static uint64_t state = 1;
+
+	state = state * UINT64_C(6364136223846793005) + 1442695040888963407;
+	host->began_ns[cid] = now_ns;
+	put_command(
+		(struct nvme_command){ .opcode = host->writes ? NVME_WRITE : NVME_READ,
+				       .cid = to_le16(cid),
+				       .nsid = to_le32(1),
+				       .rw = { to_le64((state >> 32) % (1024 * MIB / host->bytes) *
+						       (host->bytes / 512)),
+					       to_le16((uint16_t)(host->bytes / 512 - 1)) } },
+		host->bytes, host->writes && host->bytes <= IN_CAPSULE_MAX);
+}
+
+static void header_arrived(struct host *host)
+{
+	struct nvme_tcp_header *in = &host->in;
+	bool response = in->type == NVME_TCP_RESPONSE;
+	uint16_t cid = from_le16(response ? in->completion.cid : in->transfer.cccid);
+
+	if (cid >= host->depth || (response && from_le16(in->completion.status) >> 1))
+		errx(1, "a request failed");
+	host->held = 0;
+	host->skip = from_le32(in->plen) - SHORT_HEADER;
+	if (in->type == NVME_TCP_R2T) {
+		put((struct nvme_tcp_header){ .type = NVME_TCP_H2C_DATA,
+					      .flags = NVME_TCP_LAST,
+					      .hlen = SHORT_HEADER,
+					      .transfer = in->transfer },
+		    MIN(from_le32(in->transfer.length), TRANSFER_MAX));
+		flush(host->fd);
+	} else if (response || (in->flags & NVME_TCP_SUCCESS)) {
+		if (host->measured)
+			histogram_add(&latencies, now_ns - host->began_ns[cid]);
+		issue(host, cid);
+	}
+}
+
+static void receive(struct host *host)
+{
+	ssize_t count = recv(host->fd, input, sizeof(input), MSG_DONTWAIT);
+
+	if (!count || (count < 0 && errno != EAGAIN))
+		errx(1, "the target has gone");
+	now_ns = sys->now_ns();
+	for (size_t at = 0, step; (ssize_t)at < count; at += step) {
+		step = MIN((size_t)count - at, host->skip ? host->skip : SHORT_HEADER - host->held);
+		if (host->skip) {
+			host->skip -= (uint32_t)step;
+			continue;
+		}
+		memcpy((uint8_t *)&host->in + host->held, input + at, step);
+		if ((host->held += (uint32_t)step) == SHORT_HEADER)
+			header_arrived(host);
+	}
+	flush(host->fd);
+}
+
+static size_t add_group(struct host **hosts, size_t count, char *text)
+{
+	size_t more = strtoul(text, &text, 10);
+	struct host each = { .measured = !count, .depth = (uint32_t)strtoul(text + 1, &text, 10) };
+
+	each.bytes = (uint32_t)strtoul(text + 1, &text, 10);
+	each.writes = text[1] == 'w';
+	if (!more || each.depth > DEPTH_MAX || !each.bytes || each.bytes > TRANSFER_MAX)
+		errx(2, "a group has hosts, a depth of up to %d and up to %zu bytes", DEPTH_MAX,
+		     TRANSFER_MAX);
+	*hosts = must(reallocarray(*hosts, count + more, sizeof(each)));
+	for (size_t i = count; i < count + more; i++) {
+		(*hosts)[i] = each;
+		(*hosts)[i].fd = connect_host();
+	}
+	return count + more;
+}
+
+int main(int argc, char **argv)
+{
+	static struct host *hosts;
+	struct epoll_event events[64];
+	int poll_fd = epoll_create1(0);
+	struct rlimit limit;
+	size_t count = 0;
+
+	if (argc < 6 || inet_pton(AF_INET, argv[1], &target.sin_addr) != 1)
+		errx(2, "usage: hosts ADDRESS PORT NQN SECONDS COUNT:DEPTH:BYTES:r|w...");
+	target.sin_port = htons((uint16_t)strtoul(argv[2], NULL, 10));
+	nqn = argv[3];
+	getrlimit(RLIMIT_NOFILE, &limit);
+	setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max });
+	for (int i = 5; i < argc; i++)
+		count = add_group(&hosts, count, argv[i]);
+	puts("");
+	fflush(stdout);
+
+	uint64_t start_ns = now_ns = sys->now_ns(),
+		 end_ns = start_ns + (uint64_t)(strtod(argv[4], NULL) * NS_PER_S);
+
+	for (struct host *host = hosts; host < hosts + count; host++) {
+		epoll_ctl(poll_fd, EPOLL_CTL_ADD, host->fd,
+			  &(struct epoll_event){ EPOLLIN, { .ptr = host } });
+		for (uint16_t cid = 0; cid < host->depth; cid++)
+			issue(host, cid);
+		flush(host->fd);
+	}
+	while (sys->now_ns() < end_ns) {
+		if (count == 1)
+			receive(hosts);
+		for (int i = 0, ready = count == 1 ? 0
+						   : epoll_wait(poll_fd, events, ARRAY_SIZE(events),
+								hosts->depth ? 0 : 100);
+		     i < ready; i++)
+			receive(events[i].data.ptr);
+	}
+	printf("{\"ios\": %lu, \"iops\": %.0f, \"latency_us\": {\"p50\": %.1f, \"p99\": %.1f}}\n",
+	       (unsigned long)latencies.total,
+	       (double)latencies.total * NS_PER_S / (double)(end_ns - start_ns),
+	       (double)histogram_quantile(&latencies, 0.5) / NS_PER_US,
+	       (double)histogram_quantile(&latencies, 0.99) / NS_PER_US);
+	return 0;
+}

@@ -10,6 +10,9 @@
 #define COPY_BYTES 256
 /* Sending this much early lets the peer work on it while we produce the rest. */
 #define EAGER_BYTES (64 * KIB)
+/* In fewer pieces than this it takes more, since each send ends with a short segment. */
+#define EAGER_PIECES 16
+#define EAGER_BULK_BYTES (512 * KIB)
 #define RECEIVES_PER_TURN 8
 /* After this much, the loop's other connections have their turn. */
 #define BYTES_PER_TURN (128 * KIB)
@@ -147,7 +150,8 @@ static void schedule_flush(struct stream *stream)
 {
 	if (stream->blocked || stream->state == STREAM_CONNECTING)
 		return;
-	if (stream->queued_bytes - stream->sent_bytes >= EAGER_BYTES)
+	if (stream->queued_bytes - stream->sent_bytes >=
+	    (piece_count(stream) >= EAGER_PIECES ? EAGER_BYTES : EAGER_BULK_BYTES))
 		loop_defer_next(stream->loop, &stream->flush);
 	else
 		loop_defer_late(stream->loop, &stream->flush);

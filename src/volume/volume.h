@@ -119,6 +119,7 @@ struct volume_io {
 	struct job job;
 	struct ring_io ring;
 	void *bounce;
+	bool direct;
 	uint64_t ticket;
 	int status;
 };

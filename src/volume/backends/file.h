@@ -6,6 +6,7 @@
 
 struct file_volume {
 	int fd;
+	int direct_fd; /* For reads of a large file that go round the page cache; else -1. */
 	bool is_device;
 	bool in_memory;	      /* On tmpfs, where nothing blocks. */
 	bool reads_nowait;    /* The file system can say that a read would block. */

@@ -58,15 +58,24 @@ static bool wants_sync(const struct block_request *request)
 }
 
 /*
- * A read that misses starts its own trip to the device, whereas the ring starts a batch at once. So
- * while nearly all miss, only some are tried here. The counts are hints, and may be raced on.
+ * Filling the page cache costs more than the read itself. So while nearly all reads of a large file
+ * miss, most go round the cache, and the rest still let it learn what is wanted. A read that
+ * follows on from the last always tries it, for the read-ahead. The counts are hints, and may be
+ * raced on.
  */
-static int try_cache(struct file_volume *file, const struct block_request *request)
+static int try_cache(struct file_volume *file, struct volume_io *io)
 {
-	static _Thread_local unsigned reads;
+	static _Thread_local uint64_t reads, last_end;
+	const struct block_request *request = &io->request;
 	unsigned coldness = atomic_load_explicit(&file->coldness, memory_order_relaxed);
+	bool follows_on = request->offset == last_end;
 
-	if (coldness > COLDNESS_MAX / 2 && ++reads % COLD_TRIES_ONE_IN)
+	last_end = request->offset + request->length;
+	io->direct =
+		coldness > COLDNESS_MAX / 2 && file->direct_fd >= 0 && !follows_on &&
+		(request->offset | request->length | (uintptr_t)request->data) % POOL_PAGE == 0 &&
+		++reads % COLD_TRIES_ONE_IN;
+	if (io->direct)
 		return VOLUME_LATER;
 
 	bool hit = (uint64_t)sys->file_read(file->fd, request->data, request->length,
@@ -85,6 +94,7 @@ static int attempt(struct volume *volume, struct volume_io *io)
 	struct file_volume *file = volume->state;
 	const struct block_request *request = &io->request;
 
+	io->direct = false;
 	io->bounce = NULL;
 	if (request->op == BLOCK_FLUSH && volume->read_only)
 		return 0;
@@ -95,7 +105,7 @@ static int attempt(struct volume *volume, struct volume_io *io)
 			       ? 0
 			       : transfer(file, io);
 	if (request->op == BLOCK_READ && file->reads_nowait)
-		return try_cache(file, request);
+		return try_cache(file, io);
 	uint64_t now_ns = sys->now_ns();
 	if (now_ns <
 		    atomic_load_explicit(&file->slow_until_ns[request->op], memory_order_relaxed) ||
@@ -247,8 +257,8 @@ static void start(struct volume *volume, struct volume_io *io)
 				memcpy(io->bounce, request->data, request->length);
 		}
 		io->ring.done = ring_done;
-		if (ring_submit(io->loop, &io->ring, write, file->fd, buffer_of(io),
-				request->length, request->offset))
+		if (ring_submit(io->loop, &io->ring, write, io->direct ? file->direct_fd : file->fd,
+				buffer_of(io), request->length, request->offset))
 			return;
 	}
 	start_work(io);
@@ -260,6 +270,8 @@ static int file_close(struct volume *volume)
 	int status = volume->read_only ? 0 : sync_now(volume);
 
 	file_map_close(volume);
+	if (file->direct_fd >= 0)
+		close(file->direct_fd);
 	close(file->fd);
 	free(file->record_path);
 	free(file->source);

@@ -18,6 +18,7 @@
 #include "volume/users.h"
 
 #define WORKERS_PER_VOLUME 16
+#define LARGE_FILE_BYTES (2048 * (uint64_t)MIB) /* A smaller one is soon all in the cache. */
 
 static int create(const char *path, const struct volume_config *config, struct error *err)
 {
@@ -129,6 +130,14 @@ static void probe_file(struct volume *volume, struct file_volume *file)
 	}
 }
 
+static int open_again(const struct file_volume *file, int flags)
+{
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", file->fd);
+	return open(path, flags | O_CLOEXEC);
+}
+
 static size_t used_bytes(const struct fingerprint *source)
 {
 	return offsetof(struct fingerprint, place) + strlen(source->place) + 1;
@@ -214,11 +223,7 @@ int file_volume_grow(struct volume *volume, uint64_t size_bytes, struct error *e
 
 	/* On a descriptor of its own, so that a failed write-back is still reported to the next
 	 * flush. */
-	char path[32];
-
-	snprintf(path, sizeof(path), "/proc/self/fd/%d", file->fd);
-
-	int fd = open(path, O_WRONLY | O_CLOEXEC);
+	int fd = open_again(file, O_WRONLY);
 	int code = fd < 0 || ftruncate(fd, (off_t)size_bytes) || fsync(fd) ? -errno : 0;
 
 	if (fd >= 0)
@@ -270,6 +275,9 @@ int file_volume_open(struct volume *volume, const char *path, const struct volum
 		return code;
 	}
 	volume->state = file;
+	file->direct_fd = file->reads_nowait && volume->size_bytes >= LARGE_FILE_BYTES
+				  ? open_again(file, O_RDONLY | O_DIRECT)
+				  : -1;
 	file_map_open(volume);
 	return 0;
 }

@@ -1,0 +1,55 @@
+"""The quick ways to a file's data give what the plain way would."""
+import os
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import KIB, MIB
+from peer import READ, ZEROES, Host, blocks
+
+
+@pytest.fixture
+def in_memory():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        (path := Path(folder) / "disk.img").write_bytes(os.urandom(MIB))
+        yield path
+
+
+@pytest.mark.parametrize("size", [0, 100 * KIB, 100 * KIB + 512])
+def test_a_mapped_file_that_is_cut_short_gives_errors_and_no_zeros(serve, in_memory, size):
+    server, data = serve(in_memory), in_memory.read_bytes()
+    host = Host(server)
+    assert host.read(200, 8) == data[100 * KIB:104 * KIB]
+    assert str(in_memory) in Path(f"/proc/{server.process.pid}/maps").read_text()
+    os.truncate(in_memory, size)
+    assert [host.io.status(blocks(READ, lba, 1), length=512) for lba in (201, 300, 2047)] == [0x281] * 3
+    assert not size or host.read(0, 8) == data[:4 * KIB]
+
+
+def test_reading_holes_gives_them_no_memory(serve, in_memory):
+    host = Host(serve(in_memory))
+    assert all(any(host.read(lba, 8)) for lba in range(0, 2048, 64))
+    host.io.ok(blocks(ZEROES, 0, 1536, 1 << 25))
+    used = in_memory.stat().st_blocks
+    assert not any(any(host.read(lba, 8)) for lba in range(0, 1536, 8))
+    assert in_memory.stat().st_blocks == used == 512
+    assert host.write(0, b"x" * 128 * KIB) == 0 and host.read(8, 8) == b"x" * 4096
+
+
+def test_reads_that_go_round_the_cache_see_every_write(serve):
+    chance = random.Random(1)
+    expected = {8 * page: chance.randbytes(4096) for page in chance.sample(range(1 << 19), 600)}
+    with open("disk.img", "wb") as disk:
+        disk.truncate(2 << 30)
+        for lba, data in expected.items():
+            os.pwrite(disk.fileno(), data, 512 * lba)
+        os.fsync(disk.fileno())
+        os.posix_fadvise(disk.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    host = Host(serve("disk.img"))
+    for number, (lba, data) in enumerate(expected.items()):
+        if number % 8 == 7:
+            assert host.write(lba + 1, b"w" * 512) == 0
+            data = data[:512] + b"w" * 512 + data[1024:]
+        assert host.read(lba, 8) == data

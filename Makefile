@@ -60,6 +60,7 @@ bench: all
 	@$(PYTHON) bench/sockets.py $(SOCKETS)
 	@$(PYTHON) bench/cluster.py
 	@$(PYTHON) bench/scale.py
+	@$(PYTHON) bench/ceph.py
 	@$(PYTHON) bench/guard.py
 
 install: build/build.ninja

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from report import Ratio, Results, publish
 from rig import (FERRY, ROOT, SPDK, Figures, Load, Rig, Target, cpu_ns, fill, filled_rig,
@@ -83,8 +84,9 @@ def evicted(path: Path) -> Path:
 
 def fio(rig: Rig, path: Path, direct: int) -> Figures:
     read = json.loads(subprocess.check_output(
-        f"taskset -c {rig.target_cpu} fio --name=cold --direct={direct} --ioengine=io_uring --rw=randread "
-        f"--bs=4k --iodepth=32 --norandommap --randrepeat=0 --time_based --runtime={int(1000 * rig.seconds)}ms "
+        f"taskset -c {rig.target_cpu} fio --name=cold --direct={direct} --ioengine=io_uring "
+        "--rw=randread --bs=4k --iodepth=32 --norandommap --randrepeat=0 --time_based "
+        f"--runtime={int(1000 * rig.seconds)}ms "
         "--output-format=json --filename".split() + [str(evicted(path))]))["jobs"][0]["read"]
     return {"iops": read["iops"], **{f"p{n}_us": read["clat_ns"]["percentile"][f"{n}.000000"] / 1000
                                      for n in (50, 99)}}
@@ -101,7 +103,8 @@ def against_spdk(rig: Rig) -> list[Case]:
 
     works = {
         "4 KiB reads": stock(Load()), "4 KiB writes": stock(Load("randwrite")),
-        "4 KiB reads from memory": stock(Load()), "4 KiB writes to memory": stock(Load("randwrite")),
+        "4 KiB reads from memory": stock(Load()),
+        "4 KiB writes to memory": stock(Load("randwrite")),
         "128 KiB reads": stock(Load(size=128 << 10)), "depth 1": stock(Load(depth=1))}
     if not rig.rdma:
         works.update({
@@ -110,8 +113,11 @@ def against_spdk(rig: Rig) -> list[Case]:
             "4 connections": light("4:32:4096:r"), "256 connections": light("256:32:4096:r"),
             "depth 1 beside a stream": light("1:1:4096:r", "1:32:131072:w")})
     cases = []
+    targets: dict[str, Callable[..., Any]] = {"ferry": rig.ferry}
+    if SPDK:
+        targets["SPDK"] = rig.spdk
     for work, drive in works.items():
-        for name, serve in [("ferry", rig.ferry), *([("SPDK", rig.spdk)] if SPDK else [])]:
+        for name, serve in targets.items():
             start: Start = partial(serve, "mem:1G" if "memory" in work else rig.disk)
             cases.append(Case(f"{work}: {name}", partial(
                 driven, start, in_memory(rig, drive) if "memory" in work else drive, rig.seconds)))
@@ -120,14 +126,16 @@ def against_spdk(rig: Rig) -> list[Case]:
 
 def other_cases(rig: Rig, cold: Path) -> list[Case]:
     def ours(start: Start, scheme: str) -> Callable[[], Figures]:
-        return partial(driven, start, partial(rig.ferry_bench, scheme=scheme, load=Load()), rig.seconds)
+        return partial(driven, start, partial(rig.ferry_bench, scheme=scheme, load=Load()),
+                       rig.seconds)
 
     ferry: Start = partial(rig.ferry, rig.disk)
     cases = [Case(f"protocols: {name}", ours(ferry, scheme)) for name, scheme in (
         ("NVMe/TCP", "nvme+tcp"), ("NVMe/RDMA", "nvme+rdma"), ("iSER", "iser"), ("RNBD", "rnbd"),
         ("iSCSI", "iscsi"))]
     if os.geteuid() == 0 and shutil.which("tgtd"):
-        cases += [Case(f"protocols: tgt, {backend}", ours(partial(rig.tgt, rig.disk, backend), "iscsi"))
+        cases += [Case(f"protocols: tgt, {backend}",
+                       ours(partial(rig.tgt, rig.disk, backend), "iscsi"))
                   for backend in ("rdwr", "aio")]
     if rig.remote:
         return cases
@@ -148,7 +156,8 @@ RATIOS = [
     Ratio("depth 1 beside a stream: SPDK", "depth 1 beside a stream: ferry", 1, "p99_us"),
     Ratio("4 KiB reads, light client: ferry", "4 KiB reads, light client: ceiling", 0.6),
     Ratio("256 connections: ferry", "4 connections: ferry", 0.8),
-    *(Ratio(f"protocols: {name}", "protocols: NVMe/TCP", 0.9) for name in ("NVMe/RDMA", "iSER", "RNBD")),
+    *(Ratio(f"protocols: {name}", "protocols: NVMe/TCP", 0.9)
+      for name in ("NVMe/RDMA", "iSER", "RNBD")),
     Ratio("protocols: iSCSI", "protocols: tgt", 4.5),
     Ratio("uncached file: ferry", "uncached file: fio", 0.9),
     *(Ratio(f"rxe: ferry {ours}", f"rxe: {theirs}", goal) for ours, theirs, goal in (
@@ -160,17 +169,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2)
-    parser.add_argument("--only", default="", help="a pattern of the cases' names; the lab's is rxe")
-    parser.add_argument("--output", type=Path, default=ROOT / "build/bench", help="for the JSON and the chart")
+    parser.add_argument("--only", default="",
+                        help="a pattern of the cases' names; the lab's is rxe")
+    parser.add_argument("--output", type=Path, default=ROOT / "build/bench",
+                        help="for the JSON and the chart")
     parser.add_argument("--address", default="127.0.0.1", help="this machine's, for the targets")
-    parser.add_argument("--client", default="", help="runs a command on another machine: 'ssh HOST'")
+    parser.add_argument("--client", default="",
+                        help="runs a command on another machine: 'ssh HOST'")
     parser.add_argument("--rdma", action="store_true", help="through the RDMA device of --address")
     options = parser.parse_args()
     if not SPDK:
         print("Skipped SPDK: SPDK_BIN names no build")
     results: Results = {}
-    with filled_rig(options.seconds) as rig, tempfile.TemporaryDirectory(dir=ROOT / "build") as on_disk:
-        rig.address, rig.remote, rig.rdma = options.address, shlex.split(options.client), options.rdma
+    with filled_rig(options.seconds) as rig, \
+            tempfile.TemporaryDirectory(dir=ROOT / "build") as on_disk:
+        rig.address, rig.rdma = options.address, options.rdma
+        rig.remote = shlex.split(options.client)
         cases = against_spdk(rig) + other_cases(rig, Path(on_disk) / "cold.img")
         for _ in range(options.rounds):
             for case in cases:

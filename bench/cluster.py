@@ -18,11 +18,13 @@ RATIOS = [Ratio("4 KiB reads: reserved", "4 KiB reads: plain", 0.97),
           Ratio("4 KiB writes: beside swaps", "4 KiB writes: beside writes", 0.95)]
 
 
-def measure(rig: Rig, scheme: str, load: Load, protected: bool = False, neighbour: str = "") -> Figures:
+def measure(rig: Rig, scheme: str, load: Load, protected: bool = False,
+            neighbour: str = "") -> Figures:
     # Each has a state directory of its own, since reservations and protection are stored.
     state = rig.folder / ("protected" if protected else str(uuid.uuid4()))
     with rig.ferry(rig.disk, "--state-dir", state, *["--protection", 1] * protected) as target:
-        command = [sys.executable, str(ROOT / "tests/interop/neighbour.py"), str(target.ports["nv"]), NQN,
+        command = [sys.executable, str(ROOT / "tests/interop/neighbour.py"),
+                   str(target.ports["nv"]), NQN,
                    *neighbour.split()] if neighbour else ["echo"]
         with subprocess.Popen(command, stdout=subprocess.PIPE,
                               env=dict(os.environ, PYTHONPATH=str(ROOT / "tests"))) as other:
@@ -48,8 +50,10 @@ def main() -> None:
             for kind in ("plain", "protected"):
                 readers[f"128 KiB by {name}: {kind}"] = partial(
                     measure, rig, scheme, Load(size=128 << 10), kind == "protected")
-        writers = {f"4 KiB writes: beside {job}s": partial(measure, rig, "nvme+tcp", Load("randwrite"),
-                                                           neighbour=job) for job in ("write", "swap")}
+        writers = {f"4 KiB writes: beside {job}s": partial(measure, rig, "nvme+tcp",
+                                                           Load("randwrite"),
+                                                           neighbour=job)
+                   for job in ("write", "swap")}
         for cases in (readers, writers):  # The second outdate the tags.
             for _ in range(options.rounds):
                 for name, case in cases.items():

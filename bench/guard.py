@@ -28,12 +28,14 @@ def count(rig: Rig, calls: bool, protocol: str, job: str, batches: int) -> int:
                            "--discovery-port", "none", "--iscsi-port", "0", "--rtrs-port", "0",
                            "--nqn", NQN, "--iqn", IQN, "--state-dir", rig.folder, rig.disk],
                           stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True,
-                          preexec_fn=lambda: os.sched_setaffinity(0, [rig.target_cpu])) as server:
+                          preexec_fn=lambda: os.sched_setaffinity(0,
+                                                                  [int(rig.target_cpu)])) as server:
         assert server.stdout
         banner = server.stdout.readline()
         child = Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text()
         try:
-            subprocess.run([sys.executable, ROOT / "tests/interop/batches.py", banner, protocol, job,
+            subprocess.run([sys.executable, ROOT / "tests/interop/batches.py", banner, protocol,
+                            job,
                             str(batches), str(BATCH)], check=True,
                            env=dict(os.environ, PYTHONPATH=str(ROOT / "tests")))
         finally:
@@ -43,7 +45,8 @@ def count(rig: Rig, calls: bool, protocol: str, job: str, batches: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--record", action="store_true", help="make these the figures to compare with")
+    parser.add_argument("--record", action="store_true",
+                        help="make these the figures to compare with")
     options = parser.parse_args()
     recorded = json.loads(RECORD.read_text())
     measured, worse = {}, False
@@ -52,7 +55,8 @@ def main() -> None:
             for calls, unit in ((False, "instructions"), (True, "system calls")):
                 short, long = (count(rig, calls, name.split()[0], name.split()[1], batches)
                                for batches in (SHORT, LONG))
-                value = measured[f"{name}, {unit}"] = round((long - short) / (LONG - SHORT) / BATCH, 2)
+                value = measured[f"{name}, {unit}"] = round((long - short) / (LONG - SHORT) / BATCH,
+                                                            2)
                 before = recorded.get(f"{name}, {unit}", 0)
                 worse |= (regressed := value > before * TOLERANCE + 0.1)
                 print(f"{name:16}{value:9} {unit} (recorded: {before})" + "  WORSE" * regressed)

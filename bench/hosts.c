@@ -126,12 +126,13 @@ static void issue(struct host *host, uint16_t cid)
 	state = state * UINT64_C(6364136223846793005) + 1442695040888963407;
 	host->began_ns[cid] = now_ns;
 	put_command(
-		(struct nvme_command){ .opcode = host->writes ? NVME_WRITE : NVME_READ,
-				       .cid = to_le16(cid),
-				       .nsid = to_le32(1),
-				       .rw = { to_le64((state >> 32) % (1024 * MIB / host->bytes) *
-						       (host->bytes / 512)),
-					       to_le16((uint16_t)(host->bytes / 512 - 1)) } },
+		(struct nvme_command){
+			.opcode = host->writes ? NVME_WRITE : NVME_READ,
+			.cid = to_le16(cid),
+			.nsid = to_le32(1),
+			.rw = { .slba = to_le64((state >> 32) % (1024 * MIB / host->bytes) *
+						(host->bytes / 512)),
+				.nlb = to_le16((uint16_t)(host->bytes / 512 - 1)) } },
 		host->bytes, host->writes && host->bytes <= IN_CAPSULE_MAX);
 }
 
@@ -222,8 +223,8 @@ int main(int argc, char **argv)
 	for (struct host *host = hosts; host < hosts + count; host++) {
 		epoll_ctl(poll_fd, EPOLL_CTL_ADD, host->fd,
 			  &(struct epoll_event){ EPOLLIN, { .ptr = host } });
-		for (uint16_t cid = 0; cid < host->depth; cid++)
-			issue(host, cid);
+		for (uint32_t cid = 0; cid < host->depth; cid++)
+			issue(host, (uint16_t)cid);
 		flush(host->fd);
 	}
 	while (sys->now_ns() < end_ns) {

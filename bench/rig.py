@@ -80,8 +80,8 @@ def spdk_program(name: str) -> list[object]:
 class Rig:
     folder: Path
     seconds: float
-    target_cpu: int
-    client_cpu: int
+    target_cpu: int | str
+    client_cpu: int | str
     address: str = "127.0.0.1"
     remote: list[str] = field(default_factory=list)  # Put before a client, to run it elsewhere.
     rdma: bool = False
@@ -94,7 +94,8 @@ class Rig:
     def start(self, *command: object) -> Iterator[tuple[int, str]]:
         """Gives the server's process ID, and the first line that it prints."""
         with subprocess.Popen(["taskset", "-c", str(self.target_cpu), *map(str, command)],
-                              stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
+                              stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
+                              text=True) as server:
             try:
                 assert server.stdout
                 yield server.pid, server.stdout.readline()
@@ -110,9 +111,10 @@ class Rig:
                               capture_output=True).stdout
 
     @contextlib.contextmanager
-    def ferry(self, source: object, *options: object, prefix: tuple[object, ...] = ()) -> Iterator[Target]:
-        with self.start(*prefix, FERRY, "serve", "--json", "--listen", self.address, "--allow", "any",
-                        "--nvme-port", 0, "--discovery-port", "none", "--iscsi-port", 0,
+    def ferry(self, source: object, *options: object,
+              prefix: tuple[object, ...] = ()) -> Iterator[Target]:
+        with self.start(*prefix, FERRY, "serve", "--json", "--listen", self.address, "--allow",
+                        "any", "--nvme-port", 0, "--discovery-port", "none", "--iscsi-port", 0,
                         "--rtrs-port", 0, "--nqn", NQN, "--iqn", IQN, "--state-dir", self.folder,
                         *options, f"disk={source}") as (pid, line):
             banner = json.loads(line)
@@ -126,19 +128,23 @@ class Rig:
         disk = ("bdev_malloc_create", {"name": "disk", "num_blocks": 2 << 20, "block_size": 512}) \
             if source == "mem:1G" else \
             ("bdev_aio_create", {"name": "disk", "filename": str(source), "block_size": 512})
-        calls = {"bdev": [disk], "nvmf": [
+        calls: dict[str, list[Any]] = {"bdev": [disk], "nvmf": [
             ("nvmf_create_transport", {"trtype": transport}),
             ("nvmf_create_subsystem", {"nqn": NQN, "allow_any_host": True}),
             ("nvmf_subsystem_add_ns", {"nqn": NQN, "namespace": {"bdev_name": "disk"}}),
             ("nvmf_subsystem_add_listener", {"nqn": NQN, "listen_address": {
-                "trtype": transport, "adrfam": "IPv4", "traddr": self.address, "trsvcid": str(port)}})]}
+                "trtype": transport, "adrfam": "IPv4", "traddr": self.address,
+                "trsvcid": str(port)}})]}
         (self.folder / "spdk.json").write_text(json.dumps({"subsystems": [
-            {"subsystem": name, "config": [{"method": method, "params": params} for method, params in each]}
+            {"subsystem": name,
+             "config": [{"method": method, "params": params} for method, params in each]}
             for name, each in calls.items()]}))
-        with self.start("sh", "-c", 'echo && exec "$@" >/dev/null', "-", *spdk_program("nvmf_tgt"), "--no-pci",
+        with self.start("sh", "-c", 'echo && exec "$@" >/dev/null', "-", *spdk_program("nvmf_tgt"),
+                        "--no-pci",
                         "-m", f"[{self.target_cpu}]", "-r", self.folder / "spdk.sock", "-c",
                         self.folder / "spdk.json") as (pid, _):
-            self.await_disk(self.url(target := Target(pid, {"nv": port}), f"nvme+{transport.lower()}"))
+            self.await_disk(self.url(target := Target(pid, {"nv": port}),
+                                     f"nvme+{transport.lower()}"))
             yield target
 
     @contextlib.contextmanager
@@ -167,7 +173,8 @@ class Rig:
     def ferry_bench(self, target: Target, scheme: str, load: Load, *options: object) -> Figures:
         return figures_of(json.loads(self.client(
             FERRY, "bench", "--json", "--fabric", "verbs" if self.rdma else "iwarp", "--seconds",
-            self.seconds, "--rw", load.pattern, "--bs", load.size, "--depth", load.depth, "--overwrite",
+            self.seconds, "--rw", load.pattern, "--bs", load.size, "--depth", load.depth,
+            "--overwrite",
             *options, self.url(target, scheme))))
 
     def spdk_perf(self, target: Target, load: Load) -> Figures:
@@ -181,8 +188,8 @@ class Rig:
             ("p99_us", r" 99\.00000% :\s*([\d.]+)us"))}
 
     def hosts_command(self, target: Target, seconds: float, *groups: str) -> list[str]:
-        return self.client_command(ROOT / "build/bench/hosts", self.address, target.ports["nv"], NQN,
-                                   seconds, *groups)
+        return self.client_command(ROOT / "build/bench/hosts", self.address, target.ports["nv"],
+                                   NQN, seconds, *groups)
 
     def hosts(self, target: Target, *groups: str) -> Figures:
         return figures_of(json.loads(subprocess.check_output(

@@ -72,8 +72,8 @@ def report(count: int) -> None:
                 ask(folder, command="add", volume={"source": f"{folder}/more{n}.img", "size": "1M"})
                 adding.append(time.monotonic() - began)
             quiet, scraped = (read_beside_scrapes(folder, rate) for rate in (0.01, 2))
-    print(f"{count:7}{first:13.2f}{again:9.3f}{resident:7.1f}{1000 * statistics.median(adding):8.1f}"
-          f"{quiet['p99']:10.0f}{scraped['p99']:10.0f}")
+    print(f"{count:7}{first:13.2f}{again:9.3f}{resident:7.1f}"
+          f"{1000 * statistics.median(adding):8.1f}{quiet['p99']:10.0f}{scraped['p99']:10.0f}")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ like 4096, 512M, 1GiB or 1.5T; every unit is a power of 1024.
 
 # SERVE
 
-_SOURCE_ is a file, a block device, *mem:*_SIZE_ (kept in memory) or
+_SOURCE_ is a file, a block device, a Ceph image (see *CEPH*), *mem:*_SIZE_ (kept in memory) or
 *null:*_SIZE_ (reads as zeros, drops writes). _NAME_ defaults to the file's
 stem, in lower case. Each volume is namespace 1 of a subsystem of its own,
 LUN 0 of a target of its own, and the RNBD device _NAME_.
@@ -137,6 +137,10 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 *--metrics* _ADDR_:_PORT_
 	Serves Prometheus metrics at /metrics, to anyone who can reach it.
 
+*--gateway* _NAME_
+	This server's name among those that serve one Ceph image. Each needs its own.
+	Default: the host name, and a hash of the machine and the state directory.
+
 *--state-dir* _DIR_
 	Holds identities, reservations, what *ferry ctl* has changed, and the control
 	socket. Of several servers on one, only the first has the last two. Default: *$STATE_DIRECTORY*, else
@@ -147,7 +151,17 @@ With *--json* it prints one line: *nvme_port*, *discovery_port*, *iscsi_port*,
 with *name*, *source*, *origin*, *state* (serving or waiting), *problem*,
 *size_bytes*, *block_size*, *read_only*, *protection*, *iops_limit*,
 *bandwidth_limit*, *reserved*, *flush_failed*, *uuid*, *nqn*, *nsid*, *iqn*, *lun*,
-*paths*, *urls* and *commands*.
+*paths*, *urls* and *commands*. A Ceph volume also has *role* (active, standby or
+transitioning), *gateway*, *active_gateway*, *cluster_health* and *cluster_problem*.
+
+# CEPH
+
+*rbd:*_POOL_[*/*_NAMESPACE_]*/*_IMAGE_[*@*_SNAPSHOT_][*:*_KEY_*=*_VALUE_]...
+
+A key is *id* (the user), *conf* (the configuration file) or any of Ceph's own
+settings, such as *keyring*. Ceph's usual files, *$CEPH_CONF* and *$CEPH_ARGS* apply.
+A snapshot is read-only. Of the servers that name one image, one is active and the
+others stand by.
 
 # SECRETS
 
@@ -311,6 +325,9 @@ and repeating it does no harm. *--json* prints the server's reply.
 
 *resize* _NAME_ _SIZE_
 	Grows a volume, and tells its hosts.
+
+*move* _NAME_ [_GATEWAY_]
+	Makes that gateway, by default this one, the active one of a Ceph volume.
 
 *path* _NAME_ _LISTENER_ *optimized*|*non-optimized*|*standby*|*inaccessible*
 	Sets the volume's ANA and ALUA state on one *--listen* address.

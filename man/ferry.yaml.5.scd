@@ -54,7 +54,7 @@ These can change while it runs:
 These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 *discovery-port*, *nvme-verbs-port*, *iscsi-port*, *iscsi-verbs-port*,
 *rtrs-port*, *rtrs-verbs-port*, *rtrs-depth*, *threads*, *max-connections*,
-*metrics* and *state-dir*.
+*gateway*, *metrics* and *state-dir*.
 
 # VOLUMES
 

@@ -165,6 +165,7 @@ core_sources = files(
   'volume/backends/memory.c',
   'volume/compound.c',
   'volume/fingerprint.c',
+  'volume/gateways.c',
   'volume/identity.c',
   'volume/order.c',
   'volume/protection.c',
@@ -208,6 +209,12 @@ preload_sources = files(
   'preload/stdio.c',
   'preload/transfer.c',
 )
+
+# Only the headers: the library is loaded when it is first needed.
+with_ceph = meson.get_compiler('c').has_header('rbd/librbd.h')
+foreach name : with_ceph ? ['backend', 'client', 'gateway', 'library', 'state'] : ['absent']
+  core_sources += files('volume/backends/rbd' / name + '.c')
+endforeach
 
 core_includes = include_directories('.', '../include')
 core = static_library(

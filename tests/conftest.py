@@ -46,6 +46,16 @@ def full_server(serve):
                                                             "-"])
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """A guest takes one CPU for minutes, so the lab starts first, and its tests come last."""
+    in_lab = [item for item in items if item.path.name == "test_lab.py"]
+    items[:] = [item for item in items if item not in in_lab] + in_lab
+    if in_lab and os.geteuid() == 0 and not config.option.collectonly:
+        in_lab[0].module.start_booting(dict.fromkeys(item.callspec.params["suite"]
+                                                     for item in in_lab))
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport():
     report = (yield).get_result()

@@ -9,7 +9,8 @@ import pytest
 from harness import FERRY, ROOT, Server, needs_root, run
 
 # Not this run's own make, nor its sanitizers' options.
-CLEAN = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "MFLAGS"))}
+CLEAN = {name: value for name, value in os.environ.items()
+         if not name.startswith(("MAKE", "MFLAGS"))}
 
 
 def build_in_a_clone(folder, *command):
@@ -42,7 +43,8 @@ def serves_and_runs(program, prefix=()):
     talk = ("import socket; listener = socket.create_server(('127.0.0.1', 0)); "
             "socket.create_connection(listener.getsockname()).sendall(b'x'); "
             "assert listener.accept()[0].recv(1) == b'x'")
-    assert ": shm" in run(*prefix, program, "run", "--verbose", "/usr/bin/python3", "-c", talk).stderr
+    assert ": shm" in run(*prefix, program, "run", "--verbose", "/usr/bin/python3", "-c",
+                          talk).stderr
 
 
 def test_an_install_serves_runs_and_links():
@@ -66,7 +68,8 @@ def test_the_installed_package_serves_runs_and_has_a_sound_unit(packages):
     script = """set -e; mkdir layers; mount -t tmpfs none layers
         for top in usr etc var; do
             mkdir layers/$top layers/$top.work
-            mount -t overlay none -o lowerdir=/$top,upperdir=layers/$top,workdir=layers/$top.work /$top
+            mount -t overlay none -o lowerdir=/$top,upperdir=layers/$top,workdir=layers/$top.work \\
+                /$top
         done
         mount -t tmpfs none /run; dpkg -i "$@" >&2; echo installed; read -r _ || true"""
     with subprocess.Popen(["unshare", "-m", "sh", "-c", script, "-", *packages], text=True,
@@ -76,15 +79,18 @@ def test_the_installed_package_serves_runs_and_has_a_sound_unit(packages):
         serves_and_runs("/usr/bin/ferry", inside)
         assert int(run(*inside, "id", "-u", "ferry").stdout) > 0
         assert run(*inside, "systemd-analyze", "verify", "--man=no", "ferry.service").stderr == ""
-        server = Server("--config", "/etc/ferry/ferry.yaml", program="/usr/bin/ferry", prefix=inside)
+        server = Server("--config", "/etc/ferry/ferry.yaml", program="/usr/bin/ferry",
+                        prefix=inside)
         assert server.stop() == 0 and server.volumes == []
 
 
 @pytest.mark.parametrize("typed, offered", [
-    ("ferry d", "doctor"), ("ferry serve --read", "--read-only"), ("ferry ctl cl", "clear-reservations"),
+    ("ferry d", "doctor"), ("ferry serve --read", "--read-only"),
+    ("ferry ctl cl", "clear-reservations"),
     ("ferry serve --fabric i", "iwarp"), ("ferry ctl resize d", "disk")])
 def test_completion(serve, typed, offered):
     serve("disk=mem:1M")
-    script = ('source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _ferry; echo "${COMPREPLY[@]}"')
+    script = (
+        'source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _ferry; echo "${COMPREPLY[@]}"')
     assert run("bash", "-c", script, ROOT / "dist/completion.sh", FERRY,
                *typed.split()[1:]).stdout.split() == [offered]

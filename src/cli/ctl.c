@@ -163,13 +163,20 @@ static void show_list(const json_t *reply)
 					   ? "reserved"
 					   : text_in(volume, "problem");
 
+		bool shared = json_object_get(volume, "role");
+		json_t *remark = !shared ? json_string(note)
+					 : json_sprintf("this is %s; active on %s; Ceph: %s",
+							text_in(volume, "gateway"),
+							text_in(volume, "active_gateway"),
+							text_in(volume, "cluster_health"));
+
 		json_array_append_new(
-			rows,
-			json_pack("[ssssss]", text_in(volume, "name"), text_in(volume, "state"),
-				  text_size((uint64_t)json_integer_value(
-						    json_object_get(volume, "size_bytes")))
-					  .text,
-				  text_in(volume, "source"), text_in(volume, "nqn"), note));
+			rows, json_pack("[ssssso]", text_in(volume, "name"),
+					text_in(volume, shared ? "role" : "state"),
+					text_size((uint64_t)json_integer_value(
+							  json_object_get(volume, "size_bytes")))
+						.text,
+					text_in(volume, "source"), text_in(volume, "nqn"), remark));
 	}
 	print_table(rows);
 }
@@ -235,6 +242,7 @@ static const struct verb {
 	{ "remove", "NAME", { "name" }, NULL },
 	{ "resize", "NAME SIZE", { "name", "size_bytes" }, NULL },
 	{ "path", "NAME LISTENER STATE", { "name", "listener", "state" }, NULL },
+	{ "move", "NAME [GATEWAY]", { "name", "gateway" }, NULL },
 	{ "list", "", { NULL }, show_list },
 	{ "sessions", "", { NULL }, show_sessions },
 	{ "drop", "HOST", { "host" }, show_sessions },
@@ -252,6 +260,7 @@ static int make_request(struct wish *wish, json_t *request, const struct verb *v
 		return error_set(err, -EINVAL, "say what to do; see 'ferry ctl --help'");
 	while (count < (int)ARRAY_SIZE(verb->keys) && verb->keys[count])
 		count++;
+	count -= count == 2 && arguments->operand_count == 2 && strchr(verb->usage, ']');
 	json_object_set_new(request, "command", json_string(verb->name));
 	for (int i = 0; i < count && arguments->operand_count == count + 1; i++)
 		if (put_operand(wish, request, verb->keys[i], arguments->operands[i + 1], err))
@@ -307,6 +316,7 @@ const struct command ctl_command = {
 		"  remove NAME                stop serving it; its data stays\n"
 		"  resize NAME SIZE           grow a volume\n"
 		"  path NAME LISTENER STATE   optimized, non-optimized, standby or inaccessible\n"
+		"  move NAME [GATEWAY]        make a gateway the active one; by default this one\n"
 		"  sessions                   the hosts that are connected\n"
 		"  drop HOST                  end the sessions of an NQN, an IQN or an address\n"
 		"  reservations NAME          who has registered, and who holds the volume\n"

@@ -73,6 +73,22 @@ static void check_state_dir(json_t *checks, const char *given)
 		   usable ? "this user can write there" : strerror(errno));
 }
 
+static void check_ceph(json_t *checks, const json_t *volume)
+{
+	const char *health = text_in(volume, "cluster_health");
+	bool troubled = json_is_string(json_object_get(volume, "cluster_problem"));
+
+	check_note(checks, "ceph",
+		   troubled || strcmp(health, "HEALTH_ERR") == 0 ? VERDICT_FAILED
+		   : strcmp(health, "HEALTH_OK") == 0		 ? VERDICT_OK
+								 : VERDICT_WARNING,
+		   "see 'ceph health detail'",
+		   "%s is %s here, and active on %s; the cluster is %s%s%s",
+		   text_in(volume, "name"), text_in(volume, "role"),
+		   text_in(volume, "active_gateway"), health, troubled ? ": " : "",
+		   troubled ? text_in(volume, "cluster_problem") : "");
+}
+
 static void check_server(json_t *checks, const json_t *list)
 {
 	const json_t *volumes = json_object_get(list, "volumes"), *volume;
@@ -85,6 +101,8 @@ static void check_server(json_t *checks, const json_t *list)
 			check_note(checks, "volume", VERDICT_FAILED,
 				   "it is served by itself once that is mended", "%s: %s",
 				   text_in(volume, "name"), text_in(volume, "problem"));
+		if (json_object_get(volume, "role"))
+			check_ceph(checks, volume);
 		if (json_is_true(json_object_get(volume, "flush_failed")))
 			check_note(checks, "volume", VERDICT_FAILED,
 				   "repair the storage, then restart ferry",

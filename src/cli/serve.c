@@ -138,7 +138,7 @@ const struct command serve_command = {
 	.name = "serve",
 	.synopsis = "[OPTION]... [NAME=]SOURCE...",
 	.summary = "Serve disks over NVMe/RDMA, NVMe/TCP, iSER, iSCSI and RNBD.\n"
-		   "SOURCE is a file, a block device, mem:SIZE or null:SIZE.",
+		   "SOURCE is a file, a block device, rbd:POOL/IMAGE, mem:SIZE or null:SIZE.",
 	.examples = "  ferry serve --size 10G disk.img\n"
 		    "  ferry serve --listen 192.0.2.1 --allow 192.0.2.0/24 vm=/dev/zvol/tank/vm\n"
 		    "  ferry serve --read-only --block-size 4096 golden.img scratch=mem:1G\n"

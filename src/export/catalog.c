@@ -5,8 +5,7 @@
 
 void catalog_init(struct catalog *catalog, enum access_name kind, const struct access_list *access)
 {
-	*catalog = (struct catalog){ PTHREAD_MUTEX_INITIALIZER, kind, access, .listener_count = 1,
-				     .first_port = 1 };
+	*catalog = (struct catalog){ PTHREAD_MUTEX_INITIALIZER, kind, access, .listener_count = 1 };
 	list_init(&catalog->exports);
 }
 
@@ -169,6 +168,32 @@ int catalog_admit(struct catalog *catalog, const char *name, const struct addres
 	}
 	pthread_mutex_unlock(&catalog->lock);
 	return code;
+}
+
+bool portal_address(const struct gateway_portal *portal, enum protocol protocol,
+		    struct address *address)
+{
+	if (portal->protocol != protocol || !address_parse(address, portal->host))
+		return false;
+	address_set_port(address, portal->port);
+	return true;
+}
+
+struct gateway_portal *export_portals(const struct export *export, const struct address *peer,
+				      size_t *count)
+{
+	struct gateway_portal *portals = NULL;
+	struct address address;
+	size_t all = 0;
+
+	for (size_t i = 0; export->plate.gateway && i < export->unit_count && !portals; i++)
+		portals = volume_portals(export->units[i]->volume, &all);
+	*count = 0;
+	for (size_t i = 0; i < all; i++)
+		if (address_parse(&address, portals[i].host) &&
+		    (!address_is_loopback(&address) || address_is_loopback(peer)))
+			portals[(*count)++] = portals[i];
+	return portals;
 }
 
 void export_hold(struct export *export)

@@ -6,15 +6,15 @@
 #pragma once
 
 #include "auth/access.h"
-#include "volume/volume.h"
+#include "volume/gateways.h"
 
 #define EXPORT_NAME_BYTES 224
-#define GATEWAYS_MAX 16
 
-/* What an NVMe subsystem says of itself. */
+/* What an export says of itself. The texts are NVMe's. */
 struct nameplate {
 	char serial[IDENTITY_SERIAL_BYTES + 1];
-	char model[41]; /* Empty for ferry's own. */
+	char model[41];	 /* Empty for ferry's own. */
+	uint8_t gateway; /* The server's number among its volumes' gateways, or 0. */
 };
 
 struct unit {
@@ -47,8 +47,7 @@ struct catalog {
 	const struct access_list *access;
 	struct list exports;
 	atomic_uint listener_count;
-	uint16_t first_port; /* How hosts know the first listener: 1, or a gateway's number times
-				LISTENERS_MAX. */
+
 	void (*changed)(
 		struct catalog *catalog); /* Without the lock: who is offered what. May be NULL. */
 };
@@ -82,6 +81,24 @@ bool export_admits(const struct export *export, const struct address *peer, cons
 /* Likewise. A NULL export stands for discovery. */
 void export_credentials(const struct catalog *catalog, const struct export *export,
 			const struct address *peer, const char *host, struct credentials *out);
+
+/* How hosts know a listener. Each gateway has numbers of its own. A NULL export stands for
+ * discovery. */
+static inline uint16_t export_port(const struct export *export, unsigned listener)
+{
+	return (uint16_t)(1 + listener +
+			  (export && export->plate.gateway ? export->plate.gateway - 1U : 0) *
+				  LISTENERS_MAX);
+}
+
+/* With the lock held: where the other gateways offer it, as far as this host can get there. The
+ * caller frees it. */
+struct gateway_portal *export_portals(const struct export *export, const struct address *peer,
+				      size_t *count);
+
+/* False if it is not of that protocol. */
+bool portal_address(const struct gateway_portal *portal, enum protocol protocol,
+		    struct address *address);
 
 void export_hold(struct export *export);
 void export_drop(struct export *export); /* It may be NULL. */

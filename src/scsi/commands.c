@@ -159,7 +159,9 @@ static uint32_t check(struct scsi_task *task, const struct scsi_command *command
 		return find(cdb[0], -1) ? scsi_bad_field(task, 1) : SCSI_BAD_OPCODE;
 	if (!(command->flags & (SCSI_ANY_STATE | SCSI_ANY_PATH)) &&
 	    view_path(task->at) >= PATH_STANDBY)
-		return view_path(task->at) == PATH_STANDBY ? SCSI_IN_STANDBY : SCSI_UNAVAILABLE;
+		return view_path(task->at) == PATH_STANDBY	 ? SCSI_IN_STANDBY
+		       : view_path(task->at) == PATH_UNAVAILABLE ? SCSI_UNAVAILABLE
+								 : SCSI_IN_TRANSITION;
 	if ((command->flags & (DENY_READ | DENY_WRITE | DENY_USE)) &&
 	    (volume_denied(scsi_volume(task), &task->at->user) & command->flags))
 		return SCSI_CONFLICT;

@@ -82,10 +82,10 @@ static int describe_port_groups(struct scsi_task *task, uint8_t *out)
 	out[4] = extended ? 0x10 : 0;
 	for (unsigned i = 0; i < catalog->listener_count; i++, at += PORT_GROUP_BYTES) {
 		at[0] = (uint8_t)volume_path(scsi_volume(task), i);
-		at[1] = 0x0f; /* The four states that it can have. */
-		be_store(at + 2, 2, catalog->first_port + i);
+		at[1] = 0x8f; /* The five states that it can have. */
+		be_store(at + 2, 2, export_port(task->nexus->view.export, i));
 		at[7] = 1;
-		be_store(at + 10, 2, catalog->first_port + i);
+		be_store(at + 10, 2, export_port(task->nexus->view.export, i));
 	}
 	be_store(out, 4, (size_t)(at - out) - 4);
 	return (int)(at - out);

@@ -284,8 +284,10 @@ static void carry_out(struct plan *plan)
 				     : served_add(server, step->spec, step->opened, false);
 
 		step->opened = NULL;
-		if (step->served)
+		if (step->served) {
 			served_restore_paths(server, served);
+			ways_announce(server, served);
+		}
 		if (served->spec->origin == FROM_FILE &&
 		    notes_disown(&server->notes, served->spec, &err))
 			warn(plan, err.text);
@@ -298,11 +300,12 @@ static int prepare(struct plan *plan, struct error *err)
 {
 	struct server *server = plan->server;
 
+	// NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-*): both began as zeros.
 	if (memcmp(&server->fixed, &plan->config->fixed, sizeof(server->fixed)) != 0)
-		return error_set(
-			err, -EINVAL,
-			"protocols, ports, fabric, crc, srq, rtrs-depth, threads, max-connections, "
-			"metrics and state-dir change only with a restart");
+		return error_set(err, -EINVAL,
+				 "gateway, protocols, ports, fabric, crc, srq, rtrs-depth, "
+				 "threads, max-connections, "
+				 "metrics and state-dir change only with a restart");
 	if (seat_everyone(plan, err)) {
 		if (plan->how->misused)
 			*plan->how->misused = true;

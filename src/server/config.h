@@ -92,6 +92,7 @@ struct fixed_config {
 	unsigned threads, rtrs_depth, max_connections;
 	struct address metrics; /* Of no family for none. */
 	char state_dir[PATH_MAX];
+	char gateway[GATEWAY_NAME_BYTES]; /* Empty for the default. */
 };
 
 struct server_config {

@@ -109,7 +109,7 @@ static void take_request(struct caller *caller)
 	caller->request = json_loadb(caller->input, length, JSON_REJECT_DUPLICATES, NULL);
 	memmove(caller->input, end + 1, caller->input_bytes -= length);
 	caller->busy = true;
-	await(caller, 0);
+	loop_watch(control->server->home, &caller->watch, 0);
 	job_submit(&caller->job,
 		   server_request_changes(caller->request) ? &control->server->changes
 							   : &control->questions,
@@ -243,6 +243,7 @@ void control_quiesce(struct control *control)
 	timer_stop(&control->pause);
 	loop_watch(control->server->home, &control->listener, 0);
 	while (!list_empty(&control->callers)) {
+		// NOLINTNEXTLINE(clang-analyzer-unix.Malloc): hang_up unlinks what it frees.
 		list_for_each (caller, &control->callers, struct caller, link) {
 			if (!caller->busy && caller->output)
 				send_reply(caller);

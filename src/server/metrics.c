@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/sys.h"
+#include "base/text.h"
 #include "server/reports.h"
 
 #define SCRAPERS_MAX 32
@@ -37,8 +38,10 @@ static json_int_t number_in(const json_t *object, const char *key)
 {
 	const json_t *value = json_object_get(object, key);
 
-	return json_is_string(value) ? strcmp(json_string_value(value), "serving") == 0
-				     : json_is_true(value) + json_integer_value(value);
+	return json_is_string(value)
+		       ? text_choice(json_string_value(value),
+				     (const char *[]){ "serving", "active", "HEALTH_OK" }, 3) >= 0
+		       : json_is_true(value) + json_integer_value(value);
 }
 
 static void put_gauges(FILE *out, const json_t *volumes)
@@ -48,6 +51,10 @@ static void put_gauges(FILE *out, const json_t *volumes)
 	} gauges[] = {
 		{ "volume_up", "state", "Whether the volume is being served." },
 		{ "volume_size_bytes", "size_bytes", "The volume's size." },
+		{ "volume_active", "role",
+		  "Whether this gateway is the one that serves the Ceph image." },
+		{ "volume_cluster_healthy", "cluster_health",
+		  "Whether the image's Ceph cluster answers with HEALTH_OK." },
 		{ "volume_reserved", "reserved", "Whether a reservation keeps some hosts out." },
 		{ "volume_flush_failed", "flush_failed",
 		  "Whether a flush has failed, so that writes may be lost." },

@@ -17,11 +17,16 @@ static json_t *describe(const struct served_volume *served)
 {
 	const struct volume *volume = served->problem ? NULL : served->volume;
 
-	return must(json_pack("{s:s, s:s, s:I, s:b, s:b}", "name", served->name, "state",
-			      volume ? "serving" : "waiting", "size_bytes",
-			      (json_int_t)(volume ? volume->size_bytes : 0), "flush_failed",
-			      volume && volume->lost_writes, "reserved",
-			      volume && volume_denied(served->volume, NULL)));
+	json_t *entry = must(json_pack("{s:s, s:s, s:I, s:b, s:b}", "name", served->name, "state",
+				       volume ? "serving" : "waiting", "size_bytes",
+				       (json_int_t)(volume ? volume->size_bytes : 0),
+				       "flush_failed", volume && volume->lost_writes, "reserved",
+				       volume && volume_denied(served->volume, NULL)));
+
+	if (volume && volume_gateway_calls(volume))
+		json_object_update_new(entry,
+				       volume_gateway_calls(volume)->describe(served->volume));
+	return entry;
 }
 
 json_t *report_volume(const struct server *server, const struct served_volume *served,
@@ -36,8 +41,9 @@ json_t *report_volume(const struct server *server, const struct served_volume *s
 	if (volume)
 		uuid_unparse_lower(volume->identity.uuid, uuid);
 	for (unsigned i = 0; volume && i < server->config->address_count; i++)
-		json_object_set_new(paths, address_host_text(&server->config->addresses[i]).text,
-				    json_string(path_words[volume_path(volume, i)]));
+		json_object_set_new(
+			paths, address_host_text(&server->config->addresses[i]).text,
+			json_string(path_words[MIN(volume_path(volume, i), PATH_UNAVAILABLE)]));
 	json_object_update_new(
 		entry,
 		must(json_pack(

@@ -226,6 +226,26 @@ static int set_path(const struct call *call)
 	return 0;
 }
 
+static int move(const struct call *call)
+{
+	const char *name, *text = NULL;
+	const struct served_volume *served;
+	char gateway[GATEWAY_NAME_BYTES];
+
+	if (UNPACK(call, "{s:s, s?s}", "name", &name, "gateway", &text) ||
+	    !(served = find_open(call, name)))
+		return call->err->code;
+	if (!volume_gateway_calls(served->volume))
+		return error_set(call->err, -EINVAL,
+				 "%s is not an rbd: volume, so it has no other gateway",
+				 served->name);
+	spec_make_name(gateway, text ? text : "", text ? strlen(text) : 0);
+	return volume_gateway_calls(served->volume)
+			       ->move(served->volume, text ? gateway : NULL, call->err)
+		       ? error_prefix(call->err, served->name)
+		       : 0;
+}
+
 static int apply(const struct call *call)
 {
 	struct server *server = call->server;
@@ -350,6 +370,7 @@ static const struct handler {
 	{ "resize", true, resize },
 	{ "path", true, set_path },
 	{ "apply", true, apply },
+	{ "move", true, move },
 	{ "clear-reservations", true, clear_reservations },
 	{ "list", false, list },
 	{ "usage", false, usage },

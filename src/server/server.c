@@ -3,10 +3,12 @@
 #include <malloc.h>
 #include <sys/resource.h>
 #include <systemd/sd-daemon.h>
+#include <unistd.h>
 
 #include "base/files.h"
 #include "base/log.h"
 #include "base/sys.h"
+#include "base/text.h"
 #include "server/control.h"
 
 #define DRAIN_POLL_MS 2
@@ -29,16 +31,18 @@ static int load(struct server *server, struct server_config **config, struct err
 	struct config_text file = { .path = server->recipe->file };
 	json_t *applied = NULL;
 	char *text = NULL;
+	int code = file.path
+			   ? file_read_whole(file.path, CONFIG_BYTES_MAX, &text, &file.length, err)
+			   : notes_load_applied(&server->notes, &applied, err);
 
-	if (file.path ? file_read_whole(file.path, CONFIG_BYTES_MAX, &text, &file.length, err)
-		      : notes_load_applied(&server->notes, &applied, err))
-		return err->code;
+	if (code)
+		return code;
 	file.text = text;
 	if (applied)
 		json_unpack(applied, "{s:s%, s:s}", "text", &file.text, &file.length, "path",
 			    &file.path);
 
-	int code = config_load(config, server->recipe, file.path ? &file : NULL, err);
+	code = config_load(config, server->recipe, file.path ? &file : NULL, err);
 
 	json_decref(applied);
 	free(text);
@@ -63,7 +67,7 @@ static void warn_of_open_ways(const struct server *server)
 static void reload(struct server *server)
 {
 	struct application how = { .changes = json_array(), .warnings = json_array() };
-	struct server_config *config;
+	struct server_config *config = NULL;
 	struct error err;
 
 	sd_notify(0, "RELOADING=1");
@@ -153,6 +157,27 @@ void server_errand_done(struct errand *errand)
 	sem_post(&errand->done);
 }
 
+/* It has to differ between servers, and to last, because registrations belong to its number. */
+static void name_gateway(struct server *server)
+{
+	char machine[64] = "", host[HOST_NAME_MAX + 1] = "", state_dir[PATH_MAX] = "",
+	     text[2 * PATH_MAX], digits[7];
+	uuid_t hash;
+
+	file_read_line("/etc/machine-id", machine, sizeof(machine));
+	gethostname(host, sizeof(host) - 1);
+	if (!realpath(server->fixed.state_dir, state_dir))
+		*state_dir = '\0';
+	snprintf(text, sizeof(text), "%s %s %d", machine, state_dir,
+		 server->control ? 0 : getpid());
+	identity_name_uuid(hash, text);
+	text_hex(digits, hash, sizeof(digits) / 2);
+	snprintf(text, sizeof(text), "%.*s-%s", (int)MIN(strcspn(host, "."), 40), host, digits);
+	spec_make_name(server->gateway, text, strlen(text));
+	if (*server->fixed.gateway)
+		text_copy(server->gateway, sizeof(server->gateway), server->fixed.gateway);
+}
+
 static void make_targets(struct server *server, const struct access_list *access)
 {
 	const struct fixed_config *fixed = &server->fixed;
@@ -178,9 +203,10 @@ static void make_targets(struct server *server, const struct access_list *access
 static int configure(struct server *server, struct server_config **config, struct error *err)
 {
 	char usual[PATH_MAX] = "";
+	int code = load(server, config, err);
 
-	if (load(server, config, err))
-		return err->code;
+	if (code)
+		return code;
 	server->fixed = (*config)->fixed;
 	if (loop_create(&server->home, err))
 		return err->code;
@@ -190,8 +216,8 @@ static int configure(struct server *server, struct server_config **config, struc
 	if (server->control && !server->recipe->file) {
 		config_free(*config);
 		*config = NULL;
-		if (load(server, config, err))
-			return err->code;
+		if ((code = load(server, config, err)))
+			return code;
 		server->fixed = (*config)->fixed;
 	}
 	config_default_state_dir(usual, sizeof(usual));
@@ -220,6 +246,7 @@ int server_start(struct server *server, const struct recipe *recipe, bool *misus
 		config_free(config);
 		return err->code;
 	}
+	name_gateway(server);
 	make_targets(server, config->access);
 	how.misused = misused;
 	if (server_apply(server, config, &how, err) || metrics_start(server, err))

@@ -51,6 +51,7 @@ struct server {
 	struct error uncontrolled; /* Why. */
 	struct MHD_Daemon *metrics;
 	int port_numbers[SERVICE_COUNT], discovery_port, metrics_port; /* As bound, or PORT_NONE. */
+	char gateway[GATEWAY_NAME_BYTES];
 	bool running;
 
 	pthread_mutex_t lock;

@@ -302,6 +302,16 @@ TAKER(take_metrics)
 	return 0;
 }
 
+TAKER(take_gateway)
+{
+	char *name = memset(target->config->fixed.gateway, 0, GATEWAY_NAME_BYTES);
+
+	spec_make_name(name, value, strlen(value));
+	return *name ? 0
+		     : error_set(err, -EINVAL, "'%s' has no letter from a to z, and no digit",
+				 value);
+}
+
 TAKER(take_state_dir)
 {
 	char *path = memset(target->config->fixed.state_dir, 0, PATH_MAX);
@@ -379,6 +389,8 @@ const struct setting settings[] = {
 	  0 },
 	{ "max-connections", "N", "for each of NVMe, iSCSI and RNBD (default: 32768)", OF_SERVER,
 	  take_connections, 0 },
+	{ "gateway", "NAME", "this server's, among those of an rbd: volume", OF_SERVER,
+	  take_gateway, 0 },
 	{ "metrics", "ADDR:PORT", "serve Prometheus metrics at /metrics", OF_SERVER, take_metrics,
 	  0 },
 	{ "state-dir", "DIR", "for identities, added volumes and the control socket",

@@ -1,5 +1,6 @@
 /* One volume's description. */
 #include <ctype.h>
+#include <limits.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -62,7 +63,14 @@ void spec_default_name(struct volume_spec *spec)
 	const char *source = spec->config.source, *file = basename(source),
 		   *dot = strrchr(file, '.');
 
-	if (volume_source_has_scheme(source) && file == source)
+	char image[PATH_MAX];
+
+	if (volume_source_has_scheme(source) &&
+	    file != source) { /* Without its options, or its pool. */
+		text_copy(image, sizeof(image), strchr(source, ':') + 1);
+		image[strcspn(image, ":")] = '\0';
+		spec_make_name(spec->config.name, basename(image), strlen(basename(image)));
+	} else if (volume_source_has_scheme(source))
 		spec_make_name(spec->config.name, source, strcspn(source, ":"));
 	else
 		spec_make_name(spec->config.name, file,
@@ -74,7 +82,7 @@ void spec_default_name(struct volume_spec *spec)
 const char *spec_split(const char *text, size_t *name_length)
 {
 	*name_length = strcspn(text, "=/");
-	if (text[*name_length] == '=' && access(text, F_OK) != 0)
+	if (text[*name_length] == '=' && access(text, F_OK) != 0 && !volume_source_has_scheme(text))
 		return *name_length ? text + *name_length + 1 : "";
 	*name_length = 0;
 	return text;

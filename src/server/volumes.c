@@ -5,7 +5,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "server/server.h"
+#include "server/reports.h"
 #include "volume/users.h"
 
 #define NAME_ID_BYTES 6
@@ -48,6 +48,7 @@ static int take_seat(struct server *server, struct served_volume *served, enum s
 	char name[SERVICE_NAME_BYTES], id[2 * NAME_ID_BYTES + 1];
 	struct nameplate plate = seat->plate;
 
+	plate.gateway = (uint8_t)served->volume->gateway;
 	text_hex(id, identity->uuid, NAME_ID_BYTES);
 	if (*seat->name || service == SERVICE_RNBD)
 		text_copy(name, sizeof(name), *seat->name ? seat->name : served->name);
@@ -64,6 +65,11 @@ static int take_seat(struct server *server, struct served_volume *served, enum s
 	if (offer && !(offer->grouped && seat->grouped))
 		return error_set(err, -EEXIST, "%s is another volume's name; share it as a %s",
 				 name, services[service].group_key);
+	if (offer && offer->export->plate.gateway != plate.gateway)
+		return error_set(err, -EINVAL,
+				 "the volumes of %s have to be all local, or all in one Ceph pool "
+				 "and namespace",
+				 name);
 	if (!offer) {
 		offer = NEW(struct offer);
 		offer->export = catalog_add(server->catalogs[service], name, &plate,
@@ -163,6 +169,7 @@ int served_open(struct server *server, const struct volume_spec *spec, bool fres
 	if (json_is_string(note))
 		return error_set(err, -EBADMSG, "%s", json_string_value(note));
 	config.state_dir = *server->fixed.state_dir ? server->fixed.state_dir : NULL;
+	config.gateway = server->gateway;
 	config.create_once = !fresh && spec->origin != FROM_FLAGS;
 	if (volume_open(volume, &config, err))
 		return err->code;
@@ -240,6 +247,7 @@ static void bring_up(struct server *server, struct served_volume *served, struct
 		withdraw(server, served, err.text);
 	else
 		set_state(server, served, volume, NULL);
+	ways_announce(server, served);
 }
 
 struct served_volume *served_add(struct server *server, struct volume_spec *spec,
@@ -312,16 +320,23 @@ int served_await_leavers(struct server *server, unsigned patience_ms, struct err
 	int code = 0;
 
 	for (unsigned waited_us = 0;; waited_us += LEAVING_POLL_US) {
-		list_for_each (leaver, &server->leaving, struct served_volume, link) {
-			if (leaver->volume->holds)
+		struct served_volume *leaver;
+		struct list held;
+
+		list_init(&held);
+		while ((leaver = list_pop(&server->leaving, struct served_volume, link))) {
+			if (leaver->volume->holds) {
+				list_append(&held, &leaver->link);
 				continue;
+			}
 			if (volume_close(leaver->volume))
 				code = error_set(err, -EIO,
 						 "a volume's last flush has failed; see the log");
-			list_remove(&leaver->link);
 			free(leaver);
 			server->unsettled--;
 		}
+		while ((leaver = list_pop(&held, struct served_volume, link)))
+			list_append(&server->leaving, &leaver->link);
 
 		const struct served_volume *slow =
 			list_first(&server->leaving, struct served_volume, link);

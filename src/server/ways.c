@@ -146,3 +146,51 @@ void ways_add(json_t *entry, const struct server *server, const struct served_vo
 			add_ways(entry, server, served, *address);
 	}
 }
+
+static bool portal_of(const struct server *server, const struct served_volume *served,
+		      const char *text, struct gateway_portal *portal)
+{
+	static const char *const schemes[] = { "nvme+rdma", "nvme+tcp", "iser", "iscsi" };
+	const struct offer *offer = served->offers[SERVICE_ISCSI] ? served->offers[SERVICE_ISCSI]
+								  : served->offers[SERVICE_NVME];
+	struct address address;
+	struct error err;
+	struct url url;
+	unsigned listener = 0;
+	int protocol = url_parse(&url, text, &err)
+			       ? -1
+			       : text_choice(url.scheme, schemes, ARRAY_SIZE(schemes));
+
+	if (protocol < 0 || !address_parse(&address, url.host))
+		return false;
+	while (listener + 1 < server->config->address_count &&
+	       !address_covers(&server->config->addresses[listener], &address))
+		listener++;
+	*portal = (struct gateway_portal){ protocol, url.port,
+					   .group = export_port(offer->export, listener) };
+	text_copy(portal->host, sizeof(portal->host), url.host);
+	return true;
+}
+
+void ways_announce(struct server *server, const struct served_volume *served)
+{
+	if (!served->volume || !volume_gateway_calls(served->volume))
+		return;
+
+	size_t local_count, count = 0;
+	struct address *local = address_list_local(&local_count);
+	json_t *entry = must(json_pack("{s:[], s:[]}", "urls", "commands")),
+	       *urls = json_object_get(entry, "urls");
+
+	ways_add(entry, server, served, local, local_count);
+
+	struct gateway_portal *portals = NEW_ARRAY(struct gateway_portal, json_array_size(urls));
+
+	for (size_t i = 0; i < json_array_size(urls); i++)
+		count += portal_of(server, served, json_string_value(json_array_get(urls, i)),
+				   &portals[count]);
+	volume_gateway_calls(served->volume)->announce(served->volume, portals, count);
+	json_decref(entry);
+	free(portals);
+	free(local);
+}

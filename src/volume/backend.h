@@ -1,7 +1,7 @@
 /* What a kind of storage implements. */
 #pragma once
 
-#include "volume/volume.h"
+#include "volume/gateways.h"
 
 /* What `attempt` returns for a request that would block. */
 #define VOLUME_LATER 1
@@ -17,15 +17,17 @@ struct volume_backend {
 	/* After VOLUME_LATER. Ends with volume_io_complete() on the I/O's loop. NULL: never needed.
 	 */
 	void (*start)(struct volume *volume, struct volume_io *io);
-	/* Blocks until they are durable. NULL: the volume does not outlive the process. */
+	/* Blocks until they are durable. NULL: the volume does not outlive the process. -ESTALE:
+	 * rule again. */
 	int (*save)(struct volume *volume, const struct reservations *reservations);
 	/* Flushes and frees. No I/O is in flight. */
 	int (*close)(struct volume *volume);
 	/* Blocks until it has durably grown. I/O goes on meanwhile. */
 	int (*grow)(struct volume *volume, uint64_t size_bytes, struct error *err);
+	const struct gateway_calls *gateway; /* May be NULL. */
 };
 
-extern const struct volume_backend file_backend, memory_backend, null_backend;
+extern const struct volume_backend file_backend, memory_backend, null_backend, rbd_backend;
 
 /* With the storage's own errno, which is logged; and with one of those that `done` is given. */
 void volume_io_complete(struct volume_io *io, int status);

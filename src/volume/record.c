@@ -49,7 +49,7 @@ static bool take_registrant(struct reservations *state, json_t *entry)
 	return index >= 0 && registrant->host.port == port && registrant->key && !known;
 }
 
-static bool take_reservations(struct reservations *state, json_t *object)
+static bool take_reservations(struct reservations *state, json_t *object, bool shared)
 {
 	char this_boot[UUID_STR_LEN];
 	json_int_t generation;
@@ -72,7 +72,7 @@ static bool take_reservations(struct reservations *state, json_t *object)
 	state->type = type;
 	state->persistent = persistent;
 	read_boot_id(this_boot);
-	if (strcmp(boot, this_boot) == 0)
+	if (shared || strcmp(boot, this_boot) == 0)
 		state->generation = (uint32_t)generation;
 	else if (!persistent)
 		memset(state, 0, sizeof(*state));
@@ -141,7 +141,8 @@ static int unpack(struct record *record, json_t *root, struct error *err)
 	record->protection = (uint8_t)json_integer_value(protection);
 
 	json_t *reservations = json_object_get(root, "reservations");
-	if (reservations && !take_reservations(&record->reservations, reservations))
+	if (reservations && !take_reservations(&record->reservations, reservations,
+					       strcmp(place, RECORD_SHARED_PLACE) == 0))
 		return error_set(err, -EBADMSG, "it is damaged (its reservations are impossible)");
 	return 0;
 }

@@ -6,6 +6,8 @@
 #include "volume/reservations.h"
 
 #define RECORD_VERSION 1
+#define RECORD_SHARED_PLACE \
+	"rbd:" /* Of a record that gateways share, which no one's reboot ends. */
 #define RECORD_BYTES_MAX (1 * MIB)
 
 struct record {

@@ -16,6 +16,17 @@ bool host_id_equal(const struct host_id *a, const struct host_id *b)
 	return a->protocol == b->protocol && a->port == b->port && strcmp(a->name, b->name) == 0;
 }
 
+bool reservations_equal(const struct reservations *a, const struct reservations *b)
+{
+	for (int i = 0; a->count == b->count && i < a->count; i++)
+		if (a->registrants[i].key != b->registrants[i].key ||
+		    !host_id_equal(&a->registrants[i].host, &b->registrants[i].host))
+			return false;
+	return a->count == b->count && a->generation == b->generation &&
+	       a->persistent == b->persistent && a->type == b->type &&
+	       (!a->type || a->holder == b->holder);
+}
+
 static bool admits_registrants(enum reservation_type type)
 {
 	return type >= RESERVATION_WRITE_EXCLUSIVE_REGISTRANTS;

@@ -104,6 +104,7 @@ static inline bool reservations_worth_keeping(const struct reservations *state)
 }
 
 bool host_id_equal(const struct host_id *a, const struct host_id *b);
+bool reservations_equal(const struct reservations *a, const struct reservations *b);
 bool reservation_type_valid(unsigned type);
 bool reservation_held_by_all(enum reservation_type type);
 

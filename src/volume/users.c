@@ -10,6 +10,7 @@
 
 #define DENY_ALL (DENY_WRITE | DENY_READ | DENY_USE)
 #define EPOCH_STEP (EPOCH_REVOKED + 1)
+#define RULING_TRIES_MAX 8
 
 static const struct reservations none;
 
@@ -188,19 +189,56 @@ void volume_restore_reservations(struct volume *volume, const struct reservation
 	pthread_mutex_unlock(&volume->lock);
 }
 
+bool volume_follow_reservations(struct volume *volume, const struct reservations *state,
+				bool saving)
+{
+	pthread_mutex_lock(&volume->lock);
+
+	bool differs = (saving || !volume->ruling) && !reservations_equal(current(volume), state);
+
+	if (differs) {
+		free(volume->reservations);
+		volume->reservations = duplicate(state);
+		new_policy(volume);
+	}
+	pthread_mutex_unlock(&volume->lock);
+	return differs;
+}
+
+static void set_ruling(struct volume *volume, bool ruling)
+{
+	pthread_mutex_lock(&volume->lock);
+	volume->ruling = ruling;
+	pthread_mutex_unlock(&volume->lock);
+}
+
+static void change_reservations(struct volume_ruling *ruling, struct volume *volume);
+
 static void finish(struct volume_ruling *ruling)
 {
+	set_ruling(ruling->barrier.volume, false);
 	free(ruling->next);
 	free(ruling->effects);
 	volume_barrier_lower(&ruling->barrier);
 	ruling->done(ruling, ruling->status);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): a ruling starts again only from a later turn of the loop.
 static void install(struct job *job)
 {
 	struct volume_ruling *ruling = container_of(job, struct volume_ruling, job);
 	struct volume *volume = ruling->barrier.volume;
 
+	if (ruling->status == -ESTALE && ++ruling->tries < RULING_TRIES_MAX) {
+		free(ruling->next);
+		free(ruling->effects);
+		ruling->next = NULL;
+		ruling->status = 0;
+		change_reservations(ruling, volume);
+		return;
+	}
+	if (ruling->status == -ESTALE)
+		ruling->status = -EAGAIN;
 	if (!ruling->status) {
 		pthread_mutex_lock(&volume->lock);
 		list_for_each (user, &volume->users, struct volume_user, link) {
@@ -225,7 +263,10 @@ static void save(struct job *job)
 	struct volume_ruling *ruling = container_of(job, struct volume_ruling, job);
 	struct volume *volume = ruling->barrier.volume;
 
-	ruling->status = volume->backend->save(volume, ruling->next) ? -EIO : 0;
+	int code = volume->backend->save(volume, ruling->next);
+
+	ruling->status =
+		!code || (volume->gateway && (code == -ESTALE || code == -ENOLINK)) ? code : -EIO;
 }
 
 static void clear_all(struct volume_ruling *ruling, struct volume *volume)
@@ -242,7 +283,11 @@ static void clear_all(struct volume_ruling *ruling, struct volume *volume)
 static void change_reservations(struct volume_ruling *ruling, struct volume *volume)
 {
 	ruling->effects = NEW(struct reservation_effects);
-	if (volume->standby)
+	set_ruling(volume, true);
+	/* A SCSI host registers each of its paths, so a standby has to take that. It fences nobody.
+	 */
+	if (volume->role &&
+	    (ruling->kind == RULING_CLEAR || ruling->change.action != RESERVATION_REGISTER))
 		ruling->status = -ENOLINK;
 	else if (ruling->kind == RULING_CLEAR)
 		clear_all(ruling, volume);
@@ -313,6 +358,7 @@ void volume_rule(struct volume_ruling *ruling, struct loop *loop)
 {
 	ruling->next = NULL;
 	ruling->effects = NULL;
+	ruling->tries = 0;
 	ruling->status = 0;
 	volume_barrier_raise(&ruling->barrier,
 			     ruling->pass.user ? ruling->pass.user->volume : ruling->volume, loop,

@@ -41,6 +41,7 @@ struct volume_ruling {
 	struct reservation_effects *effects;
 	struct job job;
 	int status;
+	unsigned tries;
 };
 
 /* The rest of it is zeroed, and its host outlives it. */
@@ -89,6 +90,13 @@ bool volume_can_persist(const struct volume *volume);
 
 /* A copy for the caller to free, or NULL while someone has seized the volume. */
 struct reservations *volume_reservations(struct volume *volume);
+
+/*
+ * Takes on what other gateways have stored, and returns whether that differed. Only a ruling's own
+ * `save` can do so while the ruling is under way.
+ */
+bool volume_follow_reservations(struct volume *volume, const struct reservations *state,
+				bool saving);
 
 /* For a backend's `open`. Those that a reboot has ended are dropped by then. */
 void volume_restore_reservations(struct volume *volume, const struct reservations *state);

@@ -15,7 +15,8 @@
 
 static const struct volume_backend *backend_for(const char *source)
 {
-	static const struct volume_backend *const named[] = { &memory_backend, &null_backend };
+	static const struct volume_backend *const named[] = { &memory_backend, &null_backend,
+							      &rbd_backend };
 
 	for (size_t i = 0; i < ARRAY_SIZE(named); i++)
 		if (strncasecmp(source, named[i]->scheme, strlen(named[i]->scheme)) == 0)
@@ -44,6 +45,7 @@ int volume_open(struct volume **out, const struct volume_config *config, struct 
 				  err)) {
 		if (volume->tags)
 			volume_close(volume->tags);
+		free(volume->portals);
 		free(volume->reservations);
 		free(volume);
 		return error_prefix(err, config->source);
@@ -78,6 +80,7 @@ int volume_close(struct volume *volume)
 
 	free(volume->reservations);
 	free(volume->tallies);
+	free(volume->portals);
 	free(volume);
 	return code ? code : tags_code;
 }

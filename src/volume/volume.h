@@ -15,6 +15,7 @@
 #define VOLUME_WHOLE (UINT64_C(1) << 63) /* A length that covers any volume. */
 
 #define LISTENERS_MAX 64
+#define GATEWAYS_MAX 16
 
 struct volume_user;
 
@@ -24,6 +25,7 @@ enum path_state {
 	PATH_NON_OPTIMIZED,
 	PATH_STANDBY,
 	PATH_UNAVAILABLE,
+	PATH_TRANSITIONING = 0xf, /* No gateway is known to serve it just now. */
 };
 
 /* A rate that requests are held to. */
@@ -36,6 +38,7 @@ struct volume_config {
 	char name[VOLUME_NAME_BYTES];
 	const char *source;
 	const char *state_dir; /* NULL if there is none; then only mem: and null: can open. */
+	const char *gateway;   /* This server's name among others. */
 	uint64_t create_bytes; /* If not 0, a missing file is made with this size. */
 	bool create_once;      /* But not where one has been served before. */
 	bool grows;	       /* The caller will bring a smaller one up to that size. */
@@ -58,7 +61,8 @@ struct volume {
 	atomic_bool lost_writes; /* A flush has failed. That is final until a restart. */
 
 	atomic_uchar path_states[LISTENERS_MAX];
-	atomic_bool standby; /* Through every listener, since another gateway has it. */
+	atomic_uchar role; /* Unless optimized, the state through every listener. See gateways.h. */
+	unsigned gateway;  /* This server's number among the volume's, from 1; or 0. */
 	struct volume_limit request_limit, byte_limit;
 	atomic_uint holds; /* By exports. It is not closed while it has any. */
 
@@ -76,6 +80,9 @@ struct volume {
 	struct list users;
 	struct reservations *reservations; /* NULL until there have been any. */
 	const struct volume_user *seized_by;
+	bool ruling; /* The reservations are being changed. */
+	struct gateway_portal *portals;
+	size_t portal_count;
 	struct tally *tallies; /* What users that have left had done. */
 	size_t tally_count;
 };
@@ -154,7 +161,9 @@ void volume_set_path(struct volume *volume, unsigned listener, enum path_state s
 
 static inline enum path_state volume_path(const struct volume *volume, unsigned listener)
 {
-	return volume->standby		  ? PATH_STANDBY
+	uint8_t role = volume->role;
+
+	return role			  ? role
 	       : listener < LISTENERS_MAX ? volume->path_states[listener]
 					  : PATH_OPTIMIZED;
 }

@@ -1,6 +1,7 @@
-/* A header of tags, and a stored record: whatever is accepted comes back the same when it is
- * written again. */
+/* What is stored: Ceph's state, a header of tags, a record. A record that is accepted comes back
+ * the same when it is written again. */
 #include "fuzz.h"
+#include "volume/backends/rbd/rbd.h"
 #include "volume/protection.h"
 #include "volume/record.h"
 
@@ -9,6 +10,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	static struct record record, again;
 	struct error err;
 
+	char *source = must(strndup(size ? (const char *)data : "", size));
+	json_t *state = json_loadb((const char *)data, size, 0, NULL);
+	size_t count;
+
+	rbd_source_parse(&(struct rbd_source){ 0 }, source, &err);
+	rbd_state_record(state, &record, &err);
+	free(rbd_state_portals(state, "a", &count));
+	json_decref(state);
+	free(source);
 	tags_check_header(data, size, 1, 512, &err);
 	if (record_parse(&record, (const char *)data, size, &err))
 		return 0;

@@ -25,10 +25,12 @@ else:
 
 def submit(number):
     if protocol == "rnbd":
-        peer.post(rnbd.io_message(peer.device, writes, 8 * number, 4096), out or None, length, number)
+        peer.post(rnbd.io_message(peer.device, writes, 8 * number, 4096), out or None, length,
+                  number)
         return number
     if protocol.startswith("nvme"):
-        return peer.submit(nvme.blocks(nvme.WRITE if writes else nvme.READ, 8 * number, 8), out, length,
+        return peer.submit(nvme.blocks(nvme.WRITE if writes else nvme.READ, 8 * number, 8), out,
+                           length,
                            in_capsule=writes)
     return peer.submit(scsi.blocks(scsi.WRITE if writes else scsi.READ, 8 * number, 8), out, length,
                        immediate=len(out))

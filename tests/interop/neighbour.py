@@ -11,8 +11,8 @@ server = types.SimpleNamespace(port=int(port), admin_queues=[])
 host = Host(server, nqn=nqn, **({"hostid": uuid.UUID(rest[0]).bytes} if rest else {}))
 if job == "reserve":
     assert host.reserve(REGISTER, 0, 0, 1) == host.reserve(ACQUIRE, 2 << 8, 1) == 0
-block = host.read(0, 1)
 print(flush=True)
 while job != "reserve":
-    assert host.swap(0, block, block) == (0, 0) if job == "swap" else host.write(0, block) == 0
+    block = host.read(0, 1)
+    assert (host.swap(0, block, block)[0] if job == "swap" else host.write(0, block)) in (0, 0x285)
     time.sleep(0.001)

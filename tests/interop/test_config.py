@@ -59,7 +59,8 @@ def test_the_sample_gives_what_it_says_however_it_is_saved(serve, save):
     assert designators(session)[3].hex() == "6001405" + "a" * 25 and len(session.vpd(0x80)) == 40
     # Its subsystem and its target have lists of their own, so there is no third way in.
     assert TcpQueue(server.port).connect(host_nqn="nqn.2026-01.test:other").status == 0x184
-    assert rnbd_peer.Path(server).open(b"one") == 2 and not any("rnbd" in url for url in one["urls"])
+    assert rnbd_peer.Path(server).open(b"one") == 2 and \
+        not any("rnbd" in url for url in one["urls"])
 
 
 @pytest.mark.parametrize("text, line, cause", [
@@ -95,7 +96,8 @@ def test_what_is_too_much_or_cannot_be_done_now_changes_nothing(serve):
     assert "up to 16384 volumes" in refusal("ctl", "apply", "many.yaml", status=2)
     assert "only with a restart" in refusal("ctl", "apply", write(crc=True), status=2)
     assert "No such file" in refusal("ctl", "apply", write({"source": "typo.img"}), status=1)
-    assert "192.0.2.99" in refusal("ctl", "apply", write(listen="192.0.2.99", allow="any"), status=1)
+    assert "192.0.2.99" in refusal("ctl", "apply", write(listen="192.0.2.99", allow="any"),
+                                   status=1)
     assert "usage" in refusal("ctl", "--dry-run", "remove", "a", status=2)
     assert list(server.listed()) == ["a"] and Host(server).flush() == 0
 
@@ -152,10 +154,12 @@ def test_a_restart_with_the_file_reordered_keeps_identities_and_numbers(serve):
 def test_a_volume_that_is_absent_at_the_start_comes_up_by_itself(serve):
     serve("--config", write(member("a"), member("b")), nqn=None).stop()
     os.rename("a.img", "away")
-    server = serve("--config", write(member("a"), member("b"), {"source": "/dev/none", "size": "1M"}),
+    server = serve("--config",
+                   write(member("a"), member("b"), {"source": "/dev/none", "size": "1M"}),
                    nqn=None)
     host = Host(server)
-    assert namespaces(host) == [2] and not os.path.exists("a.img") and not os.path.exists("/dev/none")
+    assert namespaces(host) == [2] and not os.path.exists("a.img") and \
+        not os.path.exists("/dev/none")
     assert "a: " in ferry("doctor", status=1).stdout
     os.rename("away", "a.img")
     await_true(lambda: namespaces(host) == [1, 2])
@@ -174,7 +178,8 @@ def test_parallel_creates_sent_twice_exist_once_after_a_kill(serve):
         created = list(pool.map(create, range(200)))
     server.stop(signal.SIGKILL)
     assert created[0::2] == created[1::2]
-    assert sorted((each["name"], each["uuid"], each["nsid"]) for each in serve(nqn=None).volumes) == \
+    assert sorted((each["name"], each["uuid"], each["nsid"])
+                  for each in serve(nqn=None).volumes) == \
         sorted((each["name"], each["uuid"], each["nsid"]) for each in created[0::2])
 
 
@@ -182,7 +187,8 @@ def test_what_ctl_changes_is_idempotent_and_survives_a_kill(serve):
     server = serve("mem:1M", nqn=None)
     Path("ferry.yaml").write_text("volumes: [{name: filed, source: 'null:1M'}]")
     for _ in range(2):
-        assert "nvme connect" in ferry("ctl", "add", "--size", "1M", "Café \"1\"=é $(x).img\r").stdout
+        assert "nvme connect" in ferry("ctl", "add", "--size", "1M",
+                                       "Café \"1\"=é $(x).img\r").stdout
         server.ctl("add", "--allow", "any", "scratch=mem:1M")
         server.ctl("resize", "scratch", "2M")
         server.ctl("path", "caf-1", "127.0.0.1", "standby")
@@ -195,7 +201,8 @@ def test_what_ctl_changes_is_idempotent_and_survives_a_kill(serve):
     server.stop(signal.SIGKILL)
     os.remove("ferry.yaml")
     volumes = serve(nqn=None).listed()
-    assert sorted(volumes) == ["caf-1", "filed", "scratch"] and "é $(x).img" in ferry("ctl", "list").stdout
+    assert sorted(volumes) == ["caf-1", "filed", "scratch"] and \
+        "é $(x).img" in ferry("ctl", "list").stdout
     assert volumes["scratch"]["size_bytes"] == 2 * MIB
     assert volumes["caf-1"]["paths"]["127.0.0.1"] == "standby"
 
@@ -249,13 +256,15 @@ def test_a_stuck_disk_holds_up_neither_reports_nor_other_hosts(serve):
 
 def test_sessions_and_reservations_are_shown_and_ended(serve):
     server = serve("--size", "1M", "disk.img")
-    host, session, path = registered(server, 10), scsi.Session(server, "iser"), rnbd_peer.Path(server)
+    host, session, path = registered(server, 10), scsi.Session(server,
+                                                               "iser"), rnbd_peer.Path(server)
     assert path.open() == 0 and host.reserve(0x11, 1 << 8, 10) == 0
     assert [(each["protocol"], each["host"], each["connections"], each["volumes"])
             for each in server.ctl("sessions")["sessions"]] == [
         ("nvme-tcp", HOST_NQN, 2, ["disk"]), ("iser", scsi.INITIATOR, 1, ["disk"]),
         ("rnbd", "127.0.0.1", 1, ["disk"])]
-    assert ferry("ctl", "reservations", "disk").stdout.split()[4:7] == ["0xa", "write-exclusive", "nvme"]
+    assert ferry("ctl", "reservations", "disk").stdout.split()[4:7] == ["0xa", "write-exclusive",
+                                                                        "nvme"]
     assert session.write(0, bytes(512)) == scsi.CONFLICT and server.listed()["disk"]["reserved"]
     server.ctl("clear-reservations", "disk")
     assert session.write(0, bytes(512)) == 0 and host.report() == (0, {})
@@ -267,7 +276,8 @@ def test_sessions_and_reservations_are_shown_and_ended(serve):
     assert serve("disk.img").ctl("reservations", "disk")["registrants"] == []
 
 
-@pytest.mark.parametrize("limit, most", [(["--iops-limit", 200], 200), (["--bandwidth-limit", "1M"], 256)])
+@pytest.mark.parametrize("limit, most",
+                         [(["--iops-limit", 200], 200), (["--bandwidth-limit", "1M"], 256)])
 def test_a_limit_binds_all_hosts_together(serve, limit, most):
     """No machine is too fast for this, and a slow one only does less."""
     server = serve(*limit, "mem:1M")

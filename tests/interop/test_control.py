@@ -45,7 +45,8 @@ def test_a_path_state_shows_as_ana_and_alua_on_its_listener_alone(serve, word, a
         assert designators(session)[0x15] == struct.pack(">I", group)
         groups = session.ok(struct.pack(">BB4xI", 0xA3, 0x0A, 99), length=99)
         assert list(struct.iter_unpack(">BxH6xH", groups[4:])) == [(0, 1, 1), (alua, 2, 2)]
-    assert [session.write(0, bytes(512)) for session in sessions] == [0, sense and scsi.check(sense)]
+    assert [session.write(0, bytes(512)) for session in sessions] == [0, sense
+                                                                      and scsi.check(sense)]
     server.ctl("path", "disk", "127.0.0.2", "optimized")
     assert ana_state(hosts[1]) == 1 and hosts[1].write(0, bytes(512)) == 0
 
@@ -57,7 +58,8 @@ def test_connected_hosts_hear_that_a_volume_has_grown(serve, source):
     host, session = Host(server), scsi.Session(server)
     event = host.await_events()
     assert session.write(2048, bytes(512)) == scsi.check(0x052100)
-    assert server.ctl("resize", "disk", "3m") == server.ctl("resize", "DISK", "3 MiB") == {"ok": True}
+    assert server.ctl("resize", "disk", "3m") == server.ctl("resize", "DISK",
+                                                            "3 MiB") == {"ok": True}
     assert host.admin.wait(event).result == 0x040002 and host.log(4, 8) == struct.pack("<II", 1, 0)
     assert struct.unpack_from("<Q", host.identify(0, 1))[0] == 6144
     assert session.outcome(scsi.TEST_UNIT_READY) == scsi.check(0x062A09)
@@ -69,7 +71,8 @@ def test_connected_hosts_hear_that_a_volume_has_grown(serve, source):
 
 
 @pytest.mark.parametrize("arguments, status, cause", [
-    (["resize", "disk", "512"], 2, "does not shrink"), (["resize", "disk", "2000001"], 2, "multiple"),
+    (["resize", "disk", "512"], 2, "does not shrink"),
+    (["resize", "disk", "2000001"], 2, "multiple"),
     (["resize", "other", "2M"], 1, "no volume is named 'other'"), (["resize", "disk"], 2, "usage"),
     (["path", "disk", "127.0.0.9", "standby"], 1, "like 127.0.0.1"), (["fly"], 2, "--help"),
     (["path", "disk", "::1", "asleep"], 2, "non-optimized"), ([], 2, "--help"),

@@ -24,7 +24,8 @@ def test_a_mapped_file_that_is_cut_short_gives_errors_and_no_zeros(serve, in_mem
     assert host.read(200, 8) == data[100 * KIB:104 * KIB]
     assert str(in_memory) in Path(f"/proc/{server.process.pid}/maps").read_text()
     os.truncate(in_memory, size)
-    assert [host.io.status(blocks(READ, lba, 1), length=512) for lba in (201, 300, 2047)] == [0x281] * 3
+    assert [host.io.status(blocks(READ, lba, 1), length=512)
+            for lba in (201, 300, 2047)] == [0x281] * 3
     assert not size or host.read(0, 8) == data[:4 * KIB]
 
 

@@ -31,7 +31,8 @@ def test_nvmet(serve):
     assert all(words in losses for words in ("'loop'", "disabled namespace c.img", "test:local"))
     server = serve("--config", "ferry.yaml", nqn=None)
     host = Host(server)
-    assert namespaces(host) == [3, 9] and host.identify(1)[4:64].split() == [b"5c3d9f2a1b7e8c40", b"Linux"]
+    assert namespaces(host) == [3, 9] and \
+        host.identify(1)[4:64].split() == [b"5c3d9f2a1b7e8c40", b"Linux"]
     assert host.identify(3, 3)[:24].hex() == "0310000091fdba0df87b4c25b80fdb7be1418b9e00000000"
     assert host.identify(0, 9)[104:120].hex() == "ef90689c6c46d44c89c14067801309a8"
     assert host.identify(0, 3)[130] == 12 and server.banner["iscsi_port"] is None
@@ -43,7 +44,8 @@ def test_lio(serve):
     make_disks()
     Path("saved.json").write_text((SAMPLES / "import-lio.json").read_text().replace(
         "/dev/shm/scratch/", "").replace("192.0.2.2", "127.0.0.1"))
-    assert "--secrets-dir" in imported("saved.json") and "secret-of" not in Path("ferry.yaml").read_text()
+    assert "--secrets-dir" in imported("saved.json") and \
+        "secret-of" not in Path("ferry.yaml").read_text()
     assert "iqn.2026-01.test.lab:partial" in imported("saved.json", "--secrets-dir", "secrets")
     assert {path.stat().st_mode & 0o777 for path in Path("secrets").iterdir()} == {0o600}
     url = serve("--config", "ferry.yaml", nqn=None).url("iscsi")
@@ -57,7 +59,8 @@ def test_lio(serve):
 @needs_root
 def test_hosts_see_what_tgt_itself_shows_for_the_same_file(serve):
     make_disks()
-    Path("in.conf").write_text((SAMPLES / "import-tgt.conf").read_text().replace("/srv", os.getcwd()))
+    Path("in.conf").write_text((SAMPLES / "import-tgt.conf").read_text().replace("/srv",
+                                                                                 os.getcwd()))
     Path("targets.conf").write_text(f"include {os.getcwd()}/i*.conf\n")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -65,13 +68,16 @@ def test_hosts_see_what_tgt_itself_shows_for_the_same_file(serve):
 
     def facts(port):
         return [{key: info[key] for key in ("nguid", "serial", "model", "block_size", "read_only")}
-                for info in (ferry_json("info", f"iscsi://{account}127.0.0.1:{port}/iqn.2026-01.test:{path}")
+                for info in (ferry_json("info", f"iscsi://{account}127.0.0.1:{port}/"
+                                        f"iqn.2026-01.test:{path}")
                              for account, path in [("", "first/1"), ("", "first/2"),
                                                    ("alice%secret-of-alice@", "second/1")])]
 
-    with subprocess.Popen(["tgtd", "-f", *map(str, control), "--iscsi", f"portal=127.0.0.1:{port}"]) as tgt:
+    with subprocess.Popen(["tgtd", "-f", *map(str, control), "--iscsi",
+                           f"portal=127.0.0.1:{port}"]) as tgt:
         try:
-            await_true(lambda: run("tgtadm", *control, "-m", "sys", "-o", "show", status=None).returncode == 0)
+            await_true(lambda: run("tgtadm", *control, "-m", "sys", "-o", "show",
+                                   status=None).returncode == 0)
             run("tgt-admin", *control, "--execute", "--force", "--conf", "targets.conf")
             theirs = facts(port)
         finally:

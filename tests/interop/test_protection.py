@@ -109,7 +109,8 @@ def test_a_guard_error_names_the_block_to_both_kinds_of_host(serve, offset):
 
 
 @pytest.mark.parametrize("damage, cause", [
-    (lambda: flip("disk.img.tags", 0), "damaged"), (lambda: flip("disk.img.tags", 8), "newer ferry"),
+    (lambda: flip("disk.img.tags", 0), "damaged"),
+    (lambda: flip("disk.img.tags", 8), "newer ferry"),
     (lambda: os.rename("disk.img.tags", "moved"), "restore or move")])
 def test_bad_tags_stop_the_export_and_are_left_alone(serve, damage, cause):
     serve("--protection", 1, "--size", "1M", "disk.img").stop()

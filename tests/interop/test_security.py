@@ -31,7 +31,8 @@ def exchange(queue, message):
 
 def authenticate(queue, key, digest=2):
     """With no Diffie-Hellman. Returns the ID of the target's last message."""
-    challenge = exchange(queue, struct.pack("<4xHxBBxBB30s30s", 7, 1, 1, 1, 1, bytes([digest]), b""))
+    challenge = exchange(queue,
+                         struct.pack("<4xHxBBxBB30s30s", 7, 1, 1, 1, 1, bytes([digest]), b""))
     size = challenge[6]
     response = hmac.digest(key, challenge[16:16 + size] + challenge[12:16] + b"\7\0\0HostHost"
                            + f"{HOST_NQN}\0{NQN}".encode(), DIGESTS[digest])
@@ -60,7 +61,8 @@ def test_every_queue_authenticates_first_and_has_one_guess(serve, transport):
 def test_our_host_one_way_mutual_and_wrong(serve, transport):
     for number, name in enumerate(["host", "target", "wrong"]):
         key_file(name, "DHHC-1", number + 1)
-    url = serve("--dhchap-key-file", "host", "--mutual-dhchap-key-file", "target", "mem:1M").url(transport)
+    url = serve("--dhchap-key-file", "host", "--mutual-dhchap-key-file", "target",
+                "mem:1M").url(transport)
     ferry("info", "--dhchap-key-file", "host", url)
     ferry("info", "--dhchap-key-file", "host", "--mutual-dhchap-key-file", "target", url)
     assert "give --dhchap-key-file" in refusal("info", url, status=1)
@@ -68,7 +70,8 @@ def test_our_host_one_way_mutual_and_wrong(serve, transport):
     mutual = ["--dhchap-key-file", "host", "--mutual-dhchap-key-file", "wrong"]
     assert "target's own key is not" in refusal("info", *mutual, url, status=1)
     assert "cannot show its own key" in refusal("info", *mutual, serve("mem:1M").url(), status=1)
-    Path("wrong").write_text(text := Path("host").read_text().replace(":01:", ":01:AAAA")[:-6] + ":")
+    Path("wrong").write_text(text := Path("host").read_text().replace(":01:", ":01:AAAA")[:-6]
+                             + ":")
     message = refusal("info", "--dhchap-key-file", "wrong", url, status=2)
     assert "gen-dhchap-key" in message and text[14:30] not in message
 
@@ -101,11 +104,13 @@ def test_the_derivation_here_agrees_with_the_identity_that_libnvme_publishes():
 def through_openssl(server, identity, psk):
     """The answer to an NVMe/TCP greeting."""
     # s_client takes a bare key only for SHA-256, and any other as a stored session.
-    body = b"\2\1\1\2\2\3\4\4\2\x13" + bytes([len(psk) // 16 - 1]) + b"\4\0\4" + bytes([len(psk)]) + psk
+    body = b"\2\1\1\2\2\3\4\4\2\x13" + bytes([len(psk) // 16 - 1]) + b"\4\0\4" + bytes(
+        [len(psk)]) + psk
     Path("session").write_bytes(b"-----BEGIN SSL SESSION PARAMETERS-----\n" + base64.encodebytes(
         bytes([0x30, len(body)]) + body) + b"-----END SSL SESSION PARAMETERS-----\n")
     with subprocess.Popen(["openssl", "s_client", "-quiet", "-tls1_3", "-psk_identity", identity,
-                           *(["-psk", psk.hex()] if len(psk) == 32 else ["-psk_session", "session"]),
+                           *(["-psk", psk.hex()] if len(psk) == 32
+                             else ["-psk_session", "session"]),
                            "-connect", f"127.0.0.1:{server.port}"], bufsize=0,
                           stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
         client.stdin.write(struct.pack("<BBBBI120x", 0, 0, 128, 0, 128))
@@ -129,13 +134,15 @@ def test_a_host_with_a_tls_key_has_no_other_way_in(serve):
     key_file("key", "NVMeTLSkey-1")
     key_file("wrong", "NVMeTLSkey-1")
     key_file("dhchap", "DHHC-1")
-    server = serve("--tls-key-file", "key", "--dhchap-key-file", "dhchap", "--size", "8M", "disk.img")
+    server = serve("--tls-key-file", "key", "--dhchap-key-file", "dhchap", "--size", "8M",
+                   "disk.img")
     keys = ["--tls-key-file", "key", "--dhchap-key-file", "dhchap"]
     Path("source").write_bytes(os.urandom(8 * MIB))
     ferry("copy", "--verify", "--digests", *keys, "source", server.url())
     assert ferry_json("info", *keys, server.url())["carrier"] == "tls"
     assert all(queue(server.port).connect().status == 0x184 for queue in QUEUES.values())
-    assert "TLS handshake failed" in refusal("info", "--tls-key-file", "wrong", server.url(), status=1)
+    assert "TLS handshake failed" in refusal("info", "--tls-key-file", "wrong", server.url(),
+                                             status=1)
     assert "only an nvme+tcp" in refusal("info", *keys, server.url("rdma"), status=2)
     log = Host(server, nqn=DISCOVERY).log(0x70, 2048)
     assert (log[1024], log[1027] & 3, log[1024 + 768]) == (3, 1, 2)

@@ -31,7 +31,8 @@ def test_metrics_count_by_volume_protocol_and_host_and_satisfy_promtool(serve):
         run("promtool", "check", "metrics", input=text)
         assert {f'ferry_requests_total{labels},op="write"}} 3', 'ferry_volume_up{volume="a-b"} 1',
                 f'ferry_bytes_total{labels},op="write"}} 3072',
-                f'ferry_request_duration_seconds_bucket{labels},le="+Inf"}} 3'} <= set(text.split("\n"))
+                f'ferry_request_duration_seconds_bucket{labels},le="+Inf"}} 3'} <= set(
+                    text.split("\n"))
         assert 'protocol="iscsi",host="iqn.2026-01.test:host",op="read"} 512' in text
         server.ctl("drop", "127.0.0.1")
     with pytest.raises(urllib.error.HTTPError, match="404"):
@@ -54,7 +55,8 @@ def test_top_shows_who_is_busy(server):
             host.io.ok(blocks(WRITE, 0, 2), bytes(1024), in_capsule=True)
         rate = json.loads(top.stdout.readlines()[-1])["rates"][0]
     assert rate["writes"] > 0 and rate["latency_us"] > 0 and rate["volume"] == "disk"
-    assert ferry("top", "--interval", "0.01", "--count", 1).stdout.split()[9:11] == ["disk", "nvme-tcp"]
+    assert ferry("top", "--interval", "0.01", "--count", 1).stdout.split()[9:11] == ["disk",
+                                                                                     "nvme-tcp"]
 
 
 def failure(*arguments):
@@ -74,9 +76,12 @@ def test_doctor_walks_to_a_disk(server, transport):
 def test_doctor_names_the_step_that_fails(serve):
     server = serve("--allow", "nqn.2026-01.test:host", "mem:1M")
     known = ["--host-nqn", "nqn.2026-01.test:host"]
-    assert failure("disk.img").startswith("url: ") and failure("nfs://127.0.0.1").startswith("url: ")
-    assert "tcp port: 127.0.0.1:1: Connection refused; start" in failure(f"nvme+tcp://127.0.0.1:1/{NQN}")
-    assert failure(server.url()).startswith("access: ") and "allow its address" in failure(server.url())
+    assert failure("disk.img").startswith("url: ") and \
+        failure("nfs://127.0.0.1").startswith("url: ")
+    assert "tcp port: 127.0.0.1:1: Connection refused; start" in \
+        failure(f"nvme+tcp://127.0.0.1:1/{NQN}")
+    assert failure(server.url()).startswith("access: ") and \
+        "allow its address" in failure(server.url())
     assert failure(*known, server.url() + "x").startswith("name: ")
     assert registered(server, 1).reserve(0x11, 2 << 8, 1) == 0
     assert "another host holds a reservation" in failure(*known, server.url())
@@ -84,7 +89,8 @@ def test_doctor_names_the_step_that_fails(serve):
 
 
 def test_doctor_checks_the_machine(serve):
-    assert {"devices", "ports", "state"} <= {check["name"] for check in ferry_json("doctor")["checks"]}
+    assert {"devices", "ports", "state"} <= {check["name"]
+                                             for check in ferry_json("doctor")["checks"]}
     assert failure("--state-dir", "/dev/null/state").startswith("state: ")
     serve("mem:1M")
     assert "server: it is running" in ferry("doctor").stdout
@@ -96,7 +102,8 @@ def test_systemd_hears_of_each_state_and_gets_priorities(monkeypatch):
         manager.settimeout(60)
         monkeypatch.setenv("NOTIFY_SOCKET", "@" + name[1:])
         monkeypatch.setenv("JOURNAL_STREAM", f"{os.stat('log').st_dev}:{os.stat('log').st_ino}")
-        with subprocess.Popen([FERRY, "serve", "--protocols", "iscsi", "--iscsi-port", "0", "mem:1M"],
+        with subprocess.Popen([FERRY, "serve", "--protocols", "iscsi", "--iscsi-port", "0",
+                               "mem:1M"],
                               stderr=log, stdout=subprocess.DEVNULL) as server:
             try:
                 assert manager.recv(99) == b"READY=1"

@@ -4,7 +4,7 @@
 
 # shellcheck disable=SC2034 # The suites use these.
 host=192.0.2.1 guest=192.0.2.2 nqn=nqn.2026-01.test:disk iqn=iqn.2026-01.test:disk
-initiator=iqn.2026-01.test:host
+initiator=iqn.2026-01.test:host second_host=192.0.2.3
 ferry=$PWD/build/ferry checked_ferry=$PWD/build/asan/ferry
 # A server prints all that it prints in one write.
 listening='On a Linux host'
@@ -65,7 +65,12 @@ stop_server() {
   [[ -n ${1:-} || $(<"$scratch/server.status") == 0 ]] || fail "the server did not exit 0"
 }
 
+# on_gateway NAME COMMAND...: each of several servers has a scratch folder of its own.
+on_gateway() { scratch=$scratch/gateway-$1 "${@:2}"; }
+
 clean_scratch() {
+  local folder
+  for folder in $(compgen -G "$scratch/gateway-*"); do scratch=$folder clean_scratch; done
   [[ ! -s $scratch/server.pid ]] || stop_server KILL || true
   cat "$scratch/server.log" 2>/dev/null || true
   rm -rf "${scratch:?}"/*

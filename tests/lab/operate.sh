@@ -35,8 +35,10 @@ test_volumes_change_and_a_key_is_rotated_under_load() {
   new_key key 3
   describe a:16M c:2M >"$scratch/ferry.yaml"
   kill -HUP "$(server_pid)"
+  # shellcheck disable=SC2016 # await evaluates it again and again.
   await eval '[[ ! -b $(namespace 2) ]]'
   tr -d '\n' <"$scratch/key" >/sys/class/nvme/nvme0/dhchap_secret
+  # shellcheck disable=SC2016
   await eval '(($(dmesg | grep -c "qid 0: authenticated with") == 2))'
   ctl drop $hostnqn
   await eval 'dmesg | grep "Successfully reconnected"'

@@ -1,27 +1,35 @@
 """Boots the lab once for each suite, and reports each of the suite's tests as a test."""
-import functools
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from harness import ROOT, needs_root, run
 
 LAB = ROOT / "tests/lab"
-SUITES = {"rxe": "1", "siw": "2", "cluster": "1", "operate": "1"}  # With its guest's CPUs.
+SUITES = {"rxe": "1", "siw": "2", "cluster": "1", "operate": "1", "ceph": "1"}  # Guests' CPUs.
 if os.environ.get("SOAK"):
     SUITES = {"soak": "1"}
 
 
-@functools.cache
 def boot(suite):
     run(LAB / "setup", timeout=1800)
-    environment = dict(os.environ, LAB_RDMA="siw" if suite == "siw" else "rxe",
+    environment = dict(os.environ, LAB_RDMA="siw" if suite in ("siw", "ceph") else "rxe",
                        LAB_CPUS=SUITES[suite], LAB_SECONDS="1200")
     return subprocess.run([LAB / "run", LAB / f"{suite}.sh", LAB / "host"], cwd=ROOT,
                           env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
                           stderr=subprocess.STDOUT, text=True, errors="replace").stdout
+
+
+booting = {}
+
+
+def start_booting(suites):
+    """One after another, beside the other tests."""
+    lane = ThreadPoolExecutor(1)
+    booting.update({suite: lane.submit(boot, suite) for suite in suites})
 
 
 @needs_root
@@ -31,7 +39,8 @@ def boot(suite):
 ])
 def test_linux(suite, name):
     # Each test's output, then its verdict, then its name; and what came after the last.
-    parts = re.split(r"^(ok|not ok) test_(\w+) # .*$", boot(suite), flags=re.MULTILINE)
+    parts = re.split(r"^(ok|not ok) test_(\w+) # .*$", booting[suite].result(),
+                     flags=re.MULTILINE)
     for output, verdict, reported in zip(parts[0::3], parts[1::3], parts[2::3]):
         if reported == name:
             assert verdict == "ok", output

@@ -63,6 +63,7 @@ static int remove_entry(const char *path, const struct stat *about, int type, st
 	return place->level ? remove(path) : 0;
 }
 
+// NOLINTBEGIN(bugprone-signal-handler,cert-sig30-c): a crashed simulator has nothing to lose.
 static void empty_folder(void)
 {
 	assert(nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS) == 0);
@@ -76,6 +77,7 @@ static void say_how_to_replay(void)
 	empty_folder();
 	rmdir(folder);
 }
+// NOLINTEND(bugprone-signal-handler,cert-sig30-c)
 
 void violation(const char *format, ...)
 {

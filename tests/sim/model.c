@@ -56,7 +56,7 @@ static struct op *begin(int host, struct block_request request)
 	struct op *op = &ops[op_count];
 
 	assert(op_count < OPS_MAX);
-	request.data = request.op <= BLOCK_WRITE ? must(malloc(request.length)) : NULL;
+	request.data = request.op <= BLOCK_WRITE ? must(malloc(request.length ?: 1)) : NULL;
 	for (uint64_t at = 0; request.op == BLOCK_WRITE && at < request.length; at += BLOCK_BYTES)
 		stamp((uint32_t *)request.data + at / sizeof(uint32_t), op_count,
 		      request.offset + at);

@@ -8,7 +8,7 @@ struct rig rig;
 void rig_export(void)
 {
 	rig.exports[RIG_NVME] = catalog_add(nvme_target_catalog(rig.nvme), RIG_NQN,
-					    &(struct nameplate){ "1", "" }, NULL);
+					    &(struct nameplate){ .serial = "1" }, NULL);
 	rig.exports[RIG_ISCSI] = catalog_add(iscsi_target_catalog(rig.iscsi), RIG_IQN,
 					     &(struct nameplate){ 0 }, NULL);
 	rig.exports[RIG_RNBD] =

@@ -128,7 +128,7 @@ struct iscsi_task {
 };
 
 /* target.c */
-uint16_t iscsi_portal_group(const struct iscsi_portal *portal);
+
 bool iscsi_portal_serves(const struct iscsi_portal *portal,
 			 const struct address *local); /* Locked. */
 /* Ends the session that this one replaces, and returns the new one's TSIH. */

@@ -37,11 +37,10 @@ uint32_t iscsi_text_piece(struct iscsi_task *task, uint32_t limit, const void **
  * The address that the initiator used comes first. Others follow where they were given by name,
  * since nobody knows which addresses behind a wildcard it can reach.
  */
-static void list_portals(struct iscsi_conn *conn, struct iscsi_text *out)
+static void list_portals(struct iscsi_conn *conn, const struct export *node, struct iscsi_text *out)
 {
 	struct iscsi_target *target = conn->portal->target;
 
-	pthread_mutex_lock(&target->roster.lock);
 	for (int used = 1; used >= 0; used--) {
 		struct address last = { 0 };
 
@@ -61,24 +60,39 @@ static void list_portals(struct iscsi_conn *conn, struct iscsi_text *out)
 			     address_port(&address) == address_port(&last)))
 				continue;
 			iscsi_text_add(out, "TargetAddress=%s,%u", address_text(&address).text,
-				       iscsi_portal_group(portal));
+				       export_port(node, portal->config.listener));
 			last = address;
 		}
 	}
-	pthread_mutex_unlock(&target->roster.lock);
+}
+
+static void list_other_gateways(struct iscsi_conn *conn, const struct export *node,
+				struct iscsi_text *out)
+{
+	struct address address;
+	size_t count;
+	struct gateway_portal *portals = export_portals(node, &conn->peer, &count);
+
+	for (size_t i = 0; i < count; i++)
+		if (portal_address(&portals[i],
+				   conn->portal->config.iser ? PROTOCOL_ISER : PROTOCOL_ISCSI_TCP,
+				   &address))
+			iscsi_text_add(out, "TargetAddress=%s,%u", address_text(&address).text,
+				       portals[i].group);
+	free(portals);
 }
 
 static void send_targets(struct iscsi_conn *conn, const char *which)
 {
 	struct catalog *catalog = &conn->portal->target->catalog;
-	struct iscsi_text portals = { 0 };
+
 	bool all = strcmp(which, "All") == 0;
 
 	if (conn->node ? all : !*which) {
 		iscsi_text_add(&conn->text_out, "SendTargets=Reject");
 		return;
 	}
-	list_portals(conn, &portals);
+	pthread_mutex_lock(&conn->portal->target->roster.lock);
 	pthread_mutex_lock(&catalog->lock);
 	list_for_each (node, &catalog->exports, struct export, link) {
 		if (!export_admits(node, &conn->peer, conn->initiator))
@@ -86,12 +100,11 @@ static void send_targets(struct iscsi_conn *conn, const char *which)
 		if (!all && (*which ? strcasecmp(which, node->name) != 0 : node != conn->node))
 			continue;
 		iscsi_text_add(&conn->text_out, "TargetName=%s", node->name);
-		if (portals.length)
-			memcpy(iscsi_text_extend(&conn->text_out, portals.length), portals.bytes,
-			       portals.length);
+		list_portals(conn, node, &conn->text_out);
+		list_other_gateways(conn, node, &conn->text_out);
 	}
 	pthread_mutex_unlock(&catalog->lock);
-	iscsi_text_free(&portals);
+	pthread_mutex_unlock(&conn->portal->target->roster.lock);
 }
 
 /* Of the login's keys, only the length that the initiator takes can change afterwards. */

@@ -83,7 +83,7 @@ static enum iscsi_login_status identify(struct iscsi_conn *conn)
 		return because(conn, ISCSI_LOGIN_NOT_FOUND, name);
 	if (!discovery)
 		iscsi_text_add(&conn->text_out, "TargetPortalGroupTag=%u",
-			       iscsi_portal_group(conn->portal));
+			       export_port(conn->node, conn->portal->config.listener));
 	return ISCSI_LOGIN_OK;
 }
 

@@ -24,11 +24,6 @@ struct catalog *iscsi_target_catalog(struct iscsi_target *target)
 	return &target->catalog;
 }
 
-uint16_t iscsi_portal_group(const struct iscsi_portal *portal)
-{
-	return (uint16_t)(portal->target->catalog.first_port + portal->config.listener);
-}
-
 int iscsi_target_listen(struct iscsi_target *target, const struct iscsi_listen_config *config,
 			struct error *err)
 {
@@ -92,7 +87,8 @@ uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
 			.view = { conn->loop,
 				  conn->portal->config.iser ? PROTOCOL_ISER : PROTOCOL_ISCSI_TCP,
 				  conn->portal->config.listener,
-				  .host.port = iscsi_portal_group(conn->portal),
+				  .host.port =
+					  export_port(conn->node, conn->portal->config.listener),
 				  .host_name = conn->initiator, .peer = conn->peer,
 				  .evicted = view_evicted }
 		};

@@ -75,6 +75,8 @@ struct nvme_host {
 
 	uint16_t controller_id;
 	uint32_t nsid;
+	bool zeroes_deallocate; /* SPDK 26.05 refuses that bit unless the namespace has offered it.
+				 */
 	unsigned io_entries;
 	uint32_t io_capsule_data_bytes;
 	struct timer pause, keep_alive;

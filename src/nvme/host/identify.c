@@ -2,6 +2,7 @@
 #include "base/text.h"
 #include "nvme/host/core.h"
 
+#define DLFEAT_ZEROES_DEALLOCATE 0x08
 #define ZERO_BYTES_MAX (32 * MIB) /* As many of the smallest blocks as a command can count. */
 #define CAPSULE_DATA_MAX (16 * KIB)
 #define DISCARD_BYTES_MAX (1024 * MIB) /* So that one command cannot outlast the time-out. */
@@ -63,6 +64,7 @@ static void got_namespace(struct nvme_host *host, uint64_t result)
 			"4096 bytes with no metadata but protection information");
 		return;
 	}
+	host->zeroes_deallocate = id->dlfeat & DLFEAT_ZEROES_DEALLOCATE;
 	info->block_size = 1U << format->lbads;
 	info->size_bytes = from_le64(id->nsze) << format->lbads;
 	info->read_only = id->nsattr & 1;

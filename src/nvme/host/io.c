@@ -42,7 +42,9 @@ void nvme_host_submit(struct path *path, struct path_io *io)
 		command->rw.slba = to_le64(request->offset >> shift);
 		command->rw.nlb = to_le16((uint16_t)((request->length >> shift) - 1));
 		command->rw.control = to_le16((request->fua ? NVME_RW_FUA : 0) |
-					      (request->may_deallocate ? NVME_RW_DEALLOCATE : 0));
+					      (request->may_deallocate && host->zeroes_deallocate
+						       ? NVME_RW_DEALLOCATE
+						       : 0));
 		if (path->info.carries_tags)
 			describe_tags(command, request, path->info.protection);
 		entry->data = request->data;

@@ -132,7 +132,7 @@ static bool id_in_use(struct nvme_target *target, const struct nvme_controller *
  */
 static uint16_t free_id(struct nvme_target *target, const struct nvme_controller *controller)
 {
-	unsigned gateway = target->catalog.first_port / LISTENERS_MAX;
+	unsigned gateway = controller->subsystem ? controller->subsystem->plate.gateway : 0;
 	unsigned span = gateway ? GATEWAY_CONTROLLERS : NVME_CONTROLLER_ID_MAX;
 
 	for (unsigned tries = 0; tries < span; tries++) {

@@ -7,6 +7,7 @@
 #define TREQ_NO_FLOW_CONTROL_POSSIBLE 0x04
 #define TREQ_SECURE_CHANNEL 0x01
 #define SECURITY_TLS_1_3 2
+#define OTHERS_PORTS 0x8000
 
 /* A wildcard stands for the address that the host has just reached us at. */
 static bool address_for(const struct nvme_portal *portal, const struct nvme_queue *asking,
@@ -21,17 +22,17 @@ static bool address_for(const struct nvme_portal *portal, const struct nvme_queu
 	return nvme_portal_serves(portal, address);
 }
 
-static void describe_portal(union nvme_discovery_record *record, const struct nvme_portal *portal,
+static void describe_portal(union nvme_discovery_record *record, uint8_t trtype, uint16_t id,
 			    struct address address)
 {
 	char port[8];
 
 	memset(record, 0, sizeof(*record));
-	record->trtype = portal->config.trtype;
+	record->trtype = trtype;
 	record->adrfam = address.any.sa_family == AF_INET6 ? NVME_FAMILY_IPV6 : NVME_FAMILY_IPV4;
 	record->subtype = NVME_SUBTYPE_NVM;
 	record->treq = TREQ_NO_FLOW_CONTROL_POSSIBLE;
-	record->portid = to_le16(portal->id);
+	record->portid = to_le16(id);
 	record->cntlid = to_le16(NVME_ANY_CONTROLLER);
 	record->asqsz = to_le16(NVME_ADMIN_ENTRIES);
 	if (address.any.sa_family == AF_INET6)
@@ -65,6 +66,30 @@ static bool describe_subsystem(union nvme_discovery_record *record, const struct
 	return true;
 }
 
+static uint64_t list_other_gateways(struct nvme_request *request, const struct export *subsystem,
+				    uint64_t count)
+{
+	union nvme_discovery_record record;
+	struct address address;
+	size_t portal_count;
+	struct gateway_portal *portals =
+		export_portals(subsystem, &request->queue->peer, &portal_count);
+
+	for (size_t i = 0; i < portal_count; i++) {
+		bool tcp = portals[i].protocol == PROTOCOL_NVME_TCP;
+
+		if (!portal_address(&portals[i], tcp ? PROTOCOL_NVME_TCP : PROTOCOL_NVME_RDMA,
+				    &address))
+			continue;
+		describe_portal(&record, tcp ? NVME_TRANSPORT_TCP : NVME_TRANSPORT_RDMA,
+				(uint16_t)(OTHERS_PORTS + 2 * portals[i].group + tcp), address);
+		if (describe_subsystem(&record, subsystem, request->queue))
+			nvme_log_put(request, ++count * sizeof(record), &record, sizeof(record));
+	}
+	free(portals);
+	return count;
+}
+
 uint64_t nvme_discovery_log(struct nvme_request *request)
 {
 	struct nvme_target *target = request->queue->portal->target;
@@ -79,7 +104,7 @@ uint64_t nvme_discovery_log(struct nvme_request *request)
 			if (own != (portal->config.trtype == request->queue->transport->trtype) ||
 			    !address_for(portal, request->queue, &address))
 				continue;
-			describe_portal(&record, portal, address);
+			describe_portal(&record, portal->config.trtype, portal->id, address);
 			list_for_each (subsystem, &target->catalog.exports, struct export, link) {
 				if (describe_subsystem(&record, subsystem, request->queue))
 					nvme_log_put(request, ++count * sizeof(record), &record,
@@ -87,6 +112,8 @@ uint64_t nvme_discovery_log(struct nvme_request *request)
 			}
 		}
 	}
+	list_for_each (subsystem, &target->catalog.exports, struct export, link)
+		count = list_other_gateways(request, subsystem, count);
 	pthread_mutex_unlock(&target->catalog.lock);
 	record.header.genctr = to_le64(target->generation);
 	record.header.numrec = to_le64(count);

@@ -109,7 +109,8 @@ static uint64_t ana_log(struct nvme_request *request)
 	static const uint8_t states[] = { [PATH_OPTIMIZED] = 1,
 					  [PATH_NON_OPTIMIZED] = 2,
 					  [PATH_STANDBY] = 3,
-					  [PATH_UNAVAILABLE] = 3 };
+					  [PATH_UNAVAILABLE] = 3,
+					  [PATH_TRANSITIONING] = 3 };
 	const struct view *view = &request->queue->view;
 	le64 changes = to_le64(request->queue->controller->ana_changes);
 	le64 header[] = { changes, to_le64(view->link_count) };

@@ -1,0 +1,89 @@
+"""A gateway beside rbd bench, on a cluster of one node. See docs/performance.md."""
+import argparse
+import os
+import re
+import resource
+import signal
+import subprocess
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from report import Ratio, Results, publish
+from rig import FERRY, ROOT, Figures, Load, Rig, cpu_ns, free_port
+
+IMAGE = "rbd/disk"
+LOADS = {"4 KiB reads": Load(), "1 MiB writes": Load("write", 1 << 20, 8)}
+
+
+def children_us() -> float:
+    return 1e6 * sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def rbd_bench(load: Load, count: int) -> Figures:
+    before = children_us()
+    output = subprocess.check_output(
+        f"rbd bench --rbd-cache=false --io-type {load.pattern.removeprefix('rand')} --io-pattern "
+        f"{'rand' if 'rand' in load.pattern else 'seq'} --io-size {load.size} --io-threads "
+        f"{load.depth} --io-total {count * load.size} {IMAGE}".split(), text=True)
+    return {"iops": float(re.findall(r"ops/sec:\s*([\d.]+)", output)[-1]),
+            "cpu_us": (children_us() - before) / count}
+
+
+def through_ferry(rig: Rig, load: Load) -> Figures:
+    with rig.ferry(f"rbd:{IMAGE}") as target:
+        before = cpu_ns(target.pid)
+        figures = rig.ferry_bench(target, "nvme+tcp", load)
+        spent = cpu_ns(target.pid) - before
+        os.kill(target.pid, signal.SIGTERM)  # It gives the lock back.
+        os.waitid(os.P_PID, target.pid, os.WEXITED | os.WNOWAIT)
+    return {**figures, "cpu_us": spent / 1000 / (figures["iops"] * rig.seconds)}
+
+
+def failover(rig: Rig) -> Figures:
+    gateway = partial(rig.ferry, f"rbd:{IMAGE}")
+    with gateway("--gateway", "a") as active, \
+            gateway("--gateway", "b", "--state-dir", rig.folder / "b") as standby:
+        began = time.monotonic()
+        os.kill(active.pid, signal.SIGKILL)
+        read = [str(FERRY), "bench", "--seconds", "0.01", rig.url(standby, "nvme+tcp")]
+        while (tried := subprocess.run(read, capture_output=True, text=True)).returncode:
+            assert time.monotonic() < began + 20, tried.stderr
+            time.sleep(0.05)
+        return {"seconds": time.monotonic() - began}
+
+
+def measure(rig: Rig, rounds: int) -> Results:
+    results: Results = {}
+    subprocess.run(["rbd", "create", "--size", "256M", IMAGE], check=True)
+    rbd_bench(LOADS["1 MiB writes"], 256)
+    for _ in range(rounds):
+        for name, load in LOADS.items():
+            results.setdefault(f"{name}: ferry", []).append(ours := through_ferry(rig, load))
+            results.setdefault(f"{name}: rbd bench", []).append(
+                rbd_bench(load, int(ours["iops"] * rig.seconds)))
+    return {**results, "failover": [failover(rig)]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2)
+    options = parser.parse_args()
+    anywhere = ",".join(map(str, os.sched_getaffinity(0)))  # Ceph's threads go where they like.
+    with tempfile.TemporaryDirectory() as folder, subprocess.Popen(
+            [ROOT / "tests/ceph", folder, str(free_port())], stdout=subprocess.PIPE) as cluster:
+        try:
+            assert cluster.stdout and cluster.stdout.readline()
+            os.environ["CEPH_CONF"] = f"{folder}/ceph.conf"
+            results = measure(Rig(Path(folder), options.seconds, anywhere, anywhere),
+                              options.rounds)
+        finally:
+            cluster.terminate()
+    publish(results, [Ratio(f"{name}: ferry", f"{name}: rbd bench", 0.8) for name in LOADS],
+            ROOT / "build/bench/ceph")
+
+
+if __name__ == "__main__":
+    main()

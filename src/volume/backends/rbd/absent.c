@@ -1,0 +1,12 @@
+/* In place of the rest, where ferry is built without Ceph's headers. */
+#include "volume/backend.h"
+
+static int refuse(struct volume *volume, const char *location, const struct volume_config *config,
+		  struct error *err)
+{
+	return error_set(
+		err, -ENOTSUP,
+		"this ferry was built without librbd; install librbd-dev, and build it again");
+}
+
+const struct volume_backend rbd_backend = { .scheme = "rbd:", .open = refuse };

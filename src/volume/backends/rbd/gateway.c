@@ -1,0 +1,491 @@
+/*
+ * A thread for each image, which decides whether this gateway serves it.
+ *
+ * The active one writes a heartbeat, and serves for LEASE_NS from the start of each. A standby
+ * takes over once it has seen none for longer than that. The blocklist is what keeps a late write
+ * out; the lease keeps out a late read, which librbd can answer from its map of objects without
+ * asking anyone.
+ */
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/sys.h"
+#include "base/text.h"
+#include "base/threads.h"
+#include "volume/backends/rbd/rbd.h"
+#include "volume/users.h"
+
+#define TICK_MS 400
+#define LEASE_NS (3 * NS_PER_S)
+#define TAKEOVER_NS (4 * NS_PER_S)
+#define SLOW_LOOK_NS (2 * NS_PER_S)
+#define HEALTH_EVERY_NS (5 * NS_PER_S)
+#define PATIENCE_MS 5000
+#define MOVE_PATIENCE_MS 15000
+
+static struct timespec in_ms(unsigned ms)
+{
+	uint64_t ns = sys->now_ns() + ms * NS_PER_MS;
+
+	return (struct timespec){ (time_t)(ns / NS_PER_S), (long)(ns % NS_PER_S) };
+}
+
+static void show_role(struct gateway *gateway, enum path_state role, const char *holder)
+{
+	pthread_mutex_lock(&gateway->lock);
+	if (gateway->volume)
+		volume_set_role(gateway->volume, role);
+	if (*holder && strcmp(holder, gateway->holder) != 0)
+		log_news("%s is active on %s", gateway->label, holder);
+	text_escape(gateway->holder, sizeof(gateway->holder), holder);
+	pthread_mutex_unlock(&gateway->lock);
+}
+
+static void stop_serving(struct gateway *gateway)
+{
+	gateway->lease_ns = 0;
+	gateway->active = false;
+	show_role(gateway, PATH_TRANSITIONING, "");
+	while (gateway->in_flight)
+		usleep(1000);
+}
+
+/* Takes on what the others have stored, and the image's size. */
+static int follow(struct gateway *gateway, json_t *state, struct error *err)
+{
+	struct record *record = NEW(struct record);
+	bool has_record = json_object_size(state);
+	uint64_t size_bytes;
+	int code = ceph.rbd_get_size(gateway->client.image, &size_bytes);
+
+	if (code)
+		error_format(err, code, "cannot look at the image: %s", strerror(-code));
+	else if (has_record)
+		code = rbd_state_record(state, record, err);
+	pthread_mutex_lock(&gateway->lock);
+	if (!code && gateway->volume) {
+		struct volume *volume = gateway->volume;
+		size_t count;
+		struct gateway_portal *portals = rbd_state_portals(state, gateway->name, &count);
+
+		volume_follow_reservations(volume, &record->reservations, false);
+		volume_set_portals(volume, portals, count);
+		size_bytes -= size_bytes % volume->block_size;
+		if (atomic_exchange(&volume->size_bytes, size_bytes) != size_bytes)
+			volume_announce(volume, NOTICE_RESIZED);
+	}
+	pthread_mutex_unlock(&gateway->lock);
+	free(record);
+	return code;
+}
+
+static int write_state(struct gateway *gateway, struct rbd_document *state, struct error *err)
+{
+	return rbd_document_write(&gateway->client, gateway->client.object, state, err);
+}
+
+static int read_state(struct gateway *gateway, struct rbd_document *state, struct error *err)
+{
+	return rbd_document_read(&gateway->client, gateway->client.object, state, err);
+}
+
+static bool is_ours(const struct gateway *gateway, const json_t *state)
+{
+	return strcmp(rbd_text(json_object_get(state, "active"), "client"),
+		      gateway->client.address) == 0;
+}
+
+/* It has a fixed size, so that it can be written to a full pool. */
+static int beat(struct gateway *gateway, bool own, struct error *err)
+{
+	char object[RBD_NAME_BYTES + 8];
+	uint64_t value[2] = { 0 }, began_ns = sys->now_ns();
+
+	snprintf(object, sizeof(object), "%s.beat", gateway->client.object);
+	if (own)
+		sys->random(value, sizeof(value));
+
+	int code = own ? ceph.rados_write(gateway->client.pool, object, (char *)value,
+					  sizeof(value), 0)
+		       : ceph.rados_read(gateway->client.pool, object, (char *)value, sizeof(value),
+					 0);
+	uint64_t now_ns = sys->now_ns();
+
+	if (code < 0 && code != -ENOENT)
+		return error_set(err, code, "Ceph does not take the heartbeat: %s",
+				 strerror(-code));
+	/* Time in which we could not look says nothing about the other gateway. */
+	if (memcmp(value, gateway->beat, sizeof(value)) != 0 ||
+	    now_ns - MIN(gateway->looked_ns, began_ns) > SLOW_LOOK_NS)
+		gateway->quiet_since_ns = now_ns;
+	memcpy(gateway->beat, value, sizeof(value));
+	gateway->looked_ns = now_ns;
+	return 0;
+}
+
+/* Those to be fenced are stored with the claim, in case this gateway dies before it has done that.
+ */
+static int claim(struct gateway *gateway, struct rbd_document *state, struct error *err)
+{
+	const json_t *active = json_object_get(state->root, "active");
+	json_t *fence = json_array();
+
+	json_array_extend(fence, json_object_get(active, "fence"));
+	json_array_append(fence, json_object_get(active, "client"));
+	json_object_set_new(state->root, "active",
+			    json_pack("{s:s, s:s, s:o}", "gateway", gateway->name, "client",
+				      gateway->client.address, "fence", fence));
+	json_object_del(state->root, "wanted");
+	return write_state(gateway, state, err);
+}
+
+static int take_over(struct gateway *gateway, struct rbd_document *state, struct error *err)
+{
+	show_role(gateway, PATH_TRANSITIONING, "");
+	if (beat(gateway, true, err) ||
+	    rbd_client_seize(&gateway->client,
+			     json_object_get(json_object_get(state->root, "active"), "fence"),
+			     err) ||
+	    read_state(gateway, state, err))
+		return err->code;
+	if (!is_ours(gateway, state->root))
+		return -ESTALE;
+	json_object_del(json_object_get(state->root, "active"), "fence");
+	if (write_state(gateway, state, err))
+		return err->code;
+	gateway->active = true;
+	return 0;
+}
+
+/* After a request has timed out it may still land, so then the next gateway has to fence this one.
+ */
+static int hand_over(struct gateway *gateway, struct rbd_document *state, struct error *err)
+{
+	stop_serving(gateway);
+	if (gateway->spoiled)
+		return 0;
+
+	int code =
+		gateway->client.has_lock_feature ? ceph.rbd_lock_release(gateway->client.image) : 0;
+
+	if (code)
+		return error_set(err, code, "cannot give up the image's lock: %s", strerror(-code));
+	json_object_del(state->root, "active");
+	return write_state(gateway, state, err);
+}
+
+static bool should_claim(const struct gateway *gateway, const json_t *state, bool starting)
+{
+	const json_t *active = json_object_get(state, "active");
+	const char *wanted = rbd_text(state, "wanted");
+
+	if (sys->now_ns() - gateway->quiet_since_ns > TAKEOVER_NS)
+		return true;
+	if (!active)
+		return !*wanted || strcmp(wanted, gateway->name) == 0;
+	/* Its own last client, or its own last run, is not waited for. */
+	return starting ? strcmp(rbd_text(active, "gateway"), gateway->name) == 0
+			: strcmp(rbd_text(active, "client"), gateway->spoiled_address) == 0;
+}
+
+static int publish_portals(struct gateway *gateway, struct rbd_document *state, struct error *err)
+{
+	if (!json_is_object(json_object_get(state->root, "gateways")))
+		json_object_set_new(state->root, "gateways", json_object());
+
+	json_t *all = json_object_get(state->root, "gateways");
+
+	pthread_mutex_lock(&gateway->lock);
+
+	bool current = !gateway->portals ||
+		       json_equal(gateway->portals, json_object_get(all, gateway->name));
+
+	if (!current)
+		json_object_set_new(all, gateway->name, json_deep_copy(gateway->portals));
+	pthread_mutex_unlock(&gateway->lock);
+	return current ? 0 : write_state(gateway, state, err);
+}
+
+/* -ESTALE asks for another turn at once. */
+static int take_turn(struct gateway *gateway, struct rbd_document *state, bool starting,
+		     struct error *err)
+{
+	uint64_t began_ns = sys->now_ns();
+
+	if (beat(gateway, gateway->active, err) || read_state(gateway, state, err))
+		return err->code;
+	if (!state->version)
+		return error_set(err, -ENOENT,
+				 "the RADOS object %s has been removed; restart its gateways",
+				 gateway->client.object);
+	if (follow(gateway, state->root, err))
+		return err->code;
+
+	bool ours = is_ours(gateway, state->root);
+	const char *wanted = rbd_text(state->root, "wanted");
+	int code = 0;
+
+	if (gateway->active && !ours)
+		return error_set(err, -ESHUTDOWN, "another gateway has taken over");
+	if (gateway->active && *wanted && strcmp(wanted, gateway->name) != 0)
+		code = hand_over(gateway, state, err);
+	else if (!gateway->active && ours)
+		code = take_over(gateway, state, err);
+	else if (!gateway->active && should_claim(gateway, state->root, starting))
+		code = claim(gateway, state, err);
+	else if (gateway->active) {
+		gateway->lease_ns = began_ns + LEASE_NS;
+		show_role(gateway, PATH_OPTIMIZED, gateway->name);
+		return publish_portals(gateway, state, err);
+	} else {
+		show_role(gateway, PATH_STANDBY,
+			  rbd_text(json_object_get(state->root, "active"), "gateway"));
+		return publish_portals(gateway, state, err);
+	}
+	return code ? code : -ESTALE;
+}
+
+static int look_on(struct gateway *gateway, struct rbd_document *state, struct error *err)
+{
+	if ((!*gateway->source.snapshot && read_state(gateway, state, err)) ||
+	    follow(gateway, state->root, err))
+		return err->code;
+	gateway->lease_ns = UINT64_MAX;
+	show_role(gateway, PATH_OPTIMIZED, "");
+	return 0;
+}
+
+static int reconnect(struct gateway *gateway, struct error *err)
+{
+	stop_serving(gateway);
+	if (gateway->client.image)
+		text_copy(gateway->spoiled_address, sizeof(gateway->spoiled_address),
+			  gateway->client.address);
+	rbd_client_close(&gateway->client);
+	if (rbd_client_open(&gateway->client, &gateway->source, !gateway->takes_turns, err))
+		return err->code;
+	if (uuid_compare(gateway->image_uuid, gateway->client.natural_uuid) != 0) {
+		rbd_client_close(&gateway->client);
+		return error_set(
+			err, -ENXIO,
+			"another image has its name now; remove the volume, and add it again");
+	}
+	gateway->spoiled = false;
+	gateway->looked_ns = gateway->health_ns = 0;
+	return 0;
+}
+
+static void note_trouble(struct gateway *gateway, const struct error *err, const char *health)
+{
+	pthread_mutex_lock(&gateway->lock);
+	if (err && strcmp(err->text, gateway->trouble.text) != 0)
+		log_limited("%s: %s", gateway->label, err->text);
+	gateway->trouble = err ? *err : (struct error){ 0 };
+	if (health)
+		text_copy(gateway->health, sizeof(gateway->health), health);
+	pthread_mutex_unlock(&gateway->lock);
+}
+
+static int tick(struct gateway *gateway, bool starting, struct error *err)
+{
+	struct rbd_document state = { 0 };
+	char health[sizeof(gateway->health)] = "unreachable";
+
+	pthread_mutex_lock(&gateway->client_lock);
+
+	int code = gateway->spoiled && reconnect(gateway, err) ? err->code : -ESTALE;
+
+	for (int turns = 0; code == -ESTALE && turns < 8 && !gateway->spoiled; turns++)
+		code = gateway->takes_turns ? take_turn(gateway, &state, starting, err)
+					    : look_on(gateway, &state, err);
+	code = code == -ESTALE ? 0 : code;
+
+	bool lost = code == -ETIMEDOUT || code == -ESHUTDOWN || !gateway->client.image;
+	bool asks = !lost && sys->now_ns() > gateway->health_ns;
+
+	if (lost)
+		gateway->spoiled = true;
+	if (asks) {
+		rbd_client_health(&gateway->client, health, sizeof(health));
+		gateway->health_ns = sys->now_ns() + HEALTH_EVERY_NS;
+	}
+	if (!starting || !code)
+		note_trouble(gateway, code ? err : NULL, lost || asks ? health : NULL);
+	pthread_mutex_unlock(&gateway->client_lock);
+	json_decref(state.root);
+	return code;
+}
+
+static void leave(struct gateway *gateway)
+{
+	struct rbd_document state = { 0 };
+	bool was_active = gateway->active;
+	struct error err;
+	int code = -ESTALE;
+
+	for (int tries = 0; gateway->takes_turns && !gateway->spoiled && code == -ESTALE &&
+			    tries < 8 && read_state(gateway, &state, &err) == 0 && state.version;
+	     tries++) {
+		json_t *active = json_object_get(state.root, "active");
+
+		json_object_del(json_object_get(state.root, "gateways"), gateway->name);
+		if (was_active && !tries && is_ours(gateway, state.root)) {
+			code = hand_over(gateway, &state, &err);
+			continue;
+		}
+		if (is_ours(gateway, state.root) &&
+		    !json_array_size(json_object_get(active, "fence")))
+			json_object_del(state.root, "active");
+		code = write_state(gateway, &state, &err);
+	}
+	json_decref(state.root);
+	rbd_client_close(&gateway->client);
+}
+
+void gateway_free(struct gateway *gateway)
+{
+	json_decref(gateway->portals);
+	free(gateway);
+}
+
+static bool is_closed(struct gateway *gateway)
+{
+	pthread_mutex_lock(&gateway->lock);
+
+	bool closed = !gateway->volume;
+
+	pthread_mutex_unlock(&gateway->lock);
+	return closed;
+}
+
+static void *gateway_main(void *argument)
+{
+	struct gateway *gateway = argument;
+	struct error err;
+
+	for (;;) {
+		struct timespec until = in_ms(TICK_MS);
+
+		sem_clockwait(&gateway->wake, CLOCK_MONOTONIC, &until);
+		while (sem_trywait(&gateway->wake) == 0)
+			continue;
+		if (is_closed(gateway))
+			break;
+		tick(gateway, false, &err);
+	}
+	leave(gateway);
+	pthread_mutex_lock(&gateway->lock);
+
+	bool abandoned = gateway->abandoned;
+
+	gateway->ended = true;
+	pthread_mutex_unlock(&gateway->lock);
+	if (abandoned)
+		gateway_free(gateway);
+	return NULL;
+}
+
+int gateway_start(struct gateway *gateway, struct error *err)
+{
+	uuid_copy(gateway->image_uuid, gateway->client.natural_uuid);
+
+	int code = tick(gateway, true, err);
+
+	if (!code &&
+	    (code = thread_start(&gateway->thread, "ferry-gateway", gateway_main, gateway)))
+		error_format(err, code, "cannot start a thread: %s; check ulimit -u",
+			     strerror(-code));
+	if (code)
+		leave(gateway);
+	return code;
+}
+
+/* Ceph's destructors must not run under a thread that is still inside it. */
+static void exit_at_once(int status, void *unused)
+{
+	_exit(status);
+}
+
+void gateway_stop(struct gateway *gateway)
+{
+	struct timespec until = in_ms(PATIENCE_MS);
+	pthread_t thread = gateway->thread;
+
+	pthread_mutex_lock(&gateway->lock);
+	gateway->volume = NULL;
+	pthread_mutex_unlock(&gateway->lock);
+	sem_post(&gateway->wake);
+	if (pthread_clockjoin_np(thread, NULL, CLOCK_MONOTONIC, &until) == 0) {
+		gateway_free(gateway);
+		return;
+	}
+	pthread_detach(thread);
+	on_exit(exit_at_once, NULL);
+	pthread_mutex_lock(&gateway->lock);
+
+	bool ended = gateway->ended;
+
+	gateway->abandoned = true;
+	pthread_mutex_unlock(&gateway->lock);
+	if (ended)
+		gateway_free(gateway);
+}
+
+int gateway_lock_client(struct gateway *gateway, struct error *err)
+{
+	struct timespec until = in_ms(PATIENCE_MS);
+	bool locked = pthread_mutex_clocklock(&gateway->client_lock, CLOCK_MONOTONIC, &until) == 0;
+
+	if (locked && !gateway->spoiled)
+		return 0;
+	if (locked)
+		pthread_mutex_unlock(&gateway->client_lock);
+	return error_set(err, -ETIMEDOUT, "Ceph does not answer; see 'ceph status'");
+}
+
+/* 0 once it has moved, and -EAGAIN while it has yet to. */
+static int ask_for_move(struct gateway *gateway, const char *name, struct rbd_document *state,
+			struct error *err)
+{
+	if (read_state(gateway, state, err))
+		return err->code;
+
+	const json_t *active = json_object_get(state->root, "active");
+	bool there = strcmp(rbd_text(active, "gateway"), name) == 0,
+	     is_own = strcmp(name, gateway->name) == 0;
+
+	if (there && !json_object_get(active, "fence") && (!is_own || gateway->lease_ns))
+		return 0;
+	if (!is_own && !json_object_get(json_object_get(state->root, "gateways"), name))
+		return error_set(
+			err, -ENOENT,
+			"it has no gateway '%s'; 'ferry ctl list' on a gateway shows its name",
+			name);
+	if (there || strcmp(rbd_text(state->root, "wanted"), name) == 0)
+		return -EAGAIN;
+	json_object_set_new(state->root, "wanted", json_string(name));
+	return write_state(gateway, state, err) && err->code != -ESTALE ? err->code : -EAGAIN;
+}
+
+int gateway_move(struct volume *volume, const char *name, struct error *err)
+{
+	struct gateway *gateway = volume->state;
+	uint64_t give_up_ns = sys->now_ns() + MOVE_PATIENCE_MS * NS_PER_MS;
+	struct rbd_document state = { 0 };
+	int code = gateway->takes_turns
+			   ? -EAGAIN
+			   : error_set(err, -EINVAL, "it is read-only, so every gateway serves it");
+
+	while (code == -EAGAIN && sys->now_ns() < give_up_ns &&
+	       !(code = gateway_lock_client(gateway, err))) {
+		code = ask_for_move(gateway, name ? name : gateway->name, &state, err);
+		pthread_mutex_unlock(&gateway->client_lock);
+		sem_post(&gateway->wake);
+		if (code == -EAGAIN)
+			usleep(TICK_MS * 1000 / 4);
+	}
+	json_decref(state.root);
+	return code == -EAGAIN ? error_set(err, code, "that gateway has not taken it; see its log")
+			       : code;
+}

@@ -1,0 +1,300 @@
+"""rbd: volumes and their gateways, on a real cluster of one node."""
+import contextlib
+import itertools
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import iscsi_peer as scsi
+import test_scsi
+from harness import (BUILD, MIB, ROOT, SOAK, await_true, each_way, ferry, ferry_json, needs_root,
+                     refusal, run)
+from peer import ACQUIRE, READ, Host, blocks
+from test_cluster import CONFLICT, changes, registered
+from test_control import ana_state
+from test_watching import scrape
+
+INACCESSIBLE = 0x302
+numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ceph")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with subprocess.Popen([ROOT / "tests/ceph", folder, str(port)],
+                          stdout=subprocess.PIPE) as daemons:
+        try:
+            assert daemons.stdout.readline(), (folder / "setup.log").read_text()
+            yield folder
+        finally:
+            daemons.terminate()
+
+
+@pytest.fixture
+def image(cluster, monkeypatch):
+    monkeypatch.setenv("CEPH_CONF", str(cluster / "ceph.conf"))
+    monkeypatch.setenv("CEPH_ARGS", "--id ferry")
+    # ASan looks for C++'s throw only when a program starts, and librbd comes later.
+    monkeypatch.setenv("LD_PRELOAD", "libstdc++.so.6")
+    monkeypatch.setenv("LSAN_OPTIONS",
+                       f"suppressions={ROOT}/tests/ceph-leaks.txt:print_suppressions=0")
+    run("rbd", "create", "--size", "16M", name := f"rbd/image{next(numbers)}")
+    return name
+
+
+def as_admin(*command):
+    return run("ceph", *command, env=dict(os.environ, CEPH_ARGS=""))
+
+
+@pytest.fixture
+def gateway(serve, image):
+    def start(name, *more, **options):
+        server = serve("--gateway", name, "--state-dir", name, f"disk=rbd:{image}", *more,
+                       **options)
+        server.ctl = lambda *arguments: ferry_json("ctl", "--state-dir", name, *arguments)
+        return server
+    return start
+
+
+def role(server):
+    return server.listed()["disk"]["role"]
+
+
+def await_role(server, wanted):
+    await_true(lambda: role(server) == wanted or time.sleep(0.1))
+
+
+def exported(image):
+    run("rbd", "export", image, "exported")
+    data = Path("exported").read_bytes()
+    os.remove("exported")
+    return data
+
+
+@each_way
+def test_every_protocol_writes_what_rbd_exports_after_a_kill(gateway, image, transport):
+    server = gateway("a")
+    Path("source").write_bytes(data := os.urandom(5 * MIB) + bytes(7 * MIB) + os.urandom(4 * MIB))
+    ferry("copy", "--verify", "source", server.url(transport))
+    server.stop(signal.SIGKILL)
+    assert exported(image) == data
+
+
+def test_zeroes_holes_swaps_and_sizes(gateway, image):
+    server = gateway("a")
+    host, session = Host(server), scsi.Session(server)
+
+    def extent(lba):
+        return struct.unpack_from(">QIB", session.ok(struct.pack(">BBQI", 0x9E, 0x12, lba, 24),
+                                                     length=24), 8)
+
+    assert host.write(8200, b"x" * 2048) == 0 and host.swap(8201, b"x" * 512, b"y" * 512) == (0, 0)
+    assert host.io.status(blocks(0x08, 8202, 1)) == 0
+    assert session.read(8200, 4) == b"x" * 512 + b"y" * 512 + bytes(512) + b"x" * 512
+    assert [extent(lba) for lba in (100, 8300, 16384)] == [(100, 8092, 1), (8300, 8084, 0),
+                                                           (16384, 16384, 1)]
+    assert session.outcome(*test_scsi.unmap((8192, 8192))) == 0 and extent(8300)[2] == 1
+    event = host.await_events()
+    run("rbd", "resize", "--size", "20M", image)
+    assert host.admin.wait(event).result == 0x040002 and host.write(40000, b"z" * 512) == 0
+    server.ctl("resize", "disk", "24M")
+    assert json.loads(run("rbd", "info", "--format", "json", image).stdout)["size"] == 24 * MIB
+
+
+def test_namespaces_and_snapshots(serve, image):
+    run("rbd", "namespace", "create", "rbd/tenant")
+    Path("source").write_bytes(b"a" * MIB)
+    run("rbd", "import", "source", "rbd/tenant/vm.1")
+    run("rbd", "snap", "create", "rbd/tenant/vm.1@old")
+    server = serve("rbd:rbd/tenant/vm.1:id=ferry", "rbd:rbd/tenant/vm.1@old", nqn=None)
+    head, snapshot = (Host(server, nqn=volume["nqn"]) for volume in server.volumes)
+    assert [volume["name"] for volume in server.volumes] == ["vm.1", "vm.1-old"]
+    assert head.write(0, b"b" * 512) == 0 and snapshot.write(0, bytes(512)) == 0x20
+    assert snapshot.read(0, 1) == b"a" * 512 and \
+        server.volumes[0]["uuid"] != server.volumes[1]["uuid"]
+
+
+@pytest.mark.parametrize("source, cause", [
+    ("none/x", "no pool 'none'"), ("rbd/none", "no image 'none'"), ("{}@none", "@none'"),
+    ("rbd", "write rbd:POOL/IMAGE"), ("{}:id=nobody", "did not admit client.nobody"),
+    ("{}:keyring=/none", "its key is in /none"), ("{}:conf=/none", "configuration /none"),
+    ("{}:colour=red", "'colour' is not"), ("{}:mon_host=127.0.0.9", "do not answer")])
+def test_what_is_missing_is_named(image, source, cause):
+    assert cause in ferry("serve", "rbd:" + source.format(image), status=1).stderr
+
+
+@needs_root
+def test_librbd_is_loaded_only_on_demand_and_named_if_missing(serve):
+    assert "librbd" not in Path(f"/proc/{serve('mem:1M').process.pid}/maps").read_text()
+    hide = 'mount --bind /dev/null "$(realpath /usr/lib/*/librbd.so.1)" && exec "$@"'
+    assert "install librbd1" in run("unshare", "-m", "sh", "-c", hide, "-", BUILD / "ferry",
+                                    "serve",
+                                    "rbd:a/b", status=1).stderr
+
+
+def test_a_strangers_lock_and_a_newer_state_are_left_alone(gateway, image):
+    with subprocess.Popen(["rbd", "bench", "--io-type", "write", "--io-total", "100T",
+                           "--io-threads", "1",
+                           image], stdout=subprocess.DEVNULL) as stranger:
+        try:
+            await_true(lambda: run("rbd", "lock", "ls", image).stdout)
+            assert "has the image's lock" in refusal("serve", f"rbd:{image}", status=1)
+        finally:
+            stranger.kill()
+    name = "ferry." + json.loads(run("rbd", "info", "--format", "json", image).stdout)["id"]
+    run("rados", "-p", "rbd", "put", name, "-", input='{"version": 2}')
+    assert "from a newer ferry" in refusal("serve", f"rbd:{image}", status=1)
+    assert run("rados", "-p", "rbd", "get", name, "-").stdout == '{"version": 2}'
+
+
+def test_the_stored_state_of_version_1_opens(gateway, image):
+    name = "ferry." + json.loads(run("rbd", "info", "--format", "json", image).stdout)["id"]
+    run("rados", "-p", "rbd", "put", name, ROOT / "tests/samples/rados-v1.json")
+    server = gateway("a")
+    assert server.uuid == "0e1c6e0a-52d5-4f0c-9a0b-1c1f0f6d2a11" and \
+        Host(server).report() == (1, {7: True})
+    assert any("//192.0.2.9:4420/" in url for url in ferry_json("ls", server.url())["urls"])
+
+
+def test_gateways_show_one_disk_and_list_each_other(gateway):
+    a, b = gateway("a", "--metrics", ":0", nqn=None), gateway("b", nqn=None)
+    same = [{key: server.volumes[0][key] for key in ("uuid", "nqn", "iqn")} for server in (a, b)]
+    hosts = [Host(server, nqn=same[0]["nqn"]) for server in (a, b)]
+    sessions = [scsi.Session(server, target=same[0]["iqn"]) for server in (a, b)]
+    assert same[0] == same[1] and hosts[0].identify(1)[4:24] == hosts[1].identify(1)[4:24]
+    assert hosts[0].id // 4095 != hosts[1].id // 4095 and \
+        [ana_state(host) for host in hosts] == [1, 3]
+    assert len({test_scsi.designators(session)[0x15] for session in sessions}) == 2
+    assert hosts[1].write(0, bytes(512)) == INACCESSIBLE
+    assert sessions[1].write(0, bytes(512)) == scsi.check(0x02040B)
+    await_true(lambda: b.url() in ferry_json("ls", a.url())["urls"])
+    assert f"127.0.0.1:{b.iscsi_port}," in run("iscsi-ls",
+                                               f"iscsi://127.0.0.1:{a.iscsi_port}").stdout
+    assert 'ferry_volume_active{volume="disk"} 1' in scrape(a) and \
+        "volume_cluster_healthy{" in scrape(a)
+    assert "standby" in (listed := ferry("ctl", "--state-dir", "b", "list").stdout) and \
+        "HEALTH_" in listed
+    assert "disk is standby here, and active on a" in ferry("doctor", "--state-dir", "b").stdout
+
+
+def test_volumes_move_on_purpose_and_each_by_itself(gateway, image):
+    run("rbd", "create", "--size", "1M", image + "b")
+    a, b = (gateway(name, f"other=rbd:{image}b", nqn=None) for name in "ab")
+    hosts = [Host(server, nqn=server.volumes[0]["nqn"]) for server in (a, b)]
+    assert hosts[0].write(0, b"a" * 512) == 0
+    for _ in range(2):
+        b.ctl("move", "disk")
+    assert hosts[1].read(0, 1) == b"a" * 512 and hosts[0].write(0, bytes(512)) == INACCESSIBLE
+    assert [volume["role"] for volume in b.listed().values()] == ["active", "standby"]
+    b.ctl("move", "disk", "A")
+    await_role(a, "active")
+    assert "no gateway 'c'" in refusal("ctl", "--state-dir", "a", "move", "disk", "c", status=1)
+    assert a.stop() == 0
+    await_true(lambda: [volume["role"] for volume in b.listed().values()] == ["active"] * 2)
+
+
+def test_a_reservation_fences_after_a_failover(gateway):
+    a, b = gateway("a"), gateway("b")
+    on_standby = scsi.Session(b)
+    assert registered(a, 1).reserve(ACQUIRE, 3 << 8, 1) == 0
+    assert on_standby.reserve_out(test_scsi.REGISTER, 0, 2) == scsi.GOOD
+    registered(a, 3)
+    a.stop(signal.SIGKILL)
+    await_role(b, "active")
+    assert changes(Host(b)) == {CONFLICT} and changes(Host(b, hostid=b"\1" * 16)) == {0}
+    assert on_standby.outcome(scsi.TEST_UNIT_READY) == scsi.check(0x062A06)
+    assert on_standby.write(0, bytes(512)) == scsi.GOOD
+    assert Host(b).report() == (3, {1: True, 2: False, 3: False})
+
+
+def test_a_gateway_that_wakes_late_neither_writes_nor_reads_and_rejoins(gateway, image):
+    a, b = gateway("a"), gateway("b")
+    late = Host(a)
+    a.process.send_signal(signal.SIGSTOP)
+    stale = [late.io.submit(blocks(1, 0, 1), b"a" * 512, in_capsule=True),
+             late.io.submit(blocks(READ, 9000, 1), length=512)]
+    await_role(b, "active")
+    assert Host(b).write(0, b"b" * 512) == Host(b).write(9000, b"b" * 512) == 0
+    a.process.send_signal(signal.SIGCONT)
+    assert [late.io.wait(cid).status for cid in stale] == [INACCESSIBLE] * 2
+    await_role(a, "standby")
+    a.ctl("move", "disk")
+    assert late.read(0, 1) == late.read(9000, 1) == exported(image)[:512] == b"b" * 512
+    assert "127.0.0.1" in as_admin("osd", "blocklist", "ls").stdout
+
+
+@contextlib.contextmanager
+def outage(cluster):
+    osd = int((cluster / "osd.pid").read_text())
+    os.kill(osd, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(osd, signal.SIGCONT)
+
+
+def test_while_the_cluster_is_down_hosts_retry_and_the_rest_goes_on(cluster, gateway, image):
+    a = gateway("a", "mem:1M", nqn=None)
+    b = gateway("b", nqn=None)
+    host, session = Host(a, nqn=a.volumes[0]["nqn"]), scsi.Session(a, target=a.volumes[0]["iqn"])
+    with outage(cluster):
+        waiting = host.io.submit(blocks(1, 0, 1), b"a" * 512, in_capsule=True)
+        ferry("info", a.url("tcp", 1))
+        assert b.stop() == 0 and host.io.wait(waiting).status == INACCESSIBLE
+        assert session.outcome(scsi.TEST_UNIT_READY) == scsi.check(0x062A06)
+        assert session.write(0, bytes(512)) == scsi.check(0x02040A) and role(a) == "transitioning"
+    await_role(a, "active")
+    assert host.write(0, b"b" * 512) == 0 and a.stop() == 0 and exported(image)[:512] == b"b" * 512
+
+
+def test_a_full_cluster_is_out_of_space_until_it_is_not(gateway):
+    server = gateway("a")
+    host, places = Host(server), itertools.count(8192, 8)
+    assert not any(host.write(lba, b"a" * 65536) for lba in (0, 128))
+    for level in ("nearfull", "backfillfull", "full"):
+        as_admin("osd", f"set-{level}-ratio", "0.00001")
+    try:
+        await_true(lambda: host.write(next(places), b"b" * 4096) == 0x81 or time.sleep(0.1))
+        time.sleep(4)  # Longer than a lease.
+        assert host.read(0, 1) == b"a" * 512
+    finally:
+        as_admin("osd", "set-full-ratio", "0.95")
+    await_true(lambda: host.write(next(places), b"b" * 4096) == 0 or time.sleep(0.1))
+
+
+def test_soak_of_failovers_loses_nothing(gateway, image):
+    servers, versions = {name: gateway(name, program=BUILD / "ferry") for name in "ab"}, {}
+    for turn in range(50 if SOAK else 2):
+        name, other = ("ab", "ba")[turn % 2]
+        host = Host(servers[name])
+        assert all(host.read(lba, 1) == data for lba, data in versions.items())
+        for lba in range(turn % 7, 32000, 997):
+            versions[lba] = struct.pack("<II", turn, lba) * 64
+            assert host.write(lba, versions[lba]) == 0
+        for lba in range(32100, 32132):  # These are cut off.
+            host.io.submit(blocks(1, lba, 1), b"x" * 512, in_capsule=True)
+        stops = turn % 4 >= 2
+        servers[name].process.send_signal(signal.SIGSTOP if stops else signal.SIGKILL)
+        await_role(servers[other], "active")
+        versions.update({lba: struct.pack("<II", turn, lba) * 64 for lba in range(32100, 32132)})
+        assert not any(Host(servers[other]).write(lba, versions[lba])
+                       for lba in range(32100, 32132))
+        if stops:
+            servers[name].process.send_signal(signal.SIGCONT)
+        else:
+            servers[name].stop(signal.SIGKILL)
+            servers[name] = gateway(name, program=BUILD / "ferry")
+        await_role(servers[name], "standby")
+    for server in servers.values():
+        server.stop(signal.SIGKILL)
+    disk = exported(image)
+    assert all(disk[512 * lba:512 * lba + 512] == data for lba, data in versions.items())

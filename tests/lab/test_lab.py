@@ -23,13 +23,12 @@ def boot(suite):
                           stderr=subprocess.STDOUT, text=True, errors="replace").stdout
 
 
-booting = {}
+lane, booting = ThreadPoolExecutor(1), {}
 
 
 def start_booting(suites):
-    """One after another, beside the other tests."""
-    lane = ThreadPoolExecutor(1)
-    booting.update({suite: lane.submit(boot, suite) for suite in suites})
+    """One after another, beside the other tests. A guest with two CPUs waits until it is asked."""
+    booting.update({suite: lane.submit(boot, suite) for suite in suites if SUITES[suite] == "1"})
 
 
 @needs_root
@@ -38,6 +37,8 @@ def start_booting(suites):
     for name in re.findall(r"^test_(\w+)\(\)", (LAB / f"{suite}.sh").read_text(), re.MULTILINE)
 ])
 def test_linux(suite, name):
+    if suite not in booting:
+        booting[suite] = lane.submit(boot, suite)
     # Each test's output, then its verdict, then its name; and what came after the last.
     parts = re.split(r"^(ok|not ok) test_(\w+) # .*$", booting[suite].result(),
                      flags=re.MULTILINE)

@@ -1,6 +1,7 @@
 /* The data path: one chain of work requests a batch, and completions by polling while busy. */
 #include "fabric/verbs/link.h"
 
+#define SIW_VENDOR 0x626d74
 #define POST_BATCH 32
 #define POLL_BATCH 64
 
@@ -73,6 +74,12 @@ static int post_chain(struct verbs_link *link)
 			verbs_describe_key(link, link->unposted, &requests[i]);
 		else
 			describe(link, link->unposted, &requests[i], buffers[i]);
+		/*
+		 * siw lends TCP the pages of an unsignalled request, and completes the next while
+		 * they still wait there. So reusing the buffer would change what the peer gets.
+		 */
+		if (link->cm.device->limits.vendor_id == SIW_VENDOR && link->unposted->length)
+			requests[i].send_flags |= IBV_SEND_SIGNALED;
 		awaited |= !link->unposted->unhurried;
 		link->unposted = next_op(link->unposted);
 		if (!link->unposted || i + 1 == POST_BATCH) {

@@ -572,6 +572,7 @@ static void closing_at_any_moment_of_set_up_is_clean(void **state)
 		dial();
 		for (int i = 0; i < turns; i++)
 			turn();
+		assert_non_null(active.conn);
 		fabric_close(active.conn);
 		turn_until(active.closed);
 		assert_int_equal(active.cause, FABRIC_EV_CLOSE);

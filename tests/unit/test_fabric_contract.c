@@ -309,17 +309,14 @@ static void private_data_and_addresses_reach_both_ends(void **state)
 static void a_rejection_carries_its_reason(void **state)
 {
 	rejection = "not now";
-	dial();
-	turn_until(active.closed);
-	/* Between two ends on siw, a rejection is now and then reported as a disconnection. */
-	for (int tries = 0; tries < 2 && active.cause == FABRIC_EV_DISCONNECTED; tries++) {
+	for (int i = 0; i < 20; i++) { /* On a device, it races with the flush of the receives. */
 		end_reset(&active);
 		dial();
 		turn_until(active.closed);
+		assert_false(active.established);
+		assert_int_equal(active.cause, FABRIC_EV_REJECTED);
+		assert_begins(&active.greeting, rejection, strlen(rejection));
 	}
-	assert_false(active.established);
-	assert_int_equal(active.cause, FABRIC_EV_REJECTED);
-	assert_begins(&active.greeting, rejection, strlen(rejection));
 }
 
 static void a_port_with_no_listener_refuses(void **state)
@@ -578,7 +575,8 @@ static void closing_at_any_moment_of_set_up_is_clean(void **state)
 		dial();
 		for (int i = 0; i < turns; i++)
 			turn();
-		assert_non_null(active.conn);
+		if (active.closing)
+			fail_msg("after %d turns, %s", turns, fabric_event_text(active.cause));
 		fabric_close(active.conn);
 		turn_until(active.closed);
 		assert_int_equal(active.cause, FABRIC_EV_CLOSE);

@@ -142,6 +142,11 @@ static void complete(struct verbs_link *link, const struct ibv_wc *completion)
 {
 	struct fabric_conn *conn = link->conn;
 
+	/* siw's flush can overtake the rejection that caused it, and only that has the reason. */
+	if (completion->status == IBV_WC_WR_FLUSH_ERR && conn->state == FABRIC_CONNECTING) {
+		list_append(&link->released, &verbs_message_of(completion)->link);
+		return;
+	}
 	if (completion->status == IBV_WC_WR_FLUSH_ERR)
 		fabric_report(conn, FABRIC_EV_DISCONNECTED);
 	else if (completion->status != IBV_WC_SUCCESS)

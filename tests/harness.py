@@ -118,6 +118,11 @@ class Server:
         for path in self.faults.glob("stall-*"):
             path.unlink()
 
+    def freeze(self):
+        """Returns when every thread has stopped, which is some time after the signal."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+
     def stop(self, how=signal.SIGTERM):
         self.stopped = True
         self.process.send_signal(how)

@@ -219,7 +219,7 @@ def test_a_reservation_fences_after_a_failover(gateway):
 def test_a_gateway_that_wakes_late_neither_writes_nor_reads_and_rejoins(gateway, image):
     a, b = gateway("a"), gateway("b")
     late = Host(a)
-    a.process.send_signal(signal.SIGSTOP)
+    a.freeze()
     stale = [late.io.submit(blocks(1, 0, 1), b"a" * 512, in_capsule=True),
              late.io.submit(blocks(READ, 9000, 1), length=512)]
     await_role(b, "active")
@@ -237,6 +237,8 @@ def outage(cluster):
     osd = int((cluster / "osd.pid").read_text())
     os.kill(osd, signal.SIGSTOP)
     try:
+        await_true(lambda: all("\nState:\tT" in status.read_text()
+                               for status in Path(f"/proc/{osd}/task").glob("*/status")))
         yield
     finally:
         os.kill(osd, signal.SIGCONT)

@@ -171,28 +171,21 @@ int catalog_admit(struct catalog *catalog, const char *name, const struct addres
 }
 
 bool portal_address(const struct gateway_portal *portal, enum protocol protocol,
-		    struct address *address)
+		    const struct address *peer, struct address *address)
 {
 	if (portal->protocol != protocol || !address_parse(address, portal->host))
 		return false;
 	address_set_port(address, portal->port);
-	return true;
+	return !address_is_loopback(address) || address_is_loopback(peer);
 }
 
-struct gateway_portal *export_portals(const struct export *export, const struct address *peer,
-				      size_t *count)
+struct gateway_portal *export_portals(const struct export *export, size_t *count)
 {
 	struct gateway_portal *portals = NULL;
-	struct address address;
-	size_t all = 0;
 
-	for (size_t i = 0; export->plate.gateway && i < export->unit_count && !portals; i++)
-		portals = volume_portals(export->units[i]->volume, &all);
 	*count = 0;
-	for (size_t i = 0; i < all; i++)
-		if (address_parse(&address, portals[i].host) &&
-		    (!address_is_loopback(&address) || address_is_loopback(peer)))
-			portals[(*count)++] = portals[i];
+	for (size_t i = 0; export->plate.gateway && i < export->unit_count && !portals; i++)
+		portals = volume_portals(export->units[i]->volume, count);
 	return portals;
 }
 

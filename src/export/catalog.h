@@ -91,14 +91,12 @@ static inline uint16_t export_port(const struct export *export, unsigned listene
 				  LISTENERS_MAX);
 }
 
-/* With the lock held: where the other gateways offer it, as far as this host can get there. The
- * caller frees it. */
-struct gateway_portal *export_portals(const struct export *export, const struct address *peer,
-				      size_t *count);
+/* With the lock held: where the other gateways offer it. The caller frees it. */
+struct gateway_portal *export_portals(const struct export *export, size_t *count);
 
-/* False if it is not of that protocol. */
+/* False if it is not of that protocol, or is out of that peer's reach. */
 bool portal_address(const struct gateway_portal *portal, enum protocol protocol,
-		    struct address *address);
+		    const struct address *peer, struct address *address);
 
 void export_hold(struct export *export);
 void export_drop(struct export *export); /* It may be NULL. */

@@ -18,7 +18,7 @@ struct plan {
 	struct server_config *config;
 	const struct application *how;
 	json_t *claims;
-	json_t *staying, *freed_sources; /* Sets. */
+	json_t *staying, *freed_sources; /* Sets: of volumes that stay open, and of sources. */
 	struct step *steps;
 	size_t step_count;
 };
@@ -51,7 +51,7 @@ static int claim(struct plan *plan, struct volume_spec *spec, enum claim_pass pa
 }
 
 /* An added volume that no longer fits holds up a change, and never a start. */
-static int gather_added(struct plan *plan, struct error *err)
+static int gather_added(struct plan *plan, const json_t *described, struct error *err)
 {
 	struct server *server = plan->server;
 	const char *name;
@@ -61,7 +61,7 @@ static int gather_added(struct plan *plan, struct error *err)
 		const struct served_volume *served = served_find(server, name);
 		struct volume_spec *spec = NULL;
 
-		if (!json_object_get(note, "added") || json_object_get(plan->staying, name))
+		if (!json_object_get(note, "added") || json_object_get(described, name))
 			continue;
 		if (served && served->spec->origin == FROM_CONTROL)
 			spec = spec_copy(served->spec);
@@ -83,14 +83,17 @@ static int gather_added(struct plan *plan, struct error *err)
 static int seat_everyone(struct plan *plan, struct error *err)
 {
 	struct server_config *config = plan->config;
+	json_t *described = json_object();
+	int code = 0;
 
-	for (size_t i = 0; i < config->volume_count; i++) {
-		if (claim(plan, config->volumes[i], CLAIM_GIVEN, err))
-			return err->code;
-		json_object_set(plan->staying, config->volumes[i]->config.name, json_true());
-	}
-	if (gather_added(plan, err))
-		return err->code;
+	for (size_t i = 0; !code && i < config->volume_count; i++)
+		if (!(code = claim(plan, config->volumes[i], CLAIM_GIVEN, err)))
+			json_object_set(described, config->volumes[i]->config.name, json_true());
+	if (!code)
+		code = gather_added(plan, described, err);
+	json_decref(described);
+	if (code)
+		return code;
 	for (enum claim_pass pass = CLAIM_REMEMBERED; pass < CLAIM_PASSES; pass++)
 		for (size_t i = 0; i < config->volume_count; i++)
 			if (claim(plan, config->volumes[i], pass, err))
@@ -173,7 +176,7 @@ static void compare_volumes(struct plan *plan)
 
 	plan->step_count = plan->config->volume_count;
 	plan->steps = NEW_ARRAY(struct step, plan->step_count);
-	json_object_clear(plan->staying);
+
 	for (size_t i = 0; i < plan->step_count; i++) {
 		struct volume_spec *spec = plan->config->volumes[i];
 		struct served_volume *served = served_find(plan->server, spec->config.name);

@@ -171,20 +171,24 @@ static int read_setting(struct reader *reader, const struct setting_target *targ
 									       index);
 }
 
-/* A setting's index, or a section's behind those, or -1 with the nearest key that is valid here. */
-static int find_key(const char *key, unsigned place, const struct section *sections,
-		    const char **nearest)
+static unsigned differs(const char *key, const char *name)
+{
+	return strcasecmp(key, name) != 0;
+}
+
+/* Of the keys that are valid here: a setting's index, or a section's behind those. */
+static int nearest_key(const char *key, unsigned place, const struct section *sections,
+		       unsigned (*measure)(const char *key, const char *name), const char **nearest)
 {
 	unsigned best = UINT_MAX;
 	int count = 0, found = -1;
 
 	while (settings[count].name)
 		count++;
-	for (int i = 0; i < count || (sections && sections[i - count].key); i++) {
+	for (int i = 0; best && (i < count || (sections && sections[i - count].key)); i++) {
 		const char *name = i < count ? settings[i].name : sections[i - count].key;
-		unsigned distance = i < count && !(settings[i].traits & place)
-					    ? UINT_MAX
-					    : text_distance(key, name);
+		unsigned distance =
+			i < count && !(settings[i].traits & place) ? UINT_MAX : measure(key, name);
 
 		if (distance < best) {
 			best = distance;
@@ -192,7 +196,16 @@ static int find_key(const char *key, unsigned place, const struct section *secti
 			found = i < count ? i : SETTINGS_MAX + i - count;
 		}
 	}
-	return best ? -1 : found;
+	return found;
+}
+
+/* Likewise, or -1 if there is no such key here. */
+static int find_key(const char *key, unsigned place, const struct section *sections)
+{
+	const char *name = "";
+	int index = nearest_key(key, place, sections, differs, &name);
+
+	return differs(key, name) ? -1 : index;
 }
 
 static int read_mapping(struct reader *reader, const struct setting_target *target, unsigned place,
@@ -204,11 +217,12 @@ static int read_mapping(struct reader *reader, const struct setting_target *targ
 		return REFUSE(reader, line_of(reader),
 			      "lines like 'key: value' belong here; check the indentation");
 	while (advance(reader) == 0 && reader->event.type != YAML_MAPPING_END_EVENT) {
-		const char *key = scalar_of(reader) ? scalar_of(reader) : "", *nearest = "",
-			   *elsewhere;
-		int index = find_key(key, place, sections, &nearest);
+		const char *key = scalar_of(reader) ? scalar_of(reader) : "", *nearest = "";
+		int index = find_key(key, place, sections);
 
-		if (index < 0 && find_key(key, ~0U, NULL, &elsewhere) >= 0)
+		if (index < 0)
+			nearest_key(key, place, sections, text_distance, &nearest);
+		if (index < 0 && find_key(key, ~0U, NULL) >= 0)
 			return REFUSE(reader, line_of(reader),
 				      "'%s' does not belong at this level; check the indentation. "
 				      "The nearest key that does is '%s'",

@@ -38,26 +38,25 @@ static json_int_t number_in(const json_t *object, const char *key)
 {
 	const json_t *value = json_object_get(object, key);
 
-	return json_is_string(value)
-		       ? text_choice(json_string_value(value),
-				     (const char *[]){ "serving", "active", "HEALTH_OK" }, 3) >= 0
-		       : json_is_true(value) + json_integer_value(value);
+	return json_is_true(value) + json_integer_value(value);
 }
 
 static void put_gauges(FILE *out, const json_t *volumes)
 {
 	static const struct {
 		const char *name, *key, *help;
+		const char *good; /* For a word: the one that counts as 1. */
 	} gauges[] = {
-		{ "volume_up", "state", "Whether the volume is being served." },
-		{ "volume_size_bytes", "size_bytes", "The volume's size." },
+		{ "volume_up", "state", "Whether the volume is being served.", "serving" },
+		{ "volume_size_bytes", "size_bytes", "The volume's size.", NULL },
 		{ "volume_active", "role",
-		  "Whether this gateway is the one that serves the Ceph image." },
+		  "Whether this gateway is the one that serves the Ceph image.", "active" },
 		{ "volume_cluster_healthy", "cluster_health",
-		  "Whether the image's Ceph cluster answers with HEALTH_OK." },
-		{ "volume_reserved", "reserved", "Whether a reservation keeps some hosts out." },
+		  "Whether the image's Ceph cluster answers with HEALTH_OK.", "HEALTH_OK" },
+		{ "volume_reserved", "reserved", "Whether a reservation keeps some hosts out.",
+		  NULL },
 		{ "volume_flush_failed", "flush_failed",
-		  "Whether a flush has failed, so that writes may be lost." },
+		  "Whether a flush has failed, so that writes may be lost.", NULL },
 	};
 	const json_t *volume;
 	size_t at;
@@ -65,11 +64,15 @@ static void put_gauges(FILE *out, const json_t *volumes)
 	for (size_t i = 0; i < ARRAY_SIZE(gauges); i++) {
 		begin_family(out, gauges[i].name, "gauge", gauges[i].help);
 		json_array_foreach (volumes, at, volume) {
-			if (!json_object_get(volume, gauges[i].key))
+			const json_t *value = json_object_get(volume, gauges[i].key);
+
+			if (!value)
 				continue;
 			begin_sample(out, gauges[i].name, volume, NULL);
 			fprintf(out, "} %" JSON_INTEGER_FORMAT "\n",
-				number_in(volume, gauges[i].key));
+				gauges[i].good
+					? strcmp(json_string_value(value), gauges[i].good) == 0
+					: number_in(volume, gauges[i].key));
 		}
 	}
 }

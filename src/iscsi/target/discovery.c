@@ -71,12 +71,12 @@ static void list_other_gateways(struct iscsi_conn *conn, const struct export *no
 {
 	struct address address;
 	size_t count;
-	struct gateway_portal *portals = export_portals(node, &conn->peer, &count);
+	struct gateway_portal *portals = export_portals(node, &count);
 
 	for (size_t i = 0; i < count; i++)
 		if (portal_address(&portals[i],
 				   conn->portal->config.iser ? PROTOCOL_ISER : PROTOCOL_ISCSI_TCP,
-				   &address))
+				   &conn->peer, &address))
 			iscsi_text_add(out, "TargetAddress=%s,%u", address_text(&address).text,
 				       portals[i].group);
 	free(portals);

@@ -72,14 +72,13 @@ static uint64_t list_other_gateways(struct nvme_request *request, const struct e
 	union nvme_discovery_record record;
 	struct address address;
 	size_t portal_count;
-	struct gateway_portal *portals =
-		export_portals(subsystem, &request->queue->peer, &portal_count);
+	struct gateway_portal *portals = export_portals(subsystem, &portal_count);
 
 	for (size_t i = 0; i < portal_count; i++) {
 		bool tcp = portals[i].protocol == PROTOCOL_NVME_TCP;
 
 		if (!portal_address(&portals[i], tcp ? PROTOCOL_NVME_TCP : PROTOCOL_NVME_RDMA,
-				    &address))
+				    &request->queue->peer, &address))
 			continue;
 		describe_portal(&record, tcp ? NVME_TRANSPORT_TCP : NVME_TRANSPORT_RDMA,
 				(uint16_t)(OTHERS_PORTS + 2 * portals[i].group + tcp), address);

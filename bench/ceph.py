@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def rbd_bench(load: Load, count: int) -> Figures:
         f"{'rand' if 'rand' in load.pattern else 'seq'} --io-size {load.size} --io-threads "
         f"{load.depth} --io-total {count * load.size} {IMAGE}".split(), text=True)
     return {"iops": float(re.findall(r"ops/sec:\s*([\d.]+)", output)[-1]),
-            "cpu_us": (children_us() - before) / count}
+            "ios": count, "cpu_us": (children_us() - before) / count}
 
 
 def through_ferry(rig: Rig, load: Load) -> Figures:
@@ -38,7 +39,8 @@ def through_ferry(rig: Rig, load: Load) -> Figures:
         spent = cpu_ns(target.pid) - before
         os.kill(target.pid, signal.SIGTERM)  # It gives the lock back.
         os.waitid(os.P_PID, target.pid, os.WEXITED | os.WNOWAIT)
-    return {**figures, "cpu_us": spent / 1000 / (figures["iops"] * rig.seconds)}
+    count = figures["iops"] * rig.seconds
+    return {**figures, "ios": count, "cpu_us": spent / 1000 / count}
 
 
 def failover(rig: Rig) -> Figures:
@@ -54,15 +56,23 @@ def failover(rig: Rig) -> Figures:
         return {"seconds": time.monotonic() - began}
 
 
+def with_osd(rig: Rig, run: Callable[[], Figures]) -> Figures:
+    osd = int((rig.folder / "osd.pid").read_text())
+    before = cpu_ns(osd)
+    figures = run()
+    return {**figures, "osd_cpu_us": (cpu_ns(osd) - before) / 1000 / figures["ios"]}
+
+
 def measure(rig: Rig, rounds: int) -> Results:
     results: Results = {}
     subprocess.run(["rbd", "create", "--size", "256M", IMAGE], check=True)
     rbd_bench(LOADS["1 MiB writes"], 256)
     for _ in range(rounds):
         for name, load in LOADS.items():
-            results.setdefault(f"{name}: ferry", []).append(ours := through_ferry(rig, load))
-            results.setdefault(f"{name}: rbd bench", []).append(
-                rbd_bench(load, int(ours["iops"] * rig.seconds)))
+            ours = with_osd(rig, partial(through_ferry, rig, load))
+            theirs = with_osd(rig, partial(rbd_bench, load, int(ours["ios"])))
+            results.setdefault(f"{name}: ferry", []).append(ours)
+            results.setdefault(f"{name}: rbd bench", []).append(theirs)
     return {**results, "failover": [failover(rig)]}
 
 

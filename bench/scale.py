@@ -29,7 +29,7 @@ def serve(folder: Path) -> Iterator[tuple[int, float]]:
     """Gives the process ID, and the seconds until it listened."""
     began = time.monotonic()
     with subprocess.Popen([FERRY, "serve", "--config", folder / "ferry.yaml"],
-                          stdout=subprocess.PIPE) as server:
+                          stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         try:
             assert server.stdout and server.stdout.readline()
             yield server.pid, time.monotonic() - began

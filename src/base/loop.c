@@ -183,7 +183,9 @@ static void run_timers(struct loop *loop)
 /* Spin for longer while work keeps coming back quickly, and stop spinning when it does not. */
 static void adapt_spin(struct loop *loop)
 {
-	if (loop->now_ns - loop->worked_ns <= loop->spin_limit_ns)
+	if (loop->with_threads)
+		loop->spin_ns = 0;
+	else if (loop->now_ns - loop->worked_ns <= loop->spin_limit_ns)
 		loop->spin_ns = MIN(loop->spin_ns + SPIN_STEP_NS, loop->spin_limit_ns);
 	else
 		loop->spin_ns = loop->spin_ns > SPIN_STEP_NS ? loop->spin_ns / 2 : 0;

@@ -50,6 +50,8 @@ struct loop {
 	struct list tasks, late_tasks, pollers;
 	struct timer *timers;
 	uint64_t worked_ns, spin_ns, spin_limit_ns;
+	unsigned with_threads; /* Requests that a library's threads have, which spinning would slow.
+				*/
 
 	pthread_mutex_t mailbox_lock;
 	struct list mailbox;

@@ -53,6 +53,7 @@ static void finish(struct task *task)
 	struct volume_io *io = container_of(task, struct volume_io, job.finish);
 	struct gateway *gateway = io->volume->state;
 
+	io->loop->with_threads--;
 	if (io->status != -ENOLINK) {
 		volume_io_complete(io, io->status);
 		return;
@@ -164,6 +165,7 @@ static void start(struct volume *volume, struct volume_io *io)
 	int code = -ENOLINK;
 
 	io->job.finish = (struct task){ .run = finish };
+	io->loop->with_threads++;
 	gateway->in_flight++;
 
 	bool may = lease_holds(gateway);

@@ -166,6 +166,7 @@ core_sources = files(
   'volume/compound.c',
   'volume/fingerprint.c',
   'volume/gateways.c',
+  'volume/gather.c',
   'volume/identity.c',
   'volume/order.c',
   'volume/protection.c',

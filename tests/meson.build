@@ -1,7 +1,7 @@
 cmocka = dependency('cmocka')
 support = static_library('support', 'unit/support.c', dependencies: [core_dep, cmocka])
 
-foreach name : ['fabric_contract', 'lifecycle', 'loop', 'text', 'volume']
+foreach name : ['fabric_contract', 'gather',  'lifecycle', 'loop', 'text', 'volume']
   executable(
     'test_' + name,
     'unit/test_' + name + '.c',

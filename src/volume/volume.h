@@ -126,6 +126,7 @@ struct volume_io {
 	struct job job;
 	struct ring_io ring;
 	void *bounce;
+	struct volume_io *behind; /* See gather.h. */
 	bool direct;
 	uint64_t ticket;
 	int status;

@@ -89,6 +89,13 @@ def test_every_protocol_writes_what_rbd_exports_after_a_kill(gateway, image, tra
     assert exported(image) == data
 
 
+def test_a_stream_of_writes_across_two_objects_lands_whole(gateway, image):
+    host, pieces = Host(gateway("a")), [os.urandom(64 << 10) for _ in range(21)]
+    sent = [host.io.submit(blocks(1, 7001 + 128 * n, 128), data) for n, data in enumerate(pieces)]
+    assert [host.io.wait(cid).status for cid in sent] == [0] * len(pieces)
+    assert exported(image) == (bytes(7001 * 512) + b"".join(pieces)).ljust(16 * MIB, b"\0")
+
+
 def test_zeroes_holes_swaps_and_sizes(gateway, image):
     server = gateway("a")
     host, session = Host(server), scsi.Session(server)

@@ -3,6 +3,7 @@
 #include "base/sys.h"
 #include "base/text.h"
 #include "volume/backends/rbd/rbd.h"
+#include "volume/gather.h"
 
 #define MAP_BYTES_MAX (256 * MIB)
 
@@ -84,13 +85,22 @@ static void conclude(struct volume_io *io, int64_t result)
 	gateway->in_flight--;
 }
 
-static void completed(rbd_completion_t completion, void *context)
+/* On any thread. */
+static void conclude_run(struct volume_io *io, int64_t result)
 {
-	struct volume_io *io = context;
+	for (struct volume_io *behind; io; io = behind) {
+		behind = io->behind;
+		conclude(io, result);
+		loop_post(io->loop, &io->job.finish);
+	}
+}
 
-	conclude(io, ceph.rbd_aio_get_return_value(completion));
+static void completed(rbd_completion_t completion, void *first)
+{
+	int64_t result = ceph.rbd_aio_get_return_value(completion);
+
 	ceph.rbd_aio_release(completion);
-	loop_post(io->loop, &io->job.finish);
+	conclude_run(first, result);
 }
 
 struct survey {
@@ -142,15 +152,25 @@ static int attempt(struct volume *volume, struct volume_io *io)
 	return io->request.op == BLOCK_FLUSH ? 0 : VOLUME_LATER;
 }
 
-static int issue(rbd_image_t image, const struct block_request *request,
-		 rbd_completion_t completion)
+static int write_run(rbd_image_t image, const struct volume_io *first, rbd_completion_t completion)
 {
+	struct iovec pieces[GATHER_PIECES_MAX];
+	int count = 0;
+
+	for (const struct volume_io *io = first; io; io = io->behind)
+		pieces[count++] = (struct iovec){ io->request.data, io->request.length };
+	return ceph.rbd_aio_writev(image, pieces, count, first->request.offset, completion);
+}
+
+static int call(rbd_image_t image, const struct volume_io *first, rbd_completion_t completion)
+{
+	const struct block_request *request = &first->request;
+
 	if (request->op == BLOCK_READ)
 		return ceph.rbd_aio_read(image, request->offset, request->length, request->data,
 					 completion);
 	if (request->op == BLOCK_WRITE)
-		return ceph.rbd_aio_write(image, request->offset, request->length, request->data,
-					  completion);
+		return write_run(image, first, completion);
 	if (request->op == BLOCK_DISCARD)
 		return ceph.rbd_aio_discard(image, request->offset, request->length, completion);
 	return ceph.rbd_aio_write_zeroes(
@@ -158,29 +178,31 @@ static int issue(rbd_image_t image, const struct block_request *request,
 		request->may_deallocate ? 0 : RBD_WRITE_ZEROES_FLAG_THICK_PROVISION, 0);
 }
 
+static void issue(struct volume_io *first)
+{
+	struct gateway *gateway = first->volume->state;
+	rbd_completion_t completion;
+	bool may = lease_holds(gateway);
+	int code = -ENOLINK;
+
+	if (may && first->request.op == BLOCK_MAP) {
+		job_submit(&first->job, &gateway->lane, first->loop, map, mapped);
+		return;
+	}
+	if (may && !(code = ceph.rbd_aio_create_completion(first, completed, &completion)) &&
+	    (code = call(gateway->client.image, first, completion)))
+		ceph.rbd_aio_release(completion);
+	if (code)
+		conclude_run(first, code);
+}
+
 static void start(struct volume *volume, struct volume_io *io)
 {
 	struct gateway *gateway = volume->state;
-	rbd_completion_t completion;
-	int code = -ENOLINK;
 
 	io->job.finish = (struct task){ .run = finish };
 	io->loop->with_threads++;
-	gateway->in_flight++;
-
-	bool may = lease_holds(gateway);
-
-	if (may && io->request.op == BLOCK_MAP) {
-		job_submit(&io->job, &gateway->lane, io->loop, map, mapped);
-		return;
-	}
-	if (may && !(code = ceph.rbd_aio_create_completion(io, completed, &completion)) &&
-	    (code = issue(gateway->client.image, &io->request, completion)))
-		ceph.rbd_aio_release(completion);
-	if (code) {
-		conclude(io, code);
-		loop_defer(io->loop, &io->job.finish);
-	}
+	gather_submit(io, gateway->in_flight++ > 0, issue);
 }
 
 static int no_progress(uint64_t offset, uint64_t total, void *context)

@@ -15,7 +15,7 @@
 	EACH(rados_shutdown) EACH(rados_wait_for_latest_osdmap) EACH(rados_write) \
 	EACH(rados_write_op_assert_version) EACH(rados_write_op_create) EACH(rados_write_op_operate) \
 	EACH(rados_write_op_write_full) EACH(rbd_aio_create_completion) EACH(rbd_aio_discard) \
-	EACH(rbd_aio_get_return_value) EACH(rbd_aio_read) EACH(rbd_aio_release) EACH(rbd_aio_write) \
+	EACH(rbd_aio_get_return_value) EACH(rbd_aio_read) EACH(rbd_aio_release) EACH(rbd_aio_writev)  \
 	EACH(rbd_aio_write_zeroes) EACH(rbd_close) EACH(rbd_diff_iterate2) EACH(rbd_get_features) EACH(rbd_get_id) \
 	EACH(rbd_get_size) EACH(rbd_get_stripe_count) EACH(rbd_get_stripe_unit) EACH(rbd_lock_acquire) \
 	EACH(rbd_lock_break) EACH(rbd_lock_get_owners) EACH(rbd_lock_get_owners_cleanup) EACH(rbd_lock_release) \

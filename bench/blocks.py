@@ -111,7 +111,7 @@ def against_spdk(rig: Rig) -> list[Case]:
             "4 KiB reads, light client": light("1:32:4096:r"),
             "4 KiB writes, light client": light("1:32:4096:w"),
             "4 connections": light("4:32:4096:r"), "256 connections": light("256:32:4096:r"),
-            "depth 1 beside a stream": light("1:1:4096:r", "1:32:131072:w")})
+            "depth 1 beside a stream": light("1:1:4096:r", "1:4:1048576:w")})
     cases = []
     targets: dict[str, Callable[..., Any]] = {"ferry": rig.ferry}
     if SPDK:

@@ -5,6 +5,7 @@
  *
  * It prints an empty line once all are connected, and then a JSON object on the first group.
  * Requests go to random places in the first GiB of namespace 1, whose blocks have 512 bytes.
+ * One that is too long for a command goes as several adjacent ones, as a host's driver sends it.
  */
 #include <arpa/inet.h>
 #include <err.h>
@@ -28,7 +29,8 @@
 struct host {
 	int fd;
 	bool measured, writes;
-	uint32_t depth, bytes, held, skip;
+	uint32_t depth, bytes, pieces, held, skip; /* The first two are of commands. */
+	uint64_t next;				   /* In units of `bytes`. */
 	struct nvme_tcp_header in;
 	uint64_t began_ns[DEPTH_MAX];
 };
@@ -124,14 +126,16 @@ static void issue(struct host *host, uint16_t cid)
 	static uint64_t state = 1;
 
 	state = state * UINT64_C(6364136223846793005) + 1442695040888963407;
+	if (host->next % host->pieces == 0)
+		host->next =
+			(state >> 32) % (1024 * MIB / host->bytes / host->pieces) * host->pieces;
 	host->began_ns[cid] = now_ns;
 	put_command(
 		(struct nvme_command){
 			.opcode = host->writes ? NVME_WRITE : NVME_READ,
 			.cid = to_le16(cid),
 			.nsid = to_le32(1),
-			.rw = { .slba = to_le64((state >> 32) % (1024 * MIB / host->bytes) *
-						(host->bytes / 512)),
+			.rw = { .slba = to_le64(host->next++ * (host->bytes / 512)),
 				.nlb = to_le16((uint16_t)(host->bytes / 512 - 1)) } },
 		host->bytes, host->writes && host->bytes <= IN_CAPSULE_MAX);
 }
@@ -187,9 +191,12 @@ static size_t add_group(struct host **hosts, size_t count, char *text)
 
 	each.bytes = (uint32_t)strtoul(text + 1, &text, 10);
 	each.writes = text[1] == 'w';
+	each.pieces = (uint32_t)MAX(each.bytes / TRANSFER_MAX, 1);
+	each.depth *= each.pieces;
+	each.bytes /= each.pieces;
 	if (!more || each.depth > DEPTH_MAX || !each.bytes || each.bytes > TRANSFER_MAX)
-		errx(2, "a group has hosts, a depth of up to %d and up to %zu bytes", DEPTH_MAX,
-		     TRANSFER_MAX);
+		errx(2, "a group has hosts, and a depth of up to %d commands of up to %zu bytes",
+		     DEPTH_MAX, TRANSFER_MAX);
 	*hosts = must(reallocarray(*hosts, count + more, sizeof(each)));
 	for (size_t i = count; i < count + more; i++) {
 		(*hosts)[i] = each;

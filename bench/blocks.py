@@ -45,6 +45,7 @@ def driven(start: Start, drive: Callable[[Target], Figures], seconds: float) -> 
 def in_memory(rig: Rig, drive: Callable[[Target], Figures]) -> Callable[[Target], Figures]:
     def filled(target: Target) -> Figures:
         url = rig.url(target, "nvme+rdma" if rig.rdma else "nvme+tcp")
+        fill(rig.disk, 1024)  # Clients have written zeros to it, which a copy would leave as holes.
         subprocess.run([FERRY, "copy", rig.disk, url], check=True, stdout=subprocess.DEVNULL)
         return drive(target)
     return filled

@@ -7,6 +7,7 @@
 #include "base/sys.h"
 
 #define ENTRIES 256
+#define EAGER_ENTRIES 4 /* The device works on these while the rest of a batch is prepared. */
 
 struct ring {
 	struct io_uring uring;
@@ -99,7 +100,10 @@ bool ring_submit(struct loop *loop, struct ring_io *io, bool write, int fd, void
 			 offset);
 	io_uring_sqe_set_data(sqe, io);
 	ring->in_flight++;
-	loop_defer_late(loop, &ring->submit);
+	if (io_uring_sq_ready(&ring->uring) >= EAGER_ENTRIES)
+		loop_defer_next(loop, &ring->submit);
+	else
+		loop_defer_late(loop, &ring->submit);
 	return true;
 }
 

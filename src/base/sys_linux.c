@@ -211,7 +211,10 @@ static int linux_device_discard(int fd, uint64_t offset, uint64_t length)
 
 static int linux_ring_open(struct io_uring *ring, unsigned entries)
 {
-	return io_uring_queue_init(entries, ring, 0);
+	/* A completion then does not interrupt a busy loop. Linux has had the flag since 5.19. */
+	int code = io_uring_queue_init(entries, ring, IORING_SETUP_COOP_TASKRUN);
+
+	return code == -EINVAL ? io_uring_queue_init(entries, ring, 0) : code;
 }
 
 const struct sys_ops sys_linux = {

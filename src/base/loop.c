@@ -191,6 +191,20 @@ static void adapt_spin(struct loop *loop)
 		loop->spin_ns = loop->spin_ns > SPIN_STEP_NS ? loop->spin_ns / 2 : 0;
 }
 
+/* Finishing each descriptor's work before the next keeps its buffers in the cache. */
+static void run_batch(struct loop *loop, bool bulky_too)
+{
+	for (int i = 0; i < loop->batch_count; i++) {
+		struct watch *watch = loop->batch[i].data.ptr;
+
+		if (!watch || (watch->bulky && !bulky_too))
+			continue;
+		loop->batch[i].data.ptr = NULL;
+		watch->ready(watch, loop->batch[i].events);
+		loop_run_tasks(loop);
+	}
+}
+
 void loop_turn(struct loop *loop, int timeout_ms)
 {
 	if (!list_empty(&loop->tasks) || !list_empty(&loop->late_tasks)) {
@@ -210,14 +224,8 @@ void loop_turn(struct loop *loop, int timeout_ms)
 	loop->batch_count = count;
 	loop->now_ns = sys->now_ns();
 
-	/* Finishing each descriptor's work before the next keeps its buffers in the cache. */
-	for (int i = 0; i < count; i++) {
-		struct watch *watch = loop->batch[i].data.ptr;
-
-		if (watch)
-			watch->ready(watch, loop->batch[i].events);
-		loop_run_tasks(loop);
-	}
+	run_batch(loop, false);
+	run_batch(loop, true);
 	loop->batch_count = 0;
 	bool worked = run_pollers(loop) || count > 0;
 	run_timers(loop);

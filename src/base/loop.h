@@ -28,6 +28,7 @@ struct watch {
 	void (*ready)(struct watch *watch, uint32_t events);
 	int fd;
 	uint32_t events; /* 0 while the loop is not watching. */
+	bool bulky;	 /* Its last turn was long, so the others that are ready go first. */
 };
 
 /* A source of work that is cheaper to look at than to be woken by, while it is busy. */

@@ -295,6 +295,7 @@ void stream_ready(struct stream *stream, uint32_t events)
 	for (int i = 0; (events & ~EPOLLOUT) && i < RECEIVES_PER_TURN && stream->filled; i++)
 		if (!receive_once(stream, &total) || (total >= BYTES_PER_TURN && !stream->medium))
 			break;
+	stream->watch.bulky = total >= BYTES_PER_TURN / 2;
 }
 
 static void stream_init(struct stream *stream, struct loop *loop, int fd,

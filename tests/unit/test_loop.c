@@ -124,6 +124,31 @@ static void a_stuck_lane_keeps_to_its_width_and_holds_up_no_other(void **state)
 	turn_until(jobs_done == 1 + ARRAY_SIZE(jobs));
 }
 
+static struct watch *served[2];
+
+static void note_served(struct watch *watch, uint32_t events)
+{
+	assert_null(served[1]);
+	served[served[0] != NULL] = watch;
+	loop_watch(test_loop, watch, 0);
+}
+
+static void a_bulky_descriptor_is_served_after_the_others(void **state)
+{
+	struct watch watches[] = { { note_served, sys->bell_open(), .bulky = true },
+				   { note_served, sys->bell_open(), .bulky = false } };
+
+	for (size_t i = 0; i < ARRAY_SIZE(watches); i++) {
+		sys->bell_ring(watches[i].fd);
+		assert_int_equal(loop_watch(test_loop, &watches[i], EPOLLIN), 0);
+	}
+	turn();
+	assert_ptr_equal(served[0], &watches[1]);
+	assert_ptr_equal(served[1], &watches[0]);
+	sys->close(watches[0].fd);
+	sys->close(watches[1].fd);
+}
+
 static void pool_buffers_never_overlap_and_all_come_back(void **state)
 {
 	struct pool *pool = pool_create(test_loop, 4 * POOL_BUFFER_MAX, true);
@@ -205,4 +230,5 @@ TEST_MAIN(TEST(timers_fire_in_order_and_stopped_ones_never),
 	  TEST(a_loop_with_nothing_to_do_may_sleep_for_ever),
 	  TEST(mail_runs_on_the_thread_of_the_loop_it_was_posted_to),
 	  TEST(a_stuck_lane_keeps_to_its_width_and_holds_up_no_other),
+	  TEST(a_bulky_descriptor_is_served_after_the_others),
 	  TEST(pool_buffers_never_overlap_and_all_come_back), TEST(waiting_accounts_take_turns))

@@ -23,10 +23,18 @@
 #define DEPTH_MAX 127
 #define TRANSFER_MAX (128 * KIB)
 #define IN_CAPSULE_MAX (4 * KIB)
+#define STEP_BYTES (64 * KIB)
 #define SHORT_HEADER 24
 #define COMMAND_HEADER 72
 
+/* PDUs of a host that streams. They leave bit by bit, so that the other hosts never wait here. */
+struct backlog {
+	struct nvme_tcp_header headers[DEPTH_MAX + 1];
+	size_t first, count, sent_bytes;
+};
+
 struct host {
+	struct backlog *backlog; /* Or NULL. */
 	int fd;
 	bool measured, writes;
 	uint32_t depth, bytes, pieces, held, skip; /* The first two are of commands. */
@@ -38,10 +46,10 @@ struct host {
 static struct sockaddr_in target = { .sin_family = AF_INET };
 static const char *nqn;
 static struct histogram latencies;
-static uint8_t output[(COMMAND_HEADER + IN_CAPSULE_MAX) * DEPTH_MAX + 2 * TRANSFER_MAX],
-	input[256 * KIB];
+static uint8_t output[(COMMAND_HEADER + IN_CAPSULE_MAX) * DEPTH_MAX], input[256 * KIB];
 static size_t output_bytes;
 static uint64_t now_ns;
+static struct backlog *backlog; /* Of the host that is being served. */
 
 static void flush(int fd)
 {
@@ -50,11 +58,43 @@ static void flush(int fd)
 	output_bytes = 0;
 }
 
+static void send_step(struct host *host)
+{
+	struct backlog *own = host->backlog;
+	struct nvme_tcp_header *header = &own->headers[own->first];
+
+	if (!own->count)
+		return;
+
+	size_t done = MIN(own->sent_bytes, header->hlen);
+	struct iovec pieces[] = {
+		{ (uint8_t *)header + done, header->hlen - done },
+		{ input,
+		  MIN(from_le32(header->plen) - MAX(own->sent_bytes, header->hlen), STEP_BYTES) },
+	};
+	ssize_t count = sendmsg(host->fd, &(struct msghdr){ .msg_iov = pieces, .msg_iovlen = 2 },
+				MSG_DONTWAIT);
+
+	if (count < 0 && errno != EAGAIN)
+		err(1, "send");
+	own->sent_bytes += (size_t)MAX(count, 0);
+	if (own->sent_bytes < from_le32(header->plen))
+		return;
+	own->first = (own->first + 1) % ARRAY_SIZE(own->headers);
+	own->count--;
+	own->sent_bytes = 0;
+}
+
 /* Returns where its data goes, which is whatever lies there unless the caller fills it in. */
 static void *put(struct nvme_tcp_header header, uint32_t data_bytes)
 {
 	header.pdo = data_bytes ? header.hlen : 0;
 	header.plen = to_le32(header.hlen + data_bytes);
+	if (backlog) {
+		backlog->headers[(backlog->first + backlog->count++) %
+				 ARRAY_SIZE(backlog->headers)] = header;
+		return NULL;
+	}
 	memcpy(output + output_bytes, &header, header.hlen);
 	output_bytes += header.hlen + data_bytes;
 	return output + output_bytes - data_bytes;
@@ -156,7 +196,6 @@ static void header_arrived(struct host *host)
 					      .hlen = SHORT_HEADER,
 					      .transfer = in->transfer },
 		    MIN(from_le32(in->transfer.length), TRANSFER_MAX));
-		flush(host->fd);
 	} else if (response || (in->flags & NVME_TCP_SUCCESS)) {
 		if (host->measured)
 			histogram_add(&latencies, now_ns - host->began_ns[cid]);
@@ -170,6 +209,7 @@ static void receive(struct host *host)
 
 	if (!count || (count < 0 && errno != EAGAIN))
 		errx(1, "the target has gone");
+	backlog = host->backlog;
 	now_ns = sys->now_ns();
 	for (size_t at = 0, step; (ssize_t)at < count; at += step) {
 		step = MIN((size_t)count - at, host->skip ? host->skip : SHORT_HEADER - host->held);
@@ -201,6 +241,8 @@ static size_t add_group(struct host **hosts, size_t count, char *text)
 	for (size_t i = count; i < count + more; i++) {
 		(*hosts)[i] = each;
 		(*hosts)[i].fd = connect_host();
+		if (each.writes && each.bytes > IN_CAPSULE_MAX)
+			(*hosts)[i].backlog = NEW(struct backlog);
 	}
 	return count + more;
 }
@@ -211,6 +253,7 @@ int main(int argc, char **argv)
 	struct epoll_event events[64];
 	int poll_fd = epoll_create1(0);
 	struct rlimit limit;
+	bool streams = false;
 	size_t count = 0;
 
 	if (argc < 6 || inet_pton(AF_INET, argv[1], &target.sin_addr) != 1)
@@ -230,11 +273,16 @@ int main(int argc, char **argv)
 	for (struct host *host = hosts; host < hosts + count; host++) {
 		epoll_ctl(poll_fd, EPOLL_CTL_ADD, host->fd,
 			  &(struct epoll_event){ EPOLLIN, { .ptr = host } });
+		backlog = host->backlog;
+		streams |= backlog != NULL;
 		for (uint32_t cid = 0; cid < host->depth; cid++)
 			issue(host, (uint16_t)cid);
 		flush(host->fd);
 	}
 	while (sys->now_ns() < end_ns) {
+		for (size_t i = 0; streams && i < count; i++)
+			if (hosts[i].backlog)
+				send_step(&hosts[i]);
 		if (count == 1)
 			receive(hosts);
 		for (int i = 0, ready = count == 1 ? 0

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from report import Ratio, Results, publish
-from rig import (FERRY, ROOT, SPDK, Figures, Load, Rig, Target, cpu_ns, fill, filled_rig,
-                 measure_in_lab, resident_mib)
+from rig import (FERRY, LAB_CLOCKS, ROOT, SPDK, Figures, Load, Rig, Target, cpu_ns, fill,
+                 filled_rig, measure_in_lab, resident_mib)
 
 CEILING = ROOT / "build/bench/ceiling"
 COLD_MIB = 8192
@@ -161,7 +161,8 @@ RATIOS = [
       for name in ("NVMe/RDMA", "iSER", "RNBD")),
     Ratio("protocols: iSCSI", "protocols: tgt", 4.5),
     Ratio("uncached file: ferry", "uncached file: fio", 0.9),
-    *(Ratio(f"rxe: ferry {ours}", f"rxe: {theirs}", goal) for ours, theirs, goal in (
+    *(Ratio(f"{clock}: ferry {ours}", f"{clock}: {theirs}", goal)
+      for clock in LAB_CLOCKS for ours, theirs, goal in (
         ("NVMe/RDMA", "nvmet-rdma", 1), ("iSER", "ib_isert", 1), ("iSER", "tgt", 1.2),
         ("RNBD", "rnbd-server", 1)))]
 

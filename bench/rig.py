@@ -17,6 +17,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 FERRY = ROOT / "build/ferry"
 LAB = ROOT / "tests/lab"
+LAB_CLOCKS = ("rxe", "rxe by instructions")
 SPDK = Path(os.environ["SPDK_BIN"]).resolve() if os.environ.get("SPDK_BIN") else None
 NQN, IQN = "nqn.2026-01.test:disk", "iqn.2026-01.test:disk"
 MIB = 1 << 20
@@ -208,13 +209,15 @@ def filled_rig(seconds: float) -> Iterator[Rig]:
 
 
 def measure_in_lab(script: str, rounds: int) -> Samples:
+    """In two boots. The real clock is noisy there, so it gets more rounds."""
     samples: Samples = {}
     subprocess.run([LAB / "setup"], check=True)
-    output = subprocess.check_output(
-        [LAB / "run", ROOT / "bench" / script], cwd=ROOT, text=True, stdin=subprocess.DEVNULL,
-        env=dict(os.environ, LAB_ARGUMENT=str(rounds), LAB_SECONDS="1800"))
-    for line in output.splitlines():
-        if line.startswith("rxe: "):
-            name, iops = line.rsplit(maxsplit=1)
-            samples.setdefault(name, []).append(float(iops))
+    for clock, steady, count in zip(LAB_CLOCKS, ("", "1"), (3 * rounds, min(rounds, 3))):
+        output = subprocess.check_output(
+            [LAB / "run", ROOT / "bench" / script], cwd=ROOT, text=True, stdin=subprocess.DEVNULL,
+            env=dict(os.environ, LAB_ARGUMENT=str(count), LAB_SECONDS="1800", LAB_STEADY=steady))
+        for line in output.splitlines():
+            if line.startswith("rxe: "):
+                name, iops = line.removeprefix("rxe").rsplit(maxsplit=1)
+                samples.setdefault(clock + name, []).append(float(iops))
     return samples

@@ -1,64 +1,57 @@
 # shellcheck shell=bash
-# A guest script: Linux's initiators on rxe, against ferry and its peers in turn, each on a filled
-# file in tmpfs. $LAB_ARGUMENT is the number of rounds.
+# A guest script: Linux's initiators on rxe, against ferry and its peers, each on a filled file in
+# tmpfs. All stay connected, and one fio visits them in turn, so that a slow moment of the emulator
+# falls on each alike. $LAB_ARGUMENT is the number of rounds.
 set -euo pipefail
 # shellcheck source=tests/lab/lib.sh
 source tests/lab/lib.sh
 
 scratch=$(mktemp -d -p /dev/shm)
-image=$scratch/disk.img
-head -c 64M /dev/zero | tr '\0' x >"$image"
-modprobe nvme-rdma
+for owner in ferry nvmet lio rdwr aio; do head -c 64M /dev/zero | tr '\0' x >"$scratch/$owner.img"; done
+modprobe -a nvme-rdma rnbd-server
 modprobe brd rd_nr=1 rd_size=65536
-cat "$image" >/dev/ram0
+cat "$scratch/ferry.img" >/dev/ram0
+start_iscsid
+jobs=()
 
-# measure NAME DEVICE
-measure() {
-  echo "rxe: $1 $(fio --name=read --filename="$2" --direct=1 --ioengine=libaio --rw=randread --bs=4k \
-    --iodepth=32 --time_based --ramp_time=1 --runtime=5 --output-format=json | jq .jobs[0].read.iops)"
+# add NAME DEVICE
+add() {
+  await blockdev --getsz "$2" >/dev/null 2>&1
+  jobs+=(--name="$1" --filename="$2" --stonewall)
 }
 
-measure_nvme() {
-  connect rdma $guest
-  measure "$1" "$(disk)"
-  disconnect
+# iser PORT
+iser() {
+  iscsiadm -m node -T $iqn -p "$guest:$1" -I iser -o new
+  iscsiadm -m node -T $iqn -p "$guest:$1" -I iser --login
 }
 
-measure_iser() {
-  log_in iser $guest >/dev/null
-  measure "$1" "$(scsi_disk)"
-  log_out
-}
+start_server "$ferry" serve --listen $guest --allow any --nqn $nqn-ferry --iqn $iqn --nvme-port 4421 \
+  --iscsi-port 3261 --rtrs-port 1235 disk="$scratch/ferry.img"
+start_nvmet "$scratch/nvmet.img" rdma:4420
+lio_port=3262 start_lio "$scratch/lio.img"
+mkdir "$scratch/gateway-tgt"
+on_gateway tgt start_tgt "$scratch/rdwr.img" rdwr
+tgtadm -L iser -m logicalunit -o new -t 1 -l 2 -b "$scratch/aio.img" --bstype aio
 
-measure_rnbd() {
-  map "$2"
-  measure "$1" /dev/rnbd0
-  unmap
-}
+nvme connect -t rdma -a $guest -s 4421 -n $nqn-ferry --keep-alive-tmo=30
+add 'ferry NVMe/RDMA' /dev/nvme0n1
+nvme connect -t rdma -a $guest -s 4420 -n $nqn --keep-alive-tmo=30
+add nvmet-rdma /dev/nvme1n1
+iser 3262
+add ib_isert /dev/sda
+iser 3261
+add 'ferry iSER' /dev/sdb
+iser 3260
+add 'tgt, rdwr' /dev/sdc
+add 'tgt, aio' /dev/sdd
+map disk dest_port=1235
+add 'ferry RNBD' /dev/rnbd0
+map /dev/ram0 sessname=linux
+add rnbd-server /dev/rnbd1
 
-for ((round = 0; round < LAB_ARGUMENT; round++)); do
-  start_server "$ferry" serve --listen $guest --allow any --nqn $nqn --iqn $iqn "$image"
-  measure_nvme 'ferry NVMe/RDMA'
-  measure_iser 'ferry iSER'
-  measure_rnbd 'ferry RNBD' disk
-  stop_server
-
-  # It serves only block devices, and a RAM disk is its quickest.
-  modprobe rnbd-server
-  measure_rnbd rnbd-server /dev/ram0
-  rmmod rnbd_server
-
-  start_nvmet "$image" rdma:4420
-  measure_nvme nvmet-rdma
-  stop_nvmet
-
-  start_lio "$image"
-  measure_iser ib_isert
-  stop_lio
-
-  for backend in rdwr aio; do
-    start_tgt "$image" $backend
-    measure_iser "tgt, $backend"
-    stop_server KILL
-  done
-done
+visits=()
+for ((visit = 0; visit < LAB_ARGUMENT; visit++)); do visits+=("${jobs[@]}"); done
+fio --thread --direct=1 --ioengine=libaio --rw=randread --bs=4k --iodepth=32 --time_based \
+  --ramp_time=200ms --runtime=1 --output-format=json "${visits[@]}" |
+  jq -r '.jobs[] | "rxe: \(.jobname) \(.read.iops)"'

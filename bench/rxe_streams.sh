@@ -12,7 +12,7 @@ measure() {
   port=$((port + 1))
   start_server "${@:2}" build/bench/streams serve $guest $port
   for work in trips bulk; do
-    echo "rxe: $1 $work $("${@:2}" build/bench/streams $work $guest $port 3)"
+    echo "rxe: $1 $work $("${@:2}" build/bench/streams $work $guest $port 1)"
   done
   stop_server KILL
 }

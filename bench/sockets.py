@@ -1,6 +1,7 @@
 """Unmodified programs with and without ferry run, a core each. See docs/performance.md."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -12,7 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rig import FERRY, cpu_ns, measure_in_lab
+from rig import FERRY, LAB_CLOCKS, cpu_ns, measure_in_lab
 
 
 @dataclass
@@ -88,11 +89,11 @@ def main() -> None:
               f"on {tcp_cpus:.1f}: {sdp / tcp:.2f} (goal: {program.goal})")
     if options.only != "loopback" and os.geteuid() == 0:
         samples = measure_in_lab("rxe_streams.sh", options.rounds)
-        for work in ("trips", "bulk"):
-            ours, theirs = (statistics.median(samples[f"rxe: {who} {work}"])
+        for clock, work in itertools.product(LAB_CLOCKS, ("trips", "bulk")):
+            ours, theirs = (statistics.median(samples[f"{clock}: {who} {work}"])
                             for who in ("ferry", "rsockets"))
-            print(f"rxe, {work}: {ours:.0f} against rsockets' {theirs:.0f}: {ours / theirs:.2f} "
-                  "(goal: 1)")
+            print(f"{clock}, {work}: {ours:.0f} against rsockets' {theirs:.0f}: "
+                  f"{ours / theirs:.2f} (goal: 1)")
 
 
 if __name__ == "__main__":

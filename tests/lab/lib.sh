@@ -278,7 +278,7 @@ stop_nvmet() {
   rmdir "$root"/ports/* "$root/subsystems/$nqn/namespaces/1" "$root/subsystems/$nqn"
 }
 
-lio=/sys/kernel/config/target lio_group=/sys/kernel/config/target/iscsi/$iqn/tpgt_1
+lio=/sys/kernel/config/target lio_group=/sys/kernel/config/target/iscsi/$iqn/tpgt_1 lio_port=3260
 
 # start_lio DEVICE|FILE [tcp]: Linux's target, with that as LUN 0, over iSER too unless told.
 start_lio() {
@@ -286,12 +286,12 @@ start_lio() {
   [[ -b $1 ]] || store=$lio/core/fileio_0/disk control=fd_dev_name=$1,fd_dev_size=$(stat -c %s "$1"),fd_buffered_io=1
   modprobe -a ib_isert target_core_iblock target_core_file
   mount_configfs
-  mkdir -p "$store" "$lio_group"/{lun/lun_0,np/$guest:3260}
+  mkdir -p "$store" "$lio_group"/{lun/lun_0,"np/$guest:$lio_port"}
   echo "$control" >"$store/control"
   echo 1 >"$store/enable"
   ln -s "$store" "$lio_group/lun/lun_0/"
   echo 0 | tee "$lio_group"/attrib/{authentication,demo_mode_write_protect} >/dev/null
-  [[ ${2:-} == tcp ]] || echo 1 >"$lio_group/np/$guest:3260/iser"
+  [[ ${2:-} == tcp ]] || echo 1 >"$lio_group/np/$guest:$lio_port/iser"
   echo 1 | tee "$lio_group"/{attrib/generate_node_acls,enable} >/dev/null
 }
 

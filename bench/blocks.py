@@ -158,7 +158,7 @@ RATIOS = [
     Ratio("4 KiB reads, light client: ferry", "4 KiB reads, light client: ceiling", 0.6),
     Ratio("256 connections: ferry", "4 connections: ferry", 0.8),
     *(Ratio(f"protocols: {name}", "protocols: NVMe/TCP", 0.9)
-      for name in ("NVMe/RDMA", "iSER", "RNBD")),
+      for name in ("NVMe/RDMA", "iSER", "RNBD", "iSCSI")),
     Ratio("protocols: iSCSI", "protocols: tgt", 4.5),
     Ratio("uncached file: ferry", "uncached file: fio", 0.9),
     *(Ratio(f"{clock}: ferry {ours}", f"{clock}: {theirs}", goal)

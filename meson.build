@@ -58,7 +58,7 @@ ferry = executable('ferry', cli_sources, dependencies: core_dep, install: true)
 version_script = files('src/lib/libferry.map')
 libferry = shared_library(
   'ferry',
-  objects: core.extract_objects('lib/disk.c', 'lib/property.c', 'lib/socket.c'),
+  objects: core.extract_objects(public_sources),
   link_with: core,
   dependencies: libraries,
   # Worker threads outlive the last disk by a moment, so the code has to stay mapped.

@@ -22,16 +22,16 @@ void loop_run_tasks(struct loop *loop)
 		task->run(task);
 }
 
-/* The bell is cleared only with the mailbox empty, so what a batch leaves waits one turn. */
+/* The doorbell is cleared only with the mailbox empty, so what a batch leaves waits one turn. */
 static void read_mail(struct watch *watch, uint32_t events)
 {
-	struct loop *loop = container_of(watch, struct loop, bell);
+	struct loop *loop = container_of(watch, struct loop, doorbell);
 
 	for (int i = 0; i < MAIL_BATCH; i++) {
 		pthread_mutex_lock(&loop->mailbox_lock);
 		struct task *task = list_pop(&loop->mailbox, struct task, link);
 		if (!task)
-			sys->bell_clear(watch->fd);
+			sys->doorbell_clear(watch->fd);
 		pthread_mutex_unlock(&loop->mailbox_lock);
 		if (!task)
 			return;
@@ -43,7 +43,7 @@ void loop_post(struct loop *loop, struct task *task)
 {
 	pthread_mutex_lock(&loop->mailbox_lock);
 	if (list_empty(&loop->mailbox))
-		sys->bell_ring(loop->bell.fd);
+		sys->doorbell_ring(loop->doorbell.fd);
 	if (!list_linked(&task->link))
 		list_append(&loop->mailbox, &task->link);
 	pthread_mutex_unlock(&loop->mailbox_lock);
@@ -71,11 +71,11 @@ int loop_create(struct loop **out, struct error *err)
 	loop->scratch = must(malloc(LOOP_SCRATCH_BYTES));
 	loop->pool = pool_create(loop, POOL_BYTES, false);
 	loop->poll_fd = sys->poll_open();
-	loop->bell = (struct watch){ .ready = read_mail, .fd = sys->bell_open() };
+	loop->doorbell = (struct watch){ .ready = read_mail, .fd = sys->doorbell_open() };
 
-	int code = loop->pool ? MIN(loop->poll_fd, loop->bell.fd) : -ENOMEM;
+	int code = loop->pool ? MIN(loop->poll_fd, loop->doorbell.fd) : -ENOMEM;
 	if (code >= 0)
-		code = loop_watch(loop, &loop->bell, EPOLLIN);
+		code = loop_watch(loop, &loop->doorbell, EPOLLIN);
 	if (code) {
 		loop_destroy(loop);
 		return error_set(err, code, "cannot make an event loop: %s; check ulimit -n and -v",
@@ -93,8 +93,8 @@ void loop_destroy(struct loop *loop)
 	ring_destroy(loop);
 	if (loop->pool)
 		pool_destroy(loop->pool);
-	if (loop->bell.fd >= 0)
-		sys->close(loop->bell.fd);
+	if (loop->doorbell.fd >= 0)
+		sys->close(loop->doorbell.fd);
 	if (loop->poll_fd >= 0)
 		sys->close(loop->poll_fd);
 	free(loop->scratch);

@@ -56,7 +56,7 @@ struct loop {
 
 	pthread_mutex_t mailbox_lock;
 	struct list mailbox;
-	struct watch bell;
+	struct watch doorbell;
 };
 
 int loop_create(struct loop **loop, struct error *err);

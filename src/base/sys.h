@@ -22,9 +22,9 @@ struct sys_ops {
 	int (*poll_open)(void);
 	int (*poll_control)(int poll_fd, int op, int fd, uint32_t events, void *tag);
 	int (*poll_wait)(int poll_fd, struct epoll_event *events, int count, int timeout_ms);
-	int (*bell_open)(void); /* Readable from a ring until it is cleared. */
-	void (*bell_ring)(int fd);
-	void (*bell_clear)(int fd);
+	int (*doorbell_open)(void); /* Readable from a ring until it is cleared. */
+	void (*doorbell_ring)(int fd);
+	void (*doorbell_clear)(int fd);
 	void (*close)(int fd);
 
 	int (*listen)(const struct sockaddr *address, socklen_t length);

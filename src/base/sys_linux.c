@@ -55,17 +55,17 @@ static int linux_poll_wait(int poll_fd, struct epoll_event *events, int count, i
 	return ready < 0 ? -errno : ready;
 }
 
-static int linux_bell_open(void)
+static int linux_doorbell_open(void)
 {
 	return (int)RESULT(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
 }
 
-static void linux_bell_ring(int fd)
+static void linux_doorbell_ring(int fd)
 {
 	eventfd_write(fd, 1);
 }
 
-static void linux_bell_clear(int fd)
+static void linux_doorbell_clear(int fd)
 {
 	eventfd_t count;
 
@@ -223,9 +223,9 @@ const struct sys_ops sys_linux = {
 	.poll_open = linux_poll_open,
 	.poll_control = linux_poll_control,
 	.poll_wait = linux_poll_wait,
-	.bell_open = linux_bell_open,
-	.bell_ring = linux_bell_ring,
-	.bell_clear = linux_bell_clear,
+	.doorbell_open = linux_doorbell_open,
+	.doorbell_ring = linux_doorbell_ring,
+	.doorbell_clear = linux_doorbell_clear,
 	.close = linux_close,
 	.listen = linux_listen,
 	.accept = linux_accept,

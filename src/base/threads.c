@@ -3,7 +3,7 @@
 #include <signal.h>
 #include <time.h>
 
-#include "base/job.h"
+#include "base/work_queue.h"
 
 #define STACK_BYTES (1 * MIB)
 #define LINGER_S 2

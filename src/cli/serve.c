@@ -23,14 +23,14 @@ static struct setting_options options;
 static int take_option(void *context, int index, const char *value, struct error *err)
 {
 	static char path[PATH_MAX];
-	struct recipe *recipe = context;
+	struct serve_options *command_line = context;
 
 	if (options.settings[index] >= 0) {
-		recipe->flags[recipe->flag_count++] =
+		command_line->flags[command_line->flag_count++] =
 			(struct flag){ options.settings[index], value };
 		return 0;
 	}
-	recipe->file = path;
+	command_line->file = path;
 	return file_clean_path(path, sizeof(path), value)
 		       ? 0
 		       : error_set(err, -EINVAL, "'%s' is not a file's path", value);
@@ -59,7 +59,7 @@ static void print_banner(struct server *server, bool as_json)
 {
 	size_t count = server->volume_count;
 	bool brief = !as_json && (!count || (count > BANNER_VOLUMES_MAX &&
-					     (size_t)server->recipe->operand_count < count));
+					     (size_t)server->command_line->operand_count < count));
 	json_t *banner = brief ? NULL : report_volumes(server);
 
 	if (brief)
@@ -81,21 +81,21 @@ static int serve_until_signalled(struct server *server, sigset_t *set, bool as_j
 		{ .ready = signalled, .fd = signalfd(-1, set, SFD_CLOEXEC) }, .server = server
 	};
 
-	if (signals.watch.fd < 0 || loop_watch(server->home, &signals.watch, EPOLLIN))
+	if (signals.watch.fd < 0 || loop_watch(server->main_loop, &signals.watch, EPOLLIN))
 		return error_set(err, -EMFILE, "cannot wait for signals; check ulimit -n");
 	print_banner(server, as_json);
 	sd_notify(0, "READY=1");
 	while (!signals.stop)
-		loop_turn(server->home, -1);
+		loop_turn(server->main_loop, -1);
 	sd_notify(0, "STOPPING=1");
-	loop_watch(server->home, &signals.watch, 0);
+	loop_watch(server->main_loop, &signals.watch, 0);
 	close(signals.watch.fd);
 	sigdelset(set, SIGHUP);
 	sigprocmask(SIG_UNBLOCK, set, NULL); /* A second signal does not wait. */
 	return 0;
 }
 
-static int serve(const struct recipe *recipe, bool as_json)
+static int serve(const struct serve_options *command_line, bool as_json)
 {
 	struct server server;
 	bool misused = false;
@@ -109,7 +109,7 @@ static int serve(const struct recipe *recipe, bool as_json)
 	sigaddset(&signals, SIGHUP);
 	sigprocmask(SIG_BLOCK, &signals, NULL);
 
-	int code = server_start(&server, recipe, &misused, &err);
+	int code = server_start(&server, command_line, &misused, &err);
 
 	if (!code)
 		code = serve_until_signalled(&server, &signals, as_json, &err);
@@ -120,17 +120,17 @@ static int serve(const struct recipe *recipe, bool as_json)
 
 static int run(const struct command *command, int argc, char **argv)
 {
-	struct recipe recipe = { .flags = NEW_ARRAY(struct flag, argc) };
+	struct serve_options command_line = { .flags = NEW_ARRAY(struct flag, argc) };
 	struct arguments arguments;
 
 	setting_options_make(&options, own_options, AS_FLAG);
-	arguments_parse(&arguments, command, argc, argv, take_option, &recipe);
-	recipe.operands = arguments.operands;
-	recipe.operand_count = arguments.operand_count;
+	arguments_parse(&arguments, command, argc, argv, take_option, &command_line);
+	command_line.operands = arguments.operands;
+	command_line.operand_count = arguments.operand_count;
 
-	int status = serve(&recipe, arguments.json);
+	int status = serve(&command_line, arguments.json);
 
-	free(recipe.flags);
+	free(command_line.flags);
 	return status;
 }
 

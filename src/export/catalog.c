@@ -35,7 +35,7 @@ void export_credentials(const struct catalog *catalog, const struct export *expo
 		access_credentials(export->access, peer, catalog->kind, host, out);
 }
 
-static void evict_strangers(struct export *export)
+static void evict_denied_hosts(struct export *export)
 {
 	list_for_each (view, &export->views, struct view, link)
 		if (!export_admits(export, &view->peer, view->host_name))
@@ -47,7 +47,7 @@ void catalog_set_access(struct catalog *catalog, const struct access_list *acces
 	pthread_mutex_lock(&catalog->lock);
 	catalog->access = access;
 	list_for_each (export, &catalog->exports, struct export, link)
-		evict_strangers(export);
+		evict_denied_hosts(export);
 	unlock_changed(catalog);
 }
 
@@ -55,18 +55,18 @@ void export_set_access(struct export *export, const struct access_list *access)
 {
 	pthread_mutex_lock(&export->catalog->lock);
 	export->access = access;
-	evict_strangers(export);
+	evict_denied_hosts(export);
 	unlock_changed(export->catalog);
 }
 
-struct export *catalog_add(struct catalog *catalog, const char *name, const struct nameplate *plate,
-			   const struct access_list *access)
+struct export *catalog_add(struct catalog *catalog, const char *name,
+			   const struct export_identity *identity, const struct access_list *access)
 {
 	struct export *export = NEW(struct export);
 
 	*export = (struct export){ catalog, .access = access, .references = 1 };
 	text_copy(export->name, sizeof(export->name), name);
-	export->plate = *plate;
+	export->identity = *identity;
 	list_init(&export->views);
 	pthread_mutex_lock(&catalog->lock);
 	list_append(&catalog->exports, &export->link);
@@ -74,51 +74,51 @@ struct export *catalog_add(struct catalog *catalog, const char *name, const stru
 	return export;
 }
 
-void export_add_unit(struct export *export, unsigned number, struct volume *volume)
+void export_map_volume(struct export *export, unsigned number, struct volume *volume)
 {
-	struct unit *unit = NEW(struct unit);
+	struct mapping *mapping = NEW(struct mapping);
 
-	*unit = (struct unit){ volume, number, .references = 1 };
+	*mapping = (struct mapping){ volume, number, .references = 1 };
 	volume->holds++;
 	pthread_mutex_lock(&export->catalog->lock);
 
-	size_t at = export->unit_count++;
+	size_t at = export->mapping_count++;
 
-	export->units =
-		must(reallocarray(export->units, export->unit_count, sizeof(struct unit *)));
-	for (; at && export->units[at - 1]->number > number; at--)
-		export->units[at] = export->units[at - 1];
-	export->units[at] = unit;
+	export->mappings = must(
+		reallocarray(export->mappings, export->mapping_count, sizeof(struct mapping *)));
+	for (; at && export->mappings[at - 1]->number > number; at--)
+		export->mappings[at] = export->mappings[at - 1];
+	export->mappings[at] = mapping;
 	list_for_each (view, &export->views, struct view, link)
 		view_outdate(view, NULL);
 	pthread_mutex_unlock(&export->catalog->lock);
 }
 
-void unit_drop(struct unit *unit)
+void mapping_drop(struct mapping *mapping)
 {
-	if (--unit->references)
+	if (--mapping->references)
 		return;
-	unit->volume->holds--;
-	free(unit);
+	mapping->volume->holds--;
+	free(mapping);
 }
 
-void export_remove_unit(struct export *export, unsigned number)
+void export_unmap_volume(struct export *export, unsigned number)
 {
 	size_t kept = 0;
 
 	pthread_mutex_lock(&export->catalog->lock);
-	for (size_t i = 0; i < export->unit_count; i++) {
-		struct unit *unit = export->units[i];
+	for (size_t i = 0; i < export->mapping_count; i++) {
+		struct mapping *mapping = export->mappings[i];
 
-		if (unit->number != number) {
-			export->units[kept++] = unit;
+		if (mapping->number != number) {
+			export->mappings[kept++] = mapping;
 			continue;
 		}
 		list_for_each (view, &export->views, struct view, link)
-			view_outdate(view, unit);
-		unit_drop(unit);
+			view_outdate(view, mapping);
+		mapping_drop(mapping);
 	}
-	export->unit_count = kept;
+	export->mapping_count = kept;
 	pthread_mutex_unlock(&export->catalog->lock);
 }
 
@@ -129,8 +129,8 @@ void export_remove(struct export *export)
 	export->access = NULL;
 	list_for_each (view, &export->views, struct view, link)
 		view_evict(view);
-	while (export->unit_count)
-		unit_drop(export->units[--export->unit_count]);
+	while (export->mapping_count)
+		mapping_drop(export->mappings[--export->mapping_count]);
 	unlock_changed(export->catalog);
 	export_drop(export);
 }
@@ -170,7 +170,7 @@ int catalog_admit(struct catalog *catalog, const char *name, const struct addres
 	return code;
 }
 
-bool portal_address(const struct gateway_portal *portal, enum protocol protocol,
+bool portal_address(const struct remote_portal *portal, enum protocol protocol,
 		    const struct address *peer, struct address *address)
 {
 	if (portal->protocol != protocol || !address_parse(address, portal->host))
@@ -179,13 +179,14 @@ bool portal_address(const struct gateway_portal *portal, enum protocol protocol,
 	return !address_is_loopback(address) || address_is_loopback(peer);
 }
 
-struct gateway_portal *export_portals(const struct export *export, size_t *count)
+struct remote_portal *export_remote_portals(const struct export *export, size_t *count)
 {
-	struct gateway_portal *portals = NULL;
+	struct remote_portal *portals = NULL;
 
 	*count = 0;
-	for (size_t i = 0; export->plate.gateway && i < export->unit_count && !portals; i++)
-		portals = volume_portals(export->units[i]->volume, count);
+	for (size_t i = 0; export->identity.server_number && i < export->mapping_count && !portals;
+	     i++)
+		portals = volume_remote_portals(export->mappings[i]->volume, count);
 	return portals;
 }
 
@@ -207,6 +208,6 @@ void export_drop(struct export *export)
 	pthread_mutex_unlock(&export->catalog->lock);
 	if (!last)
 		return;
-	free(export->units);
+	free(export->mappings);
 	free(export);
 }

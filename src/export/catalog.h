@@ -6,18 +6,18 @@
 #pragma once
 
 #include "auth/access.h"
-#include "volume/gateways.h"
+#include "volume/availability.h"
 
 #define EXPORT_NAME_BYTES 224
 
 /* What an export says of itself. The texts are NVMe's. */
-struct nameplate {
+struct export_identity {
 	char serial[IDENTITY_SERIAL_BYTES + 1];
-	char model[41];	 /* Empty for ferry's own. */
-	uint8_t gateway; /* The server's number among its volumes' gateways, or 0. */
+	char model[41];	       /* Empty for ferry's own. */
+	uint8_t server_number; /* The server's number among its volumes' gateways, or 0. */
 };
 
-struct unit {
+struct mapping {
 	struct volume *volume;
 	unsigned number;
 	atomic_uint settings; /* The protocol's. */
@@ -29,12 +29,12 @@ struct export
 {
 	struct catalog *catalog;
 	char name[EXPORT_NAME_BYTES];
-	struct nameplate plate;
+	struct export_identity identity;
 
 	struct list link;
 	const struct access_list *access; /* NULL: the catalog's. */
-	struct unit **units;		  /* By rising number. */
-	size_t unit_count;
+	struct mapping **mappings;	  /* By rising number. */
+	size_t mapping_count;
 	struct list views;
 	unsigned references;
 	unsigned writers; /* The protocol's. */
@@ -59,13 +59,14 @@ void catalog_init(struct catalog *catalog, enum access_name kind, const struct a
 void catalog_set_access(struct catalog *catalog, const struct access_list *access);
 
 /* The caller has a reference until export_remove(), and keeps the names distinct. */
-struct export *catalog_add(struct catalog *catalog, const char *name, const struct nameplate *plate,
+struct export *catalog_add(struct catalog *catalog, const char *name,
+			   const struct export_identity *identity,
 			   const struct access_list *access);
 void export_set_access(struct export *export, const struct access_list *access);
-void export_add_unit(struct export *export, unsigned number, struct volume *volume);
+void export_map_volume(struct export *export, unsigned number, struct volume *volume);
 
 /* Neither lets another request reach the volumes. Their `holds` drop as the connections let go. */
-void export_remove_unit(struct export *export, unsigned number);
+void export_unmap_volume(struct export *export, unsigned number);
 void export_remove(struct export *export);
 
 /*
@@ -87,19 +88,21 @@ void export_credentials(const struct catalog *catalog, const struct export *expo
 static inline uint16_t export_port(const struct export *export, unsigned listener)
 {
 	return (uint16_t)(1 + listener +
-			  (export && export->plate.gateway ? export->plate.gateway - 1U : 0) *
+			  (export && export->identity.server_number
+				   ? export->identity.server_number - 1U
+				   : 0) *
 				  LISTENERS_MAX);
 }
 
 /* With the lock held: where the other gateways offer it. The caller frees it. */
-struct gateway_portal *export_portals(const struct export *export, size_t *count);
+struct remote_portal *export_remote_portals(const struct export *export, size_t *count);
 
 /* False if it is not of that protocol, or is out of that peer's reach. */
-bool portal_address(const struct gateway_portal *portal, enum protocol protocol,
+bool portal_address(const struct remote_portal *portal, enum protocol protocol,
 		    const struct address *peer, struct address *address);
 
 void export_hold(struct export *export);
 void export_drop(struct export *export); /* It may be NULL. */
 
 /* For view.c, with the lock held. */
-void unit_drop(struct unit *unit);
+void mapping_drop(struct mapping *mapping);

@@ -11,7 +11,7 @@ static void revoke_links(struct view *view)
 {
 	view->revoked = true;
 	for (size_t i = 0; i < view->link_count; i++)
-		volume_user_leave(&view->links[i]->user);
+		nexus_leave(&view->links[i]->nexus);
 }
 
 void view_revoke(struct view *view)
@@ -25,43 +25,43 @@ void view_evict(struct view *view)
 {
 	revoke_links(view);
 	view->evict = true;
-	loop_post(view->loop, &view->poke);
+	loop_post(view->loop, &view->wakeup);
 }
 
-void view_outdate(struct view *view, const struct unit *gone)
+void view_outdate(struct view *view, const struct mapping *gone)
 {
 	struct view_link *link = gone ? view_find(view, gone->number) : NULL;
 
-	if (link && link->unit == gone)
-		volume_user_leave(&link->user);
+	if (link && link->mapping == gone)
+		nexus_leave(&link->nexus);
 	view->outdated = true;
-	loop_post(view->loop, &view->poke);
+	loop_post(view->loop, &view->wakeup);
 }
 
 /* With the lock held, like the next two. */
-static struct view_link *link_create(struct view *view, struct unit *unit)
+static struct view_link *link_create(struct view *view, struct mapping *mapping)
 {
 	struct view_link *link = NEW(struct view_link);
 
-	link->unit = unit;
-	unit->references++;
-	link->user = (struct volume_user){ .host = &view->host,
-					   .label = view_label(view),
-					   .protocol = view->protocol,
-					   .listener = view->listener,
-					   .loop = view->loop,
-					   .noticed = view->noticed ? &view->poke : NULL,
-					   .notices = NOTICE_STARTED };
-	volume_user_join(&link->user, unit->volume);
+	link->mapping = mapping;
+	mapping->references++;
+	link->nexus = (struct volume_nexus){ .host = &view->host,
+					     .label = view_label(view),
+					     .protocol = view->protocol,
+					     .listener = view->listener,
+					     .loop = view->loop,
+					     .on_event = view->on_event ? &view->wakeup : NULL,
+					     .events = VOLUME_EVENT_STARTED };
+	nexus_join(&link->nexus, mapping->volume);
 	if (view->revoked)
-		volume_user_leave(&link->user);
+		nexus_leave(&link->nexus);
 	return link;
 }
 
 static void link_free(struct view_link *link)
 {
-	volume_user_leave(&link->user);
-	unit_drop(link->unit);
+	nexus_leave(&link->nexus);
+	mapping_drop(link->mapping);
 	free(link->own);
 	free(link);
 }
@@ -69,20 +69,20 @@ static void link_free(struct view_link *link)
 static void refresh(struct view *view, bool tell)
 {
 	const struct export *export = view->export;
-	struct view_link **links = NEW_ARRAY(struct view_link *, export->unit_count);
+	struct view_link **links = NEW_ARRAY(struct view_link *, export->mapping_count);
 
 	for (size_t i = 0; i < view->link_count; i++)
 		view->links[i]->removed = true;
-	for (size_t i = 0; i < export->unit_count; i++) {
-		struct view_link *link = view_find(view, export->units[i]->number);
+	for (size_t i = 0; i < export->mapping_count; i++) {
+		struct view_link *link = view_find(view, export->mappings[i]->number);
 
-		if (link && link->unit == export->units[i]) {
+		if (link && link->mapping == export->mappings[i]) {
 			link->removed = false;
-			atomic_fetch_or(&link->user.notices, NOTICE_UNITS);
+			atomic_fetch_or(&link->nexus.events, VOLUME_EVENT_MAPPINGS);
 		} else {
-			link = link_create(view, export->units[i]);
+			link = link_create(view, export->mappings[i]);
 			if (tell)
-				view->changed(view, link->unit->number);
+				view->changed(view, link->mapping->number);
 		}
 		links[i] = link;
 	}
@@ -90,7 +90,7 @@ static void refresh(struct view *view, bool tell)
 		struct view_link *link = view->links[i];
 
 		if (link->removed && tell)
-			view->changed(view, link->unit->number);
+			view->changed(view, link->mapping->number);
 		if (link->removed && link->holds)
 			view->lingering++;
 		else if (link->removed)
@@ -98,13 +98,13 @@ static void refresh(struct view *view, bool tell)
 	}
 	free(view->links);
 	view->links = links;
-	view->link_count = export->unit_count;
+	view->link_count = export->mapping_count;
 	view->outdated = false;
 }
 
-static void poked(struct task *task)
+static void woken(struct task *task)
 {
-	struct view *view = container_of(task, struct view, poke);
+	struct view *view = container_of(task, struct view, wakeup);
 
 	pthread_mutex_lock(lock_of(view));
 
@@ -117,8 +117,8 @@ static void poked(struct task *task)
 		timer_start(view->loop, &view->patience, PATIENCE_MS);
 	if (evict)
 		view->evicted(view);
-	else if (view->noticed)
-		view->noticed(view);
+	else if (view->on_event)
+		view->on_event(view);
 }
 
 static void lost_patience(struct timer *timer)
@@ -132,7 +132,7 @@ void view_open(struct view *view, struct export *export)
 {
 	view->export = export;
 	view->peer_text = address_host_text(&view->peer);
-	view->poke.run = poked;
+	view->wakeup.run = woken;
 	view->patience.expired = lost_patience;
 	pthread_mutex_lock(lock_of(view));
 	export->references++;
@@ -153,7 +153,7 @@ void view_close(struct view *view)
 	while (view->link_count)
 		link_free(view->links[--view->link_count]);
 	pthread_mutex_unlock(lock_of(view));
-	loop_unpost(view->loop, &view->poke);
+	loop_unpost(view->loop, &view->wakeup);
 	free(view->links);
 	export_drop(view->export);
 	view->links = NULL;
@@ -166,9 +166,9 @@ struct view_link *view_find(const struct view *view, unsigned number)
 		size_t middle = (low + high) / 2;
 		struct view_link *link = view->links[middle];
 
-		if (link->unit->number == number)
+		if (link->mapping->number == number)
 			return link;
-		if (link->unit->number < number)
+		if (link->mapping->number < number)
 			low = middle + 1;
 		else
 			high = middle;

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "export/catalog.h"
-#include "volume/users.h"
+#include "volume/nexus.h"
 
 /* A connection's hold on one unit. */
 struct view_link {
-	struct volume_user user;
-	struct unit *unit;
+	struct volume_nexus nexus;
+	struct mapping *mapping;
 	unsigned holds; /* By commands. */
 	bool removed;
 	unsigned flags; /* The protocol's, like the next, which is freed with the link. */
@@ -25,7 +25,7 @@ struct view {
 	struct address peer;
 	void (*evicted)(struct view *view);
 	/* Either may be NULL. A link has a notice; a unit has come or gone. */
-	void (*noticed)(struct view *view);
+	void (*on_event)(struct view *view);
 	void (*changed)(struct view *view, unsigned number);
 
 	struct export *export;	  /* NULL unless it is open. */
@@ -34,7 +34,7 @@ struct view {
 
 	struct address_text peer_text;
 	struct list link;
-	struct task poke;
+	struct task wakeup;
 	struct timer patience;
 	unsigned lingering;
 	bool outdated, revoked, evict;
@@ -69,9 +69,9 @@ static inline const char *view_label(const struct view *view)
 
 static inline enum path_state view_path(const struct view_link *link)
 {
-	return volume_path(link->unit->volume, link->user.listener);
+	return volume_path(link->mapping->volume, link->nexus.listener);
 }
 
 /* With the catalog's lock held, from any thread. `gone` may be NULL. */
 void view_evict(struct view *view);
-void view_outdate(struct view *view, const struct unit *gone);
+void view_outdate(struct view *view, const struct mapping *gone);

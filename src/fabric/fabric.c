@@ -4,7 +4,7 @@
 
 #include <sys/mman.h>
 
-/* Owned by the home loop. */
+/* Owned by the main loop. */
 struct fabric_listener {
 	struct fabric *fabric;
 	void *states[FABRIC_PROVIDERS_MAX];
@@ -33,13 +33,13 @@ int fabric_parse_mode(const char *text, enum fabric_mode *mode, struct error *er
 	return 0;
 }
 
-struct fabric *fabric_create(struct loop *home, struct crew *crew,
+struct fabric *fabric_create(struct loop *main_loop, struct loop_pool *loops,
 			     const struct fabric_config *config)
 {
 	struct fabric *fabric = NEW(struct fabric);
 
-	fabric->home = home;
-	fabric->crew = crew;
+	fabric->main_loop = main_loop;
+	fabric->loops = loops;
 	fabric->config = *config;
 	if (config->provider)
 		fabric->providers[0] = config->provider;

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "base/crew.h"
+#include "base/loop_pool.h"
 #include "base/pool.h"
 #include "fabric/lifecycle.h"
 #include "net/port.h"
@@ -200,15 +200,15 @@ struct fabric_listen_params {
 	/* On the connection's loop, with `conn->owner` as above. Accepts or rejects, there and
 	 * then. */
 	void (*request)(struct fabric_conn *conn);
-	void (*changed)(void *owner); /* An address came or went. On the home loop; may be NULL. */
+	void (*changed)(void *owner); /* An address came or went. On the main loop; may be NULL. */
 };
 
 int fabric_parse_mode(const char *text, enum fabric_mode *mode, struct error *err);
 
 bool fabric_has_devices(void);
 
-/* Listeners live on `home`, and accepted connections are dealt to `crew`. */
-struct fabric *fabric_create(struct loop *home, struct crew *crew,
+/* Listeners live on `main_loop`, and accepted connections are dealt to `loop pool`. */
+struct fabric *fabric_create(struct loop *main_loop, struct loop_pool *loops,
 			     const struct fabric_config *config);
 
 /* Whether every listener and connection is gone, and all that they left to workers. */
@@ -231,7 +231,7 @@ void fabric_accept(struct fabric_conn *conn, const struct fabric_params *params)
 /* The protocol hears no more of this connection. */
 void fabric_reject(struct fabric_conn *conn, const void *data, size_t length);
 
-/* Instead of either: the listener's `request` runs again, on a loop of the crew. */
+/* Instead of either: the listener's `request` runs again, on a loop of the loop pool. */
 void fabric_move(struct fabric_conn *conn, struct loop *loop);
 
 /* For showing to a person; code tests the capabilities in the connection instead. */

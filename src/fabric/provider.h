@@ -8,8 +8,8 @@
 #define FABRIC_PROVIDERS_MAX 2
 
 struct fabric {
-	struct loop *home;
-	struct crew *crew;
+	struct loop *main_loop;
+	struct loop_pool *loops;
 	struct fabric_config config;
 	/* In the order in which a client tries them; NULL after the last. */
 	const struct fabric_provider *providers[FABRIC_PROVIDERS_MAX + 1];
@@ -62,7 +62,7 @@ extern const struct fabric_provider verbs_provider;
 extern const struct fabric_provider iwarp_provider;
 extern const struct fabric_provider shm_provider;
 
-/* On the home loop: makes a passive connection, which goes on with `arrive` on `loop`. */
+/* On the main loop: makes a passive connection, which goes on with `arrive` on `loop`. */
 void fabric_arrive(struct fabric *fabric, const struct fabric_provider *provider,
 		   const struct fabric_listen_params *params, struct loop *loop, void *link);
 

@@ -45,7 +45,7 @@ struct disk_info {
 	uint32_t block_size;
 	bool read_only, write_cache;
 	uint8_t protection; /* Its type, or 0. */
-	bool carries_tags;  /* They travel with the blocks, and count towards the limits. */
+	bool carries_pi;    /* They travel with the blocks, and count towards the limits. */
 	uint64_t limit_bytes[BLOCK_ZERO + 1]; /* Of one request of each kind; 0 if there is none. */
 	unsigned depth;
 	uuid_t uuid; /* Null if the disk has none; likewise the next. */

@@ -45,42 +45,41 @@ static void finish_piece(struct piece *piece, int status)
 	finish_if_whole(piece->session, request);
 }
 
-static struct tag_run run_of(const struct piece *piece)
+static struct pi_run run_of(const struct piece *piece)
 {
 	const struct disk_info *info = &piece->session->info;
 
-	return (struct tag_run){ info->protection, info->block_size,
-				 piece->io.request.offset / info->block_size,
-				 piece->io.request.tags };
+	return (struct pi_run){ info->protection, info->block_size,
+				piece->io.request.offset / info->block_size, piece->io.request.pi };
 }
 
-static void add_tags(struct piece *piece)
+static void add_pi(struct piece *piece)
 {
 	struct block_request *request = &piece->io.request;
 
-	request->tags = (struct tag_terms){ .carried = true, .checks = TAG_GUARD | TAG_REFERENCE };
+	request->pi = (struct pi_params){ .carried = true, .checks = PI_GUARD | PI_REFERENCE };
 
-	struct tag_run run = run_of(piece);
+	struct pi_run run = run_of(piece);
 
 	piece->plain_data = request->data;
 	request->data = must(malloc(block_data_bytes(request, run.block_size)));
 	if (request->op == BLOCK_WRITE)
-		tags_add(&run, request->data, piece->plain_data, request->length / run.block_size);
+		pi_add(&run, request->data, piece->plain_data, request->length / run.block_size);
 }
 
-static int remove_tags(struct piece *piece, int status)
+static int remove_pi(struct piece *piece, int status)
 {
 	struct block_request *request = &piece->io.request;
-	struct tag_run run = run_of(piece);
+	struct pi_run run = run_of(piece);
 	size_t bad;
 
 	if (!status && request->op == BLOCK_READ)
-		status = tags_strip(&run, piece->plain_data, request->data,
-				    request->length / run.block_size, NULL, &bad);
+		status = pi_strip(&run, piece->plain_data, request->data,
+				  request->length / run.block_size, NULL, &bad);
 	free(request->data);
 	request->data = piece->plain_data;
-	request->tags = (struct tag_terms){ 0 };
-	return tag_error(status) ? -EBADMSG : status;
+	request->pi = (struct pi_params){ 0 };
+	return pi_error(status) ? -EBADMSG : status;
 }
 
 static void piece_done(struct path_io *io, int status, bool retry)
@@ -88,8 +87,8 @@ static void piece_done(struct path_io *io, int status, bool retry)
 	struct piece *piece = container_of(io, struct piece, io);
 	struct session *session = piece->session;
 
-	if (io->request.tags.carried)
-		status = remove_tags(piece, status);
+	if (io->request.pi.carried)
+		status = remove_pi(piece, status);
 
 	list_remove(&piece->link);
 	session->in_flight_count--;
@@ -163,8 +162,8 @@ static void pump(struct task *task)
 			finish_piece(piece, status);
 			continue;
 		}
-		if (session->info.carries_tags && piece->io.request.op <= BLOCK_WRITE)
-			add_tags(piece);
+		if (session->info.carries_pi && piece->io.request.op <= BLOCK_WRITE)
+			add_pi(piece);
 		piece->sent_ns = now_ns;
 		list_append(&session->in_flight, &piece->link);
 		session->in_flight_count++;

@@ -45,9 +45,9 @@ static void path_ready(struct path *path)
 	session->reconnects += session->opened;
 	session->opened = true;
 	session->info = path->info;
-	for (int op = BLOCK_READ; op <= BLOCK_WRITE && path->info.carries_tags; op++)
+	for (int op = BLOCK_READ; op <= BLOCK_WRITE && path->info.carries_pi; op++)
 		session->info.limit_bytes[op] = path->info.limit_bytes[op] /
-						(path->info.block_size + TAG_BYTES) *
+						(path->info.block_size + PI_BYTES) *
 						path->info.block_size;
 	session->info.read_only |= session->options.access == ACCESS_MODE_READ;
 	session->state = SESSION_READY;
@@ -188,8 +188,8 @@ int session_open(struct session *session, const struct initiator *initiator, con
 	for (int i = 0; i < count; i++)
 		address_set_port(&session->addresses[i],
 				 url->port ? url->port : initiator->default_port);
-	session->crew = crew_create_solo(session->loop);
-	session->fabric = fabric_create(session->loop, session->crew, &options->fabric);
+	session->loops = loop_pool_create_single(session->loop);
+	session->fabric = fabric_create(session->loop, session->loops, &options->fabric);
 
 	open_path(session);
 	while (session->state == SESSION_CONNECTING)
@@ -212,6 +212,6 @@ void session_close(struct session *session)
 	loop_turn(session->loop, 0);
 	session_requests_free(session);
 	fabric_destroy(session->fabric);
-	crew_destroy(session->crew);
+	loop_pool_destroy(session->loops);
 	loop_destroy(session->loop);
 }

@@ -23,7 +23,7 @@ struct session {
 	uint16_t attempts;
 	struct address addresses[SESSION_ADDRESSES_MAX];
 	size_t address_count, address_at;
-	struct crew *crew;
+	struct loop_pool *loops;
 	struct fabric *fabric;
 	void (*found)(void *context, const char *url);
 	void *found_context;

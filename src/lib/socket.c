@@ -219,7 +219,7 @@ int ferry_socket_events(struct ferry_socket *socket, int events)
 
 	if (found)
 		return (int)found;
-	wait_collect(socket->fd, NULL, WAIT_BELLS_MAX);
+	wait_collect(socket->fd, NULL, WAIT_DOORBELLS_MAX);
 	waitable->ops->arm(waitable, wanted);
 	return (int)(waitable->ops->look(waitable, wanted, &edges) & wanted);
 }

@@ -1,7 +1,7 @@
 /* A TCP listener that several protocols share. A connection's first byte says whose it is. */
 #pragma once
 
-#include "base/crew.h"
+#include "base/loop_pool.h"
 #include "net/address.h"
 
 #define PORT_GREETING_MS 10000

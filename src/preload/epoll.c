@@ -1,7 +1,7 @@
 /*
  * epoll. The program's instance keeps the kernel's descriptors, and we keep the rest. A member that
  * was active a moment ago is *hot*, and is looked at in every wait. Any other has been armed, and
- * costs nothing until one of its bells rings in an instance of our own.
+ * costs nothing until one of its doorbells rings in an instance of our own.
  */
 #include "base/sys.h"
 #include "preload/preload.h"
@@ -25,7 +25,7 @@ struct epoll_set {
 	struct list link;
 	struct waitable waitable;
 	pthread_mutex_t lock;
-	int plain_fd, bells_fd, kick_fd;
+	int plain_fd, doorbells_fd, kick_fd;
 	unsigned generation, turn;
 	bool armed;
 	struct member **members; /* By descriptor. */
@@ -36,14 +36,14 @@ struct epoll_set {
 static pthread_mutex_t sets_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list sets = { &sets, &sets };
 
-static int open_bells(struct epoll_set *set)
+static int open_doorbells(struct epoll_set *set)
 {
 	set->generation = wait_generation();
-	set->bells_fd = descriptor_hide(epoll_create1(EPOLL_CLOEXEC));
+	set->doorbells_fd = descriptor_hide(epoll_create1(EPOLL_CLOEXEC));
 	set->kick_fd = descriptor_hide(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-	set->waitable.bells[1] = (struct bell){ set->bells_fd, EPOLLIN };
+	set->waitable.doorbells[1] = (struct doorbell){ set->doorbells_fd, EPOLLIN };
 	set->waitable.watcher = 0;
-	return epoll_ctl(set->bells_fd, EPOLL_CTL_ADD, set->kick_fd,
+	return epoll_ctl(set->doorbells_fd, EPOLL_CTL_ADD, set->kick_fd,
 			 &(struct epoll_event){ EPOLLIN | EPOLLET, { .u64 = NOBODY } });
 }
 
@@ -54,15 +54,15 @@ static void heat(struct epoll_set *set, struct member *member, uint64_t now_ns)
 		list_append(&set->hot, &member->hot);
 }
 
-/* A child gets bells of its own, or it would take its parent's rings. */
+/* A child gets doorbells of its own, or it would take its parent's rings. */
 static void lock_set(struct epoll_set *set)
 {
 	pthread_mutex_lock(&set->lock);
 	if (set->generation == wait_generation())
 		return;
-	descriptor_close(set->bells_fd);
+	descriptor_close(set->doorbells_fd);
 	descriptor_close(set->kick_fd);
-	open_bells(set);
+	open_doorbells(set);
 	for (size_t fd = 0; fd < set->room; fd++) {
 		struct member *member = set->members[fd];
 		struct file *file =
@@ -74,7 +74,7 @@ static void lock_set(struct epoll_set *set)
 			lock_set(file->set);
 			pthread_mutex_unlock(&file->set->lock);
 		}
-		wait_register(file->waitable, set->bells_fd, fd);
+		wait_register(file->waitable, set->doorbells_fd, fd);
 		heat(set, member, 0);
 		file_put(file);
 	}
@@ -93,7 +93,7 @@ static void unlock_set(struct epoll_set *set)
 static void take_rings(struct epoll_set *set, uint64_t now_ns)
 {
 	uint64_t fds[RINGS_AT_ONCE];
-	int count = wait_collect(set->bells_fd, fds, RINGS_AT_ONCE);
+	int count = wait_collect(set->doorbells_fd, fds, RINGS_AT_ONCE);
 
 	for (int i = 0; i < count; i++) {
 		struct member *member = fds[i] < set->room ? set->members[fds[i]] : NULL;
@@ -185,7 +185,7 @@ static int report(struct epoll_set *set, struct epoll_event *events, int room, b
 
 	lock_set(set);
 
-	struct pollfd fds[] = { { set->plain_fd, POLLIN, 0 }, { set->bells_fd, POLLIN, 0 } };
+	struct pollfd fds[] = { { set->plain_fd, POLLIN, 0 }, { set->doorbells_fd, POLLIN, 0 } };
 	int count = 0;
 
 	poll(fds, ARRAY_SIZE(fds), 0);
@@ -243,7 +243,7 @@ static int look_for_events(struct wait *wait, bool arm)
 	int count = report(waiting->set, waiting->events, waiting->room, arm, &wait->quick);
 
 	waiting->fds[0] = (struct pollfd){ waiting->set->plain_fd, POLLIN, 0 };
-	waiting->fds[1] = (struct pollfd){ waiting->set->bells_fd, POLLIN, 0 };
+	waiting->fds[1] = (struct pollfd){ waiting->set->doorbells_fd, POLLIN, 0 };
 	return count;
 }
 
@@ -311,7 +311,8 @@ static int remember(struct epoll_set *set, int fd, struct file *file, struct epo
 		    bool is_new)
 {
 	struct member **place = place_of(set, fd);
-	int code = file && is_new ? wait_register(file->waitable, set->bells_fd, (uint64_t)fd) : 0;
+	int code =
+		file && is_new ? wait_register(file->waitable, set->doorbells_fd, (uint64_t)fd) : 0;
 
 	if (code)
 		return code;
@@ -395,7 +396,7 @@ void epoll_set_destroy(struct epoll_set *set)
 	for (size_t fd = 0; fd < set->room; fd++)
 		forget(&set->members[fd]);
 	descriptor_close(set->plain_fd);
-	descriptor_close(set->bells_fd);
+	descriptor_close(set->doorbells_fd);
 	descriptor_close(set->kick_fd);
 	free(set->members);
 	free(set);
@@ -429,7 +430,7 @@ static int created(int fd)
 	list_init(&set->hot);
 	set->plain_fd = descriptor_copy(fd);
 	set->waitable = (struct waitable){ &ops, { { set->plain_fd, EPOLLIN } }, 2, 0 };
-	if (open_bells(set) || set->plain_fd < 0) {
+	if (open_doorbells(set) || set->plain_fd < 0) {
 		epoll_set_destroy(set);
 		close(fd);
 		return (int)returned(-EMFILE);

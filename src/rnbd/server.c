@@ -28,7 +28,7 @@ struct session {
 
 struct request {
 	struct rtrs_request rtrs;
-	struct volume_io io;
+	struct block_io io;
 	struct device *device;
 };
 
@@ -85,7 +85,7 @@ static void evicted(struct view *view)
 	struct member *member = &device->session->rtrs.member;
 
 	pthread_mutex_lock(&view->export->catalog->lock);
-	if (view->export->unit_count)
+	if (view->export->mapping_count)
 		roster_evict(member);
 	pthread_mutex_unlock(&view->export->catalog->lock);
 	close_device(device);
@@ -109,7 +109,7 @@ static int become_writer(struct device *device, enum rnbd_mode mode)
 {
 	struct export *export = device->view.export;
 
-	if (device->link->unit->volume->read_only)
+	if (device->link->mapping->volume->read_only)
 		return -EROFS;
 	pthread_mutex_lock(&export->catalog->lock);
 	device->writable = export->writers < (mode == RNBD_MIGRATION ? 2 : 1);
@@ -131,7 +131,7 @@ static int open_device(struct session *session, struct export *export, enum rnbd
 
 	/* A session has paths through several listeners, so it belongs to none. */
 	*device = (struct device){ { session->rtrs.member.loop, PROTOCOL_RNBD, LISTENERS_MAX,
-				     .host.protocol = HOST_STRANGER, .peer = session->rtrs.peer,
+				     .host.protocol = HOST_ANONYMOUS, .peer = session->rtrs.peer,
 				     .evicted = evicted },
 				   session,
 				   .index = free_place(session),
@@ -188,7 +188,7 @@ static int serve_open(struct rtrs_request *request, const struct rnbd_open *open
 	status = status ? -ENOENT : open_device(session, export, open->mode, &device);
 	export_drop(export);
 	if (!status)
-		describe(device->link->unit->volume, session->first_id + device->index, request);
+		describe(device->link->mapping->volume, session->first_id + device->index, request);
 	else if (status != -EROFS)
 		log_limited("%s: refused to open '%s' over RNBD: %s",
 			    address_text(&session->rtrs.peer).text, open->name,
@@ -210,14 +210,14 @@ static int serve_session_info(struct rtrs_request *request, const struct rnbd_se
 	return 0;
 }
 
-static void io_done(struct volume_io *io, int status)
+static void io_done(struct block_io *io, int status)
 {
 	struct request *request = container_of(io, struct request, io);
 
 	drop_device(request->device);
 	rtrs_respond(&request->rtrs, status == -EBUSY	 ? -RNBD_RESERVED
 				     : status == -ERANGE ? -EINVAL
-				     : tag_error(status) ? -EILSEQ
+				     : pi_error(status)	 ? -EILSEQ
 							 : status);
 }
 
@@ -271,9 +271,9 @@ static void serve_io(struct request *request, const struct rnbd_io *io)
 	}
 	device->users++;
 	request->device = device;
-	request->io.pass = volume_user_pass(&device->link->user);
+	request->io.issuer = nexus_ref_take(&device->link->nexus);
 	request->io.done = io_done;
-	volume_submit(device->link->unit->volume, session->rtrs.member.loop, &request->io);
+	volume_submit(device->link->mapping->volume, session->rtrs.member.loop, &request->io);
 }
 
 static void serve(struct rtrs_request *request, const void *message, size_t length)

@@ -1,4 +1,4 @@
-/* The RNBD server: volumes by name, over RTRS. Call all of this on the home loop. */
+/* The RNBD server: volumes by name, over RTRS. Call all of this on the main loop. */
 #pragma once
 
 #include "export/catalog.h"

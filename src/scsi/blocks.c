@@ -42,14 +42,14 @@ static bool wants_fua(const struct scsi_task *task)
 	return scsi_cdb_bytes(task->cdb[0]) > 6 && (task->cdb[1] & SCSI_FUA);
 }
 
-static void name_bad_block(struct scsi_task *task, const struct volume_io *io, int status)
+static void name_bad_block(struct scsi_task *task, const struct block_io *io, int status)
 {
-	if (tag_error(status))
+	if (pi_error(status))
 		task->detail = (struct scsi_detail){ .has_information = true,
 						     .information = io->bad_block };
 }
 
-void scsi_request_done(struct volume_io *io, int status)
+void scsi_request_done(struct block_io *io, int status)
 {
 	struct scsi_task *task = container_of(io, struct scsi_task, io);
 
@@ -59,39 +59,39 @@ void scsi_request_done(struct volume_io *io, int status)
 				 : SCSI_GOOD);
 }
 
-static void compound_done(struct compound *compound, int status)
+static void emulated_done(struct emulated_io *emulated, int status)
 {
-	struct scsi_task *task = container_of(compound, struct scsi_task, compound);
+	struct scsi_task *task = container_of(emulated, struct scsi_task, emulated);
 
-	name_bad_block(task, &compound->io, status);
+	name_bad_block(task, &emulated->io, status);
 	if (status == -EILSEQ)
 		task->detail = (struct scsi_detail){
 			.has_information = true,
 			.information = task->chunk_offset +
-				       (uint32_t)(compound->done_bytes % compound->data_bytes),
+				       (uint32_t)(emulated->done_bytes % emulated->data_bytes),
 		};
-	scsi_task_stepped(task, scsi_outcome_from_errno(status, compound->op == COMPOUND_COMPARE));
+	scsi_task_stepped(task, scsi_outcome_from_errno(status, emulated->op == EMULATED_COMPARE));
 }
 
-void scsi_run_compound(struct scsi_task *task, enum compound_op op, uint64_t length,
+void scsi_run_emulated(struct scsi_task *task, enum emulated_op op, uint64_t length,
 		       size_t data_bytes)
 {
 	if (!length) {
 		scsi_task_stepped(task, SCSI_GOOD);
 		return;
 	}
-	task->compound = (struct compound){
+	task->emulated = (struct emulated_io){
 		.op = op,
 		.volume = scsi_volume(task),
-		.pass = task->pass,
+		.issuer = task->issuer,
 		.offset = task->offset + task->chunk_offset,
 		.length = length,
-		.data = data_bytes ? task->lease.buffer : NULL,
+		.data = data_bytes ? task->buffer.data : NULL,
 		.data_bytes = data_bytes,
-		.fua = op != COMPOUND_FILL && wants_fua(task),
-		.done = compound_done,
+		.fua = op != EMULATED_WRITE_SAME && wants_fua(task),
+		.done = emulated_done,
 	};
-	scsi_task_compound(task);
+	scsi_task_emulated(task);
 }
 
 /* An initiator can send less than its command names. What is no whole block is then left out. */
@@ -109,8 +109,8 @@ static struct block_request chunk(const struct scsi_task *task, enum block_op op
 		.offset = task->offset + (uint64_t)(task->chunk_offset / scsi_stride(task)) *
 						 scsi_volume(task)->block_size,
 		.length = length,
-		.data = task->lease.buffer,
-		.tags = task->tags
+		.data = task->buffer.data,
+		.pi = task->pi
 	};
 }
 
@@ -137,7 +137,7 @@ static void read_chunk(struct scsi_task *task)
 			 scsi_request_done);
 }
 
-static void flushed_for_read(struct volume_io *io, int status)
+static void flushed_for_read(struct block_io *io, int status)
 {
 	struct scsi_task *task = container_of(io, struct scsi_task, io);
 
@@ -170,12 +170,12 @@ void scsi_write(struct scsi_task *task)
 
 static void compare_chunk(struct scsi_task *task)
 {
-	scsi_run_compound(task, COMPOUND_COMPARE, whole_blocks(task), task->chunk_bytes);
+	scsi_run_emulated(task, EMULATED_COMPARE, whole_blocks(task), task->chunk_bytes);
 }
 
 static void compare_with_one_block(struct scsi_task *task)
 {
-	scsi_run_compound(task, COMPOUND_COMPARE, task->extent.length, task->chunk_bytes);
+	scsi_run_emulated(task, EMULATED_COMPARE, task->extent.length, task->chunk_bytes);
 }
 
 void scsi_verify(struct scsi_task *task)
@@ -193,21 +193,21 @@ void scsi_verify(struct scsi_task *task)
 	if (outcome || !*length)
 		scsi_task_finish(task, outcome);
 	else if (check == NO_DATA)
-		scsi_run_compound(task, COMPOUND_COMPARE, *length, 0);
+		scsi_run_emulated(task, EMULATED_COMPARE, *length, 0);
 	else if (check == ALL_BLOCKS)
 		scsi_task_transfer(task, false, *length, compare_chunk);
 	else
 		scsi_task_take_list(task, scsi_volume(task)->block_size, compare_with_one_block);
 }
 
-static void written_for_verify(struct volume_io *io, int status)
+static void written_for_verify(struct block_io *io, int status)
 {
 	struct scsi_task *task = container_of(io, struct scsi_task, io);
 
 	if (status || task->aborted)
 		scsi_request_done(io, status);
 	else
-		scsi_run_compound(task, COMPOUND_COMPARE, whole_blocks(task),
+		scsi_run_emulated(task, EMULATED_COMPARE, whole_blocks(task),
 				  task->cdb[1] & 0x02 ? task->chunk_bytes : 0);
 }
 
@@ -224,7 +224,7 @@ void scsi_write_and_verify(struct scsi_task *task)
 
 static void compare_then_write(struct scsi_task *task)
 {
-	scsi_run_compound(task, COMPOUND_COMPARE_AND_WRITE, task->chunk_bytes / 2,
+	scsi_run_emulated(task, EMULATED_COMPARE_AND_WRITE, task->chunk_bytes / 2,
 			  task->chunk_bytes / 2);
 }
 
@@ -246,7 +246,7 @@ void scsi_compare_and_write(struct scsi_task *task)
 
 static void or_chunk(struct scsi_task *task)
 {
-	scsi_run_compound(task, COMPOUND_OR, whole_blocks(task), task->chunk_bytes);
+	scsi_run_emulated(task, EMULATED_OR, whole_blocks(task), task->chunk_bytes);
 }
 
 void scsi_orwrite(struct scsi_task *task)
@@ -263,8 +263,8 @@ void scsi_pre_fetch(struct scsi_task *task)
 	if (outcome)
 		scsi_task_finish(task, outcome);
 	else
-		scsi_run_compound(
-			task, COMPOUND_COMPARE,
+		scsi_run_emulated(
+			task, EMULATED_COMPARE,
 			MIN(length ? length : scsi_volume(task)->size_bytes - task->offset,
 			    transfer_max(task)),
 			0);
@@ -291,7 +291,7 @@ void scsi_start_stop_unit(struct scsi_task *task)
 
 	if (!sets_power && (bits & START_STOP_EJECT))
 		scsi_task_finish(task, scsi_bad_field(task, 4));
-	else if (!starts && volume_denied(scsi_volume(task), &task->at->user))
+	else if (!starts && volume_denied(scsi_volume(task), &task->at->nexus))
 		scsi_task_finish(task, SCSI_CONFLICT);
 	else if (starts || (bits & START_STOP_NO_FLUSH))
 		scsi_task_finish(task, SCSI_GOOD);

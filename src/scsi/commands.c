@@ -37,17 +37,17 @@ static void report_opcodes(struct scsi_task *task);
 
 /* It is searched from the top, so the busiest come first. */
 static const struct scsi_command commands[] = {
-	{ RANGE_10(SCSI_READ_10, 0x1a), scsi_read, READS | SCSI_TAKES_TAGS },
-	{ RANGE_16(SCSI_READ_16, 0x1a), scsi_read, READS | SCSI_TAKES_TAGS },
-	{ RANGE_10(SCSI_WRITE_10, 0x1a), scsi_write, WRITES | SCSI_TAKES_TAGS },
-	{ RANGE_16(SCSI_WRITE_16, 0x1a), scsi_write, WRITES | SCSI_TAKES_TAGS },
+	{ RANGE_10(SCSI_READ_10, 0x1a), scsi_read, READS | SCSI_TAKES_PI },
+	{ RANGE_16(SCSI_READ_16, 0x1a), scsi_read, READS | SCSI_TAKES_PI },
+	{ RANGE_10(SCSI_WRITE_10, 0x1a), scsi_write, WRITES | SCSI_TAKES_PI },
+	{ RANGE_16(SCSI_WRITE_16, 0x1a), scsi_write, WRITES | SCSI_TAKES_PI },
 	{ RANGE_10(SCSI_SYNCHRONIZE_CACHE_10, 0x06), scsi_synchronize_cache, DENY_WRITE },
 	{ RANGE_16(SCSI_SYNCHRONIZE_CACHE_16, 0x06), scsi_synchronize_cache, DENY_WRITE },
 	{ { SCSI_COMPARE_AND_WRITE, 0x1a, FF8, [13] = 0xff }, scsi_compare_and_write, WRITES },
 	{ { SCSI_READ_6, 0x1f, FF2, 0xff }, scsi_read, READS },
-	{ RANGE_12(SCSI_READ_12, 0x1a), scsi_read, READS | SCSI_TAKES_TAGS },
+	{ RANGE_12(SCSI_READ_12, 0x1a), scsi_read, READS | SCSI_TAKES_PI },
 	{ { SCSI_WRITE_6, 0x1f, FF2, 0xff }, scsi_write, WRITES },
-	{ RANGE_12(SCSI_WRITE_12, 0x1a), scsi_write, WRITES | SCSI_TAKES_TAGS },
+	{ RANGE_12(SCSI_WRITE_12, 0x1a), scsi_write, WRITES | SCSI_TAKES_PI },
 	{ RANGE_10(SCSI_VERIFY_10, 0x16), scsi_verify, READS },
 	{ RANGE_12(SCSI_VERIFY_12, 0x16), scsi_verify, READS },
 	{ RANGE_16(SCSI_VERIFY_16, 0x16), scsi_verify, READS },
@@ -124,24 +124,23 @@ static const struct scsi_command *find(uint8_t opcode, int action)
 
 static uint8_t protect_bits(const struct scsi_task *task, const struct scsi_command *command)
 {
-	return (command->flags & SCSI_TAKES_TAGS) && scsi_volume(task)->protection
-		       ? SCSI_PROTECT_MASK
-		       : 0;
+	return (command->flags & SCSI_TAKES_PI) && scsi_volume(task)->protection ? SCSI_PROTECT_MASK
+										 : 0;
 }
 
 /* SBC-3 tables 40 and 97. Type 2 has its reference tags only in the 32-byte commands. */
 static uint32_t take_protect_field(struct scsi_task *task, unsigned field)
 {
-	static const uint8_t checks[] = { [1] = TAG_GUARD | TAG_REFERENCE,
-					  [2] = TAG_REFERENCE,
-					  [4] = TAG_GUARD,
-					  [5] = TAG_GUARD | TAG_REFERENCE };
+	static const uint8_t checks[] = { [1] = PI_GUARD | PI_REFERENCE,
+					  [2] = PI_REFERENCE,
+					  [4] = PI_GUARD,
+					  [5] = PI_GUARD | PI_REFERENCE };
 
 	if (scsi_volume(task)->protection == 2)
 		return SCSI_BAD_OPCODE;
 	if (field >= ARRAY_SIZE(checks))
 		return scsi_bad_field(task, 1);
-	task->tags = (struct tag_terms){ .carried = true, .checks = checks[field] };
+	task->pi = (struct pi_params){ .carried = true, .checks = checks[field] };
 	return SCSI_GOOD;
 }
 
@@ -163,7 +162,7 @@ static uint32_t check(struct scsi_task *task, const struct scsi_command *command
 		       : view_path(task->at) == PATH_UNAVAILABLE ? SCSI_UNAVAILABLE
 								 : SCSI_IN_TRANSITION;
 	if ((command->flags & (DENY_READ | DENY_WRITE | DENY_USE)) &&
-	    (volume_denied(scsi_volume(task), &task->at->user) & command->flags))
+	    (volume_denied(scsi_volume(task), &task->at->nexus) & command->flags))
 		return SCSI_CONFLICT;
 
 	/* Its second byte and its last ask for behaviour. Other unknown bits are hints. */

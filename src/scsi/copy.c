@@ -48,7 +48,7 @@ struct scsi_copy_status {
 
 static const struct list_header *header_of(const struct scsi_task *task)
 {
-	return (const void *)task->lease.buffer;
+	return (const void *)task->buffer.data;
 }
 
 static const struct copy_target *targets_of(const struct scsi_task *task, size_t *count)
@@ -76,7 +76,7 @@ static struct view_link *find_unit(const struct scsi_task *task, be16 index)
 	target += from_be16(index);
 	for (size_t i = 0; i < task->nexus->view.link_count; i++) {
 		struct view_link *link = task->nexus->view.links[i];
-		const struct identity *identity = &link->unit->volume->identity;
+		const struct identity *identity = &link->mapping->volume->identity;
 
 		if ((target->designator_kind & SCSI_DESIGNATOR_MASK) == SCSI_DESIGNATOR_NAA &&
 		    target->designator_bytes == sizeof(identity->naa) &&
@@ -92,16 +92,16 @@ static bool locate(const struct volume *volume, be64 lba, uint64_t length, uint6
 	       range_within(*offset, length, volume->size_bytes);
 }
 
-static struct volume_pass pass_for(const struct scsi_task *task, struct view_link *link)
+static struct nexus_ref pass_for(const struct scsi_task *task, struct view_link *link)
 {
-	return link == task->at ? task->pass : volume_user_pass(&link->user);
+	return link == task->at ? task->issuer : nexus_ref_take(&link->nexus);
 }
 
 static uint32_t plan(struct scsi_task *task, const struct segment *segment)
 {
 	struct view_link *from = find_unit(task, segment->source),
 			 *to = find_unit(task, segment->destination);
-	struct compound *copy = &task->compound;
+	struct emulated_io *copy = &task->emulated;
 
 	if (!from || !to)
 		return SCSI_COPY_UNREACHABLE;
@@ -109,11 +109,11 @@ static uint32_t plan(struct scsi_task *task, const struct segment *segment)
 	view_drop(&task->nexus->view, task->others[1]);
 	task->others[0] = view_hold(from);
 	task->others[1] = view_hold(to);
-	*copy = (struct compound){ .op = COMPOUND_COPY,
-				   .volume = to->unit->volume,
-				   .source = from->unit->volume,
-				   .pass = pass_for(task, to),
-				   .source_pass = pass_for(task, from) };
+	*copy = (struct emulated_io){ .op = EMULATED_COPY,
+				      .volume = to->mapping->volume,
+				      .source = from->mapping->volume,
+				      .issuer = pass_for(task, to),
+				      .source_issuer = pass_for(task, from) };
 	copy->length = (uint64_t)from_be16(segment->blocks) *
 		       (segment->flags & SEGMENT_COUNTS_DESTINATION ? copy->volume : copy->source)
 			       ->block_size;
@@ -173,9 +173,9 @@ static void record(const struct scsi_task *task, int state)
 		(struct scsi_copy_status){ state, (uint16_t)task->index, task->offset };
 }
 
-static void copy_next(struct compound *copy, int status)
+static void copy_next(struct emulated_io *copy, int status)
 {
-	struct scsi_task *task = container_of(copy, struct scsi_task, compound);
+	struct scsi_task *task = container_of(copy, struct scsi_task, emulated);
 	uint32_t outcome = scsi_outcome_from_errno(task->aborted ? -ECANCELED : status, false);
 	size_t count;
 	const struct segment *segments = segments_of(task, &count);
@@ -187,7 +187,7 @@ static void copy_next(struct compound *copy, int status)
 			continue;
 		record(task, COPY_RUNNING);
 		copy->done = copy_next;
-		scsi_task_compound(task);
+		scsi_task_emulated(task);
 		return;
 	}
 	record(task, outcome ? COPY_FAILED : COPY_SUCCEEDED);
@@ -198,11 +198,11 @@ static void take_list(struct scsi_task *task)
 {
 	uint32_t outcome = check_list(task);
 
-	task->offset = task->index = task->compound.done_bytes = 0;
+	task->offset = task->index = task->emulated.done_bytes = 0;
 	if (outcome)
 		scsi_task_finish(task, outcome);
 	else
-		copy_next(&task->compound, 0);
+		copy_next(&task->emulated, 0);
 }
 
 static uint32_t length_field(const struct scsi_task *task)

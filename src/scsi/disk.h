@@ -24,18 +24,18 @@ enum {
 	SCSI_HAS_ACTIONS = 1 << 8,
 	SCSI_ANY_STATE = 1 << 9, /* It needs no unit, and leaves unit attentions alone. */
 	SCSI_CHANGES_DATA = 1 << 10,
-	SCSI_ANY_PATH = 1 << 11,   /* It is answered in standby too. */
-	SCSI_TAKES_TAGS = 1 << 12, /* RDPROTECT or WRPROTECT. */
+	SCSI_ANY_PATH = 1 << 11, /* It is answered in standby too. */
+	SCSI_TAKES_PI = 1 << 12, /* RDPROTECT or WRPROTECT. */
 };
 
 static inline struct volume *scsi_volume(const struct scsi_task *task)
 {
-	return task->at->unit->volume;
+	return task->at->mapping->volume;
 }
 
 static inline unsigned scsi_settings(const struct view_link *link)
 {
-	return atomic_load_explicit(&link->unit->settings, memory_order_relaxed);
+	return atomic_load_explicit(&link->mapping->settings, memory_order_relaxed);
 }
 
 static inline uint32_t scsi_compare_and_write_blocks(const struct volume *volume)
@@ -46,7 +46,7 @@ static inline uint32_t scsi_compare_and_write_blocks(const struct volume *volume
 /* A block's bytes in this command's data. */
 static inline uint32_t scsi_stride(const struct scsi_task *task)
 {
-	return scsi_volume(task)->block_size + (task->tags.carried ? TAG_BYTES : 0);
+	return scsi_volume(task)->block_size + (task->pi.carried ? PI_BYTES : 0);
 }
 
 /* Notes which byte of the CDB is wrong, and gives the outcome for that. */
@@ -82,9 +82,9 @@ void scsi_task_describe(struct scsi_task *task, size_t room, uint32_t allocation
 
 /* On the task's volume, in its name. */
 void scsi_task_submit(struct scsi_task *task, struct block_request request,
-		      void (*done)(struct volume_io *io, int status));
+		      void (*done)(struct block_io *io, int status));
 /* `task->compound` is filled in. */
-void scsi_task_compound(struct scsi_task *task);
+void scsi_task_emulated(struct scsi_task *task);
 
 /* nexus.c */
 uint32_t scsi_take_attention(struct view_link *link); /* SCSI_GOOD if there is none. */
@@ -96,8 +96,8 @@ void scsi_dispatch(struct scsi_task *task);
 /* blocks.c */
 /* Checks the CDB's range of blocks, and gives it in bytes: `task->offset` and `length`. */
 uint32_t scsi_range(struct scsi_task *task, uint64_t limit_bytes, uint64_t *length);
-void scsi_request_done(struct volume_io *io, int status); /* Both go on to the next step. */
-void scsi_run_compound(struct scsi_task *task, enum compound_op op, uint64_t length,
+void scsi_request_done(struct block_io *io, int status); /* Both go on to the next step. */
+void scsi_run_emulated(struct scsi_task *task, enum emulated_op op, uint64_t length,
 		       size_t data_bytes);
 void scsi_read(struct scsi_task *task);
 void scsi_write(struct scsi_task *task);

@@ -133,7 +133,7 @@ static bool take_page(const uint8_t *given, unsigned *settings)
 
 static uint32_t parse_list(struct scsi_task *task, unsigned *settings)
 {
-	const uint8_t *list = task->lease.buffer;
+	const uint8_t *list = task->buffer.data;
 	size_t at = header_bytes(task), length = task->chunk_bytes;
 
 	if (length < at)
@@ -161,8 +161,8 @@ static void select_list(struct scsi_task *task)
 	unsigned settings = scsi_settings(task->at);
 	uint32_t outcome = parse_list(task, &settings);
 
-	if (!outcome && atomic_exchange(&task->at->unit->settings, settings) != settings)
-		volume_user_announce(&task->at->user, NOTICE_SETTINGS);
+	if (!outcome && atomic_exchange(&task->at->mapping->settings, settings) != settings)
+		nexus_announce(&task->at->nexus, VOLUME_EVENT_SETTINGS);
 	scsi_task_stepped(task, outcome);
 }
 

@@ -11,7 +11,7 @@ static void wake(struct task *deferred)
 		bool ordered = task->attribute == SCSI_ORDERED;
 
 		if (task->state == SCSI_TASK_DORMANT && (first || !ordered)) {
-			loop_defer(nexus->lessee->loop, deferred);
+			loop_defer(nexus->account->loop, deferred);
 			scsi_dispatch(task);
 			return;
 		}
@@ -54,45 +54,46 @@ uint32_t scsi_take_attention(struct view_link *link)
 		SCSI_PATH_CHANGED,
 		SCSI_LUNS_CHANGED,
 	};
-	const unsigned resets = NOTICE_STARTED | NOTICE_TARGET_RESET | NOTICE_RESET;
-	unsigned notices = atomic_load_explicit(&link->user.notices, memory_order_relaxed);
+	const unsigned resets =
+		VOLUME_EVENT_STARTED | VOLUME_EVENT_TARGET_RESET | VOLUME_EVENT_RESET;
+	unsigned events = atomic_load_explicit(&link->nexus.events, memory_order_relaxed);
 
-	if (!notices)
+	if (!events)
 		return SCSI_GOOD;
-	int first = __builtin_ctz(notices);
-	atomic_fetch_and(&link->user.notices, notices & resets ? ~resets : ~(1U << first));
+	int first = __builtin_ctz(events);
+	atomic_fetch_and(&link->nexus.events, events & resets ? ~resets : ~(1U << first));
 	return attentions[first];
 }
 
 uint32_t scsi_check_writable(const struct view_link *link)
 {
-	if (link->unit->volume->read_only)
+	if (link->mapping->volume->read_only)
 		return SCSI_WRITE_PROTECTED;
 	return scsi_settings(link) & SCSI_SETTING_WRITE_PROTECT ? SCSI_SOFTWARE_PROTECTED
 								: SCSI_GOOD;
 }
 
-static void reset_next(struct volume_ruling *ruling, int status)
+static void reset_next(struct reservation_request *reservation, int status)
 {
-	struct scsi_reset *reset = container_of(ruling, struct scsi_reset, ruling);
+	struct scsi_reset *reset = container_of(reservation, struct scsi_reset, reservation);
 
 	struct view *view = &reset->nexus->view;
 	struct view_link *link = NULL;
 
 	view_drop(view, reset->at);
 	for (size_t i = 0; i < view->link_count && !link; i++)
-		if (view->links[i]->unit->number >= reset->next &&
-		    view->links[i]->unit->number <= reset->last)
+		if (view->links[i]->mapping->number >= reset->next &&
+		    view->links[i]->mapping->number <= reset->last)
 			link = view->links[i];
 	if (!link) {
 		reset->done(reset);
 		return;
 	}
 	reset->at = view_hold(link);
-	reset->next = link->unit->number + 1;
-	atomic_store(&link->unit->settings, 0);
-	ruling->pass = volume_user_pass(&link->user);
-	volume_rule(ruling, view->loop);
+	reset->next = link->mapping->number + 1;
+	atomic_store(&link->mapping->settings, 0);
+	reservation->issuer = nexus_ref_take(&link->nexus);
+	volume_submit_reservation(reservation, view->loop);
 }
 
 void scsi_nexus_reset(struct scsi_nexus *nexus, struct view_link *only, struct scsi_reset *reset,
@@ -100,12 +101,12 @@ void scsi_nexus_reset(struct scsi_nexus *nexus, struct view_link *only, struct s
 {
 	*reset = (struct scsi_reset){
 		.nexus = nexus,
-		.next = only ? only->unit->number : 0,
-		.last = only ? only->unit->number : SCSI_LUN_MAX,
-		.ruling = { .kind = RULING_RESET,
-			    .notice = only ? NOTICE_RESET : NOTICE_TARGET_RESET,
-			    .done = reset_next },
+		.next = only ? only->mapping->number : 0,
+		.last = only ? only->mapping->number : SCSI_LUN_MAX,
+		.reservation = { .kind = RESERVATION_OP_RESET,
+				 .event = only ? VOLUME_EVENT_RESET : VOLUME_EVENT_TARGET_RESET,
+				 .done = reset_next },
 		.done = done,
 	};
-	reset_next(&reset->ruling, 0);
+	reset_next(&reset->reservation, 0);
 }

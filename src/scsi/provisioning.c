@@ -19,10 +19,11 @@ static void write_zeroes(struct scsi_task *task)
 /* A pattern is written even with the UNMAP bit, since a hole would read as something else. */
 static void write_pattern(struct scsi_task *task)
 {
-	if (all_zero(task->lease.buffer, task->chunk_bytes))
+	if (all_zero(task->buffer.data, task->chunk_bytes))
 		write_zeroes(task);
 	else
-		scsi_run_compound(task, COMPOUND_FILL, task->extent.length, task->chunk_bytes);
+		scsi_run_emulated(task, EMULATED_WRITE_SAME, task->extent.length,
+				  task->chunk_bytes);
 }
 
 void scsi_write_same(struct scsi_task *task)
@@ -45,7 +46,7 @@ void scsi_write_same(struct scsi_task *task)
 
 static unsigned unmap_count(const struct scsi_task *task)
 {
-	size_t stated = be_load(task->lease.buffer + 2, 2);
+	size_t stated = be_load(task->buffer.data + 2, 2);
 
 	return (unsigned)(MIN(stated, task->chunk_bytes - SCSI_UNMAP_HEADER_BYTES) /
 			  sizeof(struct scsi_unmap_descriptor));
@@ -54,7 +55,7 @@ static unsigned unmap_count(const struct scsi_task *task)
 static bool unmap_range(const struct scsi_task *task, unsigned index, struct block_request *request)
 {
 	const struct scsi_unmap_descriptor *list =
-		(const void *)(task->lease.buffer + SCSI_UNMAP_HEADER_BYTES);
+		(const void *)(task->buffer.data + SCSI_UNMAP_HEADER_BYTES);
 	const struct volume *volume = scsi_volume(task);
 
 	*request = (struct block_request){ .op = BLOCK_DISCARD,
@@ -65,7 +66,7 @@ static bool unmap_range(const struct scsi_task *task, unsigned index, struct blo
 	       range_within(request->offset, request->length, volume->size_bytes);
 }
 
-static void unmap_next(struct volume_io *io, int status)
+static void unmap_next(struct block_io *io, int status)
 {
 	struct scsi_task *task = container_of(io, struct scsi_task, io);
 	struct block_request request;
@@ -109,7 +110,7 @@ void scsi_unmap(struct scsi_task *task)
 		scsi_task_take_list(task, length, unmap_list);
 }
 
-static void mapped(struct volume_io *io, int status);
+static void mapped(struct block_io *io, int status);
 
 static void map_next(struct scsi_task *task)
 {
@@ -125,12 +126,12 @@ static void map_next(struct scsi_task *task)
 	scsi_task_submit(task, request, mapped);
 }
 
-static void mapped(struct volume_io *io, int status)
+static void mapped(struct block_io *io, int status)
 {
 	struct scsi_task *task = container_of(io, struct scsi_task, io);
 	const struct volume *volume = scsi_volume(task);
 	size_t length = STATUS_HEADER_BYTES + (size_t)++task->index * STATUS_DESCRIPTOR_BYTES;
-	uint8_t *out = task->lease.buffer, *descriptor = out + length - STATUS_DESCRIPTOR_BYTES;
+	uint8_t *out = task->buffer.data, *descriptor = out + length - STATUS_DESCRIPTOR_BYTES;
 
 	if (status || task->aborted) {
 		scsi_task_finish(task, scsi_outcome_from_errno(status, true));

@@ -34,7 +34,7 @@ static int describe_luns(struct scsi_task *task, uint8_t *out)
 	if (select > ALL)
 		return -scsi_bad_field(task, 2);
 	for (size_t i = 0; i < count; i++)
-		((be64 *)out)[1 + i] = scsi_lun_format(view->links[i]->unit->number);
+		((be64 *)out)[1 + i] = scsi_lun_format(view->links[i]->mapping->number);
 	be_store(out, 4, count * sizeof(be64));
 	return (int)((1 + count) * sizeof(be64));
 }

@@ -25,9 +25,9 @@ enum out_action {
 	REGISTER_AND_MOVE,
 };
 
-static void ruled(struct volume_ruling *ruling, int status)
+static void reservation_done(struct reservation_request *reservation, int status)
 {
-	struct scsi_task *task = container_of(ruling, struct scsi_task, ruling);
+	struct scsi_task *task = container_of(reservation, struct scsi_task, reservation);
 	uint32_t outcome = scsi_outcome_from_errno(status, false);
 
 	if (status == -EINVAL || status == -ENOTSUP)
@@ -43,20 +43,20 @@ static void ruled(struct volume_ruling *ruling, int status)
 
 static void rule(struct scsi_task *task, int kind)
 {
-	task->ruling.kind = kind;
-	task->ruling.pass = task->pass;
-	task->ruling.done = ruled;
-	volume_rule(&task->ruling, task->nexus->lessee->loop);
+	task->reservation.kind = kind;
+	task->reservation.issuer = task->issuer;
+	task->reservation.done = reservation_done;
+	volume_submit_reservation(&task->reservation, task->nexus->account->loop);
 }
 
 void scsi_reserve(struct scsi_task *task)
 {
-	rule(task, RULING_SEIZE);
+	rule(task, RESERVATION_OP_RESERVE6);
 }
 
 void scsi_release(struct scsi_task *task)
 {
-	rule(task, RULING_YIELD);
+	rule(task, RESERVATION_OP_RELEASE6);
 }
 
 static size_t fill_keys(const struct reservations *state, uint8_t *out)
@@ -142,7 +142,7 @@ void scsi_persistent_reserve_in(struct scsi_task *task)
 
 static bool take_destination(struct scsi_task *task, struct reservation_change *change)
 {
-	const uint8_t *list = task->lease.buffer;
+	const uint8_t *list = task->buffer.data;
 	size_t id_bytes = be_load(list + 20, 4);
 
 	change->persistent = list[17] & LIST_PERSIST;
@@ -165,8 +165,8 @@ static void take_list(struct scsi_task *task)
 		[REGISTER_AND_IGNORE] = RESERVATION_REGISTER,
 		[REGISTER_AND_MOVE] = RESERVATION_MOVE,
 	};
-	struct reservation_change *change = &task->ruling.change;
-	const uint8_t *list = task->lease.buffer;
+	struct reservation_change *change = &task->reservation.change;
+	const uint8_t *list = task->buffer.data;
 	enum out_action action = task->cdb[1];
 
 	*change = (struct reservation_change){
@@ -186,7 +186,7 @@ static void take_list(struct scsi_task *task)
 	else if (action != REGISTER_AND_MOVE && task->chunk_bytes != LIST_BYTES)
 		scsi_task_finish(task, SCSI_BAD_LIST_LENGTH);
 	else
-		rule(task, RULING_RESERVATION);
+		rule(task, RESERVATION_OP_PERSISTENT);
 }
 
 void scsi_persistent_reserve_out(struct scsi_task *task)

@@ -1,11 +1,11 @@
 /* A SCSI disk for any transport. A nexus and its tasks belong to one loop. */
 #pragma once
 
-#include "base/lease.h"
+#include "base/io_buffer.h"
 #include "export/view.h"
 #include "scsi/wire.h"
-#include "volume/compound.h"
-#include "volume/users.h"
+#include "volume/emulated.h"
+#include "volume/nexus.h"
 
 #define SCSI_CHUNK_BYTES \
 	POOL_BUFFER_MAX /* A longer transfer moves in pieces, through one buffer. */
@@ -31,7 +31,7 @@ struct scsi_transport {
 struct scsi_nexus {
 	const struct scsi_transport *transport;
 	struct view view; /* The transport opens it, after scsi_nexus_open(). */
-	struct lessee *lessee;
+	struct buffer_account *account;
 	char port_name[HOST_NAME_BYTES]; /* The target's. */
 	uint32_t transfer_hint; /* Bytes to advertise as the most in one command; 0 for the disk's.
 				 */
@@ -54,7 +54,7 @@ struct scsi_task {
 	enum scsi_attribute attribute;
 	uint32_t expected_in, expected_out;
 
-	struct lease lease;
+	struct io_buffer buffer;
 	struct {
 		uint8_t *data;
 		uint32_t offset, length;
@@ -71,29 +71,29 @@ struct scsi_task {
 	struct scsi_nexus *nexus;
 	struct view_link *at;	     /* NULL if there is no such unit. */
 	struct view_link *others[2]; /* Those that a copy holds. */
-	struct volume_pass pass;
+	struct nexus_ref issuer;
 	enum {
 		SCSI_TASK_ARRIVING, /* Waits for data that the initiator sends unasked. */
 		SCSI_TASK_DORMANT,  /* Waits for earlier tasks. */
 		SCSI_TASK_CLAIMING, /* Waits for a buffer. */
 		SCSI_TASK_MOVING,   /* Waits for the transport. */
 		SCSI_TASK_WORKING,  /* Waits for a request or a ruling. */
-		SCSI_TASK_COMPOUND, /* Waits for one of those. */
+		SCSI_TASK_EMULATED, /* Waits for one of those. */
 		SCSI_TASK_DONE,
 	} state;
 	uint8_t *early; /* That data, while it lies outside the lease. */
 	uint32_t early_bytes;
 	uint32_t limit, buffer_bytes;
 	uint32_t chunk_offset, chunk_bytes;
-	struct tag_terms tags;
+	struct pi_params pi;
 	void (*step)(struct scsi_task *task);
 	int (*describe)(struct scsi_task *task, uint8_t *out);
 	uint64_t offset; /* On the volume. */
 	unsigned index;
 	union {
-		struct volume_io io;
-		struct compound compound;
-		struct volume_ruling ruling;
+		struct block_io io;
+		struct emulated_io emulated;
+		struct reservation_request reservation;
 	};
 	struct block_extent extent;
 };
@@ -103,7 +103,7 @@ struct scsi_reset {
 	struct scsi_nexus *nexus;
 	struct view_link *at;
 	unsigned next, last; /* LUNs. */
-	struct volume_ruling ruling;
+	struct reservation_request reservation;
 	void (*done)(struct scsi_reset *reset);
 };
 

@@ -3,15 +3,15 @@
 
 static struct loop *loop_of(const struct scsi_task *task)
 {
-	return task->nexus->lessee->loop;
+	return task->nexus->account->loop;
 }
 
 uint8_t *scsi_task_arrive(struct scsi_task *task, struct scsi_nexus *nexus, uint32_t early_room)
 {
 	task->nexus = nexus;
 	task->at = view_hold(scsi_nexus_find(nexus, task->lun));
-	task->tags = (struct tag_terms){ 0 };
-	task->pass = task->at ? volume_user_pass(&task->at->user) : (struct volume_pass){ 0 };
+	task->pi = (struct pi_params){ 0 };
+	task->issuer = task->at ? nexus_ref_take(&task->at->nexus) : (struct nexus_ref){ 0 };
 	task->state = SCSI_TASK_ARRIVING;
 	task->aborted = task->inbound = false;
 	task->length = task->piece.length = task->early_bytes = task->chunk_offset = 0;
@@ -22,11 +22,11 @@ uint8_t *scsi_task_arrive(struct scsi_task *task, struct scsi_nexus *nexus, uint
 	if (!early_room)
 		return NULL;
 	/* One that may have to wait for others must not hold what they need to finish. */
-	lease_take_now(&task->lease, nexus->lessee,
-		       nexus->ordered_count ? 0 : MIN(task->expected_out, SCSI_CHUNK_BYTES),
-		       early_room);
-	lease_await_peer(&task->lease);
-	return task->lease.buffer;
+	io_buffer_take_now(&task->buffer, nexus->account,
+			   nexus->ordered_count ? 0 : MIN(task->expected_out, SCSI_CHUNK_BYTES),
+			   early_room);
+	io_buffer_await_peer(&task->buffer);
+	return task->buffer.data;
 }
 
 void scsi_task_finish(struct scsi_task *task, uint32_t outcome)
@@ -40,9 +40,9 @@ void scsi_task_finish(struct scsi_task *task, uint32_t outcome)
 	if (outcome || !task->inbound || task->aborted)
 		task->piece.length = 0;
 	if (task->piece.length)
-		lease_await_peer(&task->lease);
+		io_buffer_await_peer(&task->buffer);
 	else
-		lease_end(&task->lease);
+		io_buffer_end(&task->buffer);
 	if (task->early)
 		free(task->early);
 	task->early = NULL;
@@ -60,7 +60,7 @@ void scsi_task_finish(struct scsi_task *task, uint32_t outcome)
 
 void scsi_task_start(struct scsi_task *task, uint32_t early_bytes, uint32_t outcome)
 {
-	lease_peer_done(&task->lease);
+	io_buffer_peer_done(&task->buffer);
 	task->early_bytes = early_bytes;
 	task->state = SCSI_TASK_DORMANT;
 	if (outcome)
@@ -74,8 +74,8 @@ void scsi_task_start(struct scsi_task *task, uint32_t early_bytes, uint32_t outc
 void scsi_task_abort(struct scsi_task *task)
 {
 	task->aborted = true;
-	if (task->state == SCSI_TASK_COMPOUND)
-		task->compound.cancelled = true;
+	if (task->state == SCSI_TASK_EMULATED)
+		task->emulated.cancelled = true;
 	else if (task->state <= SCSI_TASK_CLAIMING)
 		scsi_task_finish(task, SCSI_TASK_ABORTED);
 }
@@ -91,7 +91,7 @@ size_t scsi_task_sense(const struct scsi_task *task, uint8_t sense[SCSI_SENSE_BY
 
 static void set_piece(struct scsi_task *task, uint32_t skipped)
 {
-	task->piece.data = task->lease.buffer + skipped;
+	task->piece.data = task->buffer.data + skipped;
 	task->piece.offset = task->chunk_offset + skipped;
 	task->piece.length = task->chunk_bytes - skipped;
 }
@@ -99,14 +99,14 @@ static void set_piece(struct scsi_task *task, uint32_t skipped)
 static void move(struct scsi_task *task, void (*how)(struct scsi_task *task))
 {
 	task->state = SCSI_TASK_MOVING;
-	lease_await_peer(&task->lease);
+	io_buffer_await_peer(&task->buffer);
 	how(task);
 }
 
 static void next_chunk(struct scsi_task *task)
 {
 	size_t most =
-		SCSI_CHUNK_BYTES - (task->tags.carried ? SCSI_CHUNK_BYTES % scsi_stride(task) : 0);
+		SCSI_CHUNK_BYTES - (task->pi.carried ? SCSI_CHUNK_BYTES % scsi_stride(task) : 0);
 
 	task->chunk_offset += task->chunk_bytes;
 	task->chunk_bytes = (uint32_t)MIN(task->limit - task->chunk_offset, most);
@@ -123,7 +123,7 @@ static void next_chunk(struct scsi_task *task)
 
 void scsi_task_moved(struct scsi_task *task, uint32_t outcome)
 {
-	lease_peer_done(&task->lease);
+	io_buffer_peer_done(&task->buffer);
 	task->state = SCSI_TASK_WORKING;
 	if (outcome || task->aborted)
 		scsi_task_finish(task, outcome ? outcome : SCSI_TASK_ABORTED);
@@ -149,32 +149,32 @@ void scsi_task_stepped(struct scsi_task *task, uint32_t outcome)
 		next_chunk(task);
 }
 
-static void have_buffer(struct lease *lease)
+static void have_buffer(struct io_buffer *buffer)
 {
-	struct scsi_task *task = container_of(lease, struct scsi_task, lease);
+	struct scsi_task *task = container_of(buffer, struct scsi_task, buffer);
 
 	if (task->early)
-		memcpy(lease->buffer, task->early, task->early_bytes);
+		memcpy(buffer->data, task->early, task->early_bytes);
 	next_chunk(task);
 }
 
 static void claim(struct scsi_task *task)
 {
-	struct lease *lease = &task->lease;
+	struct io_buffer *buffer = &task->buffer;
 
-	if (lease->buffer && task->inbound) {
-		lease_end(lease);
-	} else if (lease->buffer && (lease->claim.length || task->early_bytes >= task->limit)) {
+	if (buffer->data && task->inbound) {
+		io_buffer_end(buffer);
+	} else if (buffer->data && (buffer->claim.length || task->early_bytes >= task->limit)) {
 		next_chunk(task);
 		return;
-	} else if (lease->buffer) { /* It is from the heap, so too small, and no device can fill it.
-				     */
-		task->early = lease->buffer;
-		lease->buffer = NULL;
+	} else if (buffer->data) { /* It is from the heap, so too small, and no device can fill it.
+				    */
+		task->early = buffer->data;
+		buffer->data = NULL;
 	}
 	task->state = SCSI_TASK_CLAIMING;
-	if (lease_take(lease, task->nexus->lessee, task->buffer_bytes, have_buffer))
-		have_buffer(lease);
+	if (io_buffer_take(buffer, task->nexus->account, task->buffer_bytes, have_buffer))
+		have_buffer(buffer);
 }
 
 void scsi_task_transfer(struct scsi_task *task, bool inbound, uint64_t length,
@@ -222,7 +222,7 @@ void scsi_task_replied(struct scsi_task *task, size_t length)
 
 static void describe_now(struct scsi_task *task)
 {
-	int length = task->describe(task, memset(task->lease.buffer, 0, task->buffer_bytes));
+	int length = task->describe(task, memset(task->buffer.data, 0, task->buffer_bytes));
 
 	if (length < 0)
 		scsi_task_finish(task, (uint32_t)-length);
@@ -238,18 +238,18 @@ void scsi_task_describe(struct scsi_task *task, size_t room, uint32_t allocation
 }
 
 void scsi_task_submit(struct scsi_task *task, struct block_request request,
-		      void (*done)(struct volume_io *io, int status))
+		      void (*done)(struct block_io *io, int status))
 {
 	task->state = SCSI_TASK_WORKING;
 	task->io.request = request;
-	task->io.pass = task->pass;
+	task->io.issuer = task->issuer;
 	task->io.behind_barrier = task->io.is_inner = false;
 	task->io.done = done;
 	volume_submit(scsi_volume(task), loop_of(task), &task->io);
 }
 
-void scsi_task_compound(struct scsi_task *task)
+void scsi_task_emulated(struct scsi_task *task)
 {
-	task->state = SCSI_TASK_COMPOUND;
-	compound_start(&task->compound, loop_of(task));
+	task->state = SCSI_TASK_EMULATED;
+	emulated_io_start(&task->emulated, loop_of(task));
 }

@@ -1,6 +1,6 @@
 #include "scsi/wire.h"
 
-#include "volume/tags.h"
+#include "volume/pi.h"
 
 #include <errno.h>
 
@@ -77,9 +77,9 @@ static const struct {
 	{ -ENOLINK, SCSI_IN_STANDBY },
 	{ -ENOLINK, SCSI_UNAVAILABLE },
 	{ -EAGAIN, SCSI_BUSY },
-	{ -TAG_GUARD_ERROR, SCSI_BAD_GUARD },
-	{ -TAG_APPLICATION_ERROR, SCSI_BAD_APPLICATION_TAG },
-	{ -TAG_REFERENCE_ERROR, SCSI_BAD_REFERENCE_TAG },
+	{ -PI_GUARD_ERROR, SCSI_BAD_GUARD },
+	{ -PI_APPLICATION_ERROR, SCSI_BAD_APPLICATION_TAG },
+	{ -PI_REFERENCE_ERROR, SCSI_BAD_REFERENCE_TAG },
 };
 
 uint32_t scsi_outcome_from_errno(int code, bool reading)

@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "server/reports.h"
-#include "volume/users.h"
+#include "volume/nexus.h"
 
 struct step {
 	struct volume_spec *spec;
@@ -44,8 +44,9 @@ static int blame(const struct plan *plan, const struct volume_spec *spec, struct
 static int claim(struct plan *plan, struct volume_spec *spec, enum claim_pass pass,
 		 struct error *err)
 {
-	if ((pass != CLAIM_GIVEN || seats_resolve(plan->config, spec, err) == 0) &&
-	    seats_claim(plan->claims, spec, pass, notes_find(&plan->server->notes, spec), err) == 0)
+	if ((pass != CLAIM_GIVEN || mappings_resolve(plan->config, spec, err) == 0) &&
+	    mappings_claim(plan->claims, spec, pass,
+			   saved_exports_find(&plan->server->saved_exports, spec), err) == 0)
 		return 0;
 	return blame(plan, spec, err);
 }
@@ -55,17 +56,17 @@ static int gather_added(struct plan *plan, const json_t *described, struct error
 {
 	struct server *server = plan->server;
 	const char *name;
-	json_t *note;
+	json_t *saved;
 
-	json_object_foreach (server->notes.by_name, name, note) {
+	json_object_foreach (server->saved_exports.by_name, name, saved) {
 		const struct served_volume *served = served_find(server, name);
 		struct volume_spec *spec = NULL;
 
-		if (!json_object_get(note, "added") || json_object_get(described, name))
+		if (!json_object_get(saved, "added") || json_object_get(described, name))
 			continue;
 		if (served && served->spec->origin == FROM_CONTROL)
 			spec = spec_copy(served->spec);
-		else if (config_read_volume(&spec, json_object_get(note, "added"), err))
+		else if (config_read_volume(&spec, json_object_get(saved, "added"), err))
 			error_prefix(err, name);
 		if (spec && claim(plan, spec, CLAIM_GIVEN, err) == 0) {
 			if (config_add_volume(plan->config, spec, err))
@@ -80,7 +81,7 @@ static int gather_added(struct plan *plan, const json_t *described, struct error
 	return 0;
 }
 
-static int seat_everyone(struct plan *plan, struct error *err)
+static int assign_mappings(struct plan *plan, struct error *err)
 {
 	struct server_config *config = plan->config;
 	json_t *described = json_object();
@@ -133,9 +134,9 @@ static json_t *differences(const struct served_volume *served, const struct volu
 	bool access_differs = false;
 
 	for (int i = 0; i < SERVICE_COUNT; i++) {
-		note_if(what, !seat_same(&old->seats[i], &new->seats[i]),
+		note_if(what, !mapping_same(&old->mappings[i], &new->mappings[i]),
 			i < NAMED_SERVICES ? services[i].group_key : "rnbd");
-		access_differs |= !access_equal(old->seats[i].access, new->seats[i].access);
+		access_differs |= !access_equal(old->mappings[i].access, new->mappings[i].access);
 	}
 	note_if(what, access_differs, "allow");
 	note_if(what, old->iops_limit != new->iops_limit, "iops-limit");
@@ -267,19 +268,19 @@ static void carry_out(struct plan *plan)
 	list_for_each (served, &server->volumes, struct served_volume, link) {
 		if (json_object_get(plan->staying, served->name))
 			continue;
-		if (!seats_have_name(plan->claims, served->name) &&
-		    notes_forget(&server->notes, served->name, &err))
+		if (!mappings_have_name(plan->claims, served->name) &&
+		    saved_exports_forget(&server->saved_exports, served->name, &err))
 			warn(plan, err.text);
 		served_remove(server, served);
 	}
 	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
 		if (step->served)
-			served_vacate(server, step->served, step->spec);
+			served_unmap_changed(server, step->served, step->spec);
 	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
 		if (step->served && served_change(server, step->served, step->spec, &err))
 			warn(plan, err.text);
 	adopt_config(plan);
-	if (served_await_leavers(server, REMOVAL_PATIENCE_MS, &err))
+	if (served_close_removed(server, REMOVAL_PATIENCE_MS, &err))
 		warn(plan, err.text);
 	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
 		struct served_volume *served =
@@ -289,10 +290,10 @@ static void carry_out(struct plan *plan)
 		step->opened = NULL;
 		if (step->served) {
 			served_restore_paths(server, served);
-			ways_announce(server, served);
+			endpoints_announce(server, served);
 		}
 		if (served->spec->origin == FROM_FILE &&
-		    notes_disown(&server->notes, served->spec, &err))
+		    saved_exports_disown(&server->saved_exports, served->spec, &err))
 			warn(plan, err.text);
 		if (served->problem && server->running)
 			warn(plan, served->problem);
@@ -309,7 +310,7 @@ static int prepare(struct plan *plan, struct error *err)
 				 "gateway, protocols, ports, fabric, crc, srq, rtrs-depth, "
 				 "threads, max-connections, "
 				 "metrics and state-dir change only with a restart");
-	if (seat_everyone(plan, err)) {
+	if (assign_mappings(plan, err)) {
 		if (plan->how->misused)
 			*plan->how->misused = true;
 		return err->code;
@@ -323,7 +324,8 @@ static int prepare(struct plan *plan, struct error *err)
 		return 0;
 	if (server_listen(server, plan->config, err))
 		return err->code;
-	if (!plan->how->file || notes_save_applied(&server->notes, plan->how->file, err) == 0)
+	if (!plan->how->file ||
+	    saved_exports_save_applied(&server->saved_exports, plan->how->file, err) == 0)
 		return 0;
 	server_listen(server, server->config, &(struct error){ 0 });
 	return err->code;

@@ -223,29 +223,29 @@ static int add_operand(struct server_config *config, const struct volume_spec *e
 	return config_add_volume(config, spec, err);
 }
 
-static int take_flags(struct server_config *config, const struct recipe *recipe,
+static int take_flags(struct server_config *config, const struct serve_options *command_line,
 		      struct volume_spec *each, struct error *err)
 {
 	struct setting_target target = { config, each, .access = &config->access,
 					 &config->access->credentials };
 	char option[64];
 
-	for (const struct flag *flag = recipe->flags;
-	     flag && flag < recipe->flags + recipe->flag_count; flag++) {
+	for (const struct flag *flag = command_line->flags;
+	     flag && flag < command_line->flags + command_line->flag_count; flag++) {
 		snprintf(option, sizeof(option), "--%s", settings[flag->setting].name);
 		if (setting_take(&target, flag->setting, flag->value ? flag->value : "on", err))
 			return error_prefix(err, option);
 	}
-	if (recipe->operand_count > 1 && !uuid_is_null(each->config.adopt))
+	if (command_line->operand_count > 1 && !uuid_is_null(each->config.adopt))
 		return error_set(err, -EINVAL,
 				 "--adopt-identity is for one volume; serve that one alone, once");
-	for (int i = 0; i < recipe->operand_count; i++)
-		if (add_operand(config, each, recipe->operands[i], err))
+	for (int i = 0; i < command_line->operand_count; i++)
+		if (add_operand(config, each, command_line->operands[i], err))
 			return err->code;
 	return config_check_secrets(config->access->credentials, err);
 }
 
-int config_load(struct server_config **out, const struct recipe *recipe,
+int config_load(struct server_config **out, const struct serve_options *command_line,
 		const struct config_text *file, struct error *err)
 {
 	struct server_config *config = create();
@@ -253,7 +253,7 @@ int config_load(struct server_config **out, const struct recipe *recipe,
 	int code = file ? config_read_file(config, file, err) : 0;
 
 	if (!code)
-		code = take_flags(config, recipe, each, err);
+		code = take_flags(config, command_line, each, err);
 	spec_free(each);
 	if (code) {
 		config_free(config);

@@ -44,16 +44,16 @@ struct service_kind {
 extern const struct service_kind services[SERVICE_COUNT];
 
 /* A volume's place in one service. */
-struct seat {
+struct mapping_spec {
 	char name[SERVICE_NAME_BYTES]; /* Empty for the default. */
 	bool grouped;
 	int given_number;
 
 	/* From seats_resolve() and seats_claim(). */
-	bool offered;
+	bool enabled;
 	int number;
-	struct access_list *access; /* Held. NULL for the server's. */
-	struct nameplate plate;	    /* Its serial is empty for the volume's. */
+	struct access_list *access;	 /* Held. NULL for the server's. */
+	struct export_identity identity; /* Its serial is empty for the volume's. */
 };
 
 enum origin {
@@ -70,14 +70,14 @@ struct volume_spec {
 	uint64_t iops_limit, bandwidth_limit;
 	struct identity identity, identity_mask; /* The second's bits are set for what was given. */
 	struct access_list *access;
-	struct seat seats[SERVICE_COUNT];
+	struct mapping_spec mappings[SERVICE_COUNT];
 };
 
 /* What the file says of a subsystem or a target that volumes share. */
 struct group_spec {
 	enum service service;
 	char name[SERVICE_NAME_BYTES];
-	struct nameplate plate;
+	struct export_identity identity;
 	struct access_list *access;
 };
 
@@ -92,7 +92,7 @@ struct fixed_config {
 	unsigned threads, rtrs_depth, max_connections;
 	struct address metrics; /* Of no family for none. */
 	char state_dir[PATH_MAX];
-	char gateway[GATEWAY_NAME_BYTES]; /* Empty for the default. */
+	char gateway[SERVER_NAME_BYTES]; /* Empty for the default. */
 };
 
 struct server_config {
@@ -110,7 +110,7 @@ struct server_config {
 };
 
 /* A command line. It points into the program's arguments. */
-struct recipe {
+struct serve_options {
 	struct flag {
 		int setting;
 		const char *value;
@@ -129,7 +129,7 @@ struct config_text {
 
 /* The flags count after the file, which may be NULL. The whole has been checked but for its seats.
  */
-int config_load(struct server_config **config, const struct recipe *recipe,
+int config_load(struct server_config **config, const struct serve_options *command_line,
 		const struct config_text *file, struct error *err);
 void config_free(struct server_config *config);
 
@@ -177,10 +177,11 @@ int config_read_file(struct server_config *config, const struct config_text *fil
 int config_read_volume(struct volume_spec **spec, const json_t *settings, struct error *err);
 
 /* seats.c. Claims are a JSON object of the names and numbers that are taken. */
-int seats_resolve(const struct server_config *config, struct volume_spec *spec, struct error *err);
+int mappings_resolve(const struct server_config *config, struct volume_spec *spec,
+		     struct error *err);
 
 /* But for who may use it. */
-bool seat_same(const struct seat *a, const struct seat *b);
+bool mapping_same(const struct mapping_spec *a, const struct mapping_spec *b);
 
 /* Each pass is made over all volumes before the next. After a failure, release that volume's. */
 enum claim_pass {
@@ -189,7 +190,7 @@ enum claim_pass {
 	CLAIM_FREE,
 	CLAIM_PASSES
 };
-int seats_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass, const json_t *note,
-		struct error *err);
-bool seats_have_name(const json_t *claims, const char *name);
-void seats_release(json_t *claims, const struct volume_spec *spec);
+int mappings_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass,
+		   const json_t *saved, struct error *err);
+bool mappings_have_name(const json_t *claims, const char *name);
+void mappings_release(json_t *claims, const struct volume_spec *spec);

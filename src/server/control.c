@@ -15,14 +15,14 @@
 #define READ_BYTES (64 * KIB)
 #define ACCEPT_PAUSE_MS 100
 
-/* On the home loop. */
+/* On the main loop. */
 struct control {
 	struct server *server;
 	int folder; /* Its lock says that the socket is ours. */
 	struct watch listener;
 	struct timer pause;
 	struct list callers;
-	struct lane questions;
+	struct work_queue questions;
 };
 
 /* A worker has it from job_submit() on; meanwhile its socket is not watched. */
@@ -58,7 +58,7 @@ static char *line_of(const json_t *document, size_t *length)
 
 static void hang_up(struct caller *caller)
 {
-	loop_watch(caller->control->server->home, &caller->watch, 0);
+	loop_watch(caller->control->server->main_loop, &caller->watch, 0);
 	close(caller->watch.fd);
 	list_remove(&caller->link);
 	free(caller->input);
@@ -68,7 +68,7 @@ static void hang_up(struct caller *caller)
 
 static void await(struct caller *caller, uint32_t events)
 {
-	if (loop_watch(caller->control->server->home, &caller->watch, events))
+	if (loop_watch(caller->control->server->main_loop, &caller->watch, events))
 		hang_up(caller);
 }
 
@@ -109,11 +109,11 @@ static void take_request(struct caller *caller)
 	caller->request = json_loadb(caller->input, length, JSON_REJECT_DUPLICATES, NULL);
 	memmove(caller->input, end + 1, caller->input_bytes -= length);
 	caller->busy = true;
-	loop_watch(control->server->home, &caller->watch, 0);
+	loop_watch(control->server->main_loop, &caller->watch, 0);
 	job_submit(&caller->job,
 		   server_request_changes(caller->request) ? &control->server->changes
 							   : &control->questions,
-		   control->server->home, answer, answered);
+		   control->server->main_loop, answer, answered);
 }
 
 static ssize_t send_reply(struct caller *caller)
@@ -161,7 +161,7 @@ static void resume(struct timer *timer)
 {
 	struct control *control = container_of(timer, struct control, pause);
 
-	loop_watch(control->server->home, &control->listener, EPOLLIN);
+	loop_watch(control->server->main_loop, &control->listener, EPOLLIN);
 }
 
 static void called(struct watch *watch, uint32_t events)
@@ -170,8 +170,8 @@ static void called(struct watch *watch, uint32_t events)
 	int fd = sys->accept(watch->fd);
 
 	if (fd < 0) { /* Out of descriptors, most likely. */
-		loop_watch(control->server->home, watch, 0);
-		timer_start(control->server->home, &control->pause, ACCEPT_PAUSE_MS);
+		loop_watch(control->server->main_loop, watch, 0);
+		timer_start(control->server->main_loop, &control->pause, ACCEPT_PAUSE_MS);
 		return;
 	}
 
@@ -201,7 +201,7 @@ static int listen_in(struct control *control, const char *state_dir, struct erro
 	/* Nobody can connect before it listens, and by then it is the owner's alone. */
 	if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) ||
 	    fchmodat(control->folder, SOCKET_NAME, 0600, 0) || listen(fd, SOMAXCONN) ||
-	    loop_watch(control->server->home, &control->listener, EPOLLIN))
+	    loop_watch(control->server->main_loop, &control->listener, EPOLLIN))
 		return error_set(err, -EIO, "cannot listen on %s/" SOCKET_NAME ": %s", state_dir,
 				 strerror(errno));
 	return 0;
@@ -229,7 +229,7 @@ struct control *control_open(struct server *server, struct error *err)
 	};
 	list_init(&control->callers);
 	error_format(err, -ENOENT, "there is no home folder");
-	lane_init(&control->questions, 1);
+	work_queue_init(&control->questions, 1);
 	if (*server->fixed.state_dir && listen_in(control, server->fixed.state_dir, err) == 0)
 		return control;
 	control_close(control);
@@ -241,7 +241,7 @@ void control_quiesce(struct control *control)
 	if (!control)
 		return;
 	timer_stop(&control->pause);
-	loop_watch(control->server->home, &control->listener, 0);
+	loop_watch(control->server->main_loop, &control->listener, 0);
 	while (!list_empty(&control->callers)) {
 		// NOLINTNEXTLINE(clang-analyzer-unix.Malloc): hang_up unlinks what it frees.
 		list_for_each (caller, &control->callers, struct caller, link) {
@@ -250,7 +250,7 @@ void control_quiesce(struct control *control)
 			if (!caller->busy)
 				hang_up(caller);
 		}
-		loop_turn(control->server->home, list_empty(&control->callers) ? 0 : -1);
+		loop_turn(control->server->main_loop, list_empty(&control->callers) ? 0 : -1);
 	}
 }
 

@@ -8,7 +8,7 @@
 /* NULL if the state directory cannot have one. While it is open, the directory is this server's. */
 struct control *control_open(struct server *server, struct error *err);
 
-/* Both take NULL. The first turns the home loop until the requests under way are done. */
+/* Both take NULL. The first turns the main loop until the requests under way are done. */
 void control_quiesce(struct control *control);
 void control_close(struct control *control);
 

@@ -40,7 +40,7 @@ static int open_port(struct server *server, struct opening opening, struct error
 
 	address_set_port(&where->address, (uint16_t)*number);
 	if (service->carried[OVER_TCP] || config->fabric.mode != FABRIC_VERBS) {
-		if (port_open(&where->port, server->home, &where->address, err))
+		if (port_open(&where->port, server->main_loop, &where->address, err))
 			return error_prefix(err, opening.discovery_only
 							 ? "--discovery-port"
 							 : services[opening.service].port_option);
@@ -135,22 +135,22 @@ static int relisten(struct server *server, const struct server_config *config, s
 }
 
 struct relistening {
-	struct errand errand;
+	struct main_call call;
 	const struct server_config *config;
 	struct error *err;
 	int code;
 };
 
-static void relisten_at_home(struct errand *errand)
+static void relisten_on_main_loop(struct main_call *call)
 {
-	struct relistening *task = container_of(errand, struct relistening, errand);
-	struct server *server = errand->server;
+	struct relistening *task = container_of(call, struct relistening, call);
+	struct server *server = call->server;
 	struct error err;
 
 	task->code = relisten(server, task->config, task->err);
 	if (task->code && server->config && relisten(server, server->config, &err))
 		log_line("%s", err.text);
-	server_errand_done(errand);
+	server_main_call_done(call);
 }
 
 int server_listen(struct server *server, const struct server_config *config, struct error *err)
@@ -158,7 +158,7 @@ int server_listen(struct server *server, const struct server_config *config, str
 	struct relistening task = { .config = config, .err = err };
 
 	pthread_mutex_lock(&server->lock);
-	server_run_errand(server, &task.errand, relisten_at_home);
+	server_call_on_main_loop(server, &task.call, relisten_on_main_loop);
 	pthread_mutex_unlock(&server->lock);
 	return task.code;
 }

@@ -24,13 +24,14 @@ static void put_label(FILE *out, const char *before, const char *name, const jso
 }
 
 /* It leaves the braces open. */
-static void begin_sample(FILE *out, const char *name, const json_t *volume, const json_t *tally)
+static void begin_sample(FILE *out, const char *name, const json_t *volume,
+			 const json_t *host_usage)
 {
 	fprintf(out, "ferry_%s", name);
 	put_label(out, "{", "volume", volume, "name");
-	if (tally) {
-		put_label(out, ",", "protocol", tally, "protocol");
-		put_label(out, ",", "host", tally, "host");
+	if (host_usage) {
+		put_label(out, ",", "protocol", host_usage, "protocol");
+		put_label(out, ",", "host", host_usage, "host");
 	}
 }
 
@@ -77,23 +78,23 @@ static void put_gauges(FILE *out, const json_t *volumes)
 	}
 }
 
-static void put_histogram(FILE *out, const json_t *volume, const json_t *tally)
+static void put_histogram(FILE *out, const json_t *volume, const json_t *host_usage)
 {
 	json_int_t total = 0;
 
 	for (unsigned i = 0; i < USAGE_BUCKETS; i++) {
 		total += json_integer_value(
-			json_array_get(json_object_get(tally, "latency_buckets"), i));
-		begin_sample(out, "request_duration_seconds_bucket", volume, tally);
+			json_array_get(json_object_get(host_usage, "latency_buckets"), i));
+		begin_sample(out, "request_duration_seconds_bucket", volume, host_usage);
 		if (i < USAGE_BUCKETS - 1)
 			fprintf(out, ",le=\"%.9g\"} %" JSON_INTEGER_FORMAT "\n",
 				(double)usage_bucket_ns(i) / NS_PER_S, total);
 		else
 			fprintf(out, ",le=\"+Inf\"} %" JSON_INTEGER_FORMAT "\n", total);
 	}
-	begin_sample(out, "request_duration_seconds_sum", volume, tally);
-	fprintf(out, "} %.9f\n", (double)number_in(tally, "latency_ns") / NS_PER_S);
-	begin_sample(out, "request_duration_seconds_count", volume, tally);
+	begin_sample(out, "request_duration_seconds_sum", volume, host_usage);
+	fprintf(out, "} %.9f\n", (double)number_in(host_usage, "latency_ns") / NS_PER_S);
+	begin_sample(out, "request_duration_seconds_count", volume, host_usage);
 	fprintf(out, "} %" JSON_INTEGER_FORMAT "\n", total);
 }
 
@@ -114,7 +115,7 @@ static void put_usage(FILE *out, const json_t *volumes)
 		{ "request_duration_seconds", NULL, "",
 		  "From a request's reaching the volume to its completion." },
 	};
-	const json_t *volume, *tally;
+	const json_t *volume, *host_usage;
 	size_t at, within;
 
 	for (size_t i = 0; i < ARRAY_SIZE(series); i++) {
@@ -122,14 +123,14 @@ static void put_usage(FILE *out, const json_t *volumes)
 			begin_family(out, series[i].name, series[i].key ? "counter" : "histogram",
 				     series[i].help);
 		json_array_foreach (volumes, at, volume) {
-			json_array_foreach (json_object_get(volume, "usage"), within, tally) {
+			json_array_foreach (json_object_get(volume, "usage"), within, host_usage) {
 				if (!series[i].key) {
-					put_histogram(out, volume, tally);
+					put_histogram(out, volume, host_usage);
 					continue;
 				}
-				begin_sample(out, series[i].name, volume, tally);
+				begin_sample(out, series[i].name, volume, host_usage);
 				fprintf(out, "%s} %" JSON_INTEGER_FORMAT "\n", series[i].labels,
-					number_in(tally, series[i].key));
+					number_in(host_usage, series[i].key));
 			}
 		}
 	}

@@ -20,12 +20,12 @@ static json_t *describe(const struct served_volume *served)
 	json_t *entry = must(json_pack("{s:s, s:s, s:I, s:b, s:b}", "name", served->name, "state",
 				       volume ? "serving" : "waiting", "size_bytes",
 				       (json_int_t)(volume ? volume->size_bytes : 0),
-				       "flush_failed", volume && volume->lost_writes, "reserved",
-				       volume && volume_denied(served->volume, NULL)));
+				       "flush_failed", volume && volume_flush_failed(volume),
+				       "reserved", volume && volume_denied(served->volume, NULL)));
 
-	if (volume && volume_gateway_calls(volume))
+	if (volume && volume_availability_ops(volume))
 		json_object_update_new(entry,
-				       volume_gateway_calls(volume)->describe(served->volume));
+				       volume_availability_ops(volume)->describe(served->volume));
 	return entry;
 }
 
@@ -56,14 +56,15 @@ json_t *report_volume(const struct server *server, const struct served_volume *s
 			"bandwidth_limit", (json_int_t)spec->bandwidth_limit, "uuid",
 			volume ? uuid : NULL, "paths", paths, "urls", "commands")));
 	for (int i = 0; i < NAMED_SERVICES; i++) {
-		const struct offer *offer = served->offers[i];
+		const struct served_export *exported = served->exports[i];
 
 		json_object_set_new(entry, services[i].name_key,
-				    offer ? report_text(offer->name) : json_null());
+				    exported ? report_text(exported->name) : json_null());
 		json_object_set_new(entry, services[i].number_key,
-				    offer ? json_integer(spec->seats[i].number) : json_null());
+				    exported ? json_integer(spec->mappings[i].number)
+					     : json_null());
 	}
-	ways_add(entry, server, served, local, local_count);
+	endpoints_add(entry, server, served, local, local_count);
 	return entry;
 }
 
@@ -94,7 +95,7 @@ json_t *report_volumes(struct server *server)
 	return report;
 }
 
-static json_t *describe_tally(const struct tally *tally)
+static json_t *describe_host_usage(const struct host_usage *host_usage)
 {
 	static const char *const keys[COUNT_BUCKETS] = {
 		"reads",      "writes",	       "flushes", "discards",  "zeroings",
@@ -102,11 +103,11 @@ static json_t *describe_tally(const struct tally *tally)
 	};
 	json_t *buckets = json_array();
 	json_t *entry =
-		must(json_pack("{s:s, s:o, s:o}", "protocol", protocol_names[tally->protocol],
-			       "host", report_text(tally->host), "latency_buckets", buckets));
+		must(json_pack("{s:s, s:o, s:o}", "protocol", protocol_names[host_usage->protocol],
+			       "host", report_text(host_usage->host), "latency_buckets", buckets));
 
 	for (int i = 0; i < COUNTERS; i++) {
-		json_t *count = json_integer((json_int_t)tally->usage.counts[i]);
+		json_t *count = json_integer((json_int_t)host_usage->usage.counts[i]);
 
 		if (i < COUNT_BUCKETS)
 			json_object_set_new(entry, keys[i], count);
@@ -125,12 +126,12 @@ json_t *report_usage(struct server *server)
 	list_for_each (served, &server->volumes, struct served_volume, link) {
 		json_t *entry = describe(served), *hosts = json_array();
 		size_t count = 0;
-		struct tally *tallies =
+		struct host_usage *usages =
 			served->volume ? volume_usage(served->volume, &count) : NULL;
 
 		for (size_t i = 0; i < count; i++)
-			json_array_append_new(hosts, describe_tally(&tallies[i]));
-		free(tallies);
+			json_array_append_new(hosts, describe_host_usage(&usages[i]));
+		free(usages);
 		json_object_set_new(entry, "usage", hosts);
 		json_array_append_new(volumes, entry);
 	}
@@ -161,9 +162,9 @@ static void count_connection(json_t *sessions, const struct view *view)
 	if (!session) {
 		json_t *volumes = json_array();
 
-		for (size_t i = 0; i < view->export->unit_count; i++)
+		for (size_t i = 0; i < view->export->mapping_count; i++)
 			json_array_append_new(volumes,
-					      json_string(view->export->units[i]->volume->name));
+					      json_string(view->export->mappings[i]->volume->name));
 		session = must(json_pack(
 			"{s:s, s:o, s:s, s:o, s:o, s:i}", "protocol",
 			protocol_names[view->protocol], "host", report_text(view_label(view)),

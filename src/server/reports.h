@@ -19,8 +19,8 @@ json_t *report_volume(const struct server *server, const struct served_volume *s
 json_t *report_reservations(struct volume *volume);
 
 /* ways.c: adds to an entry's "urls" and "commands". `local` has the machine's addresses. */
-void ways_add(json_t *entry, const struct server *server, const struct served_volume *served,
-	      const struct address *local, size_t local_count);
+void endpoints_add(json_t *entry, const struct server *server, const struct served_volume *served,
+		   const struct address *local, size_t local_count);
 
 /* For a change: tells a volume's other gateways of this one's ways to it. */
-void ways_announce(struct server *server, const struct served_volume *served);
+void endpoints_announce(struct server *server, const struct served_volume *served);

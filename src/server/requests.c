@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "server/reports.h"
-#include "volume/users.h"
+#include "volume/nexus.h"
 
 struct call {
 	struct server *server;
@@ -57,9 +57,9 @@ static int put_volume(const struct call *call, const struct served_volume *serve
 static bool same_description(const struct volume_spec *a, const struct volume_spec *b)
 {
 	for (int i = 0; i < SERVICE_COUNT; i++)
-		if (strcmp(a->seats[i].name, b->seats[i].name) != 0 ||
-		    a->seats[i].grouped != b->seats[i].grouped ||
-		    a->seats[i].given_number != b->seats[i].given_number)
+		if (strcmp(a->mappings[i].name, b->mappings[i].name) != 0 ||
+		    a->mappings[i].grouped != b->mappings[i].grouped ||
+		    a->mappings[i].given_number != b->mappings[i].given_number)
 			return false;
 	return strcmp(a->config.source, b->config.source) == 0 &&
 	       a->config.create_bytes == b->config.create_bytes &&
@@ -81,12 +81,13 @@ static int add_new(const struct call *call, struct volume_spec *spec, json_t *de
 
 	if (server->volume_count >= VOLUMES_MAX)
 		return error_set(err, -ENOSPC, "a server has up to %d volumes", VOLUMES_MAX);
-	if (seats_resolve(server->config, spec, err) ||
-	    seats_claim(server->claims, spec, CLAIM_GIVEN, NULL, err))
+	if (mappings_resolve(server->config, spec, err) ||
+	    mappings_claim(server->claims, spec, CLAIM_GIVEN, NULL, err))
 		return err->code;
-	if (seats_claim(server->claims, spec, CLAIM_FREE, NULL, err) == 0 &&
+	if (mappings_claim(server->claims, spec, CLAIM_FREE, NULL, err) == 0 &&
 	    served_open(server, spec, true, &volume, err) == 0) {
-		if (notes_set(&server->notes, spec, "added", json_incref(description), err)) {
+		if (saved_exports_set(&server->saved_exports, spec, "added",
+				      json_incref(description), err)) {
 			volume_close(volume);
 		} else {
 			struct served_volume *served =
@@ -96,10 +97,10 @@ static int add_new(const struct call *call, struct volume_spec *spec, json_t *de
 				return put_volume(call, served);
 			error_format(err, -EIO, "%s", served->problem);
 			served_remove(server, served);
-			notes_forget(&server->notes, spec->config.name, &ignored);
+			saved_exports_forget(&server->saved_exports, spec->config.name, &ignored);
 		}
 	}
-	seats_release(server->claims, spec);
+	mappings_release(server->claims, spec);
 	return err->code;
 }
 
@@ -145,7 +146,7 @@ static int remove_volume(const struct call *call)
 	struct served_volume *served = served_find(server, name);
 	bool described = served && served->spec->origin != FROM_CONTROL;
 
-	if (!described && notes_forget(&server->notes, name, call->err))
+	if (!described && saved_exports_forget(&server->saved_exports, name, call->err))
 		return call->err->code;
 	if (described)
 		json_array_append_new(
@@ -156,11 +157,11 @@ static int remove_volume(const struct call *call)
 				     served->spec->origin == FROM_FILE ? "file" : "command line"));
 	put(call, "removed", json_boolean(served));
 	if (served) {
-		seats_release(server->claims, served->spec);
+		mappings_release(server->claims, served->spec);
 		served_remove(server, served);
 		log_news("removed %s", name);
 	}
-	return served_await_leavers(server, served ? REMOVAL_PATIENCE_MS : 0, call->err);
+	return served_close_removed(server, served ? REMOVAL_PATIENCE_MS : 0, call->err);
 }
 
 static int resize(const struct call *call)
@@ -213,13 +214,14 @@ static int set_path(const struct call *call)
 
 	json_t *paths = json_object();
 
-	json_object_update(paths,
-			   json_object_get(notes_find(&server->notes, served->spec), "paths"));
+	json_object_update(
+		paths,
+		json_object_get(saved_exports_find(&server->saved_exports, served->spec), "paths"));
 	json_object_del(paths, address_host_text(listener).text);
 	if (state != PATH_OPTIMIZED)
 		json_object_set_new(paths, address_host_text(listener).text,
 				    json_string(path_words[state]));
-	if (notes_set(&server->notes, served->spec, "paths", paths, call->err))
+	if (saved_exports_set(&server->saved_exports, served->spec, "paths", paths, call->err))
 		return call->err->code;
 	volume_set_path(served->volume, (unsigned)(listener - server->config->addresses),
 			(enum path_state)state);
@@ -230,17 +232,17 @@ static int move(const struct call *call)
 {
 	const char *name, *text = NULL;
 	const struct served_volume *served;
-	char gateway[GATEWAY_NAME_BYTES];
+	char gateway[SERVER_NAME_BYTES];
 
 	if (UNPACK(call, "{s:s, s?s}", "name", &name, "gateway", &text) ||
 	    !(served = find_open(call, name)))
 		return call->err->code;
-	if (!volume_gateway_calls(served->volume))
+	if (!volume_availability_ops(served->volume))
 		return error_set(call->err, -EINVAL,
 				 "%s is not an rbd: volume, so it has no other gateway",
 				 served->name);
 	spec_make_name(gateway, text ? text : "", text ? strlen(text) : 0);
-	return volume_gateway_calls(served->volume)
+	return volume_availability_ops(served->volume)
 			       ->move(served->volume, text ? gateway : NULL, call->err)
 		       ? error_prefix(call->err, served->name)
 		       : 0;
@@ -255,10 +257,10 @@ static int apply(const struct call *call)
 
 	if (UNPACK(call, "{s:s, s:s%, s?b}", "path", &file.path, "text", &file.text, &file.length,
 		   "dry_run", &dry_run) ||
-	    config_load(&config, server->recipe, &file, call->err))
+	    config_load(&config, server->command_line, &file, call->err))
 		return call->err->code;
 
-	const char *own = server->recipe->file;
+	const char *own = server->command_line->file;
 	char *real = own ? realpath(own, NULL) : NULL, *given = realpath(file.path, NULL);
 	struct application how = { own ? NULL : &file, dry_run, json_array(),
 				   .warnings = call->warnings };
@@ -325,18 +327,19 @@ static int reservations(const struct call *call)
 }
 
 struct clearing {
-	struct errand errand;
-	struct volume_ruling ruling;
+	struct main_call call;
+	struct reservation_request reservation;
 };
 
-static void cleared(struct volume_ruling *ruling, int status)
+static void cleared(struct reservation_request *reservation, int status)
 {
-	server_errand_done(&container_of(ruling, struct clearing, ruling)->errand);
+	server_main_call_done(&container_of(reservation, struct clearing, reservation)->call);
 }
 
-static void clear_at_home(struct errand *errand)
+static void clear_on_main_loop(struct main_call *call)
 {
-	volume_rule(&container_of(errand, struct clearing, errand)->ruling, errand->server->home);
+	volume_submit_reservation(&container_of(call, struct clearing, call)->reservation,
+				  call->server->main_loop);
 }
 
 static int clear_reservations(const struct call *call)
@@ -347,15 +350,16 @@ static int clear_reservations(const struct call *call)
 	if (UNPACK(call, "{s:s}", "name", &name) || !(served = find_open(call, name)))
 		return call->err->code;
 
-	struct clearing clearing = { .ruling = { RULING_CLEAR, .volume = served->volume,
-						 .done = cleared } };
+	struct clearing clearing = { .reservation = { RESERVATION_OP_CLEAR_ALL,
+						      .volume = served->volume, .done = cleared } };
 
-	server_run_errand(call->server, &clearing.errand, clear_at_home);
-	if (clearing.ruling.status)
-		return error_set(
-			call->err, -EIO, "cannot clear the reservations of %s: %s", served->name,
-			clearing.ruling.status == -ENOLINK ? "another gateway has it"
-							   : "they cannot be stored; see the log");
+	server_call_on_main_loop(call->server, &clearing.call, clear_on_main_loop);
+	if (clearing.reservation.status)
+		return error_set(call->err, -EIO, "cannot clear the reservations of %s: %s",
+				 served->name,
+				 clearing.reservation.status == -ENOLINK
+					 ? "another gateway has it"
+					 : "they cannot be stored; see the log");
 	log_news("cleared the reservations of %s", served->name);
 	return 0;
 }

@@ -28,12 +28,12 @@ static void raise_limit(int resource)
 /* With the file that was named; else with the one that was last applied. */
 static int load(struct server *server, struct server_config **config, struct error *err)
 {
-	struct config_text file = { .path = server->recipe->file };
+	struct config_text file = { .path = server->command_line->file };
 	json_t *applied = NULL;
 	char *text = NULL;
 	int code = file.path
 			   ? file_read_whole(file.path, CONFIG_BYTES_MAX, &text, &file.length, err)
-			   : notes_load_applied(&server->notes, &applied, err);
+			   : saved_exports_load_applied(&server->saved_exports, &applied, err);
 
 	if (code)
 		return code;
@@ -42,14 +42,14 @@ static int load(struct server *server, struct server_config **config, struct err
 		json_unpack(applied, "{s:s%, s:s}", "text", &file.text, &file.length, "path",
 			    &file.path);
 
-	code = config_load(config, server->recipe, file.path ? &file : NULL, err);
+	code = config_load(config, server->command_line, file.path ? &file : NULL, err);
 
 	json_decref(applied);
 	free(text);
 	return code;
 }
 
-static void warn_of_open_ways(const struct server *server)
+static void warn_of_open_endpoints(const struct server *server)
 {
 	const struct credentials *credentials = server->config->access->credentials;
 	bool chap = credentials && *credentials->chap.initiator.user;
@@ -86,42 +86,43 @@ static void reload(struct server *server)
 
 static void reload_work(struct job *job)
 {
-	reload(container_of(job, struct server, chore));
+	reload(container_of(job, struct server, maintenance));
 }
 
 static void retry_work(struct job *job)
 {
-	served_retry(container_of(job, struct server, chore));
+	served_retry(container_of(job, struct server, maintenance));
 }
 
-static void chore_done(struct job *job)
+static void maintenance_done(struct job *job)
 {
-	struct server *server = container_of(job, struct server, chore);
+	struct server *server = container_of(job, struct server, maintenance);
 
-	server->chore_running = false;
+	server->maintenance_running = false;
 	server_changed(server);
 }
 
-static void start_chore(struct server *server, void (*work)(struct job *job))
+static void start_maintenance(struct server *server, void (*work)(struct job *job))
 {
-	server->chore_running = true;
+	server->maintenance_running = true;
 	timer_stop(&server->retry);
-	job_submit(&server->chore, &server->changes, server->home, work, chore_done);
+	job_submit(&server->maintenance, &server->changes, server->main_loop, work,
+		   maintenance_done);
 }
 
 static void retry_due(struct timer *timer)
 {
-	start_chore(container_of(timer, struct server, retry), retry_work);
+	start_maintenance(container_of(timer, struct server, retry), retry_work);
 }
 
 void server_changed(struct server *server)
 {
-	if (server->chore_running)
+	if (server->maintenance_running)
 		return;
 	if (server->reload_wanted)
-		start_chore(server, reload_work);
+		start_maintenance(server, reload_work);
 	else if (server->unsettled && !timer_running(&server->retry))
-		timer_start(server->home, &server->retry, RETRY_MS);
+		timer_start(server->main_loop, &server->retry, RETRY_MS);
 	server->reload_wanted = false;
 }
 
@@ -131,34 +132,34 @@ void server_reload(struct server *server)
 	server_changed(server);
 }
 
-static void begin_errand(struct task *task)
+static void begin_main_call(struct task *task)
 {
-	struct errand *errand = container_of(task, struct errand, task);
+	struct main_call *call = container_of(task, struct main_call, task);
 
-	errand->begin(errand);
+	call->begin(call);
 }
 
-void server_run_errand(struct server *server, struct errand *errand,
-		       void (*begin)(struct errand *errand))
+void server_call_on_main_loop(struct server *server, struct main_call *call,
+			      void (*begin)(struct main_call *call))
 {
-	*errand = (struct errand){ .task.run = begin_errand, server, begin };
-	sem_init(&errand->done, 0, 0);
+	*call = (struct main_call){ .task.run = begin_main_call, server, begin };
+	sem_init(&call->done, 0, 0);
 	if (server->running)
-		loop_post(server->home, &errand->task);
+		loop_post(server->main_loop, &call->task);
 	else
-		begin(errand);
-	while (sem_wait(&errand->done))
+		begin(call);
+	while (sem_wait(&call->done))
 		continue;
-	sem_destroy(&errand->done);
+	sem_destroy(&call->done);
 }
 
-void server_errand_done(struct errand *errand)
+void server_main_call_done(struct main_call *call)
 {
-	sem_post(&errand->done);
+	sem_post(&call->done);
 }
 
 /* It has to differ between servers, and to last, because registrations belong to its number. */
-static void name_gateway(struct server *server)
+static void name_server(struct server *server)
 {
 	char machine[64] = "", host[HOST_NAME_MAX + 1] = "", state_dir[PATH_MAX] = "",
 	     text[2 * PATH_MAX], digits[7];
@@ -173,9 +174,9 @@ static void name_gateway(struct server *server)
 	identity_name_uuid(hash, text);
 	text_hex(digits, hash, sizeof(digits) / 2);
 	snprintf(text, sizeof(text), "%.*s-%s", (int)MIN(strcspn(host, "."), 40), host, digits);
-	spec_make_name(server->gateway, text, strlen(text));
+	spec_make_name(server->name, text, strlen(text));
 	if (*server->fixed.gateway)
-		text_copy(server->gateway, sizeof(server->gateway), server->fixed.gateway);
+		text_copy(server->name, sizeof(server->name), server->fixed.gateway);
 }
 
 static void make_targets(struct server *server, const struct access_list *access)
@@ -183,11 +184,11 @@ static void make_targets(struct server *server, const struct access_list *access
 	const struct fixed_config *fixed = &server->fixed;
 
 	roster_limit = fixed->max_connections;
-	server->crew =
-		crew_create(server->home, fixed->threads ? fixed->threads : crew_usable_cpus());
-	server->fabric = fabric_create(server->home, server->crew, &fixed->fabric);
-	server->nvme = nvme_target_create(server->crew, server->fabric, access);
-	server->iscsi = iscsi_target_create(server->crew, server->fabric, access);
+	server->loops = loop_pool_create(server->main_loop,
+					 fixed->threads ? fixed->threads : loop_pool_usable_cpus());
+	server->fabric = fabric_create(server->main_loop, server->loops, &fixed->fabric);
+	server->nvme = nvme_target_create(server->loops, server->fabric, access);
+	server->iscsi = iscsi_target_create(server->loops, server->fabric, access);
 	rnbd_server_init(&server->rnbd, server->fabric, access, fixed->rtrs_depth);
 	server->catalogs[SERVICE_NVME] = nvme_target_catalog(server->nvme);
 	server->catalogs[SERVICE_ISCSI] = iscsi_target_catalog(server->iscsi);
@@ -208,12 +209,12 @@ static int configure(struct server *server, struct server_config **config, struc
 	if (code)
 		return code;
 	server->fixed = (*config)->fixed;
-	if (loop_create(&server->home, err))
+	if (loop_create(&server->main_loop, err))
 		return err->code;
 	server->control = control_open(server, &server->uncontrolled);
 	if (server->control)
-		notes_load(&server->notes, server->fixed.state_dir);
-	if (server->control && !server->recipe->file) {
+		saved_exports_load(&server->saved_exports, server->fixed.state_dir);
+	if (server->control && !server->command_line->file) {
 		config_free(*config);
 		*config = NULL;
 		if ((code = load(server, config, err)))
@@ -222,23 +223,23 @@ static int configure(struct server *server, struct server_config **config, struc
 	}
 	config_default_state_dir(usual, sizeof(usual));
 	if (!(*config)->volume_count && !(*config)->path &&
-	    !json_object_size(server->notes.by_name) && !getenv("STATE_DIRECTORY") &&
+	    !json_object_size(server->saved_exports.by_name) && !getenv("STATE_DIRECTORY") &&
 	    strcmp(usual, server->fixed.state_dir) == 0)
 		return error_set(err, -EINVAL, "name something to serve, like disk.img or mem:1G");
 	return 0;
 }
 
-int server_start(struct server *server, const struct recipe *recipe, bool *misused,
+int server_start(struct server *server, const struct serve_options *command_line, bool *misused,
 		 struct error *err)
 {
 	struct application how = { 0 };
 	struct server_config *config = NULL;
 
-	*server = (struct server){ recipe, .metrics_port = PORT_NONE,
+	*server = (struct server){ command_line, .metrics_port = PORT_NONE,
 				   .lock = PTHREAD_MUTEX_INITIALIZER, .retry.expired = retry_due };
 	list_init(&server->volumes);
-	list_init(&server->leaving);
-	lane_init(&server->changes, 1);
+	list_init(&server->removed);
+	work_queue_init(&server->changes, 1);
 	raise_limit(RLIMIT_NOFILE);
 	raise_limit(RLIMIT_MEMLOCK);
 	if (configure(server, &config, err)) {
@@ -246,7 +247,7 @@ int server_start(struct server *server, const struct recipe *recipe, bool *misus
 		config_free(config);
 		return err->code;
 	}
-	name_gateway(server);
+	name_server(server);
 	make_targets(server, config->access);
 	how.misused = misused;
 	if (server_apply(server, config, &how, err) || metrics_start(server, err))
@@ -254,7 +255,7 @@ int server_start(struct server *server, const struct recipe *recipe, bool *misus
 	if (!server->control)
 		log_line("%s; 'ferry ctl' reaches this server only with a --state-dir of its own",
 			 server->uncontrolled.text);
-	warn_of_open_ways(server);
+	warn_of_open_endpoints(server);
 	ring_available(); /* So that a refusal is logged now, and not in the middle of I/O. */
 	server->running = true;
 	server_changed(server);
@@ -271,8 +272,8 @@ static void drain(struct server *server)
 	server_unlisten(server);
 	while (!nvme_target_idle(server->nvme) || !iscsi_target_idle(server->iscsi) ||
 	       !roster_empty(&server->rnbd.rtrs.roster) || !fabric_idle(server->fabric)) {
-		loop_turn(server->home, DRAIN_POLL_MS);
-		if (server->home->now_ns > complain_ns) {
+		loop_turn(server->main_loop, DRAIN_POLL_MS);
+		if (server->main_loop->now_ns > complain_ns) {
 			log_line("still waiting for storage to finish its I/O; a second signal "
 				 "ends ferry without a flush");
 			complain_ns = UINT64_MAX;
@@ -288,24 +289,24 @@ int server_stop(struct server *server)
 	metrics_stop(server);
 	server->reload_wanted = false;
 	control_quiesce(server->control);
-	while (server->chore_running)
-		loop_turn(server->home, -1);
+	while (server->maintenance_running)
+		loop_turn(server->main_loop, -1);
 	timer_stop(&server->retry);
-	if (server->crew) {
+	if (server->loops) {
 		drain(server);
 		list_for_each (served, &server->volumes, struct served_volume, link)
 			served_remove(server, served);
-		code = served_await_leavers(server, 0, &err);
-		crew_destroy(server->crew);
+		code = served_close_removed(server, 0, &err);
+		loop_pool_destroy(server->loops);
 		nvme_target_destroy(server->nvme);
 		iscsi_target_destroy(server->iscsi);
 		fabric_destroy(server->fabric);
 	}
 	control_close(server->control);
-	if (server->home)
-		loop_destroy(server->home);
+	if (server->main_loop)
+		loop_destroy(server->main_loop);
 	config_free(server->config);
 	json_decref(server->claims);
-	json_decref(server->notes.by_name);
+	json_decref(server->saved_exports.by_name);
 	return code;
 }

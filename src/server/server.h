@@ -9,16 +9,16 @@
 #include <semaphore.h>
 
 #include "server/config.h"
-#include "server/notes.h"
+#include "server/saved_exports.h"
 
 #define REMOVAL_PATIENCE_MS 10000
 
 /* An export, with the volumes that have a seat in it. */
-struct offer {
+struct served_export {
 	const char *name; /* The export's. */
 	struct export *export;
 	struct access_list *access;
-	unsigned members;
+	unsigned volume_count;
 	bool grouped;
 };
 
@@ -28,7 +28,7 @@ struct served_volume {
 	struct volume_spec *spec;
 	struct volume *volume; /* NULL while it waits. */
 	char *problem;	       /* Why it does. */
-	struct offer *offers[SERVICE_COUNT];
+	struct served_export *exports[SERVICE_COUNT];
 };
 
 struct listener {
@@ -36,12 +36,12 @@ struct listener {
 	struct port *ports[SERVICE_COUNT + 1];
 };
 
-/* Embedded by its caller, whose thread turns `home`. */
+/* Embedded by its caller, whose thread turns `main_loop`. */
 struct server {
-	const struct recipe *recipe;
+	const struct serve_options *command_line;
 	struct fixed_config fixed;
-	struct loop *home;
-	struct crew *crew;
+	struct loop *main_loop;
+	struct loop_pool *loops;
 	struct fabric *fabric;
 	struct nvme_target *nvme;
 	struct iscsi_target *iscsi;
@@ -51,7 +51,7 @@ struct server {
 	struct error uncontrolled; /* Why. */
 	struct MHD_Daemon *metrics;
 	int port_numbers[SERVICE_COUNT], discovery_port, metrics_port; /* As bound, or PORT_NONE. */
-	char gateway[GATEWAY_NAME_BYTES];
+	char name[SERVER_NAME_BYTES];
 	bool running;
 
 	pthread_mutex_t lock;
@@ -61,26 +61,26 @@ struct server {
 	void *by_name; /* For tsearch(), like the next. */
 
 	/* The changes' own. */
-	struct lane changes;
-	void *offers[SERVICE_COUNT];
+	struct work_queue changes;
+	void *exports[SERVICE_COUNT];
 	json_t *claims;
-	struct notes notes;
+	struct saved_exports saved_exports;
 	size_t volume_count;
-	struct list leaving;   /* Removed, while their storage has yet to finish some I/O. */
+	struct list removed;   /* Removed, while their storage has yet to finish some I/O. */
 	atomic_uint unsettled; /* Those, and the volumes that wait. */
 
-	/* The home loop's. */
-	struct job chore;
+	/* The main loop's. */
+	struct job maintenance;
 	struct timer retry;
-	bool chore_running, reload_wanted;
+	bool maintenance_running, reload_wanted;
 };
 
 /* No host is accepted before every volume has been tried. Whatever it returns, server_stop() is
  * due. */
-int server_start(struct server *server, const struct recipe *recipe, bool *misused,
+int server_start(struct server *server, const struct serve_options *command_line, bool *misused,
 		 struct error *err);
 
-/* These three on the home loop. The first begins to load what a restart would; the second follows a
+/* These three on the main loop. The first begins to load what a restart would; the second follows a
  * change. */
 void server_reload(struct server *server);
 void server_changed(struct server *server);
@@ -88,17 +88,17 @@ void server_changed(struct server *server);
 /* Blocks until backend I/O has drained and every volume is flushed. Fails if a flush does. */
 int server_stop(struct server *server);
 
-/* For a change: has the home loop call `begin`, and waits for server_errand_done(). */
-struct errand {
+/* For a change: has the main loop call `begin`, and waits for server_main_call_done(). */
+struct main_call {
 	struct task task;
 	struct server *server;
-	void (*begin)(struct errand *errand);
+	void (*begin)(struct main_call *call);
 	sem_t done;
 };
 
-void server_run_errand(struct server *server, struct errand *errand,
-		       void (*begin)(struct errand *errand));
-void server_errand_done(struct errand *errand);
+void server_call_on_main_loop(struct server *server, struct main_call *call,
+			      void (*begin)(struct main_call *call));
+void server_main_call_done(struct main_call *call);
 
 /* listeners.c. After a failure they are as they were. */
 int server_listen(struct server *server, const struct server_config *config, struct error *err);
@@ -123,8 +123,8 @@ struct served_volume *served_add(struct server *server, struct volume_spec *spec
  * For a spec that does not need the volume to be opened again. The first leaves the seats that it
  * does not keep, which all volumes do before any takes a new one. The second takes the spec.
  */
-void served_vacate(struct server *server, struct served_volume *served,
-		   const struct volume_spec *spec);
+void served_unmap_changed(struct server *server, struct served_volume *served,
+			  const struct volume_spec *spec);
 int served_change(struct server *server, struct served_volume *served, struct volume_spec *spec,
 		  struct error *err);
 int served_resize(struct server *server, struct served_volume *served, uint64_t size_bytes,
@@ -133,7 +133,7 @@ void served_restore_paths(struct server *server, struct served_volume *served);
 
 /* Hosts lose it at once. It is closed by the next. */
 void served_remove(struct server *server, struct served_volume *served);
-int served_await_leavers(struct server *server, unsigned patience_ms, struct error *err);
+int served_close_removed(struct server *server, unsigned patience_ms, struct error *err);
 void served_retry(struct server *server);
 
 /* apply.c */

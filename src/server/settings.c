@@ -83,17 +83,17 @@ static int parse_export_name(char *out, enum service service, const char *value,
 
 TAKER(take_own_name)
 {
-	struct seat *seat = target->group ? NULL : &target->volume->seats[which];
+	struct mapping_spec *mapping = target->group ? NULL : &target->volume->mappings[which];
 
-	if (seat && *seat->name)
+	if (mapping && *mapping->name)
 		return error_set(err, -EINVAL, "%s or %s has been given already",
 				 services[which].name_key, services[which].group_key);
-	return parse_export_name(seat ? seat->name : target->group->name, which, value, err);
+	return parse_export_name(mapping ? mapping->name : target->group->name, which, value, err);
 }
 
 TAKER(take_group_name)
 {
-	target->volume->seats[which].grouped = true;
+	target->volume->mappings[which].grouped = true;
 	return take_own_name(target, which, value, err);
 }
 
@@ -101,7 +101,7 @@ TAKER(take_number)
 {
 	uint64_t first = (uint64_t)services[which].first_number;
 
-	return take_int(&target->volume->seats[which].given_number, 0, value, first,
+	return take_int(&target->volume->mappings[which].given_number, 0, value, first,
 			first + GROUP_VOLUMES_MAX - 1, err);
 }
 
@@ -198,8 +198,8 @@ TAKER(take_identity_text)
 
 TAKER(take_plate_text)
 {
-	return take_ascii((char *)&target->group->plate + (which >> 8), (size_t)which & 0xff, value,
-			  err);
+	return take_ascii((char *)&target->group->identity + (which >> 8), (size_t)which & 0xff,
+			  value, err);
 }
 
 static bool enable_protocol(struct fixed_config *fixed, const char *name)
@@ -304,7 +304,7 @@ TAKER(take_metrics)
 
 TAKER(take_gateway)
 {
-	char *name = memset(target->config->fixed.gateway, 0, GATEWAY_NAME_BYTES);
+	char *name = memset(target->config->fixed.gateway, 0, SERVER_NAME_BYTES);
 
 	spec_make_name(name, value, strlen(value));
 	return *name ? 0
@@ -361,8 +361,10 @@ const struct setting settings[] = {
 	{ "serial", "TEXT", NULL, IN_VOLUME, take_identity_text, FIELD(struct identity, serial) },
 	{ "vendor", "TEXT", NULL, IN_VOLUME, take_identity_text, FIELD(struct identity, vendor) },
 	{ "product", "TEXT", NULL, IN_VOLUME, take_identity_text, FIELD(struct identity, product) },
-	{ "serial", "TEXT", NULL, IN_SUBSYSTEM, take_plate_text, FIELD(struct nameplate, serial) },
-	{ "model", "TEXT", NULL, IN_SUBSYSTEM, take_plate_text, FIELD(struct nameplate, model) },
+	{ "serial", "TEXT", NULL, IN_SUBSYSTEM, take_plate_text,
+	  FIELD(struct export_identity, serial) },
+	{ "model", "TEXT", NULL, IN_SUBSYSTEM, take_plate_text,
+	  FIELD(struct export_identity, model) },
 	{ "protocols", "LIST", "of nvme-rdma,nvme-tcp,iser,iscsi,rnbd (default: all)",
 	  OF_SERVER | IS_JOINED, take_protocols, 0 },
 	{ "fabric", "auto|verbs|iwarp", "RDMA by device, embedded, or both (default)", OF_SERVER,

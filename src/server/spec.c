@@ -15,7 +15,7 @@ struct volume_spec *spec_create(enum origin origin)
 	spec->config.block_size = 512;
 	spec->config.grows = origin != FROM_FLAGS;
 	for (int i = 0; i < SERVICE_COUNT; i++)
-		spec->seats[i].given_number = NUMBER_NONE;
+		spec->mappings[i].given_number = NUMBER_NONE;
 	return spec;
 }
 
@@ -26,7 +26,7 @@ struct volume_spec *spec_copy(const struct volume_spec *spec)
 	copy->config.source = spec->config.source ? must(strdup(spec->config.source)) : NULL;
 	access_hold(copy->access);
 	for (int i = 0; i < SERVICE_COUNT; i++)
-		access_hold(copy->seats[i].access);
+		access_hold(copy->mappings[i].access);
 	return copy;
 }
 
@@ -35,7 +35,7 @@ void spec_free(struct volume_spec *spec)
 	if (!spec)
 		return;
 	for (int i = 0; i < SERVICE_COUNT; i++)
-		access_drop(spec->seats[i].access);
+		access_drop(spec->mappings[i].access);
 	access_drop(spec->access);
 	free((char *)spec->config.source);
 	free(spec);

@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "server/reports.h"
-#include "volume/users.h"
+#include "volume/nexus.h"
 
 #define NAME_ID_BYTES 6
 #define LEAVING_POLL_US 1000
@@ -20,7 +20,8 @@ static int by_name(const void *a, const void *b)
 
 static int by_export(const void *a, const void *b)
 {
-	return strcmp(((const struct offer *)a)->name, ((const struct offer *)b)->name);
+	return strcmp(((const struct served_export *)a)->name,
+		      ((const struct served_export *)b)->name);
 }
 
 struct served_volume *served_find(const struct server *server, const char *name)
@@ -31,84 +32,86 @@ struct served_volume *served_find(const struct server *server, const char *name)
 }
 
 /* Everything that is not the server's list is guarded only by being the changes' own. */
-static void set_access(struct offer *offer, struct access_list *access)
+static void set_access(struct served_export *exported, struct access_list *access)
 {
-	if (access_equal(offer->access, access))
+	if (access_equal(exported->access, access))
 		return;
-	export_set_access(offer->export, access_hold(access));
-	access_drop(offer->access);
-	offer->access = access;
+	export_set_access(exported->export, access_hold(access));
+	access_drop(exported->access);
+	exported->access = access;
 }
 
-static int take_seat(struct server *server, struct served_volume *served, enum service service,
-		     struct error *err)
+static int map_volume(struct server *server, struct served_volume *served, enum service service,
+		      struct error *err)
 {
-	const struct seat *seat = &served->spec->seats[service];
+	const struct mapping_spec *mapping = &served->spec->mappings[service];
 	const struct identity *identity = &served->volume->identity;
 	char name[SERVICE_NAME_BYTES], id[2 * NAME_ID_BYTES + 1];
-	struct nameplate plate = seat->plate;
+	struct export_identity export_identity = mapping->identity;
 
-	plate.gateway = (uint8_t)served->volume->gateway;
+	export_identity.server_number = (uint8_t)served->volume->server_number;
 	text_hex(id, identity->uuid, NAME_ID_BYTES);
-	if (*seat->name || service == SERVICE_RNBD)
-		text_copy(name, sizeof(name), *seat->name ? seat->name : served->name);
+	if (*mapping->name || service == SERVICE_RNBD)
+		text_copy(name, sizeof(name), *mapping->name ? mapping->name : served->name);
 	else
 		snprintf(name, sizeof(name), "%s%s-%s", services[service].name_prefix, served->name,
 			 id);
-	if (!*plate.serial)
-		text_copy(plate.serial, sizeof(plate.serial), identity->serial);
+	if (!*export_identity.serial)
+		text_copy(export_identity.serial, sizeof(export_identity.serial), identity->serial);
 
-	struct offer **found = tfind(&(struct offer){ .name = name }, &server->offers[service],
-				     by_export),
-		     *offer = found ? *found : NULL;
+	struct served_export **found = tfind(&(struct served_export){ .name = name },
+					     &server->exports[service], by_export),
+			     *exported = found ? *found : NULL;
 
-	if (offer && !(offer->grouped && seat->grouped))
+	if (exported && !(exported->grouped && mapping->grouped))
 		return error_set(err, -EEXIST, "%s is another volume's name; share it as a %s",
 				 name, services[service].group_key);
-	if (offer && offer->export->plate.gateway != plate.gateway)
+	if (exported && exported->export->identity.server_number != export_identity.server_number)
 		return error_set(err, -EINVAL,
 				 "the volumes of %s have to be all local, or all in one Ceph pool "
 				 "and namespace",
 				 name);
-	if (!offer) {
-		offer = NEW(struct offer);
-		offer->export = catalog_add(server->catalogs[service], name, &plate,
-					    access_hold(seat->access));
-		*offer = (struct offer){ offer->export->name, offer->export, seat->access, 0,
-					 seat->grouped };
-		must(tsearch(offer, &server->offers[service], by_export));
+	if (!exported) {
+		exported = NEW(struct served_export);
+		exported->export = catalog_add(server->catalogs[service], name, &export_identity,
+					       access_hold(mapping->access));
+		*exported = (struct served_export){ exported->export->name, exported->export,
+						    mapping->access, 0, mapping->grouped };
+		must(tsearch(exported, &server->exports[service], by_export));
 	}
-	set_access(offer, seat->access);
-	offer->members++;
-	export_add_unit(offer->export, (unsigned)seat->number, served->volume);
+	set_access(exported, mapping->access);
+	exported->volume_count++;
+	export_map_volume(exported->export, (unsigned)mapping->number, served->volume);
 	pthread_mutex_lock(&server->lock);
-	served->offers[service] = offer;
+	served->exports[service] = exported;
 	pthread_mutex_unlock(&server->lock);
 	return 0;
 }
 
-static void leave_seat(struct server *server, struct served_volume *served, enum service service)
+static void unmap_volume(struct server *server, struct served_volume *served, enum service service)
 {
-	struct offer *offer = served->offers[service];
+	struct served_export *exported = served->exports[service];
 
-	if (!offer)
+	if (!exported)
 		return;
 	pthread_mutex_lock(&server->lock);
-	served->offers[service] = NULL;
+	served->exports[service] = NULL;
 	pthread_mutex_unlock(&server->lock);
-	if (--offer->members) {
-		export_remove_unit(offer->export, (unsigned)served->spec->seats[service].number);
+	if (--exported->volume_count) {
+		export_unmap_volume(exported->export,
+				    (unsigned)served->spec->mappings[service].number);
 		return;
 	}
-	tdelete(offer, &server->offers[service], by_export);
-	export_remove(offer->export);
-	access_drop(offer->access);
-	free(offer);
+	tdelete(exported, &server->exports[service], by_export);
+	export_remove(exported->export);
+	access_drop(exported->access);
+	free(exported);
 }
 
 void served_restore_paths(struct server *server, struct served_volume *served)
 {
-	const json_t *paths = json_object_get(notes_find(&server->notes, served->spec), "paths");
+	const json_t *paths =
+		json_object_get(saved_exports_find(&server->saved_exports, served->spec), "paths");
 
 	for (unsigned i = 0; served->volume && i < server->config->address_count; i++) {
 		const char *word = json_string_value(json_object_get(
@@ -125,10 +128,10 @@ static int remember_numbers(struct server *server, const struct volume_spec *spe
 	json_t *numbers = json_object();
 
 	for (int i = 0; i < NAMED_SERVICES; i++)
-		if (spec->seats[i].grouped && spec->seats[i].given_number == NUMBER_NONE)
-			json_object_set_new(numbers, spec->seats[i].name,
-					    json_integer(spec->seats[i].number));
-	return notes_set(&server->notes, spec, "numbers", numbers, err);
+		if (spec->mappings[i].grouped && spec->mappings[i].given_number == NUMBER_NONE)
+			json_object_set_new(numbers, spec->mappings[i].name,
+					    json_integer(spec->mappings[i].number));
+	return saved_exports_set(&server->saved_exports, spec, "numbers", numbers, err);
 }
 
 /* Brings an open volume into line with its spec. */
@@ -137,23 +140,22 @@ static int settle(struct server *server, struct served_volume *served, struct er
 	const struct volume_spec *spec = served->spec;
 	struct volume *volume = served->volume;
 
-	volume->request_limit.per_second = spec->iops_limit;
-	volume->byte_limit.per_second = spec->bandwidth_limit;
+	volume_set_limits(volume, spec->iops_limit, spec->bandwidth_limit);
 	if (remember_numbers(server, spec, err))
 		return err->code;
 	for (int i = 0; i < SERVICE_COUNT; i++) {
-		if (served->offers[i])
-			set_access(served->offers[i], spec->seats[i].access);
-		else if (spec->seats[i].offered && take_seat(server, served, i, err))
+		if (served->exports[i])
+			set_access(served->exports[i], spec->mappings[i].access);
+		else if (spec->mappings[i].enabled && map_volume(server, served, i, err))
 			return err->code;
 	}
 	return 0;
 }
 
-static int grow_as_described(const struct volume_spec *spec, uint64_t noted_bytes,
+static int grow_as_described(const struct volume_spec *spec, uint64_t saved_bytes,
 			     struct volume *volume, struct error *err)
 {
-	uint64_t wanted = MAX(spec->config.grows ? spec->config.create_bytes : 0, noted_bytes);
+	uint64_t wanted = MAX(spec->config.grows ? spec->config.create_bytes : 0, saved_bytes);
 
 	return wanted > volume->size_bytes && volume_resize(volume, wanted, err)
 		       ? error_prefix(err, spec->config.source)
@@ -163,13 +165,13 @@ static int grow_as_described(const struct volume_spec *spec, uint64_t noted_byte
 int served_open(struct server *server, const struct volume_spec *spec, bool fresh,
 		struct volume **volume, struct error *err)
 {
-	const json_t *note = notes_find(&server->notes, spec);
+	const json_t *saved = saved_exports_find(&server->saved_exports, spec);
 	struct volume_config config = spec->config;
 
-	if (json_is_string(note))
-		return error_set(err, -EBADMSG, "%s", json_string_value(note));
+	if (json_is_string(saved))
+		return error_set(err, -EBADMSG, "%s", json_string_value(saved));
 	config.state_dir = *server->fixed.state_dir ? server->fixed.state_dir : NULL;
-	config.gateway = server->gateway;
+	config.server_name = server->name;
 	config.create_once = !fresh && spec->origin != FROM_FLAGS;
 	if (volume_open(volume, &config, err))
 		return err->code;
@@ -184,7 +186,7 @@ int served_open(struct server *server, const struct volume_spec *spec, bool fres
 		    spec,
 		    spec->origin == FROM_FLAGS
 			    ? 0
-			    : (uint64_t)json_integer_value(json_object_get(note, "size_bytes")),
+			    : (uint64_t)json_integer_value(json_object_get(saved, "size_bytes")),
 		    *volume, err) == 0)
 		return 0;
 	volume_close(*volume);
@@ -215,12 +217,12 @@ static void withdraw(struct server *server, struct served_volume *served, const 
 	struct volume *volume = served->volume;
 
 	for (int i = 0; i < SERVICE_COUNT; i++)
-		leave_seat(server, served, i);
+		unmap_volume(server, served, i);
 	if (volume) {
-		struct served_volume *leaver = NEW(struct served_volume);
+		struct served_volume *removed = NEW(struct served_volume);
 
-		leaver->volume = volume;
-		list_append(&server->leaving, &leaver->link);
+		removed->volume = volume;
+		list_append(&server->removed, &removed->link);
 		server->unsettled++;
 	}
 	if (!problem && served->problem) { /* It is going, so its problem has not ended. */
@@ -247,7 +249,7 @@ static void bring_up(struct server *server, struct served_volume *served, struct
 		withdraw(server, served, err.text);
 	else
 		set_state(server, served, volume, NULL);
-	ways_announce(server, served);
+	endpoints_announce(server, served);
 }
 
 struct served_volume *served_add(struct server *server, struct volume_spec *spec,
@@ -266,12 +268,12 @@ struct served_volume *served_add(struct server *server, struct volume_spec *spec
 	return served;
 }
 
-void served_vacate(struct server *server, struct served_volume *served,
-		   const struct volume_spec *spec)
+void served_unmap_changed(struct server *server, struct served_volume *served,
+			  const struct volume_spec *spec)
 {
 	for (int i = 0; i < SERVICE_COUNT; i++)
-		if (!seat_same(&served->spec->seats[i], &spec->seats[i]))
-			leave_seat(server, served, i);
+		if (!mapping_same(&served->spec->mappings[i], &spec->mappings[i]))
+			unmap_volume(server, served, i);
 }
 
 int served_change(struct server *server, struct served_volume *served, struct volume_spec *spec,
@@ -298,8 +300,8 @@ int served_resize(struct server *server, struct served_volume *served, uint64_t 
 		return error_prefix(err, served->name);
 	if (volume_can_persist(served->volume) || served->spec->origin == FROM_FLAGS)
 		return 0;
-	return notes_set(&server->notes, served->spec, "size_bytes",
-			 json_integer((json_int_t)size_bytes), err);
+	return saved_exports_set(&server->saved_exports, served->spec, "size_bytes",
+				 json_integer((json_int_t)size_bytes), err);
 }
 
 void served_remove(struct server *server, struct served_volume *served)
@@ -315,31 +317,31 @@ void served_remove(struct server *server, struct served_volume *served)
 	free(served);
 }
 
-int served_await_leavers(struct server *server, unsigned patience_ms, struct error *err)
+int served_close_removed(struct server *server, unsigned patience_ms, struct error *err)
 {
 	int code = 0;
 
 	for (unsigned waited_us = 0;; waited_us += LEAVING_POLL_US) {
-		struct served_volume *leaver;
+		struct served_volume *removed;
 		struct list held;
 
 		list_init(&held);
-		while ((leaver = list_pop(&server->leaving, struct served_volume, link))) {
-			if (leaver->volume->holds) {
-				list_append(&held, &leaver->link);
+		while ((removed = list_pop(&server->removed, struct served_volume, link))) {
+			if (removed->volume->holds) {
+				list_append(&held, &removed->link);
 				continue;
 			}
-			if (volume_close(leaver->volume))
+			if (volume_close(removed->volume))
 				code = error_set(err, -EIO,
 						 "a volume's last flush has failed; see the log");
-			free(leaver);
+			free(removed);
 			server->unsettled--;
 		}
-		while ((leaver = list_pop(&held, struct served_volume, link)))
-			list_append(&server->leaving, &leaver->link);
+		while ((removed = list_pop(&held, struct served_volume, link)))
+			list_append(&server->removed, &removed->link);
 
 		const struct served_volume *slow =
-			list_first(&server->leaving, struct served_volume, link);
+			list_first(&server->removed, struct served_volume, link);
 
 		if (!slow)
 			return code;
@@ -356,7 +358,7 @@ void served_retry(struct server *server)
 {
 	struct error ignored;
 
-	served_await_leavers(server, 0, &ignored);
+	served_close_removed(server, 0, &ignored);
 	list_for_each (served, &server->volumes, struct served_volume, link)
 		if (!served->volume)
 			bring_up(server, served, NULL, false);

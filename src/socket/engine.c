@@ -17,7 +17,7 @@ static bool inherited_verbs;
 
 static struct {
 	struct loop *loop;
-	struct crew *crew;
+	struct loop_pool *loops;
 	struct fabric *fabrics[FABRIC_SHM + 1];
 	struct list duties;
 	int kick;
@@ -147,7 +147,7 @@ static int start(void)
 		code = thread_start(&thread, "ferry-sdp", run, NULL);
 	if (!code) {
 		pthread_detach(thread);
-		engine.crew = crew_create_solo(engine.loop);
+		engine.loops = loop_pool_create_single(engine.loop);
 		return 0;
 	}
 	if (engine.loop)
@@ -175,7 +175,7 @@ struct fabric *engine_fabric(enum fabric_mode mode)
 {
 	if (!engine.fabrics[mode] && !(mode == FABRIC_VERBS && inherited_verbs))
 		engine.fabrics[mode] =
-			fabric_create(engine.loop, engine.crew,
+			fabric_create(engine.loop, engine.loops,
 				      &(struct fabric_config){ .mode = mode, .ib_ports = true });
 	return engine.fabrics[mode];
 }

@@ -17,7 +17,7 @@ struct door {
 	unsigned listener_count, forks;
 	struct port *port;
 	struct list waiting;
-	int count, backlog, bell;
+	int count, backlog, doorbell;
 	bool attended, optional, closed;
 };
 
@@ -58,7 +58,7 @@ static void requested(struct fabric_conn *conn)
 	arrival->sock = sock;
 	list_append(&door->waiting, &arrival->link);
 	door->count++;
-	eventfd_write(door->bell, 1);
+	eventfd_write(door->doorbell, 1);
 }
 
 static struct door *own_door(struct sock_listener *listener)
@@ -99,7 +99,7 @@ static unsigned look(struct waitable *waitable, unsigned wanted, uint64_t *edges
 
 static void arm(struct waitable *waitable, unsigned wanted)
 {
-	/* Its bells always ring. */
+	/* Its doorbells always ring. */
 }
 
 static bool is_quick(struct waitable *waitable)
@@ -193,11 +193,11 @@ static int listen_on(struct door *door, enum fabric_mode mode, const struct addr
 static int open_door(struct sock_listener *listener, const struct sock_listen_config *config)
 {
 	struct address v4 = { .v4 = { .sin_family = AF_INET, .sin_port = htons(listener->port) } };
-	int bell = descriptor_hide(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-	int code = bell < 0 ? -EMFILE : engine_start();
+	int doorbell = descriptor_hide(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+	int code = doorbell < 0 ? -EMFILE : engine_start();
 
 	if (code) {
-		descriptor_close(bell);
+		descriptor_close(doorbell);
 		return code;
 	}
 
@@ -205,7 +205,7 @@ static int open_door(struct sock_listener *listener, const struct sock_listen_co
 
 	*door = (struct door){ .forks = engine_forks(),
 			       .backlog = config->backlog,
-			       .bell = bell,
+			       .doorbell = doorbell,
 			       .optional = !config->tcp_is_iwarp && config->tcp_fd >= 0 };
 	list_init(&door->waiting);
 	if (config->tcp_is_iwarp) {
@@ -266,13 +266,13 @@ int sock_listen(struct sock_listener **out, const struct sock_listen_config *con
 		return code;
 	}
 
-	int bells[] = { listener->tcp_fd, listener->local_fd,
-			listener->door ? listener->door->bell : -1 };
+	int doorbells[] = { listener->tcp_fd, listener->local_fd,
+			    listener->door ? listener->door->doorbell : -1 };
 
-	for (size_t i = 0; i < ARRAY_SIZE(bells); i++)
-		if (bells[i] >= 0)
-			listener->waitable.bells[listener->waitable.bell_count++] =
-				(struct bell){ bells[i], EPOLLIN };
+	for (size_t i = 0; i < ARRAY_SIZE(doorbells); i++)
+		if (doorbells[i] >= 0)
+			listener->waitable.doorbells[listener->waitable.doorbell_count++] =
+				(struct doorbell){ doorbells[i], EPOLLIN };
 	*out = listener;
 	return 0;
 }
@@ -330,7 +330,7 @@ void sock_listener_close(struct sock_listener *listener)
 	if (own_door(listener))
 		close_door(listener->door);
 	if (listener->door)
-		descriptor_close(listener->door->bell);
+		descriptor_close(listener->door->doorbell);
 	descriptor_close(listener->tcp_fd);
 	descriptor_close(listener->local_fd);
 	descriptor_close(listener->withheld_fd);

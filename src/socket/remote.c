@@ -20,7 +20,7 @@ struct remote {
 	uint64_t rung_for; /* What the state came to when it was armed. */
 };
 
-/* Waits for the end of an offer, on the stream's own bells. */
+/* Waits for the end of an offer, on the stream's own doorbells. */
 struct offer_watch {
 	struct waitable waitable;
 	struct sock *sock;
@@ -57,7 +57,7 @@ static void ring(struct remote *remote)
 {
 	remote->rung_for = progress(remote);
 	if (remote->armed || remote->sleepers)
-		eventfd_write(remote->sock.waitable.bells[0].fd, 1);
+		eventfd_write(remote->sock.waitable.doorbells[0].fd, 1);
 	remote->armed = false;
 }
 
@@ -191,7 +191,7 @@ static ssize_t lend(struct sock *sock, const void *data, size_t length, int fd)
 		return 0;
 
 	struct offer_watch watch = { { &ops,
-				       { sock->waitable.bells[0], sock->waitable.bells[1] },
+				       { sock->waitable.doorbells[0], sock->waitable.doorbells[1] },
 				       2,
 				       atomic_load(&sock->waitable.watcher) },
 				     sock };
@@ -236,7 +236,7 @@ static bool is_delivered(struct engine_duty *duty)
 static void remote_close(struct sock *sock)
 {
 	struct remote *remote = remote_of(sock);
-	int bell = sock->waitable.bells[0].fd;
+	int doorbell = sock->waitable.doorbells[0].fd;
 
 	if (lock(sock)) {
 		engine_turn(); /* Input that has come makes it a reset. */
@@ -247,7 +247,7 @@ static void remote_close(struct sock *sock)
 		changed(&remote->sdp);
 		engine_unlock();
 	}
-	descriptor_close(bell);
+	descriptor_close(doorbell);
 }
 
 static const struct carrier carrier = { lock,	   unlock, update,	 moved, arm,
@@ -255,20 +255,21 @@ static const struct carrier carrier = { lock,	   unlock, update,	 moved, arm,
 
 static struct remote *create(void)
 {
-	int bell = descriptor_hide(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+	int doorbell = descriptor_hide(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
 
-	if (bell < 0)
+	if (doorbell < 0)
 		return NULL;
 
 	struct remote *remote = memset(
 		must(aligned_alloc(_Alignof(struct remote), sizeof(*remote))), 0, sizeof(*remote));
 
-	remote->sock = (struct sock){ { &sock_waitable_ops,
-					{ { bell, EPOLLIN }, { engine_loop()->poll_fd, EPOLLIN } },
-					2,
-					0 },
-				      .carrier = &carrier,
-				      .state = &remote->state };
+	remote->sock =
+		(struct sock){ { &sock_waitable_ops,
+				 { { doorbell, EPOLLIN }, { engine_loop()->poll_fd, EPOLLIN } },
+				 2,
+				 0 },
+			       .carrier = &carrier,
+			       .state = &remote->state };
 	remote->state =
 		(struct sock_state){ .in = &remote->sdp.user_in, .out = &remote->sdp.user_out };
 	remote->sdp.changed = changed;
@@ -282,7 +283,7 @@ static struct sock *finish(struct remote *remote)
 	struct fabric_conn *conn = remote->sdp.conn;
 
 	if (!conn) {
-		descriptor_close(remote->sock.waitable.bells[0].fd);
+		descriptor_close(remote->sock.waitable.doorbells[0].fd);
 		free(remote);
 		return NULL;
 	}

@@ -102,7 +102,7 @@ static void moved(struct sock *sock, unsigned what)
 	else if ((atomic_load(&link->theirs->wants) & LOCAL_ROOM) &&
 		 queue_filled(&link->in) <= (ssize_t)(link->in.size - link->in.size / 4))
 		local_wake(link, LOCAL_ROOM);
-	if (what == POLLHUP) /* This makes our own bell ring, for this side's other sleepers. */
+	if (what == POLLHUP) /* This makes our own doorbell ring, for this side's other sleepers. */
 		setsockopt(link->fd, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof(bytes));
 }
 

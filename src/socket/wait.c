@@ -56,18 +56,19 @@ unsigned wait_generation(void)
 
 int wait_register(const struct waitable *waitable, int epoll_fd, uint64_t tag)
 {
-	for (unsigned i = 0; i < waitable->bell_count; i++) {
-		struct epoll_event event = { waitable->bells[i].events | EPOLLET, { .u64 = tag } };
+	for (unsigned i = 0; i < waitable->doorbell_count; i++) {
+		struct epoll_event event = { waitable->doorbells[i].events | EPOLLET,
+					     { .u64 = tag } };
 
-		if (epoll_ctl(epoll_fd, EPOLL_CTL_ADD, waitable->bells[i].fd, &event) &&
+		if (epoll_ctl(epoll_fd, EPOLL_CTL_ADD, waitable->doorbells[i].fd, &event) &&
 		    (errno != EEXIST ||
-		     epoll_ctl(epoll_fd, EPOLL_CTL_MOD, waitable->bells[i].fd, &event)))
+		     epoll_ctl(epoll_fd, EPOLL_CTL_MOD, waitable->doorbells[i].fd, &event)))
 			return -errno;
 	}
 	return 0;
 }
 
-int wait_collect(int epoll_fd, uint64_t *tags, int room)
+int wait_collect(int epoll_fd, uint64_t *pi, int room)
 {
 	struct epoll_event events[COLLECT_MAX];
 	int count = epoll_wait(epoll_fd, events, MIN(room, COLLECT_MAX), 0);
@@ -75,8 +76,8 @@ int wait_collect(int epoll_fd, uint64_t *tags, int room)
 	for (int i = 0; i < count; i++) {
 		if (events[i].events & EPOLLHUP)
 			atomic_fetch_add(&wait_hangups, 1);
-		if (tags)
-			tags[i] = events[i].data.u64;
+		if (pi)
+			pi[i] = events[i].data.u64;
 	}
 	return MAX(count, 0);
 }
@@ -93,7 +94,7 @@ static bool have_epoll(void)
 	return true;
 }
 
-/* Set when a bell could not be watched, so the sleep has to be short. */
+/* Set when a doorbell could not be watched, so the sleep has to be short. */
 static _Thread_local bool deaf;
 
 void wait_arm(struct waitable *waitable, unsigned wanted)

@@ -1,8 +1,8 @@
 /*
  * Waiting on a program's own threads, for things whose state the kernel does not know.
  *
- * Such a thing has *bells*: descriptors that get an event when it changes, provided that it has
- * been armed. Bells are watched edge-triggered and nobody has to clear them, so any number of
+ * Such a thing has *doorbells*: descriptors that get an event when it changes, provided that it has
+ * been armed. Doorbells are watched edge-triggered and nobody has to clear them, so any number of
  * threads and processes can wait for one thing, and none takes another's wake-up.
  */
 #pragma once
@@ -14,11 +14,11 @@
 #include <stdatomic.h>
 
 #define WAIT_FOREVER UINT64_MAX
-#define WAIT_BELLS_MAX 3
+#define WAIT_DOORBELLS_MAX 3
 
 /*
  * In `wanted`. For `arm`: only until `disarm`, which spares a ring to a sleeper that is awake. For
- * `look`: no need to fetch news, since the caller will sleep on the bells if it finds nothing.
+ * `look`: no need to fetch news, since the caller will sleep on the doorbells if it finds nothing.
  */
 #define WAIT_SLEEPER (1U << 31)
 
@@ -29,17 +29,17 @@ struct waitable_ops {
 	unsigned (*look)(struct waitable *waitable, unsigned wanted, uint64_t *edges);
 	void (*arm)(struct waitable *waitable, unsigned wanted);
 	bool (*is_quick)(struct waitable *waitable); /* Whether it is worth spinning for. */
-	bool counts_edges;			     /* Otherwise each ring of a bell is one. */
+	bool counts_edges;			     /* Otherwise each ring of a doorbell is one. */
 	void (*disarm)(struct waitable *waitable);   /* May be NULL. */
 };
 
 struct waitable {
 	const struct waitable_ops *ops;
-	struct bell {
+	struct doorbell {
 		int fd;
 		uint32_t events;
-	} bells[WAIT_BELLS_MAX];
-	unsigned bell_count;
+	} doorbells[WAIT_DOORBELLS_MAX];
+	unsigned doorbell_count;
 	_Atomic uint64_t watcher; /* The last thread to have registered them. */
 };
 
@@ -67,13 +67,13 @@ void wait_arm(struct waitable *waitable, unsigned wanted);
 int wait_as_socket(struct waitable *waitable, unsigned wanted, const uint64_t *edges, int fd,
 		   int option);
 
-/* Adds the bells to an epoll instance, with `tag`. */
+/* Adds the doorbells to an epoll instance, with `tag`. */
 int wait_register(const struct waitable *waitable, int epoll_fd, uint64_t tag);
 
 /* Takes up to `room` events from such an instance, without waiting. `tags` may be NULL. */
-int wait_collect(int epoll_fd, uint64_t *tags, int room);
+int wait_collect(int epoll_fd, uint64_t *pi, int room);
 
-/* Counts the hang-ups that any bell has reported. */
+/* Counts the hang-ups that any doorbell has reported. */
 extern atomic_uint wait_hangups;
 
 /* Counts the forks between the first process and this one. */

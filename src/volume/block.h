@@ -1,7 +1,7 @@
 /* One block request, the same towards a local volume and towards a remote disk. */
 #pragma once
 
-#include "volume/tags.h"
+#include "volume/pi.h"
 
 enum block_op {
 	BLOCK_READ,
@@ -24,13 +24,14 @@ struct block_request {
 	bool may_deallocate;	 /* For BLOCK_ZERO. */
 	uint64_t offset, length; /* Without tags. */
 	void *data;
-	struct tag_terms tags; /* On a disk with protection information. */
+	struct pi_params pi; /* On a disk with protection information. */
 };
 
 /* How many bytes lie at `data`, for a read or a write. */
 static inline uint64_t block_data_bytes(const struct block_request *request, uint32_t block_size)
 {
-	return request->tags.carried ? tagged_bytes(request->length, block_size) : request->length;
+	return request->pi.carried ? pi_extended_bytes(request->length, block_size)
+				   : request->length;
 }
 
 static inline bool block_op_changes_data(enum block_op op)

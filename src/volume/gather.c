@@ -6,14 +6,14 @@
 static _Thread_local struct {
 	const struct volume *volume;
 	uint64_t end;
-	struct volume_io *first, *last;
-	void (*issue)(struct volume_io *first);
+	struct block_io *first, *last;
+	void (*issue)(struct block_io *first);
 	struct timer hold;
 } run;
 
 static void release(struct timer *hold)
 {
-	struct volume_io *first = run.first;
+	struct block_io *first = run.first;
 
 	timer_stop(hold);
 	run.first = NULL;
@@ -21,7 +21,7 @@ static void release(struct timer *hold)
 		run.issue(first);
 }
 
-void gather_submit(struct volume_io *io, bool busy, void (*issue)(struct volume_io *first))
+void gather_submit(struct block_io *io, bool busy, void (*issue)(struct block_io *first))
 {
 	const struct block_request *request = &io->request;
 

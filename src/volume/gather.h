@@ -15,4 +15,4 @@
  * writes that are linked by `behind`. Only a write that follows on from the last is held, and only
  * while the storage is `busy`, so a lone request never waits.
  */
-void gather_submit(struct volume_io *io, bool busy, void (*issue)(struct volume_io *first));
+void gather_submit(struct block_io *io, bool busy, void (*issue)(struct block_io *first));

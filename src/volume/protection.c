@@ -10,22 +10,22 @@
 #define STEP_BYTES (4 * MIB) /* Of a long range of zeros. No transfer is longer. */
 
 struct operation {
-	struct volume_io *outer, inner;
+	struct block_io *outer, inner;
 	struct volume_barrier barrier;
 	bool alone;
 	void (*then)(struct operation *operation);
 
-	struct tag_run run; /* Of this step. */
+	struct pi_run run; /* Of this step. */
 	uint64_t offset;
 	size_t count;
 	uint8_t *old_data;
-	struct block_tag *fresh;
-	struct tag_entry entries[];
+	struct pi_tuple *fresh;
+	struct pi_entry entries[];
 };
 
 static void finish(struct operation *operation, int status)
 {
-	struct volume_io *outer = operation->outer;
+	struct block_io *outer = operation->outer;
 
 	if (operation->alone)
 		volume_barrier_lower(&operation->barrier);
@@ -41,7 +41,7 @@ static void fail_at(struct operation *operation, size_t index, int status)
 	finish(operation, status);
 }
 
-static void inner_done(struct volume_io *io, int status)
+static void inner_done(struct block_io *io, int status)
 {
 	struct operation *operation = container_of(io, struct operation, inner);
 
@@ -64,9 +64,9 @@ static void on_entries(struct operation *operation, enum block_op op, bool fua,
 {
 	struct volume *volume = operation->outer->volume;
 
-	submit(operation, volume->tags,
-	       (struct block_request){ op, fua, true, tags_offset(volume, operation->offset),
-				       operation->count * sizeof(struct tag_entry),
+	submit(operation, volume->pi,
+	       (struct block_request){ op, fua, true, pi_offset(volume, operation->offset),
+				       operation->count * sizeof(struct pi_entry),
 				       .data = operation->entries },
 	       then);
 }
@@ -85,7 +85,7 @@ static void on_data(struct operation *operation, enum block_op op, void *data,
 }
 
 /* The one of an entry's tags that fits the data, or NULL. */
-static const struct block_tag *fitting(const struct tag_entry *entry, uint16_t guard)
+static const struct pi_tuple *fitting(const struct pi_entry *entry, uint16_t guard)
 {
 	return from_be16(entry->now.guard) == guard	 ? &entry->now
 	       : from_be16(entry->before.guard) == guard ? &entry->before
@@ -102,11 +102,11 @@ static void now_alone(struct volume_barrier *barrier)
 /* A read is not ordered with writes, so it believes a mismatch only once it has the range alone. */
 static void mismatch(struct operation *operation, size_t index)
 {
-	struct volume_io *outer = operation->outer;
+	struct block_io *outer = operation->outer;
 
 	if (operation->alone || outer->behind_barrier) {
 		volume_log_bad_block(outer->volume, operation->run.first_block + index);
-		fail_at(operation, index, -TAG_GUARD_ERROR);
+		fail_at(operation, index, -PI_GUARD_ERROR);
 		return;
 	}
 	operation->alone = true;
@@ -116,13 +116,13 @@ static void mismatch(struct operation *operation, size_t index)
 
 static void check_read(struct operation *operation)
 {
-	const struct tag_run *run = &operation->run;
+	const struct pi_run *run = &operation->run;
 	uint8_t *data = operation->outer->request.data;
 	size_t size = run->block_size;
 
 	for (size_t i = 0; i < operation->count; i++) {
-		uint16_t guard = tag_guard(data + i * size, run->block_size);
-		const struct block_tag *stored = fitting(&operation->entries[i], guard);
+		uint16_t guard = pi_guard(data + i * size, run->block_size);
+		const struct pi_tuple *stored = fitting(&operation->entries[i], guard);
 
 		if (!stored) {
 			mismatch(operation, i);
@@ -131,8 +131,8 @@ static void check_read(struct operation *operation)
 		if (!run->terms.checks && !run->terms.carried)
 			continue;
 
-		struct block_tag tag = tag_inverted(*stored);
-		int code = tag_check(run, i, tag, guard);
+		struct pi_tuple tag = pi_inverted(*stored);
+		int code = pi_check(run, i, tag, guard);
 
 		if (code) {
 			fail_at(operation, i, code);
@@ -144,8 +144,8 @@ static void check_read(struct operation *operation)
 	}
 	/* From the last block down, so that making room for a tag overwrites nothing. */
 	for (size_t i = run->terms.carried ? operation->count : 0; i--;) {
-		memmove(data + i * (size + TAG_BYTES), data + i * size, size);
-		memcpy(data + i * (size + TAG_BYTES) + size, &operation->entries[i].now, TAG_BYTES);
+		memmove(data + i * (size + PI_BYTES), data + i * size, size);
+		memcpy(data + i * (size + PI_BYTES) + size, &operation->entries[i].now, PI_BYTES);
 	}
 	finish(operation, 0);
 }
@@ -181,20 +181,20 @@ static void write_both_tags(struct operation *operation)
 	uint32_t size = operation->run.block_size;
 
 	for (size_t i = 0; i < operation->count; i++) {
-		struct tag_entry *entry = &operation->entries[i];
-		const struct block_tag *old =
+		struct pi_entry *entry = &operation->entries[i];
+		const struct pi_tuple *old =
 			operation->old_data
-				? fitting(entry, tag_guard(operation->old_data + i * size, size))
+				? fitting(entry, pi_guard(operation->old_data + i * size, size))
 				: NULL;
 
 		entry->before = old ? *old : entry->now;
-		entry->now = operation->fresh ? tag_inverted(operation->fresh[i])
-					      : (struct block_tag){ 0 };
+		entry->now = operation->fresh ? pi_inverted(operation->fresh[i])
+					      : (struct pi_tuple){ 0 };
 	}
 	free(operation->old_data);
 	operation->old_data = NULL;
 	if (!operation->fresh &&
-	    all_zero(operation->entries, operation->count * sizeof(struct tag_entry)))
+	    all_zero(operation->entries, operation->count * sizeof(struct pi_entry)))
 		write_data(operation);
 	else
 		on_entries(operation, BLOCK_WRITE, true, write_data);
@@ -216,7 +216,7 @@ static void have_entries(struct operation *operation)
 	for (size_t i = 0; i < operation->count; i++) {
 		/* An earlier change broke off here. What it left has to be durable before it
 		 * counts. */
-		if (memcmp(&operation->entries[i].now, &operation->entries[i].before, TAG_BYTES) !=
+		if (memcmp(&operation->entries[i].now, &operation->entries[i].before, PI_BYTES) !=
 		    0) {
 			submit(operation, operation->outer->volume,
 			       (struct block_request){ .op = BLOCK_FLUSH }, read_old_data);
@@ -241,34 +241,34 @@ static void begin_step(struct operation *operation, uint64_t offset)
 	read_entries(operation);
 }
 
-void protection_start(struct volume_io *io)
+void protection_start(struct block_io *io)
 {
 	const struct block_request *request = &io->request;
 	uint32_t size = io->volume->block_size;
 	size_t count = MIN(request->length, STEP_BYTES) / size, bad;
 	struct operation *operation =
-		must(malloc(sizeof(*operation) + count * sizeof(struct tag_entry)));
+		must(malloc(sizeof(*operation) + count * sizeof(struct pi_entry)));
 	uint8_t *data = request->data;
 
 	assert(request->op > BLOCK_WRITE || request->length <= STEP_BYTES);
 	*operation = (struct operation){
 		io, .inner = { .is_inner = true, .behind_barrier = true, .done = inner_done },
-		.run = { io->volume->protection, size, request->offset / size, request->tags }
+		.run = { io->volume->protection, size, request->offset / size, request->pi }
 	};
 	if (request->op == BLOCK_WRITE) {
-		operation->fresh = NEW_ARRAY(struct block_tag, count);
+		operation->fresh = NEW_ARRAY(struct pi_tuple, count);
 
-		int code = request->tags.carried ? tags_strip(&operation->run, data, data, count,
-							      operation->fresh, &bad)
-						 : 0;
+		int code = request->pi.carried ? pi_strip(&operation->run, data, data, count,
+							  operation->fresh, &bad)
+					       : 0;
 
 		if (code) {
 			fail_at(operation, bad, code);
 			return;
 		}
-		for (size_t i = 0; i < count && !request->tags.carried; i++)
+		for (size_t i = 0; i < count && !request->pi.carried; i++)
 			operation->fresh[i] =
-				tag_make(&operation->run, i, tag_guard(data + i * size, size));
+				pi_make(&operation->run, i, pi_guard(data + i * size, size));
 	}
 	begin_step(operation, request->offset);
 }

@@ -74,17 +74,17 @@ unsigned reservations_denied(const struct reservations *state, const struct host
 	return DENY_WRITE | (excludes_readers ? DENY_READ : 0);
 }
 
-static void tell_others(const struct edit *edit, unsigned notice)
+static void tell_others(const struct edit *edit, unsigned event)
 {
 	for (int i = 0; i < edit->state->count; i++)
 		if (i != edit->self && edit->state->registrants[i].key)
-			edit->effects->notices[i] |= notice;
+			edit->effects->events[i] |= event;
 }
 
 static void drop_reservation(const struct edit *edit)
 {
 	if (admits_registrants(edit->state->type))
-		tell_others(edit, NOTICE_RESERVATION_RELEASED);
+		tell_others(edit, VOLUME_EVENT_RESERVATION_RELEASED);
 	edit->state->type = RESERVATION_NONE;
 }
 
@@ -147,7 +147,7 @@ static int release(const struct edit *edit)
 
 static int clear(const struct edit *edit)
 {
-	tell_others(edit, NOTICE_RESERVATION_PREEMPTED);
+	tell_others(edit, VOLUME_EVENT_RESERVATION_PREEMPTED);
 	edit->state->count = 0;
 	return 0;
 }
@@ -170,10 +170,11 @@ static int preempt(const struct edit *edit)
 		found = true;
 		state->registrants[i].key = 0;
 		edit->effects->aborted[i] = edit->change->abort && i != edit->self;
-		edit->effects->notices[i] = i != edit->self ? NOTICE_REGISTRATION_PREEMPTED : 0;
+		edit->effects->events[i] =
+			i != edit->self ? VOLUME_EVENT_REGISTRATION_PREEMPTED : 0;
 	}
 	if (takes_over && state->type != edit->change->type)
-		tell_others(edit, NOTICE_RESERVATION_RELEASED);
+		tell_others(edit, VOLUME_EVENT_RESERVATION_RELEASED);
 	if (takes_over)
 		take_reservation(edit);
 	return found ? 0 : -EBUSY;

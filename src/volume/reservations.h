@@ -12,7 +12,7 @@ struct host_id {
 	enum {
 		HOST_SCSI,
 		HOST_NVME,
-		HOST_STRANGER /* It cannot register. */
+		HOST_ANONYMOUS /* It cannot register. */
 	} protocol;
 	char name[HOST_NAME_BYTES]; /* SCSI's initiator port, or NVMe's host identifier as a UUID.
 				     */
@@ -74,21 +74,21 @@ struct reservation_change {
 
 /* What a host is told of others' doings, in its protocol's way. */
 enum {
-	NOTICE_STARTED = 1 << 0, /* Whatever it knew of the disk may be gone. */
-	NOTICE_TARGET_RESET = 1 << 1,
-	NOTICE_RESET = 1 << 2,
-	NOTICE_RESERVATION_PREEMPTED = 1 << 3,
-	NOTICE_RESERVATION_RELEASED = 1 << 4,
-	NOTICE_REGISTRATION_PREEMPTED = 1 << 5,
-	NOTICE_SETTINGS = 1 << 6,
-	NOTICE_RESIZED = 1 << 7,
-	NOTICE_PATH = 1 << 8,
-	NOTICE_UNITS = 1 << 9, /* Its export has gained or lost a volume. */
+	VOLUME_EVENT_STARTED = 1 << 0, /* Whatever it knew of the disk may be gone. */
+	VOLUME_EVENT_TARGET_RESET = 1 << 1,
+	VOLUME_EVENT_RESET = 1 << 2,
+	VOLUME_EVENT_RESERVATION_PREEMPTED = 1 << 3,
+	VOLUME_EVENT_RESERVATION_RELEASED = 1 << 4,
+	VOLUME_EVENT_REGISTRATION_PREEMPTED = 1 << 5,
+	VOLUME_EVENT_SETTINGS = 1 << 6,
+	VOLUME_EVENT_RESIZED = 1 << 7,
+	VOLUME_EVENT_PATH = 1 << 8,
+	VOLUME_EVENT_MAPPINGS = 1 << 9, /* Its export has gained or lost a volume. */
 };
 
 /* For each registrant of the state before a change. */
 struct reservation_effects {
-	unsigned notices[REGISTRANTS_MAX];
+	unsigned events[REGISTRANTS_MAX];
 	bool aborted[REGISTRANTS_MAX];
 };
 

@@ -36,9 +36,9 @@ struct usage {
 	_Atomic uint64_t counts[COUNTERS];
 };
 
-#define TALLIES_MAX 64 /* Of a volume. Further hosts count as one, with an empty name. */
+#define HOST_USAGES_MAX 64 /* Of a volume. Further hosts count as one, with an empty name. */
 
-struct tally {
+struct host_usage {
 	enum protocol protocol;
 	char host[224];
 	struct usage usage;

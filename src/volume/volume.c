@@ -7,8 +7,8 @@
 #include "base/sys.h"
 #include "base/text.h"
 #include "volume/backend.h"
+#include "volume/nexus.h"
 #include "volume/protection.h"
-#include "volume/users.h"
 
 #define BURST_NS (50 * NS_PER_MS) /* How far a limited volume may get ahead of its rate. */
 #define DELAY_STEP_MS 100
@@ -38,13 +38,13 @@ int volume_open(struct volume **out, const struct volume_config *config, struct 
 	volume->read_only = config->read_only;
 	volume->backend = backend_for(config->source);
 	pthread_mutex_init(&volume->lock, NULL);
-	list_init(&volume->users);
+	list_init(&volume->nexuses);
 	order_init(&volume->order);
-	lane_init(&volume->record_lane, 1);
+	work_queue_init(&volume->record_queue, 1);
 	if (volume->backend->open(volume, config->source + strlen(volume->backend->scheme), config,
 				  err)) {
-		if (volume->tags)
-			volume_close(volume->tags);
+		if (volume->pi)
+			volume_close(volume->pi);
 		free(volume->portals);
 		free(volume->reservations);
 		free(volume);
@@ -74,9 +74,9 @@ int volume_check_size(uint64_t size_bytes, uint32_t block_size, const char *reme
 
 int volume_close(struct volume *volume)
 {
-	assert(list_empty(&volume->order.turns) && list_empty(&volume->users));
+	assert(list_empty(&volume->order.turns) && list_empty(&volume->nexuses));
 	int code = volume->backend->close(volume);
-	int tags_code = volume->tags ? volume_close(volume->tags) : 0;
+	int tags_code = volume->pi ? volume_close(volume->pi) : 0;
 
 	free(volume->reservations);
 	free(volume->tallies);
@@ -93,20 +93,26 @@ int volume_resize(struct volume *volume, uint64_t size_bytes, struct error *err)
 		return error_set(err, -EINVAL, "it has %s, and ferry does not shrink a volume",
 				 text_size(volume->size_bytes).text);
 	if (volume_check_size(size_bytes, volume->block_size, "try", err) ||
-	    (volume->tags &&
-	     volume_resize(volume->tags,
-			   MAX(tags_offset(volume, size_bytes), volume->tags->size_bytes), err)) ||
+	    (volume->pi &&
+	     volume_resize(volume->pi, MAX(pi_offset(volume, size_bytes), volume->pi->size_bytes),
+			   err)) ||
 	    volume->backend->grow(volume, size_bytes, err))
 		return err->code;
 	volume->size_bytes = size_bytes;
-	volume_announce(volume, NOTICE_RESIZED);
+	volume_announce(volume, VOLUME_EVENT_RESIZED);
 	return 0;
 }
 
 void volume_set_path(struct volume *volume, unsigned listener, enum path_state state)
 {
 	if (atomic_exchange(&volume->path_states[listener], (uint8_t)state) != state)
-		volume_announce(volume, NOTICE_PATH);
+		volume_announce(volume, VOLUME_EVENT_PATH);
+}
+
+void volume_set_limits(struct volume *volume, uint64_t requests_per_s, uint64_t bytes_per_s)
+{
+	volume->request_limit.per_second = requests_per_s;
+	volume->byte_limit.per_second = bytes_per_s;
 }
 
 void volume_log_bad_block(const struct volume *volume, uint64_t block)
@@ -116,7 +122,7 @@ void volume_log_bad_block(const struct volume *volume, uint64_t block)
 		    volume->name, block);
 }
 
-static int report_failure(const struct volume_io *io, int status)
+static int report_failure(const struct block_io *io, int status)
 {
 	static const char *const verbs[] = { "read", "write", "flush", "discard", "zero", "map" };
 	const struct block_request *request = &io->request;
@@ -129,38 +135,38 @@ static int report_failure(const struct volume_io *io, int status)
 	return full ? -ENOSPC : -EIO;
 }
 
-void volume_io_finish(struct volume_io *io, int status)
+void volume_io_finish(struct block_io *io, int status)
 {
 	if (io->ordered)
 		order_leave(&io->volume->order, &io->turn);
-	if (io->pass.user)
-		usage_count(&io->pass.user->usage, &io->request, status,
+	if (io->issuer.nexus)
+		usage_count(&io->issuer.nexus->usage, &io->request, status,
 			    io->submitted_ns ? sys->now_ns() - io->submitted_ns : 0);
 	io->done(io, status);
 }
 
-void volume_io_complete(struct volume_io *io, int status)
+void volume_io_complete(struct block_io *io, int status)
 {
 	volume_io_finish(io, status ? report_failure(io, status) : 0);
 }
 
 /* After the request has its turn, so that no ruling can come between this and the backend. */
-static int admit(struct volume_io *io)
+static int admit(struct block_io *io)
 {
 	enum block_op op = io->request.op;
 	unsigned needs = block_op_changes_data(op) ? DENY_WRITE : op == BLOCK_FLUSH ? 0 : DENY_READ;
 
 	if (io->is_inner)
 		return 0;
-	if (volume_pass_expired(io->pass))
+	if (nexus_ref_aborted(io->issuer))
 		return -ECANCELED;
-	if (volume_path(io->volume, io->pass.user ? io->pass.user->listener : LISTENERS_MAX) >=
-	    PATH_STANDBY)
+	if (volume_path(io->volume, io->issuer.nexus ? io->issuer.nexus->listener
+						     : LISTENERS_MAX) >= PATH_STANDBY)
 		return -ENOLINK;
-	return volume_denied(io->volume, io->pass.user) & needs ? -EBUSY : 0;
+	return volume_denied(io->volume, io->issuer.nexus) & needs ? -EBUSY : 0;
 }
 
-static void execute(struct volume_io *io)
+static void execute(struct block_io *io)
 {
 	struct volume *volume = io->volume;
 	enum block_op op = io->request.op;
@@ -202,10 +208,10 @@ static uint64_t charge(struct volume_limit *limit, uint64_t amount, uint64_t now
 /* In steps, so that a request whose host has gone does not hold up a removal or a ruling. */
 static void await_due(struct timer *timer)
 {
-	struct volume_io *io = container_of(timer, struct volume_io, delay);
+	struct block_io *io = container_of(timer, struct block_io, delay);
 	uint64_t now_ns = io->loop->now_ns;
 
-	if (io->due_ns <= now_ns || volume_pass_expired(io->pass)) {
+	if (io->due_ns <= now_ns || nexus_ref_aborted(io->issuer)) {
 		execute(io);
 		return;
 	}
@@ -217,7 +223,7 @@ static void await_due(struct timer *timer)
 
 static void dispatch(struct task *task)
 {
-	struct volume_io *io = container_of(task, struct volume_io, task);
+	struct block_io *io = container_of(task, struct block_io, task);
 	const struct block_request *request = &io->request;
 	struct volume *volume = io->volume;
 	int status = block_request_check(request, volume->size_bytes, volume->block_size,
@@ -247,7 +253,7 @@ static void dispatch(struct task *task)
 	await_due(&io->delay);
 }
 
-void volume_submit(struct volume *volume, struct loop *loop, struct volume_io *io)
+void volume_submit(struct volume *volume, struct loop *loop, struct block_io *io)
 {
 	io->volume = volume;
 	io->loop = loop;

@@ -3,8 +3,8 @@
 
 #include <stdatomic.h>
 
-#include "base/job.h"
 #include "base/ring.h"
+#include "base/work_queue.h"
 #include "volume/block.h"
 #include "volume/identity.h"
 #include "volume/order.h"
@@ -15,9 +15,9 @@
 #define VOLUME_WHOLE (UINT64_C(1) << 63) /* A length that covers any volume. */
 
 #define LISTENERS_MAX 64
-#define GATEWAYS_MAX 16
+#define SERVERS_MAX 16
 
-struct volume_user;
+struct volume_nexus;
 
 /* How a volume can be reached through one listener. With ALUA's numbers. */
 enum path_state {
@@ -37,11 +37,11 @@ struct volume_limit {
 struct volume_config {
 	char name[VOLUME_NAME_BYTES];
 	const char *source;
-	const char *state_dir; /* NULL if there is none; then only mem: and null: can open. */
-	const char *gateway;   /* This server's name among others. */
-	uint64_t create_bytes; /* If not 0, a missing file is made with this size. */
-	bool create_once;      /* But not where one has been served before. */
-	bool grows;	       /* The caller will bring a smaller one up to that size. */
+	const char *state_dir;	 /* NULL if there is none; then only mem: and null: can open. */
+	const char *server_name; /* This server's name among others. */
+	uint64_t create_bytes;	 /* If not 0, a missing file is made with this size. */
+	bool create_once;	 /* But not where one has been served before. */
+	bool grows;		 /* The caller will bring a smaller one up to that size. */
 	uint32_t block_size;
 	bool read_only;
 	uint8_t protection; /* The type to give it, unless it has one. */
@@ -62,35 +62,35 @@ struct volume {
 
 	atomic_uchar path_states[LISTENERS_MAX];
 	atomic_uchar role; /* Unless optimized, the state through every listener. See gateways.h. */
-	unsigned gateway;  /* This server's number among the volume's, from 1; or 0. */
+	unsigned server_number; /* This server's number among the volume's, from 1; or 0. */
 	struct volume_limit request_limit, byte_limit;
 	atomic_uint holds; /* By exports. It is not closed while it has any. */
 
 	uint8_t *mapping; /* Where the backend has the first bytes in memory; else NULL and 0. */
 	uint64_t mapped_bytes;
 
-	struct volume *tags;
+	struct volume *pi;
 	const struct volume_backend *backend;
 	void *state;
 	struct order order;
-	struct lane record_lane;
+	struct work_queue record_queue;
 	_Atomic uint64_t policy; /* See users.c. */
 
 	pthread_mutex_t lock; /* For the rest. */
-	struct list users;
+	struct list nexuses;
 	struct reservations *reservations; /* NULL until there have been any. */
-	const struct volume_user *seized_by;
-	bool ruling; /* The reservations are being changed. */
-	struct gateway_portal *portals;
+	const struct volume_nexus *seized_by;
+	bool reservation; /* The reservations are being changed. */
+	struct remote_portal *portals;
 	size_t portal_count;
-	struct tally *tallies; /* What users that have left had done. */
+	struct host_usage *tallies; /* What users that have left had done. */
 	size_t tally_count;
 };
 
 /* In whose name a request is made; see users.h. Zeroed, it is a host that cannot register. */
-struct volume_pass {
-	struct volume_user *user;
-	unsigned epoch;
+struct nexus_ref {
+	struct volume_nexus *nexus;
+	unsigned generation;
 };
 
 /* Keeps every other change out of a range. The caller embeds it. */
@@ -102,9 +102,9 @@ struct volume_barrier {
 };
 
 /* The caller embeds it, sets the first group, and leaves it alone until `done`. */
-struct volume_io {
+struct block_io {
 	struct block_request request;
-	struct volume_pass pass;
+	struct nexus_ref issuer;
 	bool behind_barrier; /* The caller has one up over this range. */
 	bool is_inner;	     /* A step of a request that has been admitted. */
 			     /*
@@ -112,7 +112,7 @@ struct volume_io {
 			      * -ENOLINK		      (not through this listener), -EAGAIN (try later), or a tag's
 			      * error, with		      `bad_block` set.
 			      */
-	void (*done)(struct volume_io *io, int status);
+	void (*done)(struct block_io *io, int status);
 
 	struct volume *volume;
 	struct loop *loop;
@@ -126,7 +126,7 @@ struct volume_io {
 	struct job job;
 	struct ring_io ring;
 	void *bounce;
-	struct volume_io *behind; /* See gather.h. */
+	struct block_io *behind; /* See gather.h. */
 	bool direct;
 	uint64_t ticket;
 	int status;
@@ -142,7 +142,7 @@ int volume_close(struct volume *volume);
  * `done` runs exactly once, on `loop`, never inside this call. The request cannot be cancelled.
  * Changes that overlap land in the order submitted, so a slow one never lands on a later one.
  */
-void volume_submit(struct volume *volume, struct loop *loop, struct volume_io *io);
+void volume_submit(struct volume *volume, struct loop *loop, struct block_io *io);
 
 /*
  * `drained` runs on `loop`, never inside this call, once every earlier change to the range has
@@ -167,6 +167,14 @@ static inline enum path_state volume_path(const struct volume *volume, unsigned 
 	return role			  ? role
 	       : listener < LISTENERS_MAX ? volume->path_states[listener]
 					  : PATH_OPTIMIZED;
+}
+
+/* From any thread. A rate of 0 is no limit. */
+void volume_set_limits(struct volume *volume, uint64_t requests_per_s, uint64_t bytes_per_s);
+
+static inline bool volume_flush_failed(const struct volume *volume)
+{
+	return volume->lost_writes;
 }
 
 /* Whether `source` begins with a backend's prefix, such as "mem:". */

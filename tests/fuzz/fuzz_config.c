@@ -9,19 +9,19 @@ static void read_config(const char *text, size_t length)
 	struct error err;
 	int code = 0;
 
-	if (config_load(&config, &(struct recipe){ 0 },
+	if (config_load(&config, &(struct serve_options){ 0 },
 			&(struct config_text){ "/none/file", text, length }, &err))
 		return;
 
 	json_t *claims = json_object();
 
 	for (size_t i = 0; i < config->volume_count && !code; i++)
-		code = seats_resolve(config, config->volumes[i], &err);
+		code = mappings_resolve(config, config->volumes[i], &err);
 	for (enum claim_pass pass = 0; pass < CLAIM_PASSES; pass++)
 		for (size_t i = 0; i < config->volume_count && !code; i++)
-			code = seats_claim(claims, config->volumes[i], pass, NULL, &err);
+			code = mappings_claim(claims, config->volumes[i], pass, NULL, &err);
 	for (size_t i = 0; i < config->volume_count && !code; i++)
-		seats_release(claims, config->volumes[i]);
+		mappings_release(claims, config->volumes[i]);
 	assert(code || !json_object_size(claims));
 	json_decref(claims);
 	config_free(config);

@@ -19,7 +19,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	free(rbd_state_portals(state, "a", &count));
 	json_decref(state);
 	free(source);
-	tags_check_header(data, size, 1, 512, &err);
+	pi_check_header(data, size, 1, 512, &err);
 	if (record_parse(&record, (const char *)data, size, &err))
 		return 0;
 	char *text = record_format(&record);

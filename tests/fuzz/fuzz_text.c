@@ -49,11 +49,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	key_parse(&key, KEY_DHCHAP, text, &err);
 	key_parse(&key, KEY_TLS, text, &err);
 	for (int i = 0; settings[i].name; i++) {
-		struct recipe recipe = { &(struct flag){ i, text },
-					 (settings[i].traits & (AS_FLAG | IS_PATH)) == AS_FLAG,
-					 &text, 1, NULL };
+		struct serve_options command_line = { &(struct flag){ i, text },
+						      (settings[i].traits & (AS_FLAG | IS_PATH)) ==
+							      AS_FLAG,
+						      &text, 1, NULL };
 
-		if (config_load(&config, &recipe, NULL, &err))
+		if (config_load(&config, &command_line, NULL, &err))
 			continue;
 
 		const char *name = config->volumes[0]->config.name;

@@ -107,7 +107,7 @@ void disk_create(void)
 
 void disk_opened(void)
 {
-	struct volume *volumes[] = { rig.volume, rig.volume->tags };
+	struct volume *volumes[] = { rig.volume, rig.volume->pi };
 
 	for (size_t i = 0; i < ARRAY_SIZE(volumes) && volumes[i]; i++) {
 		struct file_volume *file = volumes[i]->state;

@@ -1,13 +1,13 @@
 /* Our initiators send no reservation commands, so rulings are made here in their hosts' names. */
 #include "sim.h"
-#include "volume/users.h"
+#include "volume/nexus.h"
 
 /* A host's key is its number plus one. */
 static int holder, wanted;
 static bool changing;
 static struct host_id host;
-static struct volume_user user;
-static struct volume_ruling ruling;
+static struct volume_nexus nexus;
+static struct reservation_request reservation;
 
 void fence_reset(void)
 {
@@ -19,16 +19,18 @@ bool fence_changing(void)
 	return changing;
 }
 
-static void ruled(struct volume_ruling *done, int status);
+static void reservation_done(struct reservation_request *done, int status);
 
 static void rule(struct reservation_change change)
 {
-	ruling = (struct volume_ruling){ wanted == NOBODY ? RULING_CLEAR : RULING_RESERVATION,
-					 change, .pass = volume_user_pass(&user), .done = ruled };
-	volume_rule(&ruling, rig.loop);
+	reservation = (struct reservation_request){ wanted == NOBODY ? RESERVATION_OP_CLEAR_ALL
+								     : RESERVATION_OP_PERSISTENT,
+						    change, .issuer = nexus_ref_take(&nexus),
+						    .done = reservation_done };
+	volume_submit_reservation(&reservation, rig.loop);
 }
 
-static void ruled(struct volume_ruling *done, int status)
+static void reservation_done(struct reservation_request *done, int status)
 {
 	if (!status && wanted != NOBODY && done->change.action == RESERVATION_REGISTER) {
 		rule((struct reservation_change){
@@ -37,7 +39,7 @@ static void ruled(struct volume_ruling *done, int status)
 			.abort = one_in(2) });
 		return;
 	}
-	volume_user_leave(&user);
+	nexus_leave(&nexus);
 	changing = false;
 	if (status && !model_excuses_errors)
 		violation("a ruling failed for no reason: %s", strerror(-status));
@@ -52,7 +54,7 @@ void fence_change(void)
 	if (changing)
 		return;
 	wanted = NOBODY;
-	list_for_each (other, &rig.volume->users, struct volume_user, link) {
+	list_for_each (other, &rig.volume->nexuses, struct volume_nexus, link) {
 		if ((int)other->protocol == candidate && candidate != PROTOCOL_RNBD &&
 		    holder != candidate && !one_in(3)) {
 			wanted = candidate;
@@ -60,8 +62,8 @@ void fence_change(void)
 		}
 	}
 	changing = true;
-	user = (struct volume_user){ .host = &host };
-	volume_user_join(&user, rig.volume);
+	nexus = (struct volume_nexus){ .host = &host };
+	nexus_join(&nexus, rig.volume);
 	model_fence_changing();
 	rule((struct reservation_change){ RESERVATION_REGISTER, .new_key = (uint64_t)wanted + 1,
 					  .ignore_key = true });

@@ -79,17 +79,17 @@ static int poll_wait(int poll_fd, struct epoll_event *events, int room, int time
 	return count;
 }
 
-static int bell_open(void)
+static int doorbell_open(void)
 {
-	return open_as(FD_BELL);
+	return open_as(FD_DOORBELL);
 }
 
-static void bell_ring(int fd)
+static void doorbell_ring(int fd)
 {
 	fds[fd].rung = true;
 }
 
-static void bell_clear(int fd)
+static void doorbell_clear(int fd)
 {
 	fds[fd].rung = false;
 }
@@ -218,9 +218,9 @@ const struct sys_ops network_sys = {
 	.poll_open = poll_open,
 	.poll_control = poll_control,
 	.poll_wait = poll_wait,
-	.bell_open = bell_open,
-	.bell_ring = bell_ring,
-	.bell_clear = bell_clear,
+	.doorbell_open = doorbell_open,
+	.doorbell_ring = doorbell_ring,
+	.doorbell_clear = doorbell_clear,
 	.close = close_fd,
 	.listen = listen_on,
 	.accept = accept_from,

@@ -11,7 +11,7 @@ extern struct descriptor {
 	enum {
 		FD_UNUSED,
 		FD_POLL,
-		FD_BELL,
+		FD_DOORBELL,
 		FD_LISTENER,
 		FD_SOCKET,
 		FD_CLOSED

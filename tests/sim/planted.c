@@ -32,12 +32,12 @@ bool plant(const char *name)
 	type __wrap_##name(__VA_ARGS__); \
 	type __wrap_##name(__VA_ARGS__)
 
-WRAP(void, volume_submit, struct volume *volume, struct loop *loop, struct volume_io *io)
+WRAP(void, volume_submit, struct volume *volume, struct loop *loop, struct block_io *io)
 {
 	if (planted == SKIPPED_FLUSH && io->request.op == BLOCK_FLUSH)
 		io->request = (struct block_request){ .op = BLOCK_READ };
 	/* The second lets a protected block's data overtake its tags. */
-	if (planted == IGNORED_FUA || (planted == EARLY_DATA && volume == rig.volume->tags))
+	if (planted == IGNORED_FUA || (planted == EARLY_DATA && volume == rig.volume->pi))
 		io->request.fua = false;
 	__real_volume_submit(volume, loop, io);
 }
@@ -60,11 +60,11 @@ WRAP(uint16_t, nvme_controller_create, struct nvme_queue *queue, struct export *
 	return __real_nvme_controller_create(queue, subsystem, &copy, keep_alive_ms);
 }
 
-WRAP(unsigned, volume_denied, struct volume *volume, struct volume_user *user)
+WRAP(unsigned, volume_denied, struct volume *volume, struct volume_nexus *nexus)
 {
-	return planted == MISSED_FENCE && user && user->protocol == PROTOCOL_RNBD
+	return planted == MISSED_FENCE && nexus && nexus->protocol == PROTOCOL_RNBD
 		       ? 0
-		       : __real_volume_denied(volume, user);
+		       : __real_volume_denied(volume, nexus);
 }
 
 WRAP(int, store_save, const char *path, const struct record *record, struct error *err)

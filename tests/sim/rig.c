@@ -8,13 +8,13 @@ struct rig rig;
 void rig_export(void)
 {
 	rig.exports[RIG_NVME] = catalog_add(nvme_target_catalog(rig.nvme), RIG_NQN,
-					    &(struct nameplate){ .serial = "1" }, NULL);
+					    &(struct export_identity){ .serial = "1" }, NULL);
 	rig.exports[RIG_ISCSI] = catalog_add(iscsi_target_catalog(rig.iscsi), RIG_IQN,
-					     &(struct nameplate){ 0 }, NULL);
+					     &(struct export_identity){ 0 }, NULL);
 	rig.exports[RIG_RNBD] =
-		catalog_add(&rig.rnbd.catalog, "disk", &(struct nameplate){ 0 }, NULL);
+		catalog_add(&rig.rnbd.catalog, "disk", &(struct export_identity){ 0 }, NULL);
 	for (int i = 0; i < RIG_SERVICES; i++)
-		export_add_unit(rig.exports[i], i == RIG_NVME, rig.volume);
+		export_map_volume(rig.exports[i], i == RIG_NVME, rig.volume);
 }
 
 void rig_unexport(void)
@@ -30,11 +30,11 @@ void rig_start(struct volume_config volume, struct credentials *credentials)
 	rig = (struct rig){ .access.credentials = credentials };
 	text_copy(volume.name, sizeof(volume.name), "disk");
 	assert(!loop_create(&rig.loop, &err) && !volume_open(&rig.volume, &volume, &err));
-	rig.crew = crew_create_solo(rig.loop);
+	rig.loops = loop_pool_create_single(rig.loop);
 	rig.fabric =
-		fabric_create(rig.loop, rig.crew, &(struct fabric_config){ .mode = FABRIC_IWARP });
-	rig.nvme = nvme_target_create(rig.crew, rig.fabric, &rig.access);
-	rig.iscsi = iscsi_target_create(rig.crew, rig.fabric, &rig.access);
+		fabric_create(rig.loop, rig.loops, &(struct fabric_config){ .mode = FABRIC_IWARP });
+	rig.nvme = nvme_target_create(rig.loops, rig.fabric, &rig.access);
+	rig.iscsi = iscsi_target_create(rig.loops, rig.fabric, &rig.access);
 	rnbd_server_init(&rig.rnbd, rig.fabric, &rig.access, 4);
 	rig_export();
 }
@@ -78,7 +78,7 @@ void rig_stop(void)
 	nvme_target_destroy(rig.nvme);
 	iscsi_target_destroy(rig.iscsi);
 	fabric_destroy(rig.fabric);
-	crew_destroy(rig.crew);
+	loop_pool_destroy(rig.loops);
 	volume_close(rig.volume);
 	loop_destroy(rig.loop);
 	rig.loop = NULL;

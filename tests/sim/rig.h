@@ -17,7 +17,7 @@ enum rig_service {
 
 extern struct rig {
 	struct loop *loop; /* NULL unless it runs. */
-	struct crew *crew;
+	struct loop_pool *loops;
 	struct fabric *fabric;
 	struct volume *volume;
 	struct nvme_target *nvme;

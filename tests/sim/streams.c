@@ -13,7 +13,7 @@ static struct end {
 } ends[2];
 
 static struct loop *loop;
-static struct crew *crew;
+static struct loop_pool *loops;
 static struct fabric *fabric;
 static struct port *port;
 static struct fabric_listener *listener;
@@ -45,8 +45,8 @@ void streams_start(void)
 	address = network_here;
 	address_set_port(&address, PORT);
 	assert(!loop_create(&loop, &err) && !port_open(&port, loop, &address, &err));
-	crew = crew_create_solo(loop);
-	fabric = fabric_create(loop, crew, &(struct fabric_config){ .mode = FABRIC_IWARP });
+	loops = loop_pool_create_single(loop);
+	fabric = fabric_create(loop, loops, &(struct fabric_config){ .mode = FABRIC_IWARP });
 	where.address = address;
 	where.port = port;
 	assert(!fabric_listen(fabric, &where, &listener, &err));
@@ -112,6 +112,6 @@ void streams_stop(void)
 	for (int i = 0; i < 2; i++)
 		sdp_destroy(&ends[i].sdp);
 	fabric_destroy(fabric);
-	crew_destroy(crew);
+	loop_pool_destroy(loops);
 	loop_destroy(loop);
 }

@@ -35,7 +35,7 @@ struct work {
 static struct end active = { .kind = "iwarp" }, passive = { .kind = "iwarp" };
 static const char *host = "127.0.0.1";
 static struct address address;
-static struct crew *crew;
+static struct loop_pool *loops;
 static struct port *port;
 static struct fabric_listener *listener;
 static const char *rejection;
@@ -150,7 +150,7 @@ static void end_create(struct end *end)
 		.shared_receives = strcmp(end->kind, "srq") == 0 ? 2 * DEPTH : 0,
 	};
 
-	end->fabric = fabric_create(test_loop, crew, &config);
+	end->fabric = fabric_create(test_loop, loops, &config);
 	end_reset(end);
 }
 
@@ -162,7 +162,7 @@ static int begin(void **state)
 	struct error err = { 0 };
 
 	test_begin(state);
-	crew = crew_create_solo(test_loop);
+	loops = loop_pool_create_single(test_loop);
 	end_create(&active);
 	end_create(&passive);
 	rejection = NULL;
@@ -201,7 +201,7 @@ static int finish(void **state)
 	turn_until(fabric_idle(active.fabric) && fabric_idle(passive.fabric));
 	fabric_destroy(active.fabric);
 	fabric_destroy(passive.fabric);
-	crew_destroy(crew);
+	loop_pool_destroy(loops);
 	return test_end(state);
 }
 

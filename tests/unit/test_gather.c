@@ -4,16 +4,16 @@
 #define PIECE (128 * KIB)
 
 static struct volume volumes[2];
-static struct volume_io ios[4096];
+static struct block_io ios[4096];
 static size_t submitted, issued, runs;
 static uint64_t last_run_bytes;
 
-static void issue(struct volume_io *first)
+static void issue(struct block_io *first)
 {
 	size_t pieces = 0;
 
 	last_run_bytes = 0;
-	for (struct volume_io *io = first; io; io = io->behind) {
+	for (struct block_io *io = first; io; io = io->behind) {
 		assert_ptr_equal(io->volume, first->volume);
 		assert_int_equal(io->request.offset, first->request.offset + last_run_bytes);
 		assert_true(io->request.op == BLOCK_WRITE || (io == first && !io->behind));
@@ -28,11 +28,11 @@ static void issue(struct volume_io *first)
 
 static void submit(int volume, enum block_op op, uint64_t offset, uint64_t length, bool busy)
 {
-	struct volume_io *io = &ios[submitted++];
+	struct block_io *io = &ios[submitted++];
 
-	*io = (struct volume_io){ .request = { op, .offset = offset, .length = length },
-				  .volume = &volumes[volume],
-				  .loop = test_loop };
+	*io = (struct block_io){ .request = { op, .offset = offset, .length = length },
+				 .volume = &volumes[volume],
+				 .loop = test_loop };
 	gather_submit(io, busy, issue);
 }
 

@@ -9,7 +9,7 @@
 
 static struct {
 	struct fabric *fabric;
-	struct crew *crew;
+	struct loop_pool *loops;
 	struct fabric_conn *conn;
 	char calls[16]; /* Established, Received, closinG, closeD; and Cancelled, Stop, destroY. */
 	enum fabric_event cause;
@@ -114,8 +114,8 @@ static void begin(enum fabric_state wanted)
 	};
 
 	memset(&seen, 0, sizeof(seen));
-	seen.crew = crew_create_solo(test_loop);
-	seen.fabric = fabric_create(test_loop, seen.crew,
+	seen.loops = loop_pool_create_single(test_loop);
+	seen.fabric = fabric_create(test_loop, seen.loops,
 				    &(struct fabric_config){ .provider = &scripted });
 	if (wanted == FABRIC_ARRIVING || wanted == FABRIC_ACCEPTING)
 		fabric_arrive(seen.fabric, &scripted, &listen, test_loop, NULL);
@@ -134,7 +134,7 @@ static void end(const char *calls)
 	assert_true(fabric_idle(seen.fabric));
 	assert_int_equal(loop_timeout_ms(test_loop), -1);
 	fabric_destroy(seen.fabric);
-	crew_destroy(seen.crew);
+	loop_pool_destroy(seen.loops);
 }
 
 static const struct {

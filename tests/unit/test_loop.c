@@ -1,7 +1,7 @@
 /* Timers, mail, jobs and pools. */
-#include "base/crew.h"
-#include "base/job.h"
+#include "base/loop_pool.h"
 #include "base/pool.h"
+#include "base/work_queue.h"
 #include "support.h"
 
 struct counted_timer {
@@ -72,16 +72,16 @@ static void bounce(struct task *task)
 
 static void mail_runs_on_the_thread_of_the_loop_it_was_posted_to(void **state)
 {
-	struct crew *crew = crew_create(test_loop, 2);
-	struct ball ball = { .task.run = bounce, .sides = { crew_deal(crew, 2), test_loop } };
+	struct loop_pool *loops = loop_pool_create(test_loop, 2);
+	struct ball ball = { .task.run = bounce, .sides = { loop_pool_next(loops, 2), test_loop } };
 
 	loop_post(ball.sides[0], &ball.task);
 	turn_until(ball.bounces == 1000);
 	assert_false(pthread_equal(ball.threads[0], pthread_self()));
 	assert_true(pthread_equal(ball.threads[1], pthread_self()));
-	assert_ptr_not_equal(crew_deal(crew, 2), ball.sides[0]);
-	assert_ptr_equal(crew_deal(crew, 2), ball.sides[0]);
-	crew_destroy(crew);
+	assert_ptr_not_equal(loop_pool_next(loops, 2), ball.sides[0]);
+	assert_ptr_equal(loop_pool_next(loops, 2), ball.sides[0]);
+	loop_pool_destroy(loops);
 }
 
 static pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
@@ -104,13 +104,13 @@ static void count_job(struct job *job)
 	jobs_done++;
 }
 
-static void a_stuck_lane_keeps_to_its_width_and_holds_up_no_other(void **state)
+static void a_stuck_work_queue_keeps_to_its_width_and_holds_up_no_other(void **state)
 {
-	struct lane stuck, other;
+	struct work_queue stuck, other;
 	struct job jobs[20], quick;
 
-	lane_init(&stuck, 3);
-	lane_init(&other, 1);
+	work_queue_init(&stuck, 3);
+	work_queue_init(&other, 1);
 	pthread_mutex_lock(&gate);
 	for (size_t i = 0; i < ARRAY_SIZE(jobs); i++)
 		job_submit(&jobs[i], &stuck, test_loop, wait_at_gate, count_job);
@@ -118,8 +118,8 @@ static void a_stuck_lane_keeps_to_its_width_and_holds_up_no_other(void **state)
 	turn_until(jobs_done == 1 && at_gate >= 3);
 	assert_int_equal(at_gate, 3);
 	clock_skip_ms(100);
-	assert_true(lane_stuck(&stuck, sys->now_ns(), NS_PER_MS));
-	assert_false(lane_stuck(&other, sys->now_ns(), NS_PER_MS));
+	assert_true(work_queue_stuck(&stuck, sys->now_ns(), NS_PER_MS));
+	assert_false(work_queue_stuck(&other, sys->now_ns(), NS_PER_MS));
 	pthread_mutex_unlock(&gate);
 	turn_until(jobs_done == 1 + ARRAY_SIZE(jobs));
 }
@@ -135,11 +135,11 @@ static void note_served(struct watch *watch, uint32_t events)
 
 static void a_bulky_descriptor_is_served_after_the_others(void **state)
 {
-	struct watch watches[] = { { note_served, sys->bell_open(), .bulky = true },
-				   { note_served, sys->bell_open(), .bulky = false } };
+	struct watch watches[] = { { note_served, sys->doorbell_open(), .bulky = true },
+				   { note_served, sys->doorbell_open(), .bulky = false } };
 
 	for (size_t i = 0; i < ARRAY_SIZE(watches); i++) {
-		sys->bell_ring(watches[i].fd);
+		sys->doorbell_ring(watches[i].fd);
 		assert_int_equal(loop_watch(test_loop, &watches[i], EPOLLIN), 0);
 	}
 	turn();
@@ -229,6 +229,6 @@ static void waiting_accounts_take_turns(void **state)
 TEST_MAIN(TEST(timers_fire_in_order_and_stopped_ones_never),
 	  TEST(a_loop_with_nothing_to_do_may_sleep_for_ever),
 	  TEST(mail_runs_on_the_thread_of_the_loop_it_was_posted_to),
-	  TEST(a_stuck_lane_keeps_to_its_width_and_holds_up_no_other),
+	  TEST(a_stuck_work_queue_keeps_to_its_width_and_holds_up_no_other),
 	  TEST(a_bulky_descriptor_is_served_after_the_others),
 	  TEST(pool_buffers_never_overlap_and_all_come_back), TEST(waiting_accounts_take_turns))

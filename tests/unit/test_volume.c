@@ -5,7 +5,7 @@
 #include "volume/backends/file.h"
 
 struct request {
-	struct volume_io io;
+	struct block_io io;
 	uint8_t data[4096];
 	int status;
 	bool done;
@@ -73,7 +73,7 @@ static int finish(void **state)
 	return test_end(state);
 }
 
-static void request_done(struct volume_io *io, int status)
+static void request_done(struct block_io *io, int status)
 {
 	struct request *request = container_of(io, struct request, io);
 

@@ -3,7 +3,7 @@
 
 #define DEPTH_LIMIT 4096
 
-/* Owned by the home loop. */
+/* Owned by the main loop. */
 struct listener {
 	struct port_service service;
 	struct fabric *fabric;
@@ -117,12 +117,12 @@ void iwarp_destroy(struct fabric_conn *conn)
 static void socket_accepted(struct port_service *service, int fd)
 {
 	struct listener *listener = container_of(service, struct listener, service);
-	struct crew *crew = listener->fabric->crew;
+	struct loop_pool *loops = listener->fabric->loops;
 	struct iwarp_link *link = NEW(struct iwarp_link);
 
 	link->fd = fd;
 	fabric_arrive(listener->fabric, &iwarp_provider, &listener->params,
-		      crew_deal(crew, crew_size(crew)), link);
+		      loop_pool_next(loops, loop_pool_size(loops)), link);
 }
 
 static int iwarp_listen(struct fabric *fabric, const struct fabric_listen_params *params,

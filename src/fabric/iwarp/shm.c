@@ -13,12 +13,12 @@
 struct shm_link {
 	struct iwarp_link iwarp; /* First: it is freed through this. */
 	struct local_link shared;
-	struct watch bell;
+	struct watch doorbell;
 	struct poller poller;
 	bool peer_gone;
 };
 
-/* Owned by the home loop. */
+/* Owned by the main loop. */
 struct listener {
 	struct watch watch;
 	struct fabric *fabric;
@@ -58,7 +58,7 @@ static ssize_t shm_send(struct stream *stream, struct iovec *iov, size_t count)
 	ssize_t room = queue_room(out);
 	size_t done = 0;
 
-	if (link->bell.events) /* An answer is likely soon, or else room is wanted. */
+	if (link->doorbell.events) /* An answer is likely soon, or else room is wanted. */
 		loop_poll(stream->loop, &link->poller);
 	if (room <= 0)
 		return room ? room : -EAGAIN;
@@ -111,7 +111,7 @@ static void begin_stream(struct shm_link *link)
 
 static void rung(struct watch *watch, uint32_t events)
 {
-	struct shm_link *link = container_of(watch, struct shm_link, bell);
+	struct shm_link *link = container_of(watch, struct shm_link, doorbell);
 	struct fabric_conn *conn = link->iwarp.conn;
 
 	if (!link->shared.mapping) {
@@ -129,13 +129,13 @@ static void rung(struct watch *watch, uint32_t events)
 	loop_poll(conn->loop, &link->poller);
 }
 
-static bool watch_bell(struct shm_link *link)
+static bool watch_doorbell(struct shm_link *link)
 {
 	struct fabric_conn *conn = link->iwarp.conn;
 
-	link->bell = (struct watch){ .ready = rung, .fd = link->shared.fd };
+	link->doorbell = (struct watch){ .ready = rung, .fd = link->shared.fd };
 	link->poller = (struct poller){ .poll = poll_queues, .rest = rest };
-	if (loop_watch(conn->loop, &link->bell, EPOLLIN | EPOLLRDHUP) == 0)
+	if (loop_watch(conn->loop, &link->doorbell, EPOLLIN | EPOLLRDHUP) == 0)
 		return true;
 	fabric_report(conn, FABRIC_EV_NO_RESOURCES);
 	return false;
@@ -164,7 +164,7 @@ static void shm_connect(struct fabric_conn *conn)
 	else if (code)
 		fabric_fail(conn, FABRIC_EV_UNREACHABLE, "not through shared memory: %s",
 			    strerror(-code));
-	else if (watch_bell(link))
+	else if (watch_doorbell(link))
 		begin_stream(link);
 }
 
@@ -173,7 +173,7 @@ static void arrive(struct fabric_conn *conn)
 	struct shm_link *link = conn->link;
 
 	iwarp_attach(&link->iwarp, conn);
-	if (!watch_bell(link) || !link->shared.mapping)
+	if (!watch_doorbell(link) || !link->shared.mapping)
 		return;
 	stream_join(&link->iwarp.stream, conn->loop);
 	fabric_report(conn, FABRIC_EV_REQUEST);
@@ -183,7 +183,7 @@ static void leave(struct fabric_conn *conn)
 {
 	struct shm_link *link = conn->link;
 
-	loop_watch(conn->loop, &link->bell, 0);
+	loop_watch(conn->loop, &link->doorbell, 0);
 	list_remove(&link->poller.link);
 }
 
@@ -206,7 +206,7 @@ static void destroy(struct fabric_conn *conn)
 static void knocked(struct watch *watch, uint32_t events)
 {
 	struct listener *listener = container_of(watch, struct listener, watch);
-	struct crew *crew = listener->fabric->crew;
+	struct loop_pool *loops = listener->fabric->loops;
 	int fd = local_accept(watch->fd, listener->user);
 
 	if (fd < 0)
@@ -216,7 +216,7 @@ static void knocked(struct watch *watch, uint32_t events)
 
 	link->shared.fd = fd;
 	fabric_arrive(listener->fabric, &shm_provider, &listener->params,
-		      crew_deal(crew, crew_size(crew)), link);
+		      loop_pool_next(loops, loop_pool_size(loops)), link);
 }
 
 static int shm_listen(struct fabric *fabric, const struct fabric_listen_params *params,
@@ -232,7 +232,7 @@ static int shm_listen(struct fabric *fabric, const struct fabric_listen_params *
 
 	*listener = (struct listener){ { .ready = knocked, .fd = fd }, fabric, *params, geteuid() };
 	*state = listener;
-	return loop_watch(fabric->home, &listener->watch, EPOLLIN)
+	return loop_watch(fabric->main_loop, &listener->watch, EPOLLIN)
 		       ? error_set(err, -ENOMEM, "cannot watch a listener")
 		       : 0;
 }
@@ -246,7 +246,7 @@ static void unlisten(void *state)
 {
 	struct listener *listener = state;
 
-	loop_watch(listener->fabric->home, &listener->watch, 0);
+	loop_watch(listener->fabric->main_loop, &listener->watch, 0);
 	sys->close(listener->watch.fd);
 	free(listener);
 }

@@ -3,9 +3,9 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-struct lane verbs_lane = {
+struct work_queue verbs_work_queue = {
 	.lock = PTHREAD_MUTEX_INITIALIZER,
-	.waiting = { &verbs_lane.waiting, &verbs_lane.waiting },
+	.waiting = { &verbs_work_queue.waiting, &verbs_work_queue.waiting },
 	.width = 8,
 };
 

@@ -4,7 +4,7 @@
 #include <rdma/rdma_cma.h>
 #include <stdatomic.h>
 
-#include "base/job.h"
+#include "base/work_queue.h"
 
 /* Lives as long as an rdma_cm_id that is bound to it, which keeps `context` open. */
 struct verbs_device {
@@ -24,7 +24,7 @@ struct verbs_id {
 };
 
 /* For every verb that may sleep. */
-extern struct lane verbs_lane;
+extern struct work_queue verbs_work_queue;
 
 /* After a failure of any of these three, verbs_id_close() is still due. */
 int verbs_id_open(struct verbs_id *cm, enum rdma_port_space space);

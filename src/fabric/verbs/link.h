@@ -66,7 +66,7 @@ void verbs_describe_key(const struct verbs_link *link, struct fabric_op *op,
 void verbs_keys_revoke(struct verbs_link *link);
 void verbs_keys_free(struct verbs_link *link);
 
-/* listener.c: on the home loop. */
+/* listener.c: on the main loop. */
 int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *params, void **state,
 		 struct error *err);
 bool verbs_serves(void *state, const struct address *local);

@@ -36,7 +36,7 @@ struct survey {
 	struct error error;
 };
 
-/* Owned by the home loop. It frees itself once closed and its bindings are destroyed. */
+/* Owned by the main loop. It frees itself once closed and its bindings are destroyed. */
 struct listener {
 	struct fabric *fabric;
 	struct fabric_listen_params params;
@@ -53,7 +53,7 @@ static void look_soon(struct listener *listener)
 {
 	listener->look_ms = LOOK_FIRST_MS;
 	if (!listener->surveying)
-		timer_start(listener->fabric->home, &listener->look, LOOK_FIRST_MS);
+		timer_start(listener->fabric->main_loop, &listener->look, LOOK_FIRST_MS);
 }
 
 static void announce_change(struct listener *listener)
@@ -69,7 +69,7 @@ static void drop(struct binding *binding, const char *why)
 	if (why)
 		log_limited("%s: no longer listening for RDMA, because %s; waiting for its return",
 			    address_text(&binding->address).text, why);
-	loop_watch(listener->fabric->home, &binding->watch, 0);
+	loop_watch(listener->fabric->main_loop, &binding->watch, 0);
 	verbs_alarm_stop(&binding->alarm);
 	pthread_mutex_lock(&listener->lock);
 	list_remove(&binding->link);
@@ -218,12 +218,12 @@ static void survey_prepare(struct listener *listener)
 
 static void adopt(struct listener *listener, struct binding *binding)
 {
-	struct loop *home = listener->fabric->home;
+	struct loop *main_loop = listener->fabric->main_loop;
 
 	binding->watch = (struct watch){ .ready = binding_ready, .fd = binding->cm.channel->fd };
 	binding->alarm.raised = alarm_raised;
-	if (listener->closed || loop_watch(home, &binding->watch, EPOLLIN) ||
-	    verbs_alarm_start(&binding->alarm, home, binding->cm.id->verbs)) {
+	if (listener->closed || loop_watch(main_loop, &binding->watch, EPOLLIN) ||
+	    verbs_alarm_start(&binding->alarm, main_loop, binding->cm.id->verbs)) {
 		drop(binding, NULL);
 		return;
 	}
@@ -269,7 +269,7 @@ static void survey_done(struct job *job)
 	} else if (failed || listener->look_ms <= LOOK_LAST_MS) {
 		if (failed && listener->look_ms == LOOK_LAST_MS)
 			log_limited("%s", listener->survey.error.text);
-		timer_start(listener->fabric->home, &listener->look,
+		timer_start(listener->fabric->main_loop, &listener->look,
 			    MIN(listener->look_ms, LOOK_LAST_MS));
 	}
 }
@@ -283,8 +283,8 @@ static void look(struct timer *timer)
 	if (listener->look_ms <= LOOK_LAST_MS)
 		listener->look_ms *= 2;
 	survey_prepare(listener);
-	job_submit(&listener->survey.job, &verbs_lane, listener->fabric->home, survey_work,
-		   survey_done);
+	job_submit(&listener->survey.job, &verbs_work_queue, listener->fabric->main_loop,
+		   survey_work, survey_done);
 }
 
 static void something_changed(struct changes *changes)
@@ -357,7 +357,7 @@ int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *param
 	list_init(&listener->bindings);
 	list_init(&listener->dead);
 	atomic_fetch_add(&fabric->users, 1);
-	changes_start(&listener->changes, fabric->home, something_changed);
+	changes_start(&listener->changes, fabric->main_loop, something_changed);
 	*state = listener;
 	return first_look(listener, required, err);
 }

@@ -196,7 +196,7 @@ static unsigned arena_access(const struct verbs_device *device, const struct fab
 static int arena_create(struct verbs_arena **out, const struct verbs_arena *wanted,
 			const struct fabric_conn *conn, struct error *err)
 {
-	unsigned loops = pinned_loops(crew_size(conn->fabric->crew));
+	unsigned loops = pinned_loops(loop_pool_size(conn->fabric->loops));
 	struct verbs_arena *arena = NEW(struct verbs_arena);
 	bool shared = wanted->sharing == ARENA_SHARED;
 	size_t bytes = shared ? pinned_pool_bytes(loops)

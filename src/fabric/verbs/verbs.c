@@ -19,7 +19,7 @@ static void start_job(struct verbs_link *link, void (*work)(struct job *),
 {
 	loop_watch(link->conn->loop, &link->cm_watch, 0);
 	link->busy = true;
-	job_submit(&link->job, &verbs_lane, link->conn->loop, work, done);
+	job_submit(&link->job, &verbs_work_queue, link->conn->loop, work, done);
 }
 
 static void job_failed(struct verbs_link *link, enum fabric_event outcome, int code)
@@ -379,7 +379,8 @@ void verbs_take_request(struct fabric *fabric, const struct fabric_listen_params
 		return;
 	}
 	fabric_arrive(fabric, &verbs_provider, params,
-		      crew_deal(fabric->crew, pinned_loops(crew_size(fabric->crew))), link);
+		      loop_pool_next(fabric->loops, pinned_loops(loop_pool_size(fabric->loops))),
+		      link);
 }
 
 const struct fabric_provider verbs_provider = {

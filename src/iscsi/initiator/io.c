@@ -76,7 +76,7 @@ void iscsi_submit(struct path *path, struct path_io *io)
 		if (zero ? request->may_deallocate && client->zeroes_may_unmap
 			 : request->fua && client->can_fua)
 			cdb[1] = zero ? SCSI_WRITE_SAME_UNMAP : SCSI_FUA;
-		cdb[1] |= request->tags.carried ? SCSI_PROTECT_AND_CHECK : 0;
+		cdb[1] |= request->pi.carried ? SCSI_PROTECT_AND_CHECK : 0;
 		be_store(cdb + 2, 8, request->offset >> shift);
 		be_store(cdb + 10, 4, request->length >> shift);
 		entry->data = zero ? zeros : request->data;

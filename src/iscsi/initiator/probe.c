@@ -163,7 +163,7 @@ static void got_capacity(struct iscsi_client *client, uint32_t outcome)
 	info->size_bytes = (last + 1) * block_size;
 	/* Type 2 would need the 32-byte commands, so there the target keeps the tags to itself. */
 	info->protection = client->page[12] & 1 ? (client->page[12] >> 1 & 3) + 1 : 0;
-	info->carries_tags = info->protection == 1 || info->protection == 3;
+	info->carries_pi = info->protection == 1 || info->protection == 3;
 	client->zeroes_may_unmap = client->page[14] & SCSI_CAPACITY_READS_ZEROS;
 	inquire(client, SCSI_VPD_SERIAL, got_serial);
 }

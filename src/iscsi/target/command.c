@@ -65,7 +65,7 @@ void iscsi_command_received(struct iscsi_task *task)
 
 	task->burst.offset = immediate;
 	if (immediate < task->early_bytes)
-		iscsi_expect_burst(task, task->scsi.lease.buffer + immediate, immediate,
+		iscsi_expect_burst(task, task->scsi.buffer.data + immediate, immediate,
 				   task->early_bytes - immediate, ISCSI_NO_TAG,
 				   early_data_received);
 	else

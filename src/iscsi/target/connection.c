@@ -33,9 +33,9 @@ static void overdue(struct timer *timer)
 			 conn->login && !conn->inbox.shut ? "it did not log in in time" : NULL);
 }
 
-static void stalled(struct lessee *lessee)
+static void stalled(struct buffer_account *account)
 {
-	iscsi_conn_close(container_of(lessee, struct iscsi_conn, lessee),
+	iscsi_conn_close(container_of(account, struct iscsi_conn, account),
 			 "the initiator has stopped sending or taking its data");
 }
 
@@ -74,7 +74,7 @@ void iscsi_conn_finish(struct iscsi_conn *conn)
 	export_drop(conn->node);
 	iscsi_text_free(&conn->text_in);
 	iscsi_text_free(&conn->text_out);
-	lessee_stop(&conn->lessee);
+	buffer_account_stop(&conn->account);
 	roster_leave(&conn->member);
 }
 
@@ -100,7 +100,7 @@ bool iscsi_conn_init(struct iscsi_conn *conn, const struct iscsi_transport *tran
 
 void iscsi_conn_start(struct iscsi_conn *conn, struct pool *pool)
 {
-	lessee_start(&conn->lessee, conn->loop, pool, stalled);
+	buffer_account_start(&conn->account, conn->loop, pool, stalled);
 	iscsi_login_begin(conn);
 	if (!conn->closing)
 		timer_start(conn->loop, &conn->deadline, LOGIN_MS);

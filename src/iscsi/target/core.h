@@ -25,7 +25,7 @@ struct iscsi_portal {
 };
 
 struct iscsi_target {
-	struct crew *crew;
+	struct loop_pool *loops;
 	struct fabric *fabric;
 	struct catalog catalog;
 
@@ -73,7 +73,7 @@ struct iscsi_conn {
 	struct iscsi_terms terms;
 
 	struct iscsi_inbox inbox;
-	struct lessee lessee;
+	struct buffer_account account;
 	struct iscsi_login *login; /* Until it is over. */
 	char initiator[ISCSI_NAME_MAX + 1];
 	struct export *node; /* NULL in a discovery session. */

@@ -66,12 +66,12 @@ static void list_portals(struct iscsi_conn *conn, const struct export *node, str
 	}
 }
 
-static void list_other_gateways(struct iscsi_conn *conn, const struct export *node,
-				struct iscsi_text *out)
+static void list_other_servers(struct iscsi_conn *conn, const struct export *node,
+			       struct iscsi_text *out)
 {
 	struct address address;
 	size_t count;
-	struct gateway_portal *portals = export_portals(node, &count);
+	struct remote_portal *portals = export_remote_portals(node, &count);
 
 	for (size_t i = 0; i < count; i++)
 		if (portal_address(&portals[i],
@@ -101,7 +101,7 @@ static void send_targets(struct iscsi_conn *conn, const char *which)
 			continue;
 		iscsi_text_add(&conn->text_out, "TargetName=%s", node->name);
 		list_portals(conn, node, &conn->text_out);
-		list_other_gateways(conn, node, &conn->text_out);
+		list_other_servers(conn, node, &conn->text_out);
 	}
 	pthread_mutex_unlock(&catalog->lock);
 	pthread_mutex_unlock(&conn->portal->target->roster.lock);

@@ -5,12 +5,12 @@
 #include "base/text.h"
 #include "iscsi/target/core.h"
 
-struct iscsi_target *iscsi_target_create(struct crew *crew, struct fabric *fabric,
+struct iscsi_target *iscsi_target_create(struct loop_pool *loops, struct fabric *fabric,
 					 const struct access_list *access)
 {
 	struct iscsi_target *target = NEW(struct iscsi_target);
 
-	target->crew = crew;
+	target->loops = loops;
 	target->fabric = fabric;
 	catalog_init(&target->catalog, ACCESS_IQN, access);
 	roster_init(&target->roster);
@@ -83,7 +83,7 @@ uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
 	if (conn->node) {
 		*nexus = (struct scsi_nexus){
 			.transport = &iscsi_scsi_transport,
-			.lessee = &conn->lessee,
+			.account = &conn->account,
 			.view = { conn->loop,
 				  conn->portal->config.iser ? PROTOCOL_ISER : PROTOCOL_ISCSI_TCP,
 				  conn->portal->config.listener,

@@ -1,4 +1,4 @@
-/* The iSCSI target: nodes behind iSER and TCP listeners. Call all of this on the home loop. */
+/* The iSCSI target: nodes behind iSER and TCP listeners. Call all of this on the main loop. */
 #pragma once
 
 #include "export/catalog.h"
@@ -13,8 +13,8 @@ struct iscsi_listen_config {
 	struct fabric_listen_params where; /* Its address, port and devices. TCP needs the port. */
 };
 
-/* The crew and the fabric outlive the target. */
-struct iscsi_target *iscsi_target_create(struct crew *crew, struct fabric *fabric,
+/* The loop pool and the fabric outlive the target. */
+struct iscsi_target *iscsi_target_create(struct loop_pool *loops, struct fabric *fabric,
 					 const struct access_list *access);
 
 /* Its exports are the nodes, and their units the LUNs. All are removed before it is destroyed. */

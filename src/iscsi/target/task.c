@@ -34,7 +34,7 @@ void iscsi_task_end(struct iscsi_task *task)
 	struct iscsi_conn *conn = task->conn;
 
 	leave_window(task);
-	lease_end(&task->scsi.lease);
+	io_buffer_end(&task->scsi.buffer);
 	if (task->owned)
 		free(task->owned);
 	task->owned = NULL;
@@ -75,9 +75,9 @@ void iscsi_task_respond(struct iscsi_task *task, struct iscsi_header *header, co
 	conn->transport->respond(task, header, data, length);
 }
 
-static void send_reply(struct lease *lease)
+static void send_reply(struct io_buffer *buffer)
 {
-	struct iscsi_task *task = container_of(lease, struct iscsi_task, scsi.lease);
+	struct iscsi_task *task = container_of(buffer, struct iscsi_task, scsi.buffer);
 	struct iscsi_conn *conn = task->conn;
 	const struct iscsi_header *reply = &task->reply;
 	bool ends_login = reply->opcode == ISCSI_LOGIN_RESPONSE && !conn->login && !conn->closing;
@@ -85,9 +85,9 @@ static void send_reply(struct lease *lease)
 	if (conn->text_reply == task)
 		conn->text_reply = NULL;
 	if (task->reply_bytes)
-		memcpy(lease->buffer, task->reply_data, task->reply_bytes);
-	lease_await_peer(lease);
-	iscsi_task_respond(task, &task->reply, lease->buffer, task->reply_bytes);
+		memcpy(buffer->data, task->reply_data, task->reply_bytes);
+	io_buffer_await_peer(buffer);
+	iscsi_task_respond(task, &task->reply, buffer->data, task->reply_bytes);
 	if (ends_login)
 		conn->transport->logged_in(conn);
 }
@@ -98,8 +98,8 @@ void iscsi_task_reply(struct iscsi_task *task, struct iscsi_header header, const
 	task->reply = header;
 	task->reply_data = data;
 	task->reply_bytes = length;
-	if (!length || lease_take(&task->scsi.lease, &task->conn->lessee, length, send_reply))
-		send_reply(&task->scsi.lease);
+	if (!length || io_buffer_take(&task->scsi.buffer, &task->conn->account, length, send_reply))
+		send_reply(&task->scsi.buffer);
 }
 
 void iscsi_task_reject(struct iscsi_task *task, enum iscsi_reject_reason reason)

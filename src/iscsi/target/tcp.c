@@ -180,13 +180,13 @@ static void start(struct task *task)
 static void socket_accepted(struct port_service *service, int fd)
 {
 	struct iscsi_portal *portal = container_of(service, struct iscsi_portal, service);
-	struct crew *crew = portal->target->crew;
+	struct loop_pool *loops = portal->target->loops;
 	struct tcp_conn *conn = NEW(struct tcp_conn);
 
 	conn->fd = fd;
 	conn->start.run = start;
-	if (iscsi_conn_init(&conn->core, &transport, portal, crew_deal(crew, crew_size(crew)),
-			    &conn->start))
+	if (iscsi_conn_init(&conn->core, &transport, portal,
+			    loop_pool_next(loops, loop_pool_size(loops)), &conn->start))
 		return;
 	sys->close(fd);
 	free(conn);

@@ -52,10 +52,10 @@ static void got_namespace(struct nvme_host *host, uint64_t result)
 		return;
 	}
 	info->protection = id->dps & 7;
-	info->carries_tags = from_le16(format->ms) == TAG_BYTES && info->protection >= 1 &&
-			     info->protection <= 3 && (id->flbas & NVME_FLBAS_EXTENDED);
+	info->carries_pi = from_le16(format->ms) == PI_BYTES && info->protection >= 1 &&
+			   info->protection <= 3 && (id->flbas & NVME_FLBAS_EXTENDED);
 	if (format->lbads < 9 || format->lbads > 12 ||
-	    (from_le16(format->ms) && !info->carries_tags) ||
+	    (from_le16(format->ms) && !info->carries_pi) ||
 	    from_le64(id->nsze) > (uint64_t)INT64_MAX >> format->lbads) {
 		host->path->hopeless = true;
 		nvme_host_fail(

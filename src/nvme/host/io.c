@@ -6,14 +6,14 @@ static void io_done(struct nvme_host_command *command, uint16_t status)
 	command->io->done(command->io, nvme_status_to_errno(status), !(status & NVME_DO_NOT_RETRY));
 }
 
-static void describe_tags(struct nvme_command *command, const struct block_request *request,
-			  uint8_t type)
+static void describe_pi(struct nvme_command *command, const struct block_request *request,
+			uint8_t type)
 {
-	unsigned checks = request->tags.checks & (type == 3 ? TAG_GUARD : ~0U);
+	unsigned checks = request->pi.checks & (type == 3 ? PI_GUARD : ~0U);
 
-	command->rw.control = to_le16((
-		uint16_t)(from_le16(command->rw.control) |
-			  (request->tags.carried ? checks << NVME_RW_PRCHK_SHIFT : NVME_RW_PRACT)));
+	command->rw.control = to_le16(
+		(uint16_t)(from_le16(command->rw.control) |
+			   (request->pi.carried ? checks << NVME_RW_PRCHK_SHIFT : NVME_RW_PRACT)));
 	command->rw.reference_tag = to_le32((uint32_t)from_le64(command->rw.slba));
 }
 
@@ -45,8 +45,8 @@ void nvme_host_submit(struct path *path, struct path_io *io)
 					      (request->may_deallocate && host->zeroes_deallocate
 						       ? NVME_RW_DEALLOCATE
 						       : 0));
-		if (path->info.carries_tags)
-			describe_tags(command, request, path->info.protection);
+		if (path->info.carries_pi)
+			describe_pi(command, request, path->info.protection);
 		entry->data = request->data;
 		entry->length =
 			request->op == BLOCK_ZERO

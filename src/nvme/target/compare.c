@@ -7,71 +7,70 @@ struct copy_range {
 	uint8_t reserved[8];
 	le64 slba;
 	le16 nlb;
-	uint8_t tags[14];
+	uint8_t pi[14];
 };
 WIRE_SIZE(struct copy_range, 32);
 
-static struct nvme_request *request_of(struct compound *compound)
+static struct nvme_request *request_of(struct emulated_io *emulated)
 {
-	return container_of(compound, struct nvme_work, compound)->request;
+	return container_of(emulated, struct nvme_work, emulated)->request;
 }
 
-static struct compound *describe(struct nvme_request *request, enum compound_op op,
-				 void (*done)(struct compound *compound, int status))
+static struct emulated_io *describe(struct nvme_request *request, enum emulated_op op,
+				    void (*done)(struct emulated_io *emulated, int status))
 {
-	struct compound *compound =
-		&(request->work ? request->work : nvme_request_work(request, 0))->compound;
+	struct emulated_io *emulated =
+		&(request->work ? request->work : nvme_request_work(request, 0))->emulated;
 
-	*compound = (struct compound){ op,
-				       request->volume,
-				       request->volume,
-				       request->io.pass,
-				       request->io.pass,
-				       request->io.request.offset,
-				       .length = request->io.request.length,
-				       .data_bytes = request->io.request.length,
-				       .done = done };
-	return compound;
+	*emulated = (struct emulated_io){ op,
+					  request->volume,
+					  request->volume,
+					  request->io.issuer,
+					  request->io.issuer,
+					  request->io.request.offset,
+					  .length = request->io.request.length,
+					  .data_bytes = request->io.request.length,
+					  .done = done };
+	return emulated;
 }
 
 /* The host's tags are checked and dropped. The stored ones are checked as they are read. */
-static uint16_t strip_tags(struct nvme_request *request)
+static uint16_t strip_pi(struct nvme_request *request)
 {
 	struct block_request *block = &request->io.request;
 	uint32_t size = request->volume->block_size;
-	struct tag_run run = { request->volume->protection, size, block->offset / size,
-			       block->tags };
+	struct pi_run run = { request->volume->protection, size, block->offset / size, block->pi };
 	size_t bad = 0;
-	int code = block->tags.carried && request->length
-			   ? tags_strip(&run, request->data, request->data, block->length / size,
-					NULL, &bad)
+	int code = block->pi.carried && request->length
+			   ? pi_strip(&run, request->data, request->data, block->length / size,
+				      NULL, &bad)
 			   : 0;
 
-	block->tags.carried = false;
+	block->pi.carried = false;
 	request->io.bad_block = run.first_block + bad;
 	return nvme_status_of(request, &request->io, code);
 }
 
-static void compared(struct compound *compound, int code)
+static void compared(struct emulated_io *emulated, int code)
 {
-	nvme_request_complete(request_of(compound),
-			      nvme_status_of(request_of(compound), &compound->io, code));
+	nvme_request_complete(request_of(emulated),
+			      nvme_status_of(request_of(emulated), &emulated->io, code));
 }
 
 static void execute_compare(struct nvme_request *request)
 {
-	uint16_t status = strip_tags(request);
+	uint16_t status = strip_pi(request);
 
 	if (status) {
 		nvme_request_complete(request, status);
 		return;
 	}
 
-	struct compound *compound = describe(request, COMPOUND_COMPARE, compared);
+	struct emulated_io *emulated = describe(request, EMULATED_COMPARE, compared);
 
-	compound->data = request->length ? request->data : NULL;
-	compound->read_tags = request->io.request.tags;
-	compound_start(compound, request->queue->loop);
+	emulated->data = request->length ? request->data : NULL;
+	emulated->read_pi = request->io.request.pi;
+	emulated_io_start(emulated, request->queue->loop);
 }
 
 const struct nvme_handler nvme_compare_handler = { nvme_prepare_range, execute_compare };
@@ -84,12 +83,12 @@ static void complete_pair(struct nvme_request *first, uint16_t of_first, uint16_
 	nvme_request_complete(second, of_second);
 }
 
-static void pair_done(struct compound *compound, int code)
+static void pair_done(struct emulated_io *emulated, int code)
 {
-	struct nvme_request *first = request_of(compound);
-	uint16_t status = nvme_status_of(first, &compound->io, code);
+	struct nvme_request *first = request_of(emulated);
+	uint16_t status = nvme_status_of(first, &emulated->io, code);
 
-	if (status && compound->io.request.op == BLOCK_READ)
+	if (status && emulated->io.request.op == BLOCK_READ)
 		complete_pair(first, status, nvme_final(NVME_FUSED_FAILED));
 	else
 		complete_pair(first, NVME_SUCCESS, status);
@@ -115,13 +114,13 @@ static void execute_pair(struct nvme_request *first, struct nvme_request *second
 	memcpy(nvme_request_work(first, expected->length + second->length)->data + expected->length,
 	       second->work->data, second->length);
 
-	struct compound *compound = describe(first, COMPOUND_COMPARE_AND_WRITE, pair_done);
+	struct emulated_io *emulated = describe(first, EMULATED_COMPARE_AND_WRITE, pair_done);
 
-	compound->data = first->work->data;
-	compound->fua = nvme_wants_fua(second);
-	compound->read_tags = expected->tags;
-	compound->write_tags = written->tags;
-	compound_start(compound, first->queue->loop);
+	emulated->data = first->work->data;
+	emulated->fua = nvme_wants_fua(second);
+	emulated->read_pi = expected->pi;
+	emulated->write_pi = written->pi;
+	emulated_io_start(emulated, first->queue->loop);
 }
 
 static bool is_first(const struct nvme_request *request)
@@ -165,11 +164,11 @@ void nvme_fused_ready(struct nvme_request *request, uint16_t status)
 			       (uint64_t)NVME_FUSED_BLOCKS_MAX * request->volume->block_size)
 		status = nvme_final(NVME_ATOMIC_UNIT_EXCEEDED);
 	if (!status && is_first(request))
-		status = strip_tags(request);
+		status = strip_pi(request);
 	if (!status)
 		memcpy(nvme_request_work(request, request->length)->data, request->data,
 		       request->length);
-	lease_end(&request->lease);
+	io_buffer_end(&request->buffer);
 	request->first_failure = status;
 	request->state = NVME_REQUEST_HELD;
 	settle(request);
@@ -207,23 +206,23 @@ static uint64_t source_range(const struct nvme_request *request, unsigned index,
 	return locate(request->volume, range->slba, length, offset) ? length : 0;
 }
 
-static void copy_next(struct compound *compound, int code)
+static void copy_next(struct emulated_io *emulated, int code)
 {
-	struct nvme_request *request = request_of(compound);
+	struct nvme_request *request = request_of(emulated);
 	struct block_request *block = &request->io.request;
 
 	if (code || request->step == range_count(request) || request->queue->closing) {
 		request->completion.result = to_le64(code ? request->step - 1 : 0);
-		nvme_request_complete(request, nvme_status_of(request, &compound->io, code));
+		nvme_request_complete(request, nvme_status_of(request, &emulated->io, code));
 		return;
 	}
 	block->offset += block->length;
-	describe(request, COMPOUND_COPY, copy_next);
-	compound->length = block->length =
-		source_range(request, request->step++, &compound->source_offset);
-	compound->fua = (from_le32(request->command.cdw12) & COPY_FUA) ||
+	describe(request, EMULATED_COPY, copy_next);
+	emulated->length = block->length =
+		source_range(request, request->step++, &emulated->source_offset);
+	emulated->fua = (from_le32(request->command.cdw12) & COPY_FUA) ||
 			request->queue->controller->write_through;
-	compound_start(compound, request->queue->loop);
+	emulated_io_start(emulated, request->queue->loop);
 }
 
 static void execute_copy(struct nvme_request *request)
@@ -250,7 +249,7 @@ static void execute_copy(struct nvme_request *request)
 	}
 	request->io.request = (struct block_request){ .offset = offset };
 	request->step = 0;
-	copy_next(describe(request, COMPOUND_COPY, copy_next), 0);
+	copy_next(describe(request, EMULATED_COPY, copy_next), 0);
 }
 
 const struct nvme_handler nvme_copy_handler = { prepare_copy, execute_copy };

@@ -7,7 +7,7 @@
 /* Fabrics 1.1, section 5: a discovery controller with no keep-alive has a fixed time-out. */
 #define DISCOVERY_IDLE_MS 120000
 
-#define GATEWAY_CONTROLLERS (NVME_CONTROLLER_ID_MAX / GATEWAYS_MAX)
+#define CONTROLLERS_PER_SERVER (NVME_CONTROLLER_ID_MAX / SERVERS_MAX)
 
 static pthread_mutex_t *lock_of(const struct nvme_queue *queue)
 {
@@ -63,9 +63,9 @@ static void finish_transition(struct nvme_controller *controller)
 	nvme_request_complete(request, NVME_SUCCESS);
 }
 
-static void poked(struct task *task)
+static void woken(struct task *task)
 {
-	struct nvme_controller *controller = container_of(task, struct nvme_controller, poke);
+	struct nvme_controller *controller = container_of(task, struct nvme_controller, wakeup);
 
 	pthread_mutex_lock(lock_of(controller->admin));
 	bool quiet = list_empty(&controller->io_queues);
@@ -106,7 +106,7 @@ void nvme_controller_configure(struct nvme_request *request, uint32_t cc)
 	if (stops) {
 		evict_io_queues(controller);
 		controller->transition = request;
-		loop_post(admin->loop, &controller->poke);
+		loop_post(admin->loop, &controller->wakeup);
 	}
 	pthread_mutex_unlock(lock_of(admin));
 	if (!stops)
@@ -132,11 +132,12 @@ static bool id_in_use(struct nvme_target *target, const struct nvme_controller *
  */
 static uint16_t free_id(struct nvme_target *target, const struct nvme_controller *controller)
 {
-	unsigned gateway = controller->subsystem ? controller->subsystem->plate.gateway : 0;
-	unsigned span = gateway ? GATEWAY_CONTROLLERS : NVME_CONTROLLER_ID_MAX;
+	unsigned server_number =
+		controller->subsystem ? controller->subsystem->identity.server_number : 0;
+	unsigned span = server_number ? CONTROLLERS_PER_SERVER : NVME_CONTROLLER_ID_MAX;
 
 	for (unsigned tries = 0; tries < span; tries++) {
-		uint16_t id = (uint16_t)(1 + (gateway ? gateway - 1 : 0) * span +
+		uint16_t id = (uint16_t)(1 + (server_number ? server_number - 1 : 0) * span +
 					 target->last_controller_id++ % span);
 
 		if (!id_in_use(target, controller, id))
@@ -179,8 +180,8 @@ void nvme_controller_attach(struct nvme_queue *queue)
 		.host_name = controller->hostnqn,
 		.peer = queue->peer,
 		.evicted = view_evicted,
-		.noticed = queue->id ? NULL : nvme_events_noticed,
-		.changed = queue->id ? NULL : nvme_events_unit_changed,
+		.on_event = queue->id ? NULL : nvme_events_collect,
+		.changed = queue->id ? NULL : nvme_events_namespace_changed,
 	};
 	/* Hosts that give no identifier are not all one host. */
 	if (uuid_is_null(controller->hostid))
@@ -205,7 +206,7 @@ uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsyst
 	text_copy(controller->hostnqn, sizeof(controller->hostnqn), host->hostnqn);
 	controller->keep_alive_ms = keep_alive_ms;
 	controller->keep_alive.expired = keep_alive_expired;
-	controller->poke.run = poked;
+	controller->wakeup.run = woken;
 	list_init(&controller->io_queues);
 	nvme_features_reset(controller);
 
@@ -249,10 +250,10 @@ void nvme_controller_leave(struct nvme_queue *queue)
 	list_remove(&queue->controller_link);
 	view_close(&queue->view);
 	if (queue == controller->admin) {
-		loop_unpost(queue->loop, &controller->poke);
+		loop_unpost(queue->loop, &controller->wakeup);
 		controller->admin = NULL;
 	} else if (controller->admin) {
-		loop_post(controller->admin->loop, &controller->poke);
+		loop_post(controller->admin->loop, &controller->wakeup);
 	}
 	if (!controller->admin && list_empty(&controller->io_queues)) {
 		list_remove(&controller->link);

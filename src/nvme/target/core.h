@@ -15,7 +15,7 @@
 #define NVME_NOTIFICATIONS_MAX 16
 
 struct nvme_target {
-	struct crew *crew;
+	struct loop_pool *loops;
 	struct fabric *fabric;
 	struct catalog catalog;
 
@@ -68,7 +68,7 @@ struct nvme_controller {
 	bool takes_io_queues;
 	atomic_uint events_pending; /* It needs no lock. */
 	union nvme_error_entry last_error;
-	struct task poke; /* Posted to the admin queue's loop when any of this has changed. */
+	struct task wakeup; /* Posted to the admin queue's loop when any of this has changed. */
 };
 
 struct nvme_handler {
@@ -109,8 +109,8 @@ void nvme_controller_note_error(const struct nvme_request *request);
 /* events.c */
 void nvme_event_request(struct nvme_request *request);
 void nvme_event_raise(struct nvme_controller *controller, enum nvme_event event); /* Locked. */
-void nvme_events_noticed(struct view *view);
-void nvme_events_unit_changed(struct view *view, unsigned nsid);
+void nvme_events_collect(struct view *view);
+void nvme_events_namespace_changed(struct view *view, unsigned nsid);
 void nvme_events_deliver(struct nvme_controller *controller);
 void nvme_events_log_read(struct nvme_controller *controller, uint8_t page);
 
@@ -144,7 +144,7 @@ void nvme_set_persistence(struct nvme_request *request, bool persistent);
 uint16_t
 nvme_prepare_range(struct nvme_request *request); /* Sets `io.request`, but for its data. */
 bool nvme_wants_fua(const struct nvme_request *request);
-uint16_t nvme_status_of(struct nvme_request *request, const struct volume_io *io, int code);
+uint16_t nvme_status_of(struct nvme_request *request, const struct block_io *io, int code);
 
 /* features.c */
 void nvme_features_reset(struct nvme_controller *controller);

@@ -66,13 +66,13 @@ static bool describe_subsystem(union nvme_discovery_record *record, const struct
 	return true;
 }
 
-static uint64_t list_other_gateways(struct nvme_request *request, const struct export *subsystem,
-				    uint64_t count)
+static uint64_t list_other_servers(struct nvme_request *request, const struct export *subsystem,
+				   uint64_t count)
 {
 	union nvme_discovery_record record;
 	struct address address;
 	size_t portal_count;
-	struct gateway_portal *portals = export_portals(subsystem, &portal_count);
+	struct remote_portal *portals = export_remote_portals(subsystem, &portal_count);
 
 	for (size_t i = 0; i < portal_count; i++) {
 		bool tcp = portals[i].protocol == PROTOCOL_NVME_TCP;
@@ -112,7 +112,7 @@ uint64_t nvme_discovery_log(struct nvme_request *request)
 		}
 	}
 	list_for_each (subsystem, &target->catalog.exports, struct export, link)
-		count = list_other_gateways(request, subsystem, count);
+		count = list_other_servers(request, subsystem, count);
 	pthread_mutex_unlock(&target->catalog.lock);
 	record.header.genctr = to_le64(target->generation);
 	record.header.numrec = to_le64(count);

@@ -17,10 +17,10 @@ void nvme_event_raise(struct nvme_controller *controller, enum nvme_event event)
 {
 	controller->events_pending |= 1U << event;
 	if (controller->admin)
-		loop_post(controller->admin->loop, &controller->poke);
+		loop_post(controller->admin->loop, &controller->wakeup);
 }
 
-void nvme_events_unit_changed(struct view *view, unsigned nsid)
+void nvme_events_namespace_changed(struct view *view, unsigned nsid)
 {
 	struct nvme_controller *controller =
 		container_of(view, struct nvme_queue, view)->controller;
@@ -32,39 +32,39 @@ void nvme_events_unit_changed(struct view *view, unsigned nsid)
 
 /* A full log loses the newest, which the host can tell from the gap in their numbers. */
 static void note_reservations(struct nvme_controller *controller, const struct view_link *link,
-			      unsigned notices)
+			      unsigned pending)
 {
-	static const unsigned kinds[] = { [1] = NOTICE_REGISTRATION_PREEMPTED,
-					  [2] = NOTICE_RESERVATION_RELEASED,
-					  [3] = NOTICE_RESERVATION_PREEMPTED };
+	static const unsigned kinds[] = { [1] = VOLUME_EVENT_REGISTRATION_PREEMPTED,
+					  [2] = VOLUME_EVENT_RESERVATION_RELEASED,
+					  [3] = VOLUME_EVENT_RESERVATION_PREEMPTED };
 
 	for (uint8_t type = 1; type < (uint8_t)ARRAY_SIZE(kinds); type++) {
-		if (!(notices & kinds[type]) || (link->flags & 1U << type))
+		if (!(pending & kinds[type]) || (link->flags & 1U << type))
 			continue;
 		controller->notification_count++;
 		controller->events_pending |= 1U << NVME_EVENT_RESERVATION;
 		if (controller->notifications_unread < NVME_NOTIFICATIONS_MAX)
 			controller->notifications[controller->notifications_unread++] =
-				(struct nvme_notification){ link->unit->number, type,
+				(struct nvme_notification){ link->mapping->number, type,
 							    controller->notification_count };
 	}
 }
 
-void nvme_events_noticed(struct view *view)
+void nvme_events_collect(struct view *view)
 {
 	struct nvme_controller *controller =
 		container_of(view, struct nvme_queue, view)->controller;
 
 	for (size_t i = 0; i < view->link_count; i++) {
-		unsigned notices = atomic_exchange(&view->links[i]->user.notices, 0);
+		unsigned pending = atomic_exchange(&view->links[i]->nexus.events, 0);
 
-		if (notices & NOTICE_RESIZED)
-			nvme_events_unit_changed(view, view->links[i]->unit->number);
-		if (notices & NOTICE_PATH) {
+		if (pending & VOLUME_EVENT_RESIZED)
+			nvme_events_namespace_changed(view, view->links[i]->mapping->number);
+		if (pending & VOLUME_EVENT_PATH) {
 			controller->ana_changes++;
 			controller->events_pending |= 1U << NVME_EVENT_ANA;
 		}
-		note_reservations(controller, view->links[i], notices);
+		note_reservations(controller, view->links[i], pending);
 	}
 	nvme_events_deliver(controller);
 }

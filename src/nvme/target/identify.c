@@ -19,9 +19,10 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 {
 	const struct export *subsystem = queue->controller->subsystem;
 
-	text_to_field(id->sn, sizeof(id->sn), subsystem ? subsystem->plate.serial : "discovery");
+	text_to_field(id->sn, sizeof(id->sn), subsystem ? subsystem->identity.serial : "discovery");
 	text_to_field(id->mn, sizeof(id->mn),
-		      subsystem && *subsystem->plate.model ? subsystem->plate.model : "ferry");
+		      subsystem && *subsystem->identity.model ? subsystem->identity.model
+							      : "ferry");
 	text_to_field(id->fr, sizeof(id->fr), FERRY_VERSION);
 	text_copy(id->subnqn, sizeof(id->subnqn), subsystem ? subsystem->name : NVME_DISCOVERY_NQN);
 	id->mdts = NVME_MDTS;
@@ -60,7 +61,7 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 	id->msdbd = 1;
 }
 
-static void describe_namespace(const struct unit *unit, union nvme_identify_namespace *id)
+static void describe_namespace(const struct mapping *unit, union nvme_identify_namespace *id)
 {
 	const struct volume *volume = unit->volume;
 
@@ -74,7 +75,7 @@ static void describe_namespace(const struct unit *unit, union nvme_identify_name
 	id->msrc = NVME_COPY_RANGES_MAX - 1;
 	id->anagrpid = to_le32(unit->number); /* Each namespace is a group of its own. */
 	if (volume->protection) {
-		id->lbaf[0].ms = to_le16(TAG_BYTES);
+		id->lbaf[0].ms = to_le16(PI_BYTES);
 		id->flbas = NVME_FLBAS_EXTENDED;
 		id->mc = 1;
 		id->dpc = (uint8_t)(DPC_LAST_EIGHT_BYTES | 1 << (volume->protection - 1));
@@ -105,8 +106,8 @@ static void list_namespaces(const struct view *view, uint32_t after, le32 *out)
 {
 	static_assert(NVME_NAMESPACES_MAX * sizeof(le32) <= NVME_PAGE_BYTES, "one page lists all");
 	for (size_t i = 0; i < view->link_count; i++)
-		if (view->links[i]->unit->number > after)
-			*out++ = to_le32(view->links[i]->unit->number);
+		if (view->links[i]->mapping->number > after)
+			*out++ = to_le32(view->links[i]->mapping->number);
 }
 
 static uint16_t describe(struct nvme_request *request)
@@ -114,7 +115,7 @@ static uint16_t describe(struct nvme_request *request)
 	const struct export *subsystem = request->queue->controller->subsystem;
 	uint32_t nsid = from_le32(request->command.nsid);
 	const struct view_link *link = view_find(&request->queue->view, nsid);
-	const struct volume *volume = link ? link->unit->volume : NULL;
+	const struct volume *volume = link ? link->mapping->volume : NULL;
 	uint8_t cns = request->command.identify.cns;
 	void *page = request->data;
 
@@ -129,7 +130,7 @@ static uint16_t describe(struct nvme_request *request)
 	if (cns == NVME_CNS_CONTROLLER)
 		describe_controller(request->queue, page);
 	else if (cns == NVME_CNS_NAMESPACE)
-		describe_namespace(link->unit, page);
+		describe_namespace(link->mapping, page);
 	else if (cns == NVME_CNS_ACTIVE_NAMESPACES)
 		list_namespaces(&request->queue->view, nsid, page);
 	else if (cns == NVME_CNS_DESCRIPTORS)

@@ -1,7 +1,7 @@
 /* The NVM command set, on volumes. */
 #include "nvme/target/core.h"
 
-static struct nvme_request *request_of(struct volume_io *io)
+static struct nvme_request *request_of(struct block_io *io)
 {
 	return container_of(io, struct nvme_request, io);
 }
@@ -17,15 +17,15 @@ bool nvme_wants_fua(const struct nvme_request *request)
 	return (from_le16(request->command.rw.control) & NVME_RW_FUA) || writes_through(request);
 }
 
-uint16_t nvme_status_of(struct nvme_request *request, const struct volume_io *io, int code)
+uint16_t nvme_status_of(struct nvme_request *request, const struct block_io *io, int code)
 {
 	struct nvme_target *target = request->queue->portal->target;
 
 	if (!code)
 		return NVME_SUCCESS;
-	if (tag_error(code))
+	if (pi_error(code))
 		request->error_lba = io->bad_block;
-	if (atomic_load(&request->volume->lost_writes)) {
+	if (volume_flush_failed(request->volume)) {
 		pthread_mutex_lock(&target->roster.lock);
 		list_for_each (controller, &target->controllers, struct nvme_controller, link)
 			if (controller->subsystem == request->queue->controller->subsystem)
@@ -35,13 +35,13 @@ uint16_t nvme_status_of(struct nvme_request *request, const struct volume_io *io
 	return nvme_status_from_errno(code, io->request.op == BLOCK_READ);
 }
 
-static void submit(struct nvme_request *request, void (*done)(struct volume_io *io, int status))
+static void submit(struct nvme_request *request, void (*done)(struct block_io *io, int status))
 {
 	request->io.done = done;
 	volume_submit(request->volume, request->queue->loop, &request->io);
 }
 
-static void io_done(struct volume_io *io, int code)
+static void io_done(struct block_io *io, int code)
 {
 	nvme_request_complete(request_of(io), nvme_status_of(request_of(io), io, code));
 }
@@ -60,19 +60,19 @@ static uint16_t set_range(struct nvme_request *request, enum block_op op, le64 s
 	return nvme_status_from_errno(code, false);
 }
 
-static uint16_t take_tag_terms(struct nvme_request *request, bool has_data)
+static uint16_t take_pi_params(struct nvme_request *request, bool has_data)
 {
 	const struct nvme_command *command = &request->command;
 	uint16_t control = from_le16(command->rw.control);
-	struct tag_terms *terms = &request->io.request.tags;
+	struct pi_params *terms = &request->io.request.pi;
 	bool numbered = request->volume->protection == 1;
 
-	*terms = (struct tag_terms){
+	*terms = (struct pi_params){
 		has_data && !(control & NVME_RW_PRACT), !numbered,
 		from_le16(command->rw.application_tag), from_le16(command->rw.application_mask),
 		from_le32(command->rw.reference_tag),	control >> NVME_RW_PRCHK_SHIFT & 7
 	};
-	if (numbered && (terms->checks & TAG_REFERENCE) &&
+	if (numbered && (terms->checks & PI_REFERENCE) &&
 	    terms->reference != (uint32_t)from_le64(command->rw.slba))
 		return nvme_final(NVME_INVALID_PROTECTION);
 	return NVME_SUCCESS;
@@ -90,7 +90,7 @@ uint16_t nvme_prepare_range(struct nvme_request *request)
 	if (!status)
 		status = set_range(request, op, command->rw.slba, from_le16(command->rw.nlb) + 1U);
 	if (!status && request->volume->protection)
-		status = take_tag_terms(request, has_data);
+		status = take_pi_params(request, has_data);
 	if (!status && has_data)
 		request->length = (uint32_t)block_data_bytes(&request->io.request,
 							     request->volume->block_size);
@@ -108,7 +108,7 @@ static void execute_range(struct nvme_request *request)
 	submit(request, io_done);
 }
 
-static void flush_next(struct volume_io *io, int code)
+static void flush_next(struct block_io *io, int code)
 {
 	struct nvme_request *request = request_of(io);
 
@@ -120,16 +120,16 @@ static void flush_next(struct volume_io *io, int code)
 		request->first_failure = nvme_status_of(request, io, code);
 	view_drop(view, request->at);
 	for (size_t i = 0; i < view->link_count && !next; i++)
-		if (view->links[i]->unit->number > request->step)
+		if (view->links[i]->mapping->number > request->step)
 			next = view->links[i];
 	request->at = view_hold(next);
 	if (!next) {
 		request->then(request, request->first_failure);
 		return;
 	}
-	request->step = next->unit->number;
-	request->volume = next->unit->volume;
-	io->pass = (struct volume_pass){ 0 };
+	request->step = next->mapping->number;
+	request->volume = next->mapping->volume;
+	io->issuer = (struct nexus_ref){ 0 };
 	submit(request, flush_next);
 }
 
@@ -152,7 +152,7 @@ static void execute_flush(struct nvme_request *request)
 
 	uint16_t status = nvme_request_find_volume(request);
 
-	if (!status && volume_denied(request->volume, &request->at->user))
+	if (!status && volume_denied(request->volume, &request->at->nexus))
 		status = nvme_final(NVME_RESERVATION_CONFLICT);
 	if (status)
 		nvme_request_complete(request, status);
@@ -182,7 +182,7 @@ static uint16_t prepare_dsm(struct nvme_request *request)
 	return nvme_request_find_volume(request);
 }
 
-static void discard_next(struct volume_io *io, int code)
+static void discard_next(struct block_io *io, int code)
 {
 	struct nvme_request *request = request_of(io);
 	uint16_t status = nvme_status_of(request, io, code);

@@ -39,13 +39,13 @@ static uint64_t health_log(struct nvme_request *request)
 
 	for (size_t i = 0; i < view->link_count; i++) {
 		size_t count;
-		struct tally *tallies = volume_usage(view->links[i]->unit->volume, &count);
+		struct host_usage *usages = volume_usage(view->links[i]->mapping->volume, &count);
 
 		while (count--)
-			if (tallies[count].protocol <= PROTOCOL_NVME_TCP)
-				usage_add(&sum, &tallies[count].usage);
-		free(tallies);
-		if (atomic_load(&view->links[i]->unit->volume->lost_writes))
+			if (usages[count].protocol <= PROTOCOL_NVME_TCP)
+				usage_add(&sum, &usages[count].usage);
+		free(usages);
+		if (volume_flush_failed(view->links[i]->mapping->volume))
 			log.critical_warning = NVME_WARNING_RELIABILITY;
 	}
 
@@ -118,7 +118,7 @@ static uint64_t ana_log(struct nvme_request *request)
 	uint64_t at = whole(request, header, sizeof(header));
 
 	for (size_t i = 0; i < view->link_count; i++) {
-		le32 nsid = to_le32(view->links[i]->unit->number);
+		le32 nsid = to_le32(view->links[i]->mapping->number);
 		struct {
 			le32 group, count;
 			le64 changes;

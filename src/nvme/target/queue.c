@@ -56,7 +56,7 @@ void nvme_queue_finish(struct nvme_queue *queue)
 		free(request);
 	free(queue->exchange);
 	free(queue->secured_for);
-	lessee_stop(&queue->lessee);
+	buffer_account_stop(&queue->account);
 	roster_leave(&queue->member);
 }
 
@@ -69,9 +69,9 @@ static void connect_overdue(struct timer *timer)
 					: "it did not connect to a subsystem in time");
 }
 
-static void stalled(struct lessee *lessee)
+static void stalled(struct buffer_account *account)
 {
-	nvme_queue_close(container_of(lessee, struct nvme_queue, lessee),
+	nvme_queue_close(container_of(account, struct nvme_queue, account),
 			 "the host has stopped sending or taking its data");
 }
 
@@ -92,7 +92,7 @@ bool nvme_queue_init(struct nvme_queue *queue, const struct nvme_transport *tran
 
 void nvme_queue_start(struct nvme_queue *queue, struct pool *pool)
 {
-	lessee_start(&queue->lessee, queue->loop, pool, stalled);
+	buffer_account_start(&queue->account, queue->loop, pool, stalled);
 	if (!queue->closing)
 		timer_start(queue->loop, &queue->connect_deadline, CONNECT_MS);
 }

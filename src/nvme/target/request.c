@@ -4,7 +4,7 @@
 static void wait_for_host(struct nvme_request *request, int state)
 {
 	request->state = state;
-	lease_await_peer(&request->lease);
+	io_buffer_await_peer(&request->buffer);
 }
 
 struct nvme_request *nvme_request_take(struct nvme_queue *queue)
@@ -28,9 +28,9 @@ struct nvme_request *nvme_request_take(struct nvme_queue *queue)
 
 void *nvme_request_capsule_buffer(struct nvme_request *request, size_t length)
 {
-	lease_take_now(&request->lease, &request->queue->lessee, length, length);
+	io_buffer_take_now(&request->buffer, &request->queue->account, length, length);
 	wait_for_host(request, NVME_REQUEST_FETCHING);
-	return request->lease.buffer;
+	return request->buffer.data;
 }
 
 uint16_t nvme_request_use_capsule(struct nvme_request *request, uint8_t *data, size_t length)
@@ -55,8 +55,8 @@ uint16_t nvme_request_find_volume(struct nvme_request *request)
 	request->at = view_hold(view_find(&request->queue->view, from_le32(request->command.nsid)));
 	if (!request->at)
 		return nvme_final(NVME_INVALID_NAMESPACE);
-	request->volume = request->at->unit->volume;
-	request->io.pass = volume_user_pass(&request->at->user);
+	request->volume = request->at->mapping->volume;
+	request->io.issuer = nexus_ref_take(&request->at->nexus);
 	return request->queue->id && view_path(request->at) >= PATH_STANDBY ? NVME_ANA_INACCESSIBLE
 									    : NVME_SUCCESS;
 }
@@ -77,7 +77,7 @@ void nvme_request_end(struct nvme_request *request)
 {
 	struct nvme_queue *queue = request->queue;
 
-	lease_end(&request->lease);
+	io_buffer_end(&request->buffer);
 	view_drop(&queue->view, request->at);
 	if (request->work)
 		free(request->work);
@@ -115,7 +115,7 @@ void nvme_request_complete(struct nvme_request *request, uint16_t status)
 	if (!status && !nvme_command_sends_data(&request->command))
 		request->reply_bytes = request->length;
 	if (!request->reply_bytes)
-		lease_end(&request->lease);
+		io_buffer_end(&request->buffer);
 	wait_for_host(request, NVME_REQUEST_RESPONDING);
 	queue->transport->respond(request);
 }
@@ -124,7 +124,7 @@ void nvme_request_complete(struct nvme_request *request, uint16_t status)
 void nvme_request_fetched(struct nvme_request *request, uint16_t status)
 {
 	request->state = NVME_REQUEST_EXECUTING;
-	lease_peer_done(&request->lease);
+	io_buffer_peer_done(&request->buffer);
 	if (is_fused(request) && !request->queue->closing)
 		nvme_fused_ready(request, status);
 	else if (status || request->queue->closing)
@@ -133,11 +133,11 @@ void nvme_request_fetched(struct nvme_request *request, uint16_t status)
 		request->handler->execute(request);
 }
 
-static void have_buffer(struct lease *lease)
+static void have_buffer(struct io_buffer *buffer)
 {
-	struct nvme_request *request = container_of(lease, struct nvme_request, lease);
+	struct nvme_request *request = container_of(buffer, struct nvme_request, buffer);
 
-	request->data = lease->buffer;
+	request->data = buffer->data;
 	if (!nvme_command_sends_data(&request->command) || request->queue->closing) {
 		nvme_request_fetched(request, NVME_SUCCESS);
 		return;
@@ -210,6 +210,6 @@ void nvme_request_start(struct nvme_request *request, uint16_t status)
 		return;
 	}
 	request->state = NVME_REQUEST_CLAIMING;
-	if (lease_take(&request->lease, &queue->lessee, request->length, have_buffer))
-		have_buffer(&request->lease);
+	if (io_buffer_take(&request->buffer, &queue->account, request->length, have_buffer))
+		have_buffer(&request->buffer);
 }

@@ -32,9 +32,10 @@ struct report_entry {
 };
 WIRE_SIZE(struct report_entry, 64);
 
-static void ruled(struct volume_ruling *ruling, int code)
+static void reservation_done(struct reservation_request *reservation, int code)
 {
-	struct nvme_request *request = container_of(ruling, struct nvme_work, ruling)->request;
+	struct nvme_request *request =
+		container_of(reservation, struct nvme_work, reservation)->request;
 	bool invalid = code == -EBADE || code == -ENOTSUP;
 
 	nvme_request_complete(request, invalid ? nvme_final(NVME_INVALID_FIELD)
@@ -45,11 +46,12 @@ static void ruled(struct volume_ruling *ruling, int code)
 
 static void rule(struct nvme_request *request, const struct reservation_change *change)
 {
-	struct volume_ruling *ruling = &nvme_request_work(request, 0)->ruling;
+	struct reservation_request *reservation = &nvme_request_work(request, 0)->reservation;
 
-	*ruling = (struct volume_ruling){ RULING_RESERVATION, *change, .pass = request->io.pass,
-					  .done = ruled };
-	volume_rule(ruling, request->queue->loop);
+	*reservation = (struct reservation_request){ RESERVATION_OP_PERSISTENT, *change,
+						     .issuer = request->io.issuer,
+						     .done = reservation_done };
+	volume_submit_reservation(reservation, request->queue->loop);
 }
 
 void nvme_set_persistence(struct nvme_request *request, bool persistent)

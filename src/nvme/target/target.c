@@ -19,12 +19,12 @@ static void catalog_changed(struct catalog *catalog)
 	pthread_mutex_unlock(&target->roster.lock);
 }
 
-struct nvme_target *nvme_target_create(struct crew *crew, struct fabric *fabric,
+struct nvme_target *nvme_target_create(struct loop_pool *loops, struct fabric *fabric,
 				       const struct access_list *access)
 {
 	struct nvme_target *target = NEW(struct nvme_target);
 
-	target->crew = crew;
+	target->loops = loops;
 	target->fabric = fabric;
 	catalog_init(&target->catalog, ACCESS_NQN, access);
 	target->catalog.changed = catalog_changed;

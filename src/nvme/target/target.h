@@ -1,4 +1,4 @@
-/* The NVMe-oF target: subsystems behind RDMA and TCP listeners. Call all of this on the home loop.
+/* The NVMe-oF target: subsystems behind RDMA and TCP listeners. Call all of this on the main loop.
  */
 #pragma once
 
@@ -17,8 +17,8 @@ struct nvme_listen_config {
 	struct fabric_listen_params where; /* Its address, port and devices. TCP needs the port. */
 };
 
-/* The crew and the fabric outlive the target. */
-struct nvme_target *nvme_target_create(struct crew *crew, struct fabric *fabric,
+/* The loop pool and the fabric outlive the target. */
+struct nvme_target *nvme_target_create(struct loop_pool *loops, struct fabric *fabric,
 				       const struct access_list *access);
 
 /* Its exports are the subsystems, and their units the namespaces. All go before it is destroyed. */

@@ -56,7 +56,7 @@ static void start_command(struct nvme_request *request, uint32_t capsule_bytes, 
 	if (!sound)
 		status = NVME_TRANSIENT_TRANSPORT_ERROR;
 	else if (sgl->type == NVME_SGL_IN_CAPSULE)
-		status = nvme_request_use_capsule(request, request->lease.buffer, capsule_bytes);
+		status = nvme_request_use_capsule(request, request->buffer.data, capsule_bytes);
 	else if (!capsule_bytes && (sgl->type == NVME_SGL_TRANSPORT || !from_le32(sgl->length)))
 		request->sgl_bytes = from_le32(sgl->length);
 	else
@@ -253,7 +253,7 @@ static void start(struct task *task)
 
 static void accept_on(struct nvme_portal *portal, int fd, bool secure)
 {
-	struct crew *crew = portal->target->crew;
+	struct loop_pool *loops = portal->target->loops;
 	struct tcp_queue *queue = NEW(struct tcp_queue);
 
 	queue->fd = fd;
@@ -264,8 +264,8 @@ static void accept_on(struct nvme_portal *portal, int fd, bool secure)
 	queue->core.entries = queue->core.entries_limit = NVME_ENTRIES_MAX;
 	queue->core.io_queues_limit = NVME_IO_QUEUES_MAX;
 	queue->core.announced_id = -1;
-	if (nvme_queue_init(&queue->core, &transport, portal, crew_deal(crew, crew_size(crew)),
-			    &queue->start))
+	if (nvme_queue_init(&queue->core, &transport, portal,
+			    loop_pool_next(loops, loop_pool_size(loops)), &queue->start))
 		return;
 	sys->close(fd);
 	free(queue);

@@ -1,11 +1,11 @@
 /* Between the target's one core and its transports. Everything here runs on the queue's loop. */
 #pragma once
 
-#include "base/lease.h"
+#include "base/io_buffer.h"
 #include "base/roster.h"
 #include "export/view.h"
 #include "nvme/target/target.h"
-#include "volume/compound.h"
+#include "volume/emulated.h"
 
 #define NVME_MDTS 5
 #define NVME_TRANSFER_MAX (NVME_PAGE_BYTES << NVME_MDTS)
@@ -52,7 +52,7 @@ struct nvme_queue {
 
 	/* The transport sets these before the first command. */
 	struct address local, peer;
-	struct lessee lessee;
+	struct buffer_account account;
 	uint32_t capsule_data_bytes; /* What an I/O queue on this kind of connection takes. */
 	unsigned entries_limit;	     /* Likewise. */
 	unsigned io_queues_limit;    /* What a controller on it can be granted. */
@@ -79,8 +79,8 @@ struct nvme_queue {
 struct nvme_work {
 	struct nvme_request *request;
 	union {
-		struct compound compound;
-		struct volume_ruling ruling;
+		struct emulated_io emulated;
+		struct reservation_request reservation;
 	};
 	uint8_t data[]; /* A fused command's own copy. */
 };
@@ -106,10 +106,10 @@ struct nvme_request {
 	uint32_t length;
 	uint32_t reply_bytes;
 	struct nvme_completion completion;
-	struct lease lease;
+	struct io_buffer buffer;
 	struct view_link *at; /* Its namespace, which it holds. */
 	struct volume *volume;
-	struct volume_io io;
+	struct block_io io;
 	uint64_t error_lba;
 	struct nvme_work *work; /* On the heap, for the commands that are not one request. */
 	struct nvme_request *partner;

@@ -57,7 +57,7 @@ struct rtrs_service {
 	void (*ended)(struct rtrs_session *session);
 };
 
-/* Embedded by the service. Call the functions on it from the home loop. */
+/* Embedded by the service. Call the functions on it from the main loop. */
 struct rtrs_server {
 	const struct rtrs_service *service;
 	struct fabric *fabric;

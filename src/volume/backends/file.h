@@ -11,14 +11,14 @@ struct file_volume {
 	bool in_memory;	      /* On tmpfs, where nothing blocks. */
 	bool reads_nowait;    /* The file system can say that a read would block. */
 	uint32_t direct_unit; /* The alignment that O_DIRECT needs; 0 through the page cache. */
-	struct lane io_lane, sync_lane;
+	struct work_queue io_queue, sync_queue;
 	atomic_uchar *stretches; /* See file_map.c. */
 	atomic_bool map_failed;
 	atomic_uint coldness; /* Rises as reads miss the page cache. */
 	/* Until then, reads and writes stay off the loops because one of their kind was slow. */
 	_Atomic uint64_t slow_until_ns[BLOCK_WRITE + 1];
 	_Atomic uint64_t syncs_begun;
-	int sync_failure; /* The sync lane's. */
+	int sync_failure; /* The sync work queue's. */
 
 	struct fingerprint *source; /* Only as long as its place. */
 	char *record_path;

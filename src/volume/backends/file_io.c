@@ -1,7 +1,7 @@
 /*
  * A cached read or write costs a microsecond as a plain call, and tens through a worker. So they
  * run on the loop while they are quick. What would block goes to io_uring where the kernel can do
- * it without a thread, and otherwise to the volume's own lanes.
+ * it without a thread, and otherwise to the volume's own work queues.
  */
 #include <fcntl.h>
 #include <unistd.h>
@@ -18,17 +18,17 @@
 #define HIT_WEIGHT 2
 #define COLD_TRIES_ONE_IN 16
 
-static struct volume_io *io_of(struct job *job)
+static struct block_io *io_of(struct job *job)
 {
-	return container_of(job, struct volume_io, job);
+	return container_of(job, struct block_io, job);
 }
 
-static void *buffer_of(const struct volume_io *io)
+static void *buffer_of(const struct block_io *io)
 {
 	return io->bounce ? io->bounce : io->request.data;
 }
 
-static int transfer(const struct file_volume *file, const struct volume_io *io)
+static int transfer(const struct file_volume *file, const struct block_io *io)
 {
 	const struct block_request *request = &io->request;
 
@@ -41,7 +41,7 @@ static int transfer(const struct file_volume *file, const struct volume_io *io)
 	return status;
 }
 
-static int timed_transfer(struct file_volume *file, const struct volume_io *io, uint64_t start_ns)
+static int timed_transfer(struct file_volume *file, const struct block_io *io, uint64_t start_ns)
 {
 	int status = transfer(file, io);
 	uint64_t end_ns = sys->now_ns();
@@ -63,7 +63,7 @@ static bool wants_sync(const struct block_request *request)
  * follows on from the last always tries it, for the read-ahead. The counts are hints, and may be
  * raced on.
  */
-static int try_cache(struct file_volume *file, struct volume_io *io)
+static int try_cache(struct file_volume *file, struct block_io *io)
 {
 	static _Thread_local uint64_t reads, last_end;
 	const struct block_request *request = &io->request;
@@ -89,7 +89,7 @@ static int try_cache(struct file_volume *file, struct volume_io *io)
 	return hit ? 0 : VOLUME_LATER;
 }
 
-static int attempt(struct volume *volume, struct volume_io *io)
+static int attempt(struct volume *volume, struct block_io *io)
 {
 	struct file_volume *file = volume->state;
 	const struct block_request *request = &io->request;
@@ -109,7 +109,7 @@ static int attempt(struct volume *volume, struct volume_io *io)
 	uint64_t now_ns = sys->now_ns();
 	if (now_ns <
 		    atomic_load_explicit(&file->slow_until_ns[request->op], memory_order_relaxed) ||
-	    lane_stuck(&file->io_lane, now_ns, SLOW_NS))
+	    work_queue_stuck(&file->io_queue, now_ns, SLOW_NS))
 		return VOLUME_LATER;
 	return timed_transfer(file, io, now_ns);
 }
@@ -134,7 +134,7 @@ static int sync_now(struct volume *volume)
 
 static void sync_work(struct job *job)
 {
-	struct volume_io *io = io_of(job);
+	struct block_io *io = io_of(job);
 	struct file_volume *file = io->volume->state;
 
 	/* Any sync that began after this request did has covered it. */
@@ -147,12 +147,12 @@ static void synced(struct job *job)
 	volume_io_complete(io_of(job), io_of(job)->status);
 }
 
-static void start_sync(struct volume_io *io)
+static void start_sync(struct block_io *io)
 {
 	struct file_volume *file = io->volume->state;
 
 	io->ticket = atomic_load(&file->syncs_begun);
-	job_submit(&io->job, &file->sync_lane, io->loop, sync_work, synced);
+	job_submit(&io->job, &file->sync_queue, io->loop, sync_work, synced);
 }
 
 static int discard(const struct volume *volume, uint64_t offset, uint64_t length)
@@ -187,7 +187,7 @@ static struct block_extent map(const struct volume *volume, const struct block_r
 
 static void work(struct job *job)
 {
-	struct volume_io *io = io_of(job);
+	struct block_io *io = io_of(job);
 	struct file_volume *file = io->volume->state;
 	const struct block_request *request = &io->request;
 
@@ -208,7 +208,7 @@ static void work(struct job *job)
 
 static void worked(struct job *job)
 {
-	struct volume_io *io = io_of(job);
+	struct block_io *io = io_of(job);
 
 	if (io->bounce && !io->status && io->request.op == BLOCK_READ)
 		memcpy(io->request.data, io->bounce, io->request.length);
@@ -220,15 +220,15 @@ static void worked(struct job *job)
 		volume_io_complete(io, io->status);
 }
 
-static void start_work(struct volume_io *io)
+static void start_work(struct block_io *io)
 {
-	job_submit(&io->job, &((struct file_volume *)io->volume->state)->io_lane, io->loop, work,
+	job_submit(&io->job, &((struct file_volume *)io->volume->state)->io_queue, io->loop, work,
 		   worked);
 }
 
 static void ring_done(struct ring_io *ring, int result)
 {
-	struct volume_io *io = container_of(ring, struct volume_io, ring);
+	struct block_io *io = container_of(ring, struct block_io, ring);
 
 	io->status = MIN(result, 0);
 	/* A worker does again what was cut short, and finds out why. */
@@ -239,7 +239,7 @@ static void ring_done(struct ring_io *ring, int result)
 		worked(&io->job);
 }
 
-static void start(struct volume *volume, struct volume_io *io)
+static void start(struct volume *volume, struct block_io *io)
 {
 	struct file_volume *file = volume->state;
 	const struct block_request *request = &io->request;

@@ -13,9 +13,9 @@
 #include "base/sys.h"
 #include "base/text.h"
 #include "volume/backends/file.h"
+#include "volume/nexus.h"
 #include "volume/protection.h"
 #include "volume/store.h"
-#include "volume/users.h"
 
 #define WORKERS_PER_VOLUME 16
 #define LARGE_FILE_BYTES (2048 * (uint64_t)MIB) /* A smaller one is soon all in the cache. */
@@ -164,7 +164,7 @@ static int protect(struct volume *volume, struct file_volume *file, const char *
 	else
 		return cannot_open(-errno, true, err);
 	volume->protection = record->protection = make ? config->protection : record->protection;
-	if (tags_open_file(volume, tags, file->fd, make, err))
+	if (pi_open_file(volume, tags, file->fd, make, err))
 		return err->code;
 	return make ? store_save(file->record_path, record, err) : 0;
 }
@@ -261,10 +261,10 @@ int file_volume_open(struct volume *volume, const char *path, const struct volum
 	struct file_volume *file = NEW(struct file_volume);
 
 	file->fd = -1;
-	lane_init(&file->io_lane, WORKERS_PER_VOLUME);
+	work_queue_init(&file->io_queue, WORKERS_PER_VOLUME);
 	/* One at a time: the kernel reports a failed write-back to only one of two syncs at once.
 	 */
-	lane_init(&file->sync_lane, 1);
+	work_queue_init(&file->sync_queue, 1);
 	int code = prepare(volume, file, path, config, err);
 	if (code) {
 		if (file->fd >= 0)

@@ -15,7 +15,7 @@
 struct memory {
 	uint8_t *data;
 	size_t reserved_bytes;
-	struct lane lane;
+	struct work_queue work_queue;
 };
 
 static int null_open(struct volume *volume, const char *location,
@@ -34,7 +34,7 @@ static int null_open(struct volume *volume, const char *location,
 	return 0;
 }
 
-static int null_attempt(struct volume *volume, struct volume_io *io)
+static int null_attempt(struct volume *volume, struct block_io *io)
 {
 	if (io->request.op == BLOCK_READ)
 		memset(io->request.data, 0, io->request.length);
@@ -104,10 +104,10 @@ static int memory_open(struct volume *volume, const char *location,
 	if (size_bytes >= HUGE_PAGES_FROM_BYTES)
 		madvise(data, reserved_bytes, MADV_HUGEPAGE);
 	memory->reserved_bytes = reserved_bytes;
-	lane_init(&memory->lane, 2);
+	work_queue_init(&memory->work_queue, 2);
 	volume->protection = config->protection;
 	if (memory_grow(volume, size_bytes, err) ||
-	    (volume->protection && tags_open_memory(volume, err))) {
+	    (volume->protection && pi_open_memory(volume, err))) {
 		memory_close(volume);
 		return err->code;
 	}
@@ -116,7 +116,7 @@ static int memory_open(struct volume *volume, const char *location,
 
 static void zero(struct job *job)
 {
-	struct volume_io *io = container_of(job, struct volume_io, job);
+	struct block_io *io = container_of(job, struct block_io, job);
 	uint8_t *data = ((struct memory *)io->volume->state)->data;
 	size_t page = (size_t)getpagesize();
 	size_t start = io->request.offset, end = start + io->request.length;
@@ -129,7 +129,7 @@ static void zero(struct job *job)
 	memset(data + tail, 0, end - tail);
 }
 
-static int memory_attempt(struct volume *volume, struct volume_io *io)
+static int memory_attempt(struct volume *volume, struct block_io *io)
 {
 	const struct block_request *request = &io->request;
 	uint8_t *data = ((struct memory *)volume->state)->data;
@@ -153,12 +153,12 @@ static int memory_attempt(struct volume *volume, struct volume_io *io)
 
 static void zeroed(struct job *job)
 {
-	volume_io_complete(container_of(job, struct volume_io, job), 0);
+	volume_io_complete(container_of(job, struct block_io, job), 0);
 }
 
-static void memory_start(struct volume *volume, struct volume_io *io)
+static void memory_start(struct volume *volume, struct block_io *io)
 {
-	job_submit(&io->job, &((struct memory *)volume->state)->lane, io->loop, zero, zeroed);
+	job_submit(&io->job, &((struct memory *)volume->state)->work_queue, io->loop, zero, zeroed);
 }
 
 const struct volume_backend memory_backend = {

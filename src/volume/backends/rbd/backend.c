@@ -16,8 +16,8 @@ static int rbd_volume_open(struct volume *volume, const char *location,
 				     .lock = PTHREAD_MUTEX_INITIALIZER,
 				     .volume = volume };
 	sem_init(&gateway->wake, 0, 0);
-	lane_init(&gateway->lane, 2);
-	text_copy(gateway->name, sizeof(gateway->name), config->gateway);
+	work_queue_init(&gateway->work_queue, 2);
+	text_copy(gateway->name, sizeof(gateway->name), config->server_name);
 	text_copy(gateway->label, sizeof(gateway->label), volume->name);
 	volume->state = gateway;
 
@@ -34,7 +34,7 @@ static int rbd_volume_open(struct volume *volume, const char *location,
 		gateway_free(gateway);
 		return code;
 	}
-	volume->gateway = gateway->number;
+	volume->server_number = gateway->number;
 	return 0;
 }
 
@@ -51,7 +51,7 @@ static bool lease_holds(const struct gateway *gateway)
 
 static void finish(struct task *task)
 {
-	struct volume_io *io = container_of(task, struct volume_io, job.finish);
+	struct block_io *io = container_of(task, struct block_io, job.finish);
 	struct gateway *gateway = io->volume->state;
 
 	io->loop->with_threads--;
@@ -68,7 +68,7 @@ static void finish(struct task *task)
 }
 
 /* On any thread. */
-static void conclude(struct volume_io *io, int64_t result)
+static void conclude(struct block_io *io, int64_t result)
 {
 	struct gateway *gateway = io->volume->state;
 
@@ -86,9 +86,9 @@ static void conclude(struct volume_io *io, int64_t result)
 }
 
 /* On any thread. */
-static void conclude_run(struct volume_io *io, int64_t result)
+static void conclude_run(struct block_io *io, int64_t result)
 {
-	for (struct volume_io *behind; io; io = behind) {
+	for (struct block_io *behind; io; io = behind) {
 		behind = io->behind;
 		conclude(io, result);
 		loop_post(io->loop, &io->job.finish);
@@ -119,7 +119,7 @@ static int note_extent(uint64_t offset, size_t length, int exists, void *context
 /* By whole objects, from the start of one: Ceph 16 reports wrong offsets otherwise. */
 static void map(struct job *job)
 {
-	struct volume_io *io = container_of(job, struct volume_io, job);
+	struct block_io *io = container_of(job, struct block_io, job);
 	const struct rbd_client *client = &((struct gateway *)io->volume->state)->client;
 	uint64_t from = io->request.offset, end = from + MIN(io->request.length, MAP_BYTES_MAX),
 		 unit = client->object_bytes;
@@ -147,22 +147,22 @@ static void mapped(struct job *job)
 	finish(&job->finish);
 }
 
-static int attempt(struct volume *volume, struct volume_io *io)
+static int attempt(struct volume *volume, struct block_io *io)
 {
 	return io->request.op == BLOCK_FLUSH ? 0 : VOLUME_LATER;
 }
 
-static int write_run(rbd_image_t image, const struct volume_io *first, rbd_completion_t completion)
+static int write_run(rbd_image_t image, const struct block_io *first, rbd_completion_t completion)
 {
 	struct iovec pieces[GATHER_PIECES_MAX];
 	int count = 0;
 
-	for (const struct volume_io *io = first; io; io = io->behind)
+	for (const struct block_io *io = first; io; io = io->behind)
 		pieces[count++] = (struct iovec){ io->request.data, io->request.length };
 	return ceph.rbd_aio_writev(image, pieces, count, first->request.offset, completion);
 }
 
-static int call(rbd_image_t image, const struct volume_io *first, rbd_completion_t completion)
+static int call(rbd_image_t image, const struct block_io *first, rbd_completion_t completion)
 {
 	const struct block_request *request = &first->request;
 
@@ -178,7 +178,7 @@ static int call(rbd_image_t image, const struct volume_io *first, rbd_completion
 		request->may_deallocate ? 0 : RBD_WRITE_ZEROES_FLAG_THICK_PROVISION, 0);
 }
 
-static void issue(struct volume_io *first)
+static void issue(struct block_io *first)
 {
 	struct gateway *gateway = first->volume->state;
 	rbd_completion_t completion;
@@ -186,7 +186,7 @@ static void issue(struct volume_io *first)
 	int code = -ENOLINK;
 
 	if (may && first->request.op == BLOCK_MAP) {
-		job_submit(&first->job, &gateway->lane, first->loop, map, mapped);
+		job_submit(&first->job, &gateway->work_queue, first->loop, map, mapped);
 		return;
 	}
 	if (may && !(code = ceph.rbd_aio_create_completion(first, completed, &completion)) &&
@@ -196,7 +196,7 @@ static void issue(struct volume_io *first)
 		conclude_run(first, code);
 }
 
-static void start(struct volume *volume, struct volume_io *io)
+static void start(struct volume *volume, struct block_io *io)
 {
 	struct gateway *gateway = volume->state;
 
@@ -245,7 +245,7 @@ static json_t *describe(struct volume *volume)
 	return facts;
 }
 
-static void announce(struct volume *volume, const struct gateway_portal *portals, size_t count)
+static void announce(struct volume *volume, const struct remote_portal *portals, size_t count)
 {
 	struct gateway *gateway = volume->state;
 	json_t *list = json_array();
@@ -262,7 +262,7 @@ static void announce(struct volume *volume, const struct gateway_portal *portals
 	sem_post(&gateway->wake);
 }
 
-static const struct gateway_calls gateway_calls = { describe, announce, gateway_move };
+static const struct availability_ops availability_ops = { describe, announce, gateway_move };
 
 const struct volume_backend rbd_backend = {
 	.scheme = "rbd:",
@@ -272,5 +272,5 @@ const struct volume_backend rbd_backend = {
 	.save = rbd_state_save,
 	.close = rbd_volume_close,
 	.grow = grow,
-	.gateway = &gateway_calls,
+	.gateway = &availability_ops,
 };

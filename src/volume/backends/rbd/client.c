@@ -275,7 +275,7 @@ static int take_lock(struct rbd_client *client, const json_t *addresses, struct 
 	return code ? error_set(err, code, "cannot lock the image: %s", strerror(-code)) : 0;
 }
 
-int rbd_client_seize(struct rbd_client *client, const json_t *addresses, struct error *err)
+int rbd_client_fence(struct rbd_client *client, const json_t *addresses, struct error *err)
 {
 	int code = 0;
 

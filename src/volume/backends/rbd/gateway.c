@@ -14,7 +14,7 @@
 #include "base/text.h"
 #include "base/threads.h"
 #include "volume/backends/rbd/rbd.h"
-#include "volume/users.h"
+#include "volume/nexus.h"
 
 #define TICK_MS 400
 #define LEASE_NS (3 * NS_PER_S)
@@ -67,13 +67,13 @@ static int follow(struct gateway *gateway, json_t *state, struct error *err)
 	if (!code && gateway->volume) {
 		struct volume *volume = gateway->volume;
 		size_t count;
-		struct gateway_portal *portals = rbd_state_portals(state, gateway->name, &count);
+		struct remote_portal *portals = rbd_state_portals(state, gateway->name, &count);
 
 		volume_follow_reservations(volume, &record->reservations, false);
 		volume_set_portals(volume, portals, count);
 		size_bytes -= size_bytes % volume->block_size;
 		if (atomic_exchange(&volume->size_bytes, size_bytes) != size_bytes)
-			volume_announce(volume, NOTICE_RESIZED);
+			volume_announce(volume, VOLUME_EVENT_RESIZED);
 	}
 	pthread_mutex_unlock(&gateway->lock);
 	free(record);
@@ -144,7 +144,7 @@ static int take_over(struct gateway *gateway, struct rbd_document *state, struct
 {
 	show_role(gateway, PATH_TRANSITIONING, "");
 	if (beat(gateway, true, err) ||
-	    rbd_client_seize(&gateway->client,
+	    rbd_client_fence(&gateway->client,
 			     json_object_get(json_object_get(state->root, "active"), "fence"),
 			     err) ||
 	    read_state(gateway, state, err))

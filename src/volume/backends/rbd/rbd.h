@@ -39,7 +39,7 @@ struct rbd_document {
 /* Its thread frees it, if its volume has not waited for that. */
 struct gateway {
 	struct rbd_source source;
-	char name[GATEWAY_NAME_BYTES], label[VOLUME_NAME_BYTES];
+	char name[SERVER_NAME_BYTES], label[VOLUME_NAME_BYTES];
 	bool takes_turns; /* Else it only reads, and every gateway serves. */
 	unsigned number;
 	uuid_t image_uuid; /* The natural one of its first client. */
@@ -51,7 +51,7 @@ struct gateway {
 	_Atomic uint64_t lease_ns;
 	atomic_uint in_flight;
 	atomic_bool spoiled; /* The client has been blocklisted, or has given up on a request. */
-	struct lane lane;
+	struct work_queue work_queue;
 
 	pthread_mutex_t client_lock; /* Held across calls to Ceph. For the next group. */
 	struct rbd_client client;
@@ -63,7 +63,7 @@ struct gateway {
 	struct volume *volume; /* NULL once it is closed. */
 	bool abandoned, ended;
 	json_t *portals;
-	char holder[GATEWAY_NAME_BYTES], health[32];
+	char holder[SERVER_NAME_BYTES], health[32];
 	struct error trouble;
 };
 
@@ -75,7 +75,7 @@ void rbd_client_close(struct rbd_client *client);
 void rbd_client_health(struct rbd_client *client, char *out, size_t size);
 
 /* Blocklists each of the addresses, and takes the image's lock from them. */
-int rbd_client_seize(struct rbd_client *client, const json_t *addresses, struct error *err);
+int rbd_client_fence(struct rbd_client *client, const json_t *addresses, struct error *err);
 
 /* state.c. A write gives -ESTALE if another came first. */
 int rbd_document_read(struct rbd_client *client, const char *object, struct rbd_document *document,
@@ -86,7 +86,7 @@ int rbd_state_record(const json_t *state, struct record *record, struct error *e
 void rbd_state_set_record(json_t *state, const struct record *record);
 
 /* The caller frees the array. */
-struct gateway_portal *rbd_state_portals(json_t *state, const char *but_for, size_t *count);
+struct remote_portal *rbd_state_portals(json_t *state, const char *but_for, size_t *count);
 
 /* Gives the volume its identity, and the gateway its number. */
 int rbd_state_join(struct gateway *gateway, const struct volume_config *config, struct error *err);

@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "volume/backends/rbd/rbd.h"
-#include "volume/users.h"
+#include "volume/nexus.h"
 
 #define STATE_VERSION 1
 #define DOCUMENT_BYTES_MAX (1 * MIB)
@@ -78,9 +78,9 @@ void rbd_state_set_record(json_t *state, const struct record *record)
 	free(text);
 }
 
-struct gateway_portal *rbd_state_portals(json_t *state, const char *but_for, size_t *count)
+struct remote_portal *rbd_state_portals(json_t *state, const char *but_for, size_t *count)
 {
-	struct gateway_portal *portals = NULL;
+	struct remote_portal *portals = NULL;
 	json_t *list, *entry;
 	const char *name;
 	size_t i;
@@ -94,7 +94,7 @@ struct gateway_portal *rbd_state_portals(json_t *state, const char *but_for, siz
 			if (protocol < 0)
 				continue;
 			portals = must(reallocarray(portals, *count + 1, sizeof(*portals)));
-			portals[*count] = (struct gateway_portal){
+			portals[*count] = (struct remote_portal){
 				protocol,
 				(uint16_t)json_integer_value(json_object_get(entry, "port")),
 				.group = (uint16_t)json_integer_value(
@@ -117,7 +117,7 @@ static int take_number(struct gateway *gateway, struct rbd_document *document, s
 
 	json_t *names = json_object_get(document->root, "names");
 
-	for (gateway->number = 1; gateway->number <= GATEWAYS_MAX; gateway->number++) {
+	for (gateway->number = 1; gateway->number <= SERVERS_MAX; gateway->number++) {
 		const char *name = json_string_value(json_array_get(names, gateway->number - 1));
 
 		if (name && strcmp(name, gateway->name) == 0)
@@ -130,7 +130,7 @@ static int take_number(struct gateway *gateway, struct rbd_document *document, s
 	return error_set(err, -EUSERS,
 			 "the pool has had %d gateways; give --gateway the name of one that has "
 			 "gone, from 'rados get " REGISTER_OBJECT " -'",
-			 GATEWAYS_MAX);
+			 SERVERS_MAX);
 }
 
 static int take_identity(struct gateway *gateway, const struct volume_config *config,

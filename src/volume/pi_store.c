@@ -18,15 +18,15 @@ struct header {
 	le32 version, type, block_size;
 };
 
-int tags_check_header(const uint8_t *bytes, size_t length, unsigned type, uint32_t block_size,
-		      struct error *err)
+int pi_check_header(const uint8_t *bytes, size_t length, unsigned type, uint32_t block_size,
+		    struct error *err)
 {
 	struct header header = { 0 };
 
 	memcpy(&header, bytes, MIN(length, sizeof(header)));
 	if (memcmp(header.magic, MAGIC, sizeof(header.magic)) != 0 || !from_le32(header.version))
 		return error_set(err, -EBADMSG, "it is damaged; restore it");
-	if (from_le32(header.version) > TAGS_VERSION)
+	if (from_le32(header.version) > PI_FILE_VERSION)
 		return error_set(err, -ENOTSUP,
 				 "it has version %u, from a newer ferry; run that one",
 				 from_le32(header.version));
@@ -40,17 +40,17 @@ int tags_check_header(const uint8_t *bytes, size_t length, unsigned type, uint32
 static int tag_piece(const struct volume *volume, int fd, const uint8_t *data, uint64_t offset,
 		     size_t length)
 {
-	struct tag_run run = { volume->protection, volume->block_size,
-			       .first_block = offset / volume->block_size };
-	struct tag_entry entries[SCAN_BYTES / 512];
+	struct pi_run run = { volume->protection, volume->block_size,
+			      .first_block = offset / volume->block_size };
+	struct pi_entry entries[SCAN_BYTES / 512];
 	size_t count = length / volume->block_size;
 
 	if (all_zero(data, length))
 		return 0;
 	for (size_t i = 0; i < count; i++)
-		entries[i].now = entries[i].before = tag_inverted(tag_make(
-			&run, i, tag_guard(data + i * volume->block_size, volume->block_size)));
-	return file_write_all(fd, entries, count * sizeof(entries[0]), tags_offset(volume, offset));
+		entries[i].now = entries[i].before = pi_inverted(pi_make(
+			&run, i, pi_guard(data + i * volume->block_size, volume->block_size)));
+	return file_write_all(fd, entries, count * sizeof(entries[0]), pi_offset(volume, offset));
 }
 
 static int tag_all(const struct volume *volume, int fd, int data_fd)
@@ -79,10 +79,10 @@ static int tag_all(const struct volume *volume, int fd, int data_fd)
 /* The record says that a volume is protected only afterwards, so a half-made file is made again. */
 static int make_file(const struct volume *volume, const char *path, int data_fd)
 {
-	struct header header = { MAGIC, to_le32(TAGS_VERSION), to_le32(volume->protection),
+	struct header header = { MAGIC, to_le32(PI_FILE_VERSION), to_le32(volume->protection),
 				 to_le32(volume->block_size) };
 	int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
-	int code = fd < 0 || ftruncate(fd, (off_t)tags_offset(volume, volume->size_bytes))
+	int code = fd < 0 || ftruncate(fd, (off_t)pi_offset(volume, volume->size_bytes))
 			   ? -errno
 			   : file_write_all(fd, &header, sizeof(header), 0);
 
@@ -108,23 +108,22 @@ static int check_file(const struct volume *volume, const char *path, struct erro
 	int code = file_read_all(fd, header, sizeof(header), 0);
 
 	close(fd);
-	return tags_check_header(header, code ? 0 : sizeof(header), volume->protection,
-				 volume->block_size, err);
+	return pi_check_header(header, code ? 0 : sizeof(header), volume->protection,
+			       volume->block_size, err);
 }
 
 static int open_inner(struct volume *volume, const char *source, struct error *err)
 {
 	struct volume_config config = { .source = source,
-					.block_size = sizeof(struct tag_entry),
+					.block_size = sizeof(struct pi_entry),
 					.read_only = volume->read_only,
 					.is_inner = true };
 
 	snprintf(config.name, sizeof(config.name), "%.50s's tags", volume->name);
-	return volume_open(&volume->tags, &config, err);
+	return volume_open(&volume->pi, &config, err);
 }
 
-int tags_open_file(struct volume *volume, const char *path, int data_fd, bool make,
-		   struct error *err)
+int pi_open_file(struct volume *volume, const char *path, int data_fd, bool make, struct error *err)
 {
 	int code = make ? make_file(volume, path, data_fd) : 0;
 
@@ -135,16 +134,16 @@ int tags_open_file(struct volume *volume, const char *path, int data_fd, bool ma
 	if (open_inner(volume, path, err))
 		return err->code;
 
-	uint64_t needed = tags_offset(volume, volume->size_bytes);
+	uint64_t needed = pi_offset(volume, volume->size_bytes);
 
 	/* The file has been grown meanwhile. Its new blocks count as unwritten. */
-	return volume->tags->size_bytes < needed ? volume_resize(volume->tags, needed, err) : 0;
+	return volume->pi->size_bytes < needed ? volume_resize(volume->pi, needed, err) : 0;
 }
 
-int tags_open_memory(struct volume *volume, struct error *err)
+int pi_open_memory(struct volume *volume, struct error *err)
 {
 	char source[32];
 
-	snprintf(source, sizeof(source), "mem:%" PRIu64, tags_offset(volume, volume->size_bytes));
+	snprintf(source, sizeof(source), "mem:%" PRIu64, pi_offset(volume, volume->size_bytes));
 	return open_inner(volume, source, err);
 }

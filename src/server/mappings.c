@@ -9,60 +9,61 @@ struct claim {
 };
 
 static int resolve_group(const struct server_config *config, const struct volume_spec *spec,
-			 struct seat *seat, enum service service, struct error *err)
+			 struct mapping_spec *mapping, enum service service, struct error *err)
 {
-	const struct group_spec *group = config_find_group(config, service, seat->name);
+	const struct group_spec *group = config_find_group(config, service, mapping->name);
 	uuid_t hash;
 
-	if (group && !seat->grouped)
+	if (group && !mapping->grouped)
 		return error_set(err, -EINVAL,
 				 "%s is a %s for several volumes; write '%s' in place of '%s'",
-				 seat->name, services[service].group_key,
+				 mapping->name, services[service].group_key,
 				 services[service].group_key, services[service].name_key);
-	if (!seat->grouped)
+	if (!mapping->grouped)
 		return 0;
 	if (spec->access && !(group && group->access))
 		return error_set(err, -EINVAL,
 				 "the volume's own 'allow' cannot bind the %s that it shares; give "
 				 "%s one under '%ss'",
-				 services[service].group_key, seat->name,
+				 services[service].group_key, mapping->name,
 				 services[service].group_key);
 	if (group) {
-		seat->access = access_hold(group->access);
-		seat->plate = group->plate;
+		mapping->access = access_hold(group->access);
+		mapping->identity = group->identity;
 	}
 	/* From its name, so that it stays the same whichever volumes it has. */
-	identity_name_uuid(hash, seat->name);
-	if (!*seat->plate.serial)
-		text_hex(seat->plate.serial, hash, IDENTITY_SERIAL_BYTES / 2);
+	identity_name_uuid(hash, mapping->name);
+	if (!*mapping->identity.serial)
+		text_hex(mapping->identity.serial, hash, IDENTITY_SERIAL_BYTES / 2);
 	return 0;
 }
 
-int seats_resolve(const struct server_config *config, struct volume_spec *spec, struct error *err)
+int mappings_resolve(const struct server_config *config, struct volume_spec *spec,
+		     struct error *err)
 {
 	bool confined = false, reachable = false;
 
 	for (int i = 0; i < SERVICE_COUNT; i++) {
-		struct seat *seat = &spec->seats[i];
+		struct mapping_spec *mapping = &spec->mappings[i];
 
-		access_drop(seat->access);
-		seat->access = NULL;
-		seat->plate = (struct nameplate){ 0 };
-		seat->number = seat->given_number != NUMBER_NONE || seat->grouped
-				       ? seat->given_number
-				       : services[i].first_number;
-		if (i < NAMED_SERVICES && resolve_group(config, spec, seat, i, err))
+		access_drop(mapping->access);
+		mapping->access = NULL;
+		mapping->identity = (struct export_identity){ 0 };
+		mapping->number = mapping->given_number != NUMBER_NONE || mapping->grouped
+					  ? mapping->given_number
+					  : services[i].first_number;
+		if (i < NAMED_SERVICES && resolve_group(config, spec, mapping, i, err))
 			return err->code;
-		confined |= seat->access != NULL;
+		confined |= mapping->access != NULL;
 	}
 	/* Who has been given a subsystem's list does not expect the disk to be open elsewhere. */
 	for (int i = 0; i < SERVICE_COUNT; i++) {
-		struct seat *seat = &spec->seats[i];
+		struct mapping_spec *mapping = &spec->mappings[i];
 
-		if (!seat->grouped)
-			seat->access = access_hold(spec->access);
-		seat->offered = seat->access || !confined || *seat->name;
-		reachable |= seat->offered && !seat->access;
+		if (!mapping->grouped)
+			mapping->access = access_hold(spec->access);
+		mapping->enabled = mapping->access || !confined || *mapping->name;
+		reachable |= mapping->enabled && !mapping->access;
 	}
 	if (reachable && !config->access->count && config_public_address(config))
 		return error_set(err, -EINVAL,
@@ -94,11 +95,12 @@ static size_t list_claims(const struct volume_spec *spec, struct claim claims[8]
 	char digits[33];
 
 	for (int i = 0; i < NAMED_SERVICES; i++) {
-		const struct seat *seat = &spec->seats[i];
+		const struct mapping_spec *mapping = &spec->mappings[i];
 
-		if (*seat->name && (!seat->grouped || seat->number != NUMBER_NONE))
-			claims[count++] = claim_of(services[i].name_key, seat->name,
-						   seat->grouped ? seat->number : NUMBER_NONE);
+		if (*mapping->name && (!mapping->grouped || mapping->number != NUMBER_NONE))
+			claims[count++] =
+				claim_of(services[i].name_key, mapping->name,
+					 mapping->grouped ? mapping->number : NUMBER_NONE);
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
 		text_hex(digits, names[i].bytes, 16);
@@ -145,27 +147,27 @@ static int claim_given(json_t *claims, const struct volume_spec *spec, struct er
 static bool take_number(json_t *claims, struct volume_spec *spec, enum service service,
 			json_int_t number)
 {
-	struct seat *seat = &spec->seats[service];
+	struct mapping_spec *mapping = &spec->mappings[service];
 
 	if (number >= services[service].first_number &&
 	    number < services[service].first_number + GROUP_VOLUMES_MAX &&
-	    take(claims, claim_of(services[service].name_key, seat->name, (int)number), spec))
-		seat->number = (int)number;
-	return seat->number != NUMBER_NONE;
+	    take(claims, claim_of(services[service].name_key, mapping->name, (int)number), spec))
+		mapping->number = (int)number;
+	return mapping->number != NUMBER_NONE;
 }
 
-int seats_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass, const json_t *note,
-		struct error *err)
+int mappings_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass,
+		   const json_t *saved, struct error *err)
 {
 	if (pass == CLAIM_GIVEN)
 		return claim_given(claims, spec, err);
 	for (int i = 0; i < NAMED_SERVICES; i++) {
-		const struct seat *seat = &spec->seats[i];
+		const struct mapping_spec *mapping = &spec->mappings[i];
 		const json_t *remembered =
-			json_object_get(json_object_get(note, "numbers"), seat->name);
+			json_object_get(json_object_get(saved, "numbers"), mapping->name);
 		int number = services[i].first_number;
 
-		if (seat->number != NUMBER_NONE)
+		if (mapping->number != NUMBER_NONE)
 			continue;
 		if (pass == CLAIM_REMEMBERED && remembered)
 			take_number(claims, spec, i, json_integer_value(remembered));
@@ -177,12 +179,12 @@ int seats_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass, 
 	return 0;
 }
 
-bool seats_have_name(const json_t *claims, const char *name)
+bool mappings_have_name(const json_t *claims, const char *name)
 {
 	return holder_of(claims, claim_of("name", name, NUMBER_NONE));
 }
 
-void seats_release(json_t *claims, const struct volume_spec *spec)
+void mappings_release(json_t *claims, const struct volume_spec *spec)
 {
 	struct claim held[8];
 
@@ -190,8 +192,9 @@ void seats_release(json_t *claims, const struct volume_spec *spec)
 		json_object_del(claims, held[count].key);
 }
 
-bool seat_same(const struct seat *a, const struct seat *b)
+bool mapping_same(const struct mapping_spec *a, const struct mapping_spec *b)
 {
-	return a->offered == b->offered && a->grouped == b->grouped && a->number == b->number &&
-	       strcmp(a->name, b->name) == 0 && memcmp(&a->plate, &b->plate, sizeof(a->plate)) == 0;
+	return a->enabled == b->enabled && a->grouped == b->grouped && a->number == b->number &&
+	       strcmp(a->name, b->name) == 0 &&
+	       memcmp(&a->identity, &b->identity, sizeof(a->identity)) == 0;
 }

@@ -1,27 +1,27 @@
-#include "volume/gateways.h"
+#include "volume/availability.h"
 
 #include "volume/backend.h"
-#include "volume/users.h"
+#include "volume/nexus.h"
 
-const struct gateway_calls *volume_gateway_calls(const struct volume *volume)
+const struct availability_ops *volume_availability_ops(const struct volume *volume)
 {
 	return volume->backend->gateway;
 }
 
-struct gateway_portal *volume_portals(struct volume *volume, size_t *count)
+struct remote_portal *volume_remote_portals(struct volume *volume, size_t *count)
 {
 	pthread_mutex_lock(&volume->lock);
 	*count = volume->portal_count;
 
-	size_t bytes = *count * sizeof(struct gateway_portal);
-	struct gateway_portal *copy =
+	size_t bytes = *count * sizeof(struct remote_portal);
+	struct remote_portal *copy =
 		bytes ? memcpy(must(malloc(bytes)), volume->portals, bytes) : NULL;
 
 	pthread_mutex_unlock(&volume->lock);
 	return copy;
 }
 
-void volume_set_portals(struct volume *volume, struct gateway_portal *portals, size_t count)
+void volume_set_portals(struct volume *volume, struct remote_portal *portals, size_t count)
 {
 	pthread_mutex_lock(&volume->lock);
 	free(volume->portals);
@@ -33,5 +33,5 @@ void volume_set_portals(struct volume *volume, struct gateway_portal *portals, s
 void volume_set_role(struct volume *volume, enum path_state role)
 {
 	if (atomic_exchange(&volume->role, (uint8_t)role) != role)
-		volume_announce(volume, NOTICE_PATH);
+		volume_announce(volume, VOLUME_EVENT_PATH);
 }

@@ -64,22 +64,23 @@ static json_t *rnbd_command(const struct volume *volume, const struct address *a
 			    volume->name, volume->read_only ? " access_mode=ro" : "");
 }
 
-static void add_way(json_t *entry, const struct server *server, const struct served_volume *served,
-		    enum service service, bool rdma, const struct address *address)
+static void add_endpoint(json_t *entry, const struct server *server,
+			 const struct served_volume *served, enum service service, bool rdma,
+			 const struct address *address)
 {
-	const struct seat *seat = &served->spec->seats[service];
-	const char *name = served->offers[service]->name;
-	bool numbered = service == SERVICE_ISCSI || seat->grouped;
+	const struct mapping_spec *mapping = &served->spec->mappings[service];
+	const char *name = served->exports[service]->name;
+	bool numbered = service == SERVICE_ISCSI || mapping->grouped;
 	struct credentials credentials = { 0 };
 
 	credentials_override(&credentials, server->config->access->credentials);
-	credentials_override(&credentials, seat->access ? seat->access->credentials : NULL);
+	credentials_override(&credentials, mapping->access ? mapping->access->credentials : NULL);
 	if (service == SERVICE_NVME && rdma && credentials.tls.length)
 		return;
 
 	json_array_append_new(json_object_get(entry, "urls"),
 			      json_string(url_format(services[service].schemes[rdma], address, name,
-						     numbered ? seat->number : -1)
+						     numbered ? mapping->number : -1)
 						  .text));
 	json_array_append_new(
 		json_object_get(entry, "commands"),
@@ -88,8 +89,8 @@ static void add_way(json_t *entry, const struct server *server, const struct ser
 					  : iscsi_command(name, rdma, address, &credentials.chap));
 }
 
-static void add_ways(json_t *entry, const struct server *server, const struct served_volume *served,
-		     struct address address)
+static void add_endpoints(json_t *entry, const struct server *server,
+			  const struct served_volume *served, struct address address)
 {
 	for (enum service service = 0; service < SERVICE_COUNT; service++) {
 		int port = server->port_numbers[service],
@@ -97,15 +98,16 @@ static void add_ways(json_t *entry, const struct server *server, const struct se
 		const struct {
 			bool rdma;
 			int port;
-		} ways[] = { { true, verbs_port == port ? PORT_NONE : verbs_port },
-			     { true, port },
-			     { false, port } };
+		} endpoints[] = { { true, verbs_port == port ? PORT_NONE : verbs_port },
+				  { true, port },
+				  { false, port } };
 
-		for (size_t i = 0; i < ARRAY_SIZE(ways); i++) {
-			address_set_port(&address, (uint16_t)ways[i].port);
-			if (served->offers[service] && ways[i].port != PORT_NONE &&
-			    server_serves(server, service, ways[i].rdma, &address))
-				add_way(entry, server, served, service, ways[i].rdma, &address);
+		for (size_t i = 0; i < ARRAY_SIZE(endpoints); i++) {
+			address_set_port(&address, (uint16_t)endpoints[i].port);
+			if (served->exports[service] && endpoints[i].port != PORT_NONE &&
+			    server_serves(server, service, endpoints[i].rdma, &address))
+				add_endpoint(entry, server, served, service, endpoints[i].rdma,
+					     &address);
 		}
 	}
 }
@@ -128,14 +130,14 @@ static void add_wildcard(json_t *entry, const struct server *server,
 			if (!address_covers(wildcard, &local[i]) ||
 			    !(pass ? address_is_loopback(&local[i]) : worth_showing(&local[i])))
 				continue;
-			add_ways(entry, server, served, local[i]);
+			add_endpoints(entry, server, served, local[i]);
 			shown = true;
 		}
 	}
 }
 
-void ways_add(json_t *entry, const struct server *server, const struct served_volume *served,
-	      const struct address *local, size_t local_count)
+void endpoints_add(json_t *entry, const struct server *server, const struct served_volume *served,
+		   const struct address *local, size_t local_count)
 {
 	for (size_t i = 0; i < server->config->address_count; i++) {
 		const struct address *address = &server->config->addresses[i];
@@ -143,16 +145,17 @@ void ways_add(json_t *entry, const struct server *server, const struct served_vo
 		if (address_is_wildcard(address))
 			add_wildcard(entry, server, served, address, local, local_count);
 		else
-			add_ways(entry, server, served, *address);
+			add_endpoints(entry, server, served, *address);
 	}
 }
 
 static bool portal_of(const struct server *server, const struct served_volume *served,
-		      const char *text, struct gateway_portal *portal)
+		      const char *text, struct remote_portal *portal)
 {
 	static const char *const schemes[] = { "nvme+rdma", "nvme+tcp", "iser", "iscsi" };
-	const struct offer *offer = served->offers[SERVICE_ISCSI] ? served->offers[SERVICE_ISCSI]
-								  : served->offers[SERVICE_NVME];
+	const struct served_export *exported = served->exports[SERVICE_ISCSI]
+						       ? served->exports[SERVICE_ISCSI]
+						       : served->exports[SERVICE_NVME];
 	struct address address;
 	struct error err;
 	struct url url;
@@ -166,15 +169,15 @@ static bool portal_of(const struct server *server, const struct served_volume *s
 	while (listener + 1 < server->config->address_count &&
 	       !address_covers(&server->config->addresses[listener], &address))
 		listener++;
-	*portal = (struct gateway_portal){ protocol, url.port,
-					   .group = export_port(offer->export, listener) };
+	*portal = (struct remote_portal){ protocol, url.port,
+					  .group = export_port(exported->export, listener) };
 	text_copy(portal->host, sizeof(portal->host), url.host);
 	return true;
 }
 
-void ways_announce(struct server *server, const struct served_volume *served)
+void endpoints_announce(struct server *server, const struct served_volume *served)
 {
-	if (!served->volume || !volume_gateway_calls(served->volume))
+	if (!served->volume || !volume_availability_ops(served->volume))
 		return;
 
 	size_t local_count, count = 0;
@@ -182,14 +185,14 @@ void ways_announce(struct server *server, const struct served_volume *served)
 	json_t *entry = must(json_pack("{s:[], s:[]}", "urls", "commands")),
 	       *urls = json_object_get(entry, "urls");
 
-	ways_add(entry, server, served, local, local_count);
+	endpoints_add(entry, server, served, local, local_count);
 
-	struct gateway_portal *portals = NEW_ARRAY(struct gateway_portal, json_array_size(urls));
+	struct remote_portal *portals = NEW_ARRAY(struct remote_portal, json_array_size(urls));
 
 	for (size_t i = 0; i < json_array_size(urls); i++)
 		count += portal_of(server, served, json_string_value(json_array_get(urls, i)),
 				   &portals[count]);
-	volume_gateway_calls(served->volume)->announce(served->volume, portals, count);
+	volume_availability_ops(served->volume)->announce(served->volume, portals, count);
 	json_decref(entry);
 	free(portals);
 	free(local);

@@ -5,29 +5,29 @@
 
 #include "volume/volume.h"
 
-#define GATEWAY_NAME_BYTES VOLUME_NAME_BYTES
+#define SERVER_NAME_BYTES VOLUME_NAME_BYTES
 
 /* Where a gateway listens. */
-struct gateway_portal {
+struct remote_portal {
 	enum protocol protocol;
 	uint16_t port, group;
 	char host[48];
 };
 
-struct gateway_calls {
+struct availability_ops {
 	json_t *(*describe)(
 		struct volume *volume); /* Its role and its cluster's health. It is quick. */
-	void (*announce)(struct volume *volume, const struct gateway_portal *portals, size_t count);
+	void (*announce)(struct volume *volume, const struct remote_portal *portals, size_t count);
 	/* Blocks until that gateway has it; with NULL, this one. */
 	int (*move)(struct volume *volume, const char *gateway, struct error *err);
 };
 
 /* NULL for a volume of one server. */
-const struct gateway_calls *volume_gateway_calls(const struct volume *volume);
+const struct availability_ops *volume_availability_ops(const struct volume *volume);
 
 /* Those of the other gateways. The caller frees the copy; the second takes its array. */
-struct gateway_portal *volume_portals(struct volume *volume, size_t *count);
-void volume_set_portals(struct volume *volume, struct gateway_portal *portals, size_t count);
+struct remote_portal *volume_remote_portals(struct volume *volume, size_t *count);
+void volume_set_portals(struct volume *volume, struct remote_portal *portals, size_t count);
 
 /* From any thread, and tells the hosts. */
 void volume_set_role(struct volume *volume, enum path_state role);

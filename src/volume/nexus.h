@@ -4,7 +4,7 @@
 #include "volume/volume.h"
 
 /* One host's hold on one volume. Its owner sets the first group. One loop submits in its name. */
-struct volume_user {
+struct volume_nexus {
 	struct list link;
 	struct volume *volume;
 	const struct host_id *host;
@@ -12,29 +12,30 @@ struct volume_user {
 	enum protocol protocol;
 	unsigned listener;
 	struct loop *loop;
-	struct task *noticed; /* Posted there with each notice. May be NULL. */
+	struct task *on_event; /* Posted there with each notice. May be NULL. */
 
 	struct usage usage;
-	atomic_uint notices;
-	atomic_uint epoch; /* When it moves on, requests with the earlier one are cancelled. */
+	atomic_uint events;
+	atomic_uint generation; /* When it moves on, requests with the earlier one are cancelled. */
 	_Atomic uint64_t verdict; /* What it is denied, and under which of the volume's policies. */
 };
 
 /* Whatever changes who may do what. The caller embeds it, and sets the first group. */
-struct volume_ruling {
+struct reservation_request {
 	enum {
-		RULING_RESERVATION, /* A change to the persistent ones. */
-		RULING_SEIZE,	    /* SCSI's RESERVE: it lasts no longer than its user. */
-		RULING_YIELD,	    /* And RELEASE. */
-		RULING_RESET,	    /* Ends that, and the requests of this user's protocol. */
-		RULING_CLEAR, /* The operator's, with no user: ends reservations of both kinds. */
+		RESERVATION_OP_PERSISTENT, /* A change to the persistent ones. */
+		RESERVATION_OP_RESERVE6,   /* SCSI's RESERVE: it lasts no longer than its user. */
+		RESERVATION_OP_RELEASE6,   /* And RELEASE. */
+		RESERVATION_OP_RESET,	  /* Ends that, and the requests of this user's protocol. */
+		RESERVATION_OP_CLEAR_ALL, /* The operator's, with no user: ends reservations of both
+					     kinds. */
 	} kind;
 	struct reservation_change change;
-	unsigned notice; /* Of a reset. */
-	struct volume_pass pass;
+	unsigned event; /* Of a reset. */
+	struct nexus_ref issuer;
 	struct volume *volume; /* If the pass has no user. */
 	/* As reservations_apply(), or -ECANCELED, -EIO, or -ENOTSUP if nothing can persist. */
-	void (*done)(struct volume_ruling *ruling, int status);
+	void (*done)(struct reservation_request *reservation, int status);
 
 	struct volume_barrier barrier;
 	struct reservations *next;
@@ -45,46 +46,46 @@ struct volume_ruling {
 };
 
 /* The rest of it is zeroed, and its host outlives it. */
-void volume_user_join(struct volume_user *user, struct volume *volume);
+void nexus_join(struct volume_nexus *nexus, struct volume *volume);
 
 /*
  * From any thread, and idempotent. No further request of this user reaches the backend; its memory
  * stays until those in flight are done.
  */
-void volume_user_leave(struct volume_user *user);
+void nexus_leave(struct volume_nexus *nexus);
 
-#define EPOCH_REVOKED 1U
+#define GENERATION_REVOKED 1U
 
 /* To be taken when a command arrives. */
-static inline struct volume_pass volume_user_pass(struct volume_user *user)
+static inline struct nexus_ref nexus_ref_take(struct volume_nexus *nexus)
 {
-	unsigned epoch = atomic_load_explicit(&user->epoch, memory_order_relaxed);
+	unsigned generation = atomic_load_explicit(&nexus->generation, memory_order_relaxed);
 
-	return (struct volume_pass){ user, epoch & ~EPOCH_REVOKED };
+	return (struct nexus_ref){ nexus, generation & ~GENERATION_REVOKED };
 }
 
-static inline bool volume_pass_expired(struct volume_pass pass)
+static inline bool nexus_ref_aborted(struct nexus_ref issuer)
 {
-	return pass.user && atomic_load(&pass.user->epoch) != pass.epoch;
+	return issuer.nexus && atomic_load(&issuer.nexus->generation) != issuer.generation;
 }
 
 /* The DENY_ bits for a user, or with NULL for a host that cannot register. */
-unsigned volume_denied(struct volume *volume, struct volume_user *user);
+unsigned volume_denied(struct volume *volume, struct volume_nexus *nexus);
 
 /* Tells every user. */
-void volume_announce(struct volume *volume, unsigned notice);
+void volume_announce(struct volume *volume, unsigned event);
 
 /* What all users, past and present, have done, by protocol and host. The caller frees it. */
-struct tally *volume_usage(struct volume *volume, size_t *count);
+struct host_usage *volume_usage(struct volume *volume, size_t *count);
 
 /* Tells the other users of the same protocol. */
-void volume_user_announce(struct volume_user *user, unsigned notice);
+void nexus_announce(struct volume_nexus *nexus, unsigned event);
 
 /*
  * It takes effect, and is stored, once every change that was under way has finished. `done` runs
  * exactly once, on `loop`, never inside this call.
  */
-void volume_rule(struct volume_ruling *ruling, struct loop *loop);
+void volume_submit_reservation(struct reservation_request *reservation, struct loop *loop);
 
 bool volume_can_persist(const struct volume *volume);
 

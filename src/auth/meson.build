@@ -1,0 +1,7 @@
+core_sources += files(
+  'access.c',
+  'chap.c',
+  'credentials.c',
+  'dhchap.c',
+  'keys.c',
+)

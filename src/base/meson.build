@@ -1,0 +1,16 @@
+core_sources += files(
+  'error.c',
+  'files.c',
+  'io_buffer.c',
+  'log.c',
+  'loop.c',
+  'loop_pool.c',
+  'pool.c',
+  'ring.c',
+  'roster.c',
+  'sys_linux.c',
+  'text.c',
+  'threads.c',
+  'timer.c',
+  'work_queue.c',
+)

@@ -1,0 +1,4 @@
+core_sources += files(
+  'catalog.c',
+  'view.c',
+)

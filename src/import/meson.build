@@ -1,0 +1,6 @@
+core_sources += files(
+  'import.c',
+  'lio.c',
+  'nvmet.c',
+  'tgt.c',
+)

@@ -1,0 +1,6 @@
+core_sources += files(
+  'initiator.c',
+  'requests.c',
+  'session.c',
+  'staging.c',
+)

@@ -1,0 +1,4 @@
+core_sources += files(
+  'client.c',
+  'server.c',
+)

@@ -1,0 +1,6 @@
+core_sources += files(
+  'conn.c',
+  'receive.c',
+  'transmit.c',
+  'zero_copy.c',
+)

@@ -1,0 +1,17 @@
+core_sources += files(
+  'apply.c',
+  'config.c',
+  'config_file.c',
+  'control.c',
+  'endpoints.c',
+  'listeners.c',
+  'mappings.c',
+  'metrics.c',
+  'reports.c',
+  'requests.c',
+  'saved_exports.c',
+  'server.c',
+  'settings.c',
+  'spec.c',
+  'volumes.c',
+)

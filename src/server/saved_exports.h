@@ -1,0 +1,37 @@
+/*
+ * What the state directory remembers of each volume by name: that it was added, its numbers, its
+ * path states and a size; and the file that was last applied. docs/control.md has the formats.
+ */
+#pragma once
+
+#include "server/config.h"
+
+#define NOTES_VERSION 1
+
+/* Zeroed, it remembers nothing. */
+struct saved_exports {
+	const char *state_dir;
+	json_t *by_name; /* One that cannot be used is a string that says why. */
+};
+
+void saved_exports_load(struct saved_exports *saved_exports, const char *state_dir);
+
+/* NULL if there is none, or if it was made for another source. */
+json_t *saved_exports_find(const struct saved_exports *saved_exports,
+			   const struct volume_spec *spec);
+
+/* Each is durable on return. An empty or NULL `value` takes the key away. It takes that reference.
+ */
+int saved_exports_set(struct saved_exports *saved_exports, const struct volume_spec *spec,
+		      const char *key, json_t *value, struct error *err);
+int saved_exports_forget(struct saved_exports *saved_exports, const char *name, struct error *err);
+
+/* The file has taken over an added volume's name. */
+int saved_exports_disown(struct saved_exports *saved_exports, const struct volume_spec *spec,
+			 struct error *err);
+
+/* An object with "path" and "text", or NULL for none. The caller owns it. */
+int saved_exports_load_applied(const struct saved_exports *saved_exports, json_t **applied,
+			       struct error *err);
+int saved_exports_save_applied(const struct saved_exports *saved_exports,
+			       const struct config_text *file, struct error *err);

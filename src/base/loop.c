@@ -13,13 +13,24 @@
 #define SPIN_STEP_NS (25 * NS_PER_US)
 #define MAIL_BATCH 256
 
-void loop_run_tasks(struct loop *loop)
+_Thread_local const struct loop *loop_running;
+
+static void run_tasks(struct loop *loop)
 {
 	struct task *task;
 
 	while ((task = list_pop(&loop->tasks, struct task, link)) ||
 	       (task = list_pop(&loop->late_tasks, struct task, link)))
 		task->run(task);
+}
+
+void loop_run_tasks(struct loop *loop)
+{
+	const struct loop *outer = loop_running;
+
+	loop_running = loop;
+	run_tasks(loop);
+	loop_running = outer;
 }
 
 /* The doorbell is cleared only with the mailbox empty, so what a batch leaves waits one turn. */
@@ -60,6 +71,7 @@ int loop_create(struct loop **out, struct error *err)
 {
 	struct loop *loop = NEW(struct loop);
 
+	loop->creator = pthread_self();
 	list_init(&loop->tasks);
 	list_init(&loop->late_tasks);
 	list_init(&loop->pollers);
@@ -201,14 +213,17 @@ static void run_batch(struct loop *loop, bool bulky_too)
 			continue;
 		loop->batch[i].data.ptr = NULL;
 		watch->ready(watch, loop->batch[i].events);
-		loop_run_tasks(loop);
+		run_tasks(loop);
 	}
 }
 
 void loop_turn(struct loop *loop, int timeout_ms)
 {
+	const struct loop *outer = loop_running;
+
+	loop_running = loop;
 	if (!list_empty(&loop->tasks) || !list_empty(&loop->late_tasks)) {
-		loop_run_tasks(loop);
+		run_tasks(loop);
 		timeout_ms = 0; /* The caller may have been waiting for just these. */
 	}
 	if (loop->now_ns < loop->worked_ns + loop->spin_ns)
@@ -229,9 +244,10 @@ void loop_turn(struct loop *loop, int timeout_ms)
 	loop->batch_count = 0;
 	bool worked = run_pollers(loop) || count > 0;
 	run_timers(loop);
-	loop_run_tasks(loop);
+	run_tasks(loop);
 	if (worked) {
 		adapt_spin(loop);
 		loop->worked_ns = sys->now_ns();
 	}
+	loop_running = outer;
 }

@@ -45,6 +45,7 @@ struct loop {
 	uint8_t *scratch;  /* LOOP_SCRATCH_BYTES, free for the length of one callback. */
 	struct ring *ring; /* See ring.h. */
 
+	pthread_t creator;
 	int poll_fd;
 	struct epoll_event batch[LOOP_BATCH];
 	int batch_count;
@@ -58,6 +59,19 @@ struct loop {
 	struct list mailbox;
 	struct watch doorbell;
 };
+
+/* The loop whose callbacks this thread is running, or NULL. */
+extern _Thread_local const struct loop *loop_running;
+
+/*
+ * Whether the caller may touch what belongs to `loop`: it runs in one of that loop's callbacks, or
+ * outside every loop on the thread that made this one. Entry points assert it.
+ */
+static inline bool loop_is_current(const struct loop *loop)
+{
+	return loop_running == loop ||
+	       (!loop_running && pthread_equal(loop->creator, pthread_self()));
+}
 
 int loop_create(struct loop **loop, struct error *err);
 void loop_destroy(struct loop *loop);

@@ -7,6 +7,7 @@ core_sources += files(
   'emulated.c',
   'fingerprint.c',
   'gather.c',
+  'health.c',
   'identity.c',
   'nexus.c',
   'order.c',

@@ -6,6 +6,7 @@
 #include "base/ring.h"
 #include "base/work_queue.h"
 #include "volume/block.h"
+#include "volume/health.h"
 #include "volume/identity.h"
 #include "volume/order.h"
 #include "volume/reservations.h"
@@ -57,8 +58,8 @@ struct volume {
 	uint8_t protection;	     /* The type, or 0. */
 	uint32_t block_size;
 	bool read_only;
-	bool discard_zeroes;	 /* What was discarded reads as zeros. */
-	atomic_bool lost_writes; /* A flush has failed. That is final until a restart. */
+	bool discard_zeroes; /* What was discarded reads as zeros. */
+	struct block_health health;
 
 	atomic_uchar path_states[LISTENERS_MAX];
 	atomic_uchar role; /* Unless optimized, the state through every listener. See gateways.h. */
@@ -174,7 +175,12 @@ void volume_set_limits(struct volume *volume, uint64_t requests_per_s, uint64_t 
 
 static inline bool volume_flush_failed(const struct volume *volume)
 {
-	return volume->lost_writes;
+	return volume->health.flush_failed;
+}
+
+static inline enum backing_state volume_backing_state(const struct volume *volume)
+{
+	return volume->health.backing;
 }
 
 /* Whether `source` begins with a backend's prefix, such as "mem:". */

@@ -124,7 +124,7 @@ static int sync_now(struct volume *volume)
 	atomic_fetch_add(&file->syncs_begun, 1);
 	file->sync_failure = sys->file_sync(file->fd);
 	if (file->sync_failure) {
-		atomic_store(&volume->lost_writes, true);
+		atomic_store(&volume->health.flush_failed, true);
 		log_line("%s: cannot flush: %s; writes since the last flush may be lost, and every "
 			 "flush fails from now on; repair the storage, then restart ferry",
 			 volume->name, strerror(-file->sync_failure));

@@ -51,7 +51,7 @@ static struct sockaddr_in loopback(uint16_t port)
 				     .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
 }
 
-/* 0 once the peer has gone. */
+/* Returns 0 once the peer has gone. */
 static size_t poll_for_input(int fd, void *data, size_t room)
 {
 	ssize_t count;

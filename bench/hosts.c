@@ -27,18 +27,19 @@
 #define SHORT_HEADER 24
 #define COMMAND_HEADER 72
 
-/* PDUs of a host that streams. They leave bit by bit, so that the other hosts never wait here. */
+/* The PDUs of a host with large writes. They are sent in steps, so other hosts never wait. */
 struct backlog {
 	struct nvme_tcp_header headers[DEPTH_MAX + 1];
 	size_t first, count, sent_bytes;
 };
 
 struct host {
-	struct backlog *backlog; /* Or NULL. */
+	struct backlog *backlog; /* NULL unless the host sends large writes. */
 	int fd;
 	bool measured, writes;
-	uint32_t depth, bytes, pieces, held, skip; /* The first two are of commands. */
-	uint64_t next;				   /* In units of `bytes`. */
+	/* `depth` and `bytes` describe single commands, after splitting. */
+	uint32_t depth, bytes, pieces, held, skip;
+	uint64_t next; /* In units of `bytes`. */
 	struct nvme_tcp_header in;
 	uint64_t began_ns[DEPTH_MAX];
 };
@@ -49,7 +50,7 @@ static struct histogram latencies;
 static uint8_t output[(COMMAND_HEADER + IN_CAPSULE_MAX) * DEPTH_MAX], input[256 * KIB];
 static size_t output_bytes;
 static uint64_t now_ns;
-static struct backlog *backlog; /* Of the host that is being served. */
+static struct backlog *backlog; /* The backlog of the host that is being served. */
 
 static void flush(int fd)
 {
@@ -85,7 +86,7 @@ static void send_step(struct host *host)
 	own->sent_bytes = 0;
 }
 
-/* Returns where its data goes, which is whatever lies there unless the caller fills it in. */
+/* Queues a PDU, and returns where its data goes. The caller need not fill that in. */
 static void *put(struct nvme_tcp_header header, uint32_t data_bytes)
 {
 	header.pdo = data_bytes ? header.hlen : 0;

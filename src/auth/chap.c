@@ -44,7 +44,7 @@ int chap_config_finish(struct chap_config *config, struct error *err)
 	if (*config->target.user && !*config->initiator.user)
 		return error_set(err, -EINVAL,
 				 "mutual CHAP needs one-way CHAP too; give --chap-user");
-	/* RFC 7143 section 9.2.1: otherwise either end's answer can be played back to it. */
+	/* RFC 7143 section 9.2.1: with one secret, an end's response can be reflected to it. */
 	if (*config->target.user && strcmp(config->initiator.secret, config->target.secret) == 0)
 		return error_set(err, -EINVAL,
 				 "the two directions of mutual CHAP need different secrets");

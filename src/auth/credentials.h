@@ -1,4 +1,4 @@
-/* What a host has to prove, and what it may ask the target to. The same for both ends. */
+/* The secrets by which a host and a target authenticate each other. Both ends use this. */
 #pragma once
 
 #include "auth/chap.h"
@@ -23,8 +23,7 @@ enum credential {
 	CREDENTIAL_COUNT,
 };
 
-/* In that order: each one's option, how help calls its value, whether that is a file, and its help.
- */
+/* In the order of enum credential: option, value name, whether the value is a file, help text. */
 #define CREDENTIALS(EACH)                                                                    \
 	EACH("chap-user", "NAME", false, "the initiator's CHAP account, for iSER and iSCSI") \
 	EACH("chap-secret-file", "FILE", true, "its secret (default: $FERRY_CHAP_SECRET)")   \
@@ -35,10 +34,10 @@ enum credential {
 	EACH("mutual-dhchap-key-file", "FILE", true, "the target's own key")                 \
 	EACH("tls-key-file", "FILE", true, "a pre-shared key, for NVMe/TCP with TLS")
 
-/* `value` is a user's name or a file's path. No message of these shows a secret. */
+/* `value` is a user name or a file's path. No error message shows a secret. */
 int credentials_set(struct credentials *credentials, enum credential which, const char *value,
 		    struct error *err);
 int credentials_check_keys(const struct credentials *credentials, struct error *err);
 
-/* Takes each of the three kinds that `own` has. It may be NULL. */
+/* Copies the CHAP, DH-HMAC-CHAP and TLS settings that `own` has. Does nothing if `own` is NULL. */
 void credentials_override(struct credentials *credentials, const struct credentials *own);

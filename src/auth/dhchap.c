@@ -7,7 +7,7 @@
 
 #define HASHES 3
 #define GROUPS 6
-/* A target works on its I/O loop, so it keeps to the groups that take a few milliseconds. */
+/* The target computes on its I/O loop, so it accepts only groups that take a few milliseconds. */
 #define TARGET_GROUPS 4
 #define GROUP_BYTES_MAX 1024
 #define LIST_BYTES 30
@@ -38,9 +38,10 @@ enum {
 struct header {
 	uint8_t type, id, reserved[2];
 	le16 transaction;
-	uint8_t hash_bytes; /* Or a Negotiate's secure channel, or a failure's reason. */
-	uint8_t detail;	    /* A Negotiate's count of protocols, or a failure's explanation. */
-	uint8_t choice; /* A Challenge's hash; else whether a challenge or a response follows. */
+	uint8_t hash_bytes; /* In a Negotiate, the secure channel; in a Failure, the reason code. */
+	uint8_t detail;	    /* Negotiate: the number of protocols. Failure: the explanation. */
+	/* Challenge: the hash. Otherwise: whether a challenge or a response follows. */
+	uint8_t choice;
 	uint8_t group;
 	le16 value_bytes;
 	le32 sequence;
@@ -49,7 +50,8 @@ WIRE_SIZE(struct header, 16);
 
 #define SHORT_HEADER_BYTES 8
 
-struct offer {
+/* The authentication protocol descriptor of a Negotiate message. */
+struct descriptor {
 	uint8_t protocol, reserved, hash_count, group_count;
 	uint8_t hashes[LIST_BYTES], groups[LIST_BYTES];
 };
@@ -98,7 +100,10 @@ static BIGNUM *prime_of(unsigned group)
 	return must(prime);
 }
 
-/* To our secret exponent. False for a value that would make the result known (RFC 7919). */
+/*
+ * Raises `value` to our secret exponent. Returns false for a value outside 1 < value < p - 1, which
+ * would make the result predictable (RFC 7919 section 5.1).
+ */
 static bool raise_value(const struct dhchap *exchange, uint8_t *out, const uint8_t *value,
 			size_t length)
 {
@@ -203,7 +208,7 @@ bool dhchap_begins(const uint8_t *message, size_t length)
 	return length >= SHORT_HEADER_BYTES && message[0] == COMMON && message[1] == NEGOTIATE;
 }
 
-/* The first of ours that the host has, or -1. */
+/* The first entry of `ours` that the host offered, or -1. */
 static int choose(const uint8_t *offered, uint8_t count, const uint8_t *ours, size_t our_count)
 {
 	for (size_t i = 0; i < our_count; i++)
@@ -215,22 +220,23 @@ static int choose(const uint8_t *offered, uint8_t count, const uint8_t *ours, si
 static void challenge(struct dhchap *exchange, struct header asked, const uint8_t *message,
 		      size_t length)
 {
-	struct offer offer = { 0 };
+	struct descriptor descriptor = { 0 };
 
 	exchange->transaction = asked.transaction;
-	for (size_t i = 0; i < asked.detail && offer.protocol != OWN &&
-			   SHORT_HEADER_BYTES + (i + 1) * sizeof(offer) <= length;
+	for (size_t i = 0; i < asked.detail && descriptor.protocol != OWN &&
+			   SHORT_HEADER_BYTES + (i + 1) * sizeof(descriptor) <= length;
 	     i++)
-		memcpy(&offer, message + SHORT_HEADER_BYTES + i * sizeof(offer), sizeof(offer));
+		memcpy(&descriptor, message + SHORT_HEADER_BYTES + i * sizeof(descriptor),
+		       sizeof(descriptor));
 
-	int hash = choose(offer.hashes, offer.hash_count, (uint8_t[]){ 1, 2, 3 }, HASHES);
-	int group =
-		choose(offer.groups, offer.group_count, (uint8_t[]){ 1, 2, 3, 0 }, TARGET_GROUPS);
-	uint8_t problem = asked.hash_bytes					 ? NO_CONCATENATION
-			  : offer.protocol != OWN || !exchange->keys.host.length ? UNUSABLE
-			  : hash < 0						 ? NO_HASH
-			  : group < 0						 ? NO_GROUP
-										 : 0;
+	int hash = choose(descriptor.hashes, descriptor.hash_count, (uint8_t[]){ 1, 2, 3 }, HASHES);
+	int group = choose(descriptor.groups, descriptor.group_count, (uint8_t[]){ 1, 2, 3, 0 },
+			   TARGET_GROUPS);
+	uint8_t problem = asked.hash_bytes ? NO_CONCATENATION
+			  : descriptor.protocol != OWN || !exchange->keys.host.length ? UNUSABLE
+			  : hash < 0						      ? NO_HASH
+			  : group < 0						      ? NO_GROUP
+										      : 0;
 
 	if (problem) {
 		refuse(exchange, FAILURE_1, problem, "it offered no method that is set up here");
@@ -280,7 +286,8 @@ static void judge_reply(struct dhchap *exchange, struct header reply, const uint
 		header->choice = mutual;
 		if (mutual)
 			respond(exchange, false, (uint8_t *)(header + 1));
-		exchange->awaited = SUCCESS_2; /* Which only some hosts send unless it is mutual. */
+		/* Without mutual authentication, only some hosts send Success2. */
+		exchange->awaited = SUCCESS_2;
 		exchange->succeeded = true;
 	}
 }
@@ -302,12 +309,12 @@ void dhchap_target_take(struct dhchap *exchange, const uint8_t *message, size_t 
 
 void dhchap_host_begin(struct dhchap *exchange)
 {
-	static const struct offer offer = { OWN,    0,		 HASHES,
-					    GROUPS, { 1, 2, 3 }, { 0, 1, 2, 3, 4, 5 } };
+	static const struct descriptor descriptor = { OWN,    0,	   HASHES,
+						      GROUPS, { 1, 2, 3 }, { 0, 1, 2, 3, 4, 5 } };
 
 	sys->random(&exchange->transaction, sizeof(exchange->transaction));
-	compose(exchange, NEGOTIATE, SHORT_HEADER_BYTES + sizeof(offer))->detail = 1;
-	memcpy(exchange->message + SHORT_HEADER_BYTES, &offer, sizeof(offer));
+	compose(exchange, NEGOTIATE, SHORT_HEADER_BYTES + sizeof(descriptor))->detail = 1;
+	memcpy(exchange->message + SHORT_HEADER_BYTES, &descriptor, sizeof(descriptor));
 	exchange->awaited = CHALLENGE;
 }
 

@@ -7,12 +7,12 @@
 #define DHCHAP_PROTOCOL 0xe9010100 /* Dword 10 of Authentication Send and Receive. */
 #define DHCHAP_MESSAGE_MAX (16 + 2 * EVP_MAX_MD_SIZE + 1024)
 
-/* Its owner zeroes it, and sets the first group. */
+/* One exchange. Its owner zeroes it, and sets `keys` and the two NQNs. */
 struct dhchap {
 	struct dhchap_keys keys;
 	const char *host_nqn, *subsystem_nqn;
 
-	/* After each call: what to send, if anything, and how it stands. */
+	/* Set by each call: the message to send, if `length` is not 0, and the outcome so far. */
 	uint8_t message[DHCHAP_MESSAGE_MAX];
 	size_t length;
 	bool succeeded;

@@ -16,7 +16,7 @@ const EVP_MD *key_digest(unsigned hash)
 			   : NULL;
 }
 
-/* PREFIX:HH:BASE64: of the key and its CRC-32. */
+/* Decodes "PREFIX:HH:BASE64:", where the Base64 holds the key and its CRC-32. */
 static bool decode(struct nvme_key *key, enum key_kind kind, const char *text)
 {
 	const char *prefix = kind == KEY_TLS ? "NVMeTLSkey-1:0" : "DHHC-1:0";
@@ -65,7 +65,7 @@ void key_hmac(uint8_t *out, unsigned hash, const void *key, size_t length,
 	must(HMAC(key_digest(hash), key, (int)length, text, used, out, NULL));
 }
 
-/* HKDF-Extract with no salt, then RFC 8446's HKDF-Expand-Label, for no more than one block. */
+/* HKDF-Extract with no salt, then HKDF-Expand-Label (RFC 8446 section 7.1) for one block. */
 static void derive(struct tls_psk *psk, unsigned hash, const char *label, const char *context)
 {
 	size_t length = (size_t)EVP_MD_get_size(key_digest(hash));

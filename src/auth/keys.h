@@ -7,11 +7,11 @@
 
 #define KEY_BYTES_MAX 64
 
-/* There is none if the length is 0. */
+/* A `length` of 0 means that there is no key. */
 struct nvme_key {
 	uint8_t bytes[KEY_BYTES_MAX];
 	uint8_t length;
-	uint8_t hash; /* That binds it to an NQN before use; 0 for none. */
+	uint8_t hash; /* The hash that binds the key to an NQN before use; 0 for none. */
 };
 
 enum key_kind {
@@ -22,10 +22,10 @@ enum key_kind {
 /* No message shows the key. */
 int key_parse(struct nvme_key *key, enum key_kind kind, const char *text, struct error *err);
 
-/* By NVMe's number, from 1. NULL for any other. */
+/* The digest for an NVMe hash identifier: 1 is SHA-256, 2 SHA-384, 3 SHA-512. Otherwise NULL. */
 const EVP_MD *key_digest(unsigned hash);
 
-/* HMAC over pieces; the list ends with a NULL one. */
+/* One piece of key_hmac()'s input. A piece whose `data` is NULL ends the list. */
 struct key_piece {
 	const void *data;
 	size_t length;

@@ -1,6 +1,6 @@
 /*
- * A ring of bytes with one writer and one reader, who may be in different processes. Each keeps
- * its own position, and believes the other's only as far as it is possible.
+ * A ring of bytes with one writer and one reader, who may be in different processes. Each keeps its
+ * own position privately, and checks the other's before using it.
  */
 #pragma once
 
@@ -9,10 +9,10 @@
 #include <stdatomic.h>
 #include <sys/types.h>
 
-/* What both ends see. Positions count bytes since the start. */
+/* The state that both ends share. Positions count bytes since the start. */
 struct queue_words {
 	_Alignas(64) _Atomic uint64_t written;
-	_Atomic uint64_t urgent; /* The position behind the latest urgent byte, or 0. */
+	_Atomic uint64_t urgent; /* The position just after the latest urgent byte, or 0. */
 	atomic_uint ended;	 /* Nothing more will be written. */
 	_Alignas(64) _Atomic uint64_t consumed;
 };
@@ -22,10 +22,11 @@ struct byte_queue {
 	struct queue_words *words;
 	uint8_t *data;
 	size_t size; /* A power of two. */
+	/* This end's private position: `written` for the writer, `consumed` for the reader. */
 	uint64_t at;
 };
 
-/* For the reader. Like the next, it gives -EPROTO if the other end's position is impossible. */
+/* The bytes that the reader can take, or -EPROTO if the writer's position is impossible. */
 static inline ssize_t queue_filled(const struct byte_queue *queue)
 {
 	uint64_t filled = atomic_load(&queue->words->written) - queue->at;
@@ -33,7 +34,7 @@ static inline ssize_t queue_filled(const struct byte_queue *queue)
 	return filled > queue->size ? -EPROTO : (ssize_t)filled;
 }
 
-/* For the writer. */
+/* The bytes that the writer can add, or -EPROTO if the reader's position is impossible. */
 static inline ssize_t queue_room(const struct byte_queue *queue)
 {
 	uint64_t filled = queue->at - atomic_load(&queue->words->consumed);
@@ -41,7 +42,7 @@ static inline ssize_t queue_room(const struct byte_queue *queue)
 	return filled > queue->size ? -EPROTO : (ssize_t)(queue->size - filled);
 }
 
-/* Where a position lies. It shortens `*length` to what follows there in one piece. */
+/* Returns the address of `position`, and shortens `*length` to stop where the ring wraps. */
 static inline uint8_t *queue_span(const struct byte_queue *queue, uint64_t position, size_t *length)
 {
 	size_t offset = position & (queue->size - 1);

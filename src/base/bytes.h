@@ -30,7 +30,7 @@ WIRE_INTEGER(be, 16)
 WIRE_INTEGER(be, 32)
 WIRE_INTEGER(be, 64)
 
-/* For SCSI, whose fields have any width and lie wherever a command puts them. */
+/* Big-endian integers of 1 to 8 bytes at any offset, as SCSI commands have them. */
 static inline uint64_t be_load(const uint8_t *bytes, size_t width)
 {
 	be64 wire = { 0 };

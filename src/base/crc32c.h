@@ -1,4 +1,4 @@
-/* The iSCSI polynomial, as MPA and the NVMe/TCP digests use it. */
+/* CRC32C, for MPA's CRC and for the iSCSI and NVMe/TCP digests. */
 #pragma once
 
 #include <isa-l/crc.h>

@@ -62,7 +62,7 @@ static inline void *list_pop_at(struct list *head, size_t offset)
 	return (char *)link - offset;
 }
 
-/* Both give NULL for an empty list. */
+/* list_first() and list_pop() give NULL for an empty list. */
 #define list_first(head, type, member) ((type *)list_first_at(head, offsetof(type, member)))
 #define list_pop(head, type, member) ((type *)list_pop_at(head, offsetof(type, member)))
 

@@ -174,7 +174,7 @@ int text_parse_size(const char *text, uint64_t *bytes, struct error *err)
 	if (scaled % scale && shift < 20)
 		return error_set(err, -EINVAL, "'%s' is not a whole number of bytes", text);
 	*bytes = (uint64_t)(scaled / scale);
-	/* Who types 1.1G wants a disk of about that size, so it has to hold whole blocks. */
+	/* A size like 1.1G is approximate, so round it down to whole blocks. */
 	if (scaled % scale)
 		*bytes &= ~UINT64_C(4095);
 	return 0;

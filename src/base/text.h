@@ -12,10 +12,10 @@ bool text_trim(char *out, size_t size, const char *text);
 /* Copies, with \xNN in place of control characters and of bytes that are not UTF-8. */
 void text_escape(char *out, size_t size, const char *text);
 
-/* Whether text_escape() would leave it alone. */
+/* Whether text_escape() would leave `text` unchanged. */
 bool text_is_clean(const char *text);
 
-/* A field of fixed width, padded with spaces. `out` has room for one byte more. */
+/* Convert to and from a space-padded field of `size` bytes. `out` has room for `size` + 1. */
 void text_to_field(void *field, size_t size, const char *text);
 void text_from_field(char *out, const void *field, size_t size);
 
@@ -28,28 +28,28 @@ void text_hex(char *out, const uint8_t *bytes, size_t length);
 /* The index of `text` among `count` words, ignoring case and surrounding space; else -1. */
 int text_choice(const char *text, const char *const *words, size_t count);
 
-/* "on", "yes", "true" or "1", or the opposite of one. */
+/* Accepts "on", "yes", "true" and "1", or "off", "no", "false" and "0". */
 int text_parse_switch(const char *text, bool *value, struct error *err);
 
 /* Exactly `size` bytes as hexadecimal digits, between which '-' may stand. */
 bool text_parse_hex(uint8_t *out, size_t size, const char *text);
 
-/* How many letters have to change to make one the other, ignoring case. For short words. */
+/* The edit distance between two short words, ignoring case. */
 unsigned text_distance(const char *a, const char *b);
 
 /* A decimal number from `low` to `high`. */
 int text_parse_number(const char *text, uint64_t low, uint64_t high, uint64_t *value,
 		      struct error *err);
 
-/* "4096", "4k", "1.5T", "1 GiB". Every unit is a power of 1024. */
+/* Parses a size such as "4096", "4k", "1.5T" or "1 GiB". Every unit is a power of 1024. */
 int text_parse_size(const char *text, uint64_t *bytes, struct error *err);
 
-/* "5" or "0.5", up to a year. */
+/* Parses seconds such as "5" or "0.5", up to a year. */
 int text_parse_seconds(const char *text, uint64_t *ms, struct error *err);
 
 struct size_text {
 	char text[24];
 };
 
-/* "1.5 GiB". */
+/* Formats a size like "1.5 GiB". */
 struct size_text text_size(uint64_t bytes);

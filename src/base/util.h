@@ -44,7 +44,7 @@ static inline bool all_zero(const void *data, size_t length)
 	return length == 0 || (bytes[0] == 0 && memcmp(bytes, bytes + 1, length - 1) == 0);
 }
 
-/* For small objects, whose allocation Linux does not refuse. Mappings report their failure. */
+/* Aborts if a small allocation has failed. Large mappings report their failure instead. */
 static inline void *must(void *allocation)
 {
 	if (!allocation)

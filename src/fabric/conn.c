@@ -45,12 +45,13 @@ static void enter(struct fabric_conn *conn)
 		break;
 	case FABRIC_CLOSED:
 		break;
-	default: /* The protocol hears of these from a task, so never inside its own call. */
+	/* The protocol hears of the other states from a task, so never inside its own call. */
+	default:
 		loop_defer(conn->loop, &conn->advance);
 	}
 }
 
-static void apply(struct fabric_conn *conn, enum fabric_event event, const char *particulars)
+static void apply(struct fabric_conn *conn, enum fabric_event event, const char *details)
 {
 	enum fabric_state next = fabric_next_state(conn->state, event);
 
@@ -60,7 +61,7 @@ static void apply(struct fabric_conn *conn, enum fabric_event event, const char 
 	if (next == FABRIC_DRAINING) {
 		conn->cause = event;
 		error_format(&conn->error, fabric_event_code(event), "%s%s%s",
-			     fabric_event_text(event), *particulars ? ": " : "", particulars);
+			     fabric_event_text(event), *details ? ": " : "", details);
 	}
 	conn->state = next;
 	enter(conn);
@@ -73,13 +74,13 @@ void fabric_report(struct fabric_conn *conn, enum fabric_event event)
 
 void fabric_fail(struct fabric_conn *conn, enum fabric_event event, const char *format, ...)
 {
-	char particulars[512];
+	char details[512];
 	va_list args;
 
 	va_start(args, format);
-	vsnprintf(particulars, sizeof(particulars), format, args);
+	vsnprintf(details, sizeof(details), format, args);
 	va_end(args);
-	apply(conn, event, particulars);
+	apply(conn, event, details);
 }
 
 /* The provider to try after this one has failed to find a listener, or NULL. */

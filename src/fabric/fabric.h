@@ -13,7 +13,8 @@
 #include "net/port.h"
 #include "net/stream.h"
 
-#define FABRIC_PRIVATE_MAX 512 /* From a peer. Only 56 bytes can be sent on every transport. */
+/* The most private data accepted from a peer. Only 56 bytes can be sent on every transport. */
+#define FABRIC_PRIVATE_MAX 512
 #define FABRIC_HEADER_MAX 128
 #define FABRIC_READ_DEPTH_MAX 128
 #define FABRIC_SETUP_MS 10000
@@ -34,29 +35,30 @@ struct fabric_config {
 	enum fabric_mode mode;
 	bool crc;		  /* Ask for CRC32C on the embedded iWARP. */
 	unsigned shared_receives; /* Entries of a shared receive queue; 0 for none. */
-	bool ib_ports;		  /* InfiniBand's own port space, which rules out iWARP devices. */
-	const struct fabric_provider *provider; /* A test's own, in place of `mode`. */
+	bool ib_ports;		  /* Use InfiniBand's port space, which rules out iWARP devices. */
+	const struct fabric_provider *provider; /* For tests: overrides `mode`. */
 };
 
 enum fabric_op_kind {
 	FABRIC_SEND,
 	FABRIC_WRITE,
 	FABRIC_READ,
-	FABRIC_BIND, /* These two are a provider's own, for its keys. */
+	FABRIC_BIND, /* Bind and unbind a memory window. Only providers post them. */
 	FABRIC_UNBIND,
 };
 
-/* A received Send. It is the protocol's, and uses up a receive, until fabric_release(). */
+/* A received Send. The protocol owns it, and it uses up a receive, until fabric_release(). */
 struct fabric_message {
 	struct list link; /* The protocol may use it. */
 	uint8_t *data;
 	uint32_t length;
-	bool has_immediate; /* Then it may be a Write's, and have no length. */
+	/* If set, this may be a Write with immediate data, whose `length` is 0. */
+	bool has_immediate;
 	uint32_t immediate;
 };
 
 /*
- * A Send, Write or Read. It is the caller's, and stays untouched until it is done. Sends and Writes
+ * A Send, Write or Read. The caller owns it, and leaves it untouched until `done`. Sends and Writes
  * take effect and finish in the order posted; a Read may be overtaken while it waits for its turn.
  *
  * `data` lies in a buffer of `conn->pool`, in the connection's region or in a message, or anywhere
@@ -65,39 +67,46 @@ struct fabric_message {
 struct fabric_op {
 	void *data;
 	uint32_t length;
-	const void
-		*header; /* Sends: up to FABRIC_HEADER_MAX bytes, anywhere, sent before `data`. */
+	/* Sends: up to FABRIC_HEADER_MAX bytes, anywhere, sent before `data`. */
+	const void *header;
 	uint32_t header_length;
 	uint64_t remote_address; /* Writes and Reads. */
-	uint32_t key;		 /* Those, and a Send with `invalidate`. */
+	/* The remote key of a Write or Read, or the one that a Send invalidates. */
+	uint32_t key;
 	bool invalidate;
-	bool unhurried; /* It may be done only with a later one that is not, which the caller owes.
-			 */
-	bool has_immediate; /* Writes, if `conn->carries_immediates`. It takes a receive. */
+	/*
+	 * May be posted unsignalled. It then completes only with a later operation that is not
+	 * unhurried, which the caller must post.
+	 */
+	bool unhurried;
+	/* For a Write, if `conn->carries_immediates`. It uses up one of the peer's receives. */
+	bool has_immediate;
 	uint32_t immediate;
 	/* 0, -ECANCELED, or -EOPNOTSUPP for a Read that the peer cannot serve. May be NULL. */
 	void (*done)(struct fabric_op *op, int status);
 
+	/* Private to the fabric and its provider. */
 	enum fabric_op_kind kind;
 	struct list link;
 	struct fabric_conn *conn;
-	struct stream_note note; /* The provider's. */
+	struct stream_note note;
 };
 
-/* Memory that the peer may reach. The same rule holds for `data` as in an operation. */
+/* Memory that the peer may access. `data` must lie where a fabric_op's `data` may. */
 struct fabric_window {
 	void *data;
 	uint32_t length;
 	bool readable, writable;
-	bool optional;	  /* It may lie anywhere, and if it can get no key then `key` is 0. */
+	/* `data` may lie anywhere. If no key can be made, `key` is 0 and the connection goes on. */
+	bool optional;
 	uint64_t address; /* Set by fabric_expose(), for the peer. */
 	uint32_t key;
-	void *handle; /* The provider's. */
+	void *handle; /* Private to the provider. */
 };
 
 /*
- * Memory that a peer may write through any of several connections, under one key. They are on one
- * loop and one device, and have no pool. It starts zeroed, and outlives them.
+ * Memory that a peer may write through any of several connections, under one key. Those connections
+ * are on one loop and one device, and have no pool. The region starts zeroed, and outlives them.
  */
 struct fabric_region {
 	uint8_t *data;
@@ -114,8 +123,9 @@ struct fabric_conn_ops {
 	/* Every operation is done, every message released and every hold dropped. */
 	void (*closed)(struct fabric_conn *conn);
 	/*
-	 * Between those two, and may be NULL: neither the peer nor the device can reach memory any
-	 * more. The last moment to give back the pool's buffers, but for a hold.
+	 * Runs between `closing` and `closed`, once neither the peer nor the device can reach
+	 * memory. The pool's buffers must be returned by now, unless fabric_hold() was called. May
+	 * be NULL.
 	 */
 	void (*stopped)(struct fabric_conn *conn);
 };
@@ -137,12 +147,14 @@ struct fabric_params {
 	void *owner;
 	unsigned receive_depth;
 	uint32_t receive_bytes;
-	unsigned send_depth;	      /* A wish: operations beyond what is granted wait. */
-	unsigned reads_in, reads_out; /* IRD and ORD, likewise clamped. */
+	unsigned send_depth;	      /* A request: operations beyond the granted depth wait. */
+	unsigned reads_in, reads_out; /* IRD and ORD. They may be lowered too. */
 	bool exposes;		      /* The protocol will call fabric_expose(). */
 	struct fabric_region *region; /* May be NULL. */
+	/* The private data to connect or accept with. */
 	struct fabric_private greeting;
-	struct fabric_private refusal; /* The rejection to send if an accept cannot be funded. */
+	/* The private data to reject with if an accept runs out of resources. */
+	struct fabric_private refusal;
 };
 
 struct fabric_conn {
@@ -151,21 +163,22 @@ struct fabric_conn {
 	struct address local, peer;
 	struct fabric_private greeting; /* The peer's request, acceptance or rejection. */
 	unsigned depth_limit;		/* The most receives that the device can hold. */
-	unsigned read_depth; /* In a request: the most that the peer allows. Then: agreed. */
-	bool pins_memory;    /* Receives count against the locked-memory limit. */
+	/* Our ORD: in a request, the most that the peer allows; afterwards, the agreed value. */
+	unsigned read_depth;
+	bool pins_memory; /* Receives count against the locked-memory limit. */
 	bool carries_immediates;
 
-	/* From `established` on. */
+	/* Valid from `established` on. */
 	struct pool *pool;
 	bool any_memory;
 	bool can_invalidate;   /* A Send may invalidate the peer's key. */
 	bool keys_invalidable; /* The peer may be invited to invalidate ours. */
 
-	/* From `closing` on. */
+	/* Valid from `closing` on. */
 	enum fabric_event cause;
 	struct error error;
 
-	/* The rest is the core's and the provider's. */
+	/* Private to the fabric and its provider. */
 	struct fabric *fabric;
 	const struct fabric_provider *provider;
 	void *link;
@@ -196,9 +209,11 @@ struct fabric_listen_params {
 		FABRIC_ALL_DEVICES,	   /* iWARP devices too, which take the real TCP port. */
 	} devices;
 	bool by_gid; /* On native InfiniBand, with AF_IB too. A GID counts as an IPv6 address. */
-	void *owner; /* Outlives the listener, until fabric_idle(). */
-	/* On the connection's loop, with `conn->owner` as above. Accepts or rejects, there and
-	 * then. */
+	void *owner; /* Must stay valid until fabric_idle(), even after the listener is closed. */
+	/*
+	 * Runs on the connection's loop, with `conn->owner` set to `owner`. It must call
+	 * fabric_accept(), fabric_reject() or fabric_move() before it returns.
+	 */
 	void (*request)(struct fabric_conn *conn);
 	void (*changed)(void *owner); /* An address came or went. On the main loop; may be NULL. */
 };
@@ -207,18 +222,18 @@ int fabric_parse_mode(const char *text, enum fabric_mode *mode, struct error *er
 
 bool fabric_has_devices(void);
 
-/* Listeners live on `main_loop`, and accepted connections are dealt to `loop pool`. */
+/* Listeners live on `main_loop`, and accepted connections are spread over `loops`. */
 struct fabric *fabric_create(struct loop *main_loop, struct loop_pool *loops,
 			     const struct fabric_config *config);
 
-/* Whether every listener and connection is gone, and all that they left to workers. */
+/* Whether every listener and connection is gone, and their work on worker threads has ended. */
 bool fabric_idle(struct fabric *fabric);
 void fabric_destroy(struct fabric *fabric);
 
 int fabric_listen(struct fabric *fabric, const struct fabric_listen_params *params,
 		  struct fabric_listener **listener, struct error *err);
 
-/* Whether a peer can connect to this local address now. From any thread. */
+/* Whether a peer can connect to this local address now. Any thread may call it. */
 bool fabric_listener_serves(struct fabric_listener *listener, const struct address *local);
 
 /* Accepted connections stay. Close the listener before its port. */
@@ -228,26 +243,26 @@ struct fabric_conn *fabric_connect(struct fabric *fabric, struct loop *loop,
 				   const struct address *peer, const struct fabric_params *params);
 void fabric_accept(struct fabric_conn *conn, const struct fabric_params *params);
 
-/* The protocol hears no more of this connection. */
+/* Rejects a request with private data. No callback runs for this connection afterwards. */
 void fabric_reject(struct fabric_conn *conn, const void *data, size_t length);
 
-/* Instead of either: the listener's `request` runs again, on a loop of the loop pool. */
+/* Instead of accepting or rejecting: runs the listener's `request` again, on `loop`. */
 void fabric_move(struct fabric_conn *conn, struct loop *loop);
 
 /* For showing to a person; code tests the capabilities in the connection instead. */
 const char *fabric_provider_name(const struct fabric_conn *conn);
 
-/* For the log of a server: why a connection is closing, or NULL if either end has merely left. */
+/* Why a connection is closing, for a server's log. NULL if either end merely disconnected. */
 const char *fabric_failure_text(const struct fabric_conn *conn);
 
 /* Idempotent; frees nothing. Operations that are not done may or may not take effect. */
 void fabric_close(struct fabric_conn *conn);
 
-/* Keeps a closing connection's memory, for a buffer that a backend is still using. */
+/* Delays `closed`, until fabric_drop(), while a backend still uses one of the pool's buffers. */
 void fabric_hold(struct fabric_conn *conn);
 void fabric_drop(struct fabric_conn *conn);
 
-/* None of these is ever refused, in any state before `closed`. */
+/* Posting never fails, in any state before `closed`: errors arrive through `op->done`. */
 void fabric_send(struct fabric_conn *conn, struct fabric_op *op);
 void fabric_write(struct fabric_conn *conn, struct fabric_op *op);
 void fabric_read(struct fabric_conn *conn, struct fabric_op *op);
@@ -255,19 +270,24 @@ void fabric_read(struct fabric_conn *conn, struct fabric_op *op);
 /* The receive is back in place before any Send that is posted after this call. */
 void fabric_release(struct fabric_conn *conn, struct fabric_message *message);
 
-/* From `established` on. Windows that are left end with the connection. */
+/*
+ * Gives the peer a key for `window`. Valid from `established` on. Windows that are never withdrawn
+ * end with the connection.
+ */
 void fabric_expose(struct fabric_conn *conn, struct fabric_window *window);
 
-/* False if the peer is still using it: the connection fails, and the memory stays until `closed`.
+/*
+ * Revokes the window's key. Returns false if the peer may still be using it: the connection then
+ * fails, and the memory must stay until `closed`.
  */
 bool fabric_withdraw(struct fabric_conn *conn, struct fabric_window *window);
 
-/* False if there is no memory. */
+/* Returns false if there is no memory. */
 bool fabric_region_create(struct fabric_region *region, size_t bytes);
 void fabric_region_destroy(struct fabric_region *region);
 
 /* The process's locked memory that is set aside for connections; SIZE_MAX without a limit. */
 size_t fabric_pinned_budget(void);
 
-/* How many more connections of this shape that budget can fund now. */
+/* How many more connections with these parameters fit in fabric_pinned_budget() now. */
 size_t fabric_pinned_room(const struct fabric_params *params);

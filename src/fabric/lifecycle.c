@@ -15,7 +15,7 @@ static const enum fabric_state next_state[FABRIC_STATE_COUNT][FABRIC_EVENT_COUNT
 			       ANY_END },
 	[FABRIC_MOVING] = { [FABRIC_EV_ARRIVAL] = FABRIC_ARRIVING, ANY_END },
 	[FABRIC_ACCEPTING] = { [FABRIC_EV_ESTABLISHED] = FABRIC_LIVE, ANY_END },
-	/* Both rdma_notify() and a late ready-to-use message can report it. */
+	/* Both rdma_notify() and a late ready-to-use message can report ESTABLISHED. */
 	[FABRIC_LIVE] = { [FABRIC_EV_ESTABLISHED] = FABRIC_LIVE, ANY_END },
 	/* Whatever was under way when the connection began to end can still report in. */
 	[FABRIC_DRAINING] = { [FABRIC_EV_ADDRESS_RESOLVED] = FABRIC_DRAINING,

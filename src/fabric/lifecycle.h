@@ -9,9 +9,9 @@ enum fabric_state {
 	FABRIC_RESOLVING_ADDRESS,
 	FABRIC_RESOLVING_ROUTE,
 	FABRIC_CONNECTING,
-	FABRIC_ARRIVING,  /* A peer is there, and its request is not whole yet. */
-	FABRIC_REQUESTED, /* The protocol decides. */
-	FABRIC_MOVING,	  /* To another loop, where it arrives again. */
+	FABRIC_ARRIVING,  /* A peer has connected, and its request is not complete yet. */
+	FABRIC_REQUESTED, /* The protocol accepts, rejects or moves it. */
+	FABRIC_MOVING,	  /* On its way to another loop, where it arrives again. */
 	FABRIC_ACCEPTING,
 	FABRIC_LIVE,
 	FABRIC_DRAINING,
@@ -31,7 +31,7 @@ enum fabric_event {
 	FABRIC_EV_DRAINED,
 	FABRIC_EV_RETRY, /* Drained, and another provider may reach the peer. */
 
-	/* Each of the rest ends a connection in any state, and is then its `cause`. */
+	/* Each event from FABRIC_EV_CLOSE on ends a connection in any state, and is its `cause`. */
 	FABRIC_EV_CLOSE, /* By this side's protocol. */
 	FABRIC_EV_ADDRESS_ERROR,
 	FABRIC_EV_ROUTE_ERROR,

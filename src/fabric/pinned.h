@@ -18,7 +18,7 @@ enum pinned_use {
 /* The least limit at which one pool and one small host fit. */
 #define PINNED_LIMIT_MIN (2 * POOL_BUFFER_MAX)
 
-/* SIZE_MAX if there is none. */
+/* The locked-memory limit in bytes, or SIZE_MAX if there is none. */
 size_t pinned_limit(void);
 
 /* The error names the limit that would have been enough. */
@@ -28,7 +28,10 @@ void pinned_refund(enum pinned_use use, size_t bytes);
 /* How many of `loops` can each have a pool of a useful size. */
 unsigned pinned_loops(unsigned loops);
 
-/* The size for a new pool that is one of about `sharers`. It may be more than is left. */
+/*
+ * The size for a new pool, given that about `sharers` pools share the budget. It may exceed what is
+ * left.
+ */
 size_t pinned_pool_bytes(unsigned sharers);
 
 size_t pinned_receive_stride(const struct fabric_params *params);

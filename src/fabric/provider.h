@@ -18,7 +18,7 @@ struct fabric {
 
 /*
  * A provider keeps its side of a connection in `conn->link`, and reports through fabric_report()
- * and fabric_fail(), from inside these calls if it likes.
+ * and fabric_fail(), which it may call from inside these callbacks.
  */
 struct fabric_provider {
 	const char *name;
@@ -29,20 +29,29 @@ struct fabric_provider {
 	bool (*serves)(void *state, const struct address *local);
 	void (*unlisten)(void *state);
 
-	/* One of these two comes first. `arrive` has the link that fabric_arrive() was given. */
+	/*
+	 * A connection starts with `resolve_address` if it is active, and with `arrive` if it is
+	 * passive. In `arrive`, `conn->link` is the link that fabric_arrive() was given.
+	 */
 	void (*resolve_address)(struct fabric_conn *conn);
 	void (*arrive)(struct fabric_conn *conn);
-	/* Lets go of the loop, after a request. `arrive` follows on another, and reports it again.
+	/*
+	 * Detaches a requested connection from its loop. `arrive` follows on the new loop, and
+	 * reports the request again.
 	 */
 	void (*leave)(struct fabric_conn *conn);
 	void (*resolve_route)(struct fabric_conn *conn);
-	/* Both post the receives first, and set `send_slots` and `read_depth` before ESTABLISHED.
+	/*
+	 * `connect` and `accept` post the receives first, and set `send_slots` and `read_depth`
+	 * before they report ESTABLISHED.
 	 */
 	void (*connect)(struct fabric_conn *conn);
 	void (*accept)(struct fabric_conn *conn);
 	void (*reject)(struct fabric_conn *conn, const struct fabric_private *reason);
 
-	/* Only while live, and within the slots. The provider batches, and calls fabric_finish().
+	/*
+	 * Called only on a live connection with a free send slot. The provider batches operations,
+	 * and calls fabric_finish() for each.
 	 */
 	void (*post)(struct fabric_conn *conn, struct fabric_op *op);
 	void (*release)(struct fabric_conn *conn, struct fabric_message *message);
@@ -66,26 +75,29 @@ extern const struct fabric_provider shm_provider;
 void fabric_arrive(struct fabric *fabric, const struct fabric_provider *provider,
 		   const struct fabric_listen_params *params, struct loop *loop, void *link);
 
-/* Any event of the lifecycle. */
+/* Applies a lifecycle event to the connection. */
 void fabric_report(struct fabric_conn *conn, enum fabric_event event);
 
-/* An event that ends the connection, with particulars. The first one stands. */
+/* Applies an event that ends the connection, with details. Only the first cause is kept. */
 void fabric_fail(struct fabric_conn *conn, enum fabric_event event, const char *format, ...)
 	PRINTF_LIKE(3, 4);
 
-/* In any state; the core holds back or releases what the protocol must not see. */
+/*
+ * Passes up a received message, in any state. The core holds back or releases a message that the
+ * protocol must not see.
+ */
 void fabric_deliver(struct fabric_conn *conn, struct fabric_message *message);
 
 void fabric_finish(struct fabric_op *op);
 
 /* Queues one of the provider's own operations, in order with Sends. */
 void fabric_queue_local(struct fabric_conn *conn, struct fabric_op *op, enum fabric_op_kind kind);
-/* Lets operations go that waited because the provider had set `muted`. */
+/* Clears `conn->muted`, which the provider set, and starts the operations that waited. */
 void fabric_unmute(struct fabric_conn *conn);
 
 void fabric_stopped(struct fabric_conn *conn);
 void fabric_destroyed(struct fabric_conn *conn);
 
-/* Within the core: starts what can start, and cancels what cannot. */
+/* For the core only. Pump starts waiting operations; cancel fails those that can never finish. */
 void fabric_queue_pump(struct fabric_conn *conn);
 void fabric_queue_cancel(struct fabric_conn *conn);

@@ -18,16 +18,19 @@ struct address_text {
 	char text[INET6_ADDRSTRLEN + IF_NAMESIZE + sizeof("[]:65535")];
 };
 
-/* A literal address, with or without brackets. IPv4 mapped into IPv6 comes out as IPv4. */
+/* Parses a literal address, with or without brackets. An IPv4-mapped one comes out as IPv4. */
 bool address_parse(struct address *address, const char *text);
 
-/* A literal address or a host's name, which blocks. Returns how many it stored, at least 1. */
+/*
+ * Resolves a literal address or a host name, and may block. Returns how many addresses it stored,
+ * at least 1, or a negative errno.
+ */
 int address_resolve(struct address *addresses, size_t room, const char *host, struct error *err);
 
-/* False for any other family. */
+/* Returns false unless the family is AF_INET or AF_INET6. */
 bool address_from(struct address *address, const struct sockaddr *socket_address);
 
-/* As a socket of that family shows it: IPv4 is mapped into IPv6. */
+/* The address as a socket of `family` reports it: for AF_INET6, IPv4 is mapped into IPv6. */
 struct address address_in_family(const struct address *address, int family);
 
 socklen_t address_length(const struct address *address);

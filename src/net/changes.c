@@ -9,7 +9,7 @@
 #define KERNEL_UEVENTS 1
 
 /* An overrun counts as a change, since it may have hidden one. */
-static void read_notice(struct changes *changes, int fd, const char *mentioning)
+static void read_event(struct changes *changes, int fd, const char *mentioning)
 {
 	ssize_t count = recv(fd, changes->loop->scratch, LOOP_SCRATCH_BYTES, 0);
 
@@ -21,12 +21,12 @@ static void read_notice(struct changes *changes, int fd, const char *mentioning)
 
 static void routes_ready(struct watch *watch, uint32_t events)
 {
-	read_notice(container_of(watch, struct changes, routes), watch->fd, "");
+	read_event(container_of(watch, struct changes, routes), watch->fd, "");
 }
 
 static void devices_ready(struct watch *watch, uint32_t events)
 {
-	read_notice(container_of(watch, struct changes, devices), watch->fd, "infiniband");
+	read_event(container_of(watch, struct changes, devices), watch->fd, "infiniband");
 }
 
 static void subscribe(struct loop *loop, struct watch *watch, int protocol, uint32_t groups)

@@ -10,6 +10,6 @@ struct changes {
 	struct watch routes, devices;
 };
 
-/* Where netlink is forbidden it logs that, and never calls. */
+/* Where netlink is forbidden, logs that and never calls `changed`. */
 void changes_start(struct changes *changes, struct loop *loop, void (*changed)(struct changes *));
 void changes_stop(struct changes *changes);

@@ -14,13 +14,13 @@
 #define SOCKET_FLAGS (SOCK_NONBLOCK | SOCK_CLOEXEC)
 #define RINGS_UNREAD_MAX 16
 
-/* The first of each is the active side's. */
+/* The start of the shared mapping. Index 0 of each array is the active side's. */
 struct head {
 	struct queue_words queues[2];
 	struct local_side sides[2];
 };
 
-struct offer {
+struct setup {
 	struct address from, to;
 };
 
@@ -29,7 +29,10 @@ union rights {
 	char bytes[CMSG_SPACE(sizeof(int))];
 };
 
-/* Binds or connects. The 1 is the version of the offer and of the mapping. */
+/*
+ * Binds or connects an abstract socket. The 1 in its name versions the setup message and the layout
+ * of the mapping.
+ */
 static int named_socket(const char *service, const char *host, uint16_t port, int type, bool binds)
 {
 	struct sockaddr_un name = { .sun_family = AF_UNIX };
@@ -142,10 +145,10 @@ static int map(struct local_link *link, int memory, int side)
 	return 0;
 }
 
-int local_offer(struct local_link *link)
+int local_send_setup(struct local_link *link)
 {
-	struct offer offer = { link->local, link->peer };
-	struct iovec iov = { &offer, sizeof(offer) };
+	struct setup setup = { link->local, link->peer };
+	struct iovec iov = { &setup, sizeof(setup) };
 	union rights rights = { .header = { .cmsg_len = CMSG_LEN(sizeof(int)),
 					    .cmsg_level = SOL_SOCKET,
 					    .cmsg_type = SCM_RIGHTS } };
@@ -179,10 +182,10 @@ static bool is_sealed(int memory)
 	       about.st_size == MAPPING_BYTES;
 }
 
-int local_take(struct local_link *link)
+int local_receive_setup(struct local_link *link)
 {
-	struct offer offer;
-	struct iovec iov = { &offer, sizeof(offer) };
+	struct setup setup;
+	struct iovec iov = { &setup, sizeof(setup) };
 	union rights rights = { 0 };
 	struct msghdr message = { .msg_iov = &iov,
 				  .msg_iovlen = 1,
@@ -198,8 +201,8 @@ int local_take(struct local_link *link)
 		return message.msg_flags & MSG_CTRUNC ? -EMFILE : -EPROTO;
 	memcpy(&memory, CMSG_DATA(&rights.header), sizeof(memory));
 
-	bool sound = count == sizeof(offer) && address_from(&link->peer, &offer.from.any) &&
-		     address_from(&link->local, &offer.to.any) && is_sealed(memory);
+	bool sound = count == sizeof(setup) && address_from(&link->peer, &setup.from.any) &&
+		     address_from(&link->local, &setup.to.any) && is_sealed(memory);
 	int code = sound ? map(link, memory, 1) : -EPROTO;
 
 	close(memory);
@@ -223,7 +226,7 @@ void local_drain(struct local_link *link)
 	recv(link->fd, bytes, sizeof(bytes), MSG_DONTWAIT);
 }
 
-/* Only now and then, because reading them wakes the peer's sleepers too. */
+/* Drains wake-up bytes only now and then, because reading them wakes the peer's sleepers too. */
 void local_await(struct local_link *link, unsigned what)
 {
 	if (atomic_load(&link->mine->rings) >= RINGS_UNREAD_MAX)

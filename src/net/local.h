@@ -1,7 +1,7 @@
 /*
- * Two processes of one user and network namespace, joined by a byte queue each way in a sealed
- * memfd. They meet at an abstract Unix socket that is named after a TCP address. That socket then
- * carries only wake-ups, and its end tells that every holder of the other side has gone.
+ * A link between two processes of one user and network namespace: a byte queue each way in a sealed
+ * memfd. They meet at an abstract Unix socket that is named after a TCP address. After setup that
+ * socket carries only wake-ups, and its hang-up says that every process on the other side has gone.
  */
 #pragma once
 
@@ -15,14 +15,18 @@ enum {
 	LOCAL_ROOM = 1 << 1
 };
 
+/* One side's state, in the shared mapping. */
 struct local_side {
-	_Alignas(64) atomic_uint wants; /* For what it is to be woken, once. */
-	atomic_uint rings;		/* Bytes on its socket that it has not read. */
-	atomic_uint closes;	     /* Holders that have let go; the socket says if any is left. */
-	atomic_uint present, aborts; /* It has been accepted; its end is to count as a reset. */
+	/* LOCAL_DATA, LOCAL_ROOM: the events for which this side wants one wake-up. */
+	_Alignas(64) atomic_uint wants;
+	atomic_uint rings; /* Wake-up bytes on this side's socket that it has not read. */
+	/* How many processes have closed this side. The socket tells whether any is left. */
+	atomic_uint closes;
+	/* `present`: this side has mapped the queues. `aborts`: its close counts as a reset. */
+	atomic_uint present, aborts;
 };
 
-/* It holds no pointer to the heap, so it can lie in memory that a fork shares. */
+/* Holds no pointer to the heap, so that it can lie in memory that a fork shares. */
 struct local_link {
 	int fd;
 	void *mapping;
@@ -35,7 +39,7 @@ struct local_link {
 int local_listen(const char *service, const struct address *address, bool both_families,
 		 int backlog);
 
-/* While the descriptor is open, nobody is connected to this port's listeners. */
+/* Returns a descriptor. While it is open, local_dial() to this port fails with -EBUSY. */
 int local_withhold(const char *service, uint16_t port);
 
 /*
@@ -45,24 +49,27 @@ int local_withhold(const char *service, uint16_t port);
  */
 int local_dial(const char *service, const struct address *peer, struct address *source);
 
-/* Makes the queues, and hands them over `link->fd` with the link's addresses. It can be used at
- * once. */
-int local_offer(struct local_link *link);
+/*
+ * Active side: creates the queues, and sends their memfd and the link's addresses over `link->fd`.
+ * The link can be used at once.
+ */
+int local_send_setup(struct local_link *link);
 
-/* The next connection from a process of `user`. */
+/* Accepts the next connection. -EPERM if its process does not belong to `user`. */
 int local_accept(int listener, uid_t user);
 
-/* Takes the offer on `link->fd`. -EAGAIN if it has not come yet. */
-int local_take(struct local_link *link);
+/* Passive side: maps the queues sent over `link->fd`. -EAGAIN if they have not come yet. */
+int local_receive_setup(struct local_link *link);
 
-/* After changing a queue: wakes the peer if it waits for that. */
+/* Call after changing a queue: wakes the peer if it waits for `what`. */
 void local_wake(struct local_link *link, unsigned what);
 
-/* Before sleeping on the socket, and looking once more. */
+/* Asks to be woken for `what`. Check the queues once more before sleeping on the socket. */
 void local_await(struct local_link *link, unsigned what);
+/* Reads the pending wake-up bytes from the socket. */
 void local_drain(struct local_link *link);
 
 bool local_peer_gone(const struct local_link *link);
 
-/* Once its socket has been closed. */
+/* Call after closing `link->fd`. */
 void local_unmap(struct local_link *link);

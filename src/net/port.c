@@ -23,7 +23,7 @@ struct pending {
 	struct timer deadline;
 };
 
-/* Returns the socket. */
+/* Frees `pending`, and returns its socket, still open. */
 static int pending_end(struct pending *pending)
 {
 	int fd = pending->watch.fd;

@@ -13,8 +13,8 @@ struct port_service {
 	struct list link;
 	uint8_t first_byte, ignored_bits;
 	/*
-	 * Runs on the port's loop, and owns `fd`, with that byte still unread. The service hands it
-	 * to an I/O loop.
+	 * Runs on the port's loop. The service owns `fd`, whose first byte is still unread, and
+	 * hands it to an I/O loop.
 	 */
 	void (*accept)(struct port_service *service, int fd);
 };
@@ -25,11 +25,11 @@ int port_open(struct port **port, struct loop *loop, const struct address *addre
 /* Takes over a non-blocking socket that listens already. */
 struct port *port_adopt(struct loop *loop, int fd, const struct address *address);
 
-/* With the port that the kernel chose, if 0 was asked for. */
+/* The bound address, with the port number that the kernel chose if 0 was asked for. */
 const struct address *port_address(const struct port *port);
 
 /* A service is on one port, until list_remove() of its link or port_close(). */
 void port_add_service(struct port *port, struct port_service *service);
 
-/* Connections that were handed on stay. */
+/* Connections that were already handed to a service stay open. */
 void port_close(struct port *port);

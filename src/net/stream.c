@@ -4,13 +4,13 @@
 
 /* From this size on, a receive of its own costs less than a copy. */
 #define BULK_BYTES (16 * KIB)
-/* Behind a bulk payload, take little more than the next header, so that its payload is too. */
+/* After a bulk payload, read little beyond the next header, so the next payload lands in place. */
 #define BULK_TAIL_BYTES 512
 /* Up to this size, a copy costs less than an iovec. */
 #define COPY_BYTES 256
 /* Sending this much early lets the peer work on it while we produce the rest. */
 #define EAGER_BYTES (64 * KIB)
-/* In fewer pieces than this it takes more, since each send ends with a short segment. */
+/* Fewer pieces than this wait for EAGER_BULK_BYTES, since each send ends in a short segment. */
 #define EAGER_PIECES 16
 #define EAGER_BULK_BYTES (512 * KIB)
 #define RECEIVES_PER_TURN 8
@@ -359,7 +359,8 @@ void stream_close(struct stream *stream)
 	if (stream->state == STREAM_OPEN) {
 		send_queued(stream);
 		stream->filled = NULL;
-		discard_input(stream); /* Unread input makes a reset, which can overtake that. */
+		/* Closing with unread input sends a reset, which can overtake our last output. */
+		discard_input(stream);
 	}
 	if (stream->medium && stream->medium->close)
 		stream->medium->close(stream);

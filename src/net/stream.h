@@ -6,7 +6,7 @@
  * from one large receive; large ones are received in place.
  *
  * Output: pieces are queued, and leave together once the loop has nothing more to add. The queue
- * has no limit of its own, so the owner bounds it by waiting for its notes.
+ * has no limit of its own, so the owner bounds it by waiting on stream_notify().
  */
 #pragma once
 
@@ -20,19 +20,19 @@ struct stream;
 typedef void stream_filled_fn(struct stream *stream);
 
 struct stream_ops {
-	void (*connected)(struct stream *stream); /* Only after stream_connect(). */
-	/* Once at most. -EPIPE: the peer closed it. The owner goes on to stream_close(). */
+	void (*connected)(struct stream *stream); /* Runs only after stream_connect(). */
+	/* Runs at most once; -EPIPE means that the peer closed. The owner must stream_close(). */
 	void (*broken)(struct stream *stream, int code);
 };
 
-/* What carries the bytes in place of a bare socket. Its calls return what the seam's would. */
+/* Carries the bytes in place of a bare socket. Returns what sys->receive and sys->send would. */
 struct stream_medium {
 	ssize_t (*receive)(struct stream *stream, struct iovec *iov, size_t count);
 	ssize_t (*send)(struct stream *stream, struct iovec *iov, size_t count);
 	void (*close)(struct stream *stream); /* May be NULL. */
 };
 
-/* Tells when everything queued before it has left, or will never leave. */
+/* A send completion: `done` runs when everything queued before it has left, or never will. */
 struct stream_note {
 	struct list link;
 	uint64_t position;
@@ -50,7 +50,7 @@ struct stream {
 	struct loop *loop;
 	const struct stream_ops *ops;
 	const struct stream_medium *medium;
-	void *layer;  /* The medium's. */
+	void *layer;  /* The medium's private state. */
 	bool blocked; /* Output waits for room. */
 	struct address local, peer;
 	struct watch watch;
@@ -72,7 +72,10 @@ struct stream {
 	struct task flush;
 };
 
-/* Takes over an accepted socket. After a failure here or below, only stream_close() is left. */
+/*
+ * Takes over an accepted socket. If this, stream_connect() or stream_join() fails, only
+ * stream_close() may follow.
+ */
 int stream_adopt(struct stream *stream, struct loop *loop, int fd, const struct stream_ops *ops);
 
 int stream_connect(struct stream *stream, struct loop *loop, const struct address *peer,
@@ -83,20 +86,21 @@ void stream_attach(struct stream *stream, struct loop *loop, const struct stream
 		   const struct stream_ops *ops);
 void stream_ready(struct stream *stream, uint32_t events);
 
-/* Moves a stream with nothing queued: the first on its old loop, the second on its new one. */
+/* To move a stream with nothing queued: stream_leave() on the old loop, then stream_join(). */
 void stream_leave(struct stream *stream);
 int stream_join(struct stream *stream, struct loop *loop);
 
 /*
- * Sends what the socket takes at once, closes it, and runs the remaining notes. Idempotent. Call it
- * from a task of its own and never from one of this stream's callbacks; stream_halt() is for those.
+ * Sends what the socket takes at once, closes it, and completes the remaining stream_notify()
+ * calls. Idempotent. Call it from a task of its own and never from one of this stream's callbacks;
+ * stream_halt() is for those.
  */
 void stream_close(struct stream *stream);
 
 /* Ends input at once: no buffer is written and no `filled` is called again. */
 void stream_halt(struct stream *stream);
 
-/* `length` is not 0. */
+/* Calls `filled` once the next `length` bytes, at least 1, are in `data`. */
 static inline void stream_expect(struct stream *stream, void *data, size_t length,
 				 stream_filled_fn *filled)
 {
@@ -114,17 +118,20 @@ static inline void stream_copy(struct stream *stream, const void *data, size_t l
 		memcpy(stream_reserve(stream, length), data, length);
 }
 
-/* Queues bytes by reference. They must stay until a later note is done. */
+/* Queues bytes by reference. They must stay valid until a later stream_notify() completes. */
 void stream_lend(struct stream *stream, const void *data, size_t length);
 
 /* What follows starts a new TCP segment. */
 void stream_end_record(struct stream *stream);
 
-/* `done` never runs inside this call. The stream is not closed. */
+/*
+ * Runs `note->done` once all that is queued now has left, and never inside this call. The stream
+ * must not be closed.
+ */
 void stream_notify(struct stream *stream, struct stream_note *note);
 
 /* The most bytes that one TCP segment carries. */
 size_t stream_segment_bytes(const struct stream *stream);
 
-/* For the log of a server: why a stream broke, or NULL if its peer has merely left. */
+/* Why a stream broke, for a server's log. NULL if the peer merely disconnected. */
 const char *stream_failure_text(int code);

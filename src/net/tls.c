@@ -9,15 +9,15 @@
 #define RECORD_BYTES (16 * KIB)
 #define IDENTITIES_MAX 8
 
-/* Its stream frees it. */
+/* A stream's TLS state. stream_close() frees it. */
 struct tls {
 	struct stream *stream;
 	SSL *ssl;
 	struct tls_psk psk;
 	bool (*find)(struct stream *stream, const char *identity, struct tls_psk *psk);
 	void (*secured)(struct stream *stream);
-	struct timer
-		leftover; /* For input that has been decrypted, so that the socket is silent. */
+	/* Reads input that OpenSSL still holds, for which the socket does not signal. */
+	struct timer leftover;
 	int socket_code;
 };
 
@@ -75,7 +75,10 @@ static SSL_SESSION *session_of(const struct tls *tls)
 	return session;
 }
 
-/* The key is found here, because OpenSSL picks a suite before it looks at the identities. */
+/*
+ * Finds the key in the ClientHello's pre_shared_key extension (RFC 8446 section 4.2.11). It has to
+ * happen this early, because OpenSSL picks a cipher suite before it looks at the identities.
+ */
 static int hello_arrived(SSL *ssl, int *alert, void *unused)
 {
 	struct tls *tls = SSL_get_app_data(ssl);
@@ -139,7 +142,7 @@ static void make_context(void)
 	BIO_meth_set_ctrl(through_seam, socket_control);
 }
 
-/* Of a call that has moved nothing. */
+/* The negative errno for an SSL_read() or SSL_write() that moved no bytes. */
 static int outcome(struct tls *tls, int result)
 {
 	int error = SSL_get_error(tls->ssl, result);
@@ -152,7 +155,7 @@ static int outcome(struct tls *tls, int result)
 	return SSL_is_init_finished(tls->ssl) ? -EBADMSG : -EKEYREJECTED;
 }
 
-/* A failure behind good bytes is kept for the next call. */
+/* If a failure follows good bytes, returns the bytes and keeps the failure for the next call. */
 static ssize_t tls_receive(struct stream *stream, struct iovec *iov, size_t count)
 {
 	struct tls *tls = stream->layer;

@@ -12,7 +12,10 @@ struct tls_psk {
 	size_t length; /* 32 for SHA-256, or 48 for SHA-384. */
 };
 
-/* Both are for an open stream that has carried nothing. A failure breaks it with -EKEYREJECTED. */
+/*
+ * tls_accept() and tls_connect() take an open stream that has carried nothing yet. A failed
+ * handshake breaks it with -EKEYREJECTED.
+ */
 
 /* `find` is asked about each identity that the client offers, until it knows one. */
 void tls_accept(struct stream *stream,

@@ -22,8 +22,7 @@ bool url_like(const char *text)
 	return scheme_length(text + strspn(text, " \t")) > 0;
 }
 
-/* The '@' that ends the account, or NULL. A secret can hold '/' and '@', and an NQN can hold '@'.
- */
+/* The '@' that ends the account, or NULL. A secret can hold '/' and '@', and an NQN '@'. */
 static char *account_end(char *rest)
 {
 	char first = rest[strcspn(rest, "%@/[")];
@@ -39,7 +38,7 @@ void url_hide_account(char *text)
 		memmove(rest + 3, end + 1, strlen(end + 1) + 1);
 }
 
-/* libiscsi takes ':' for '%' too. */
+/* Splits USER%SECRET. Like libiscsi, accepts ':' in place of '%'. */
 static int parse_account(struct url *url, char *user, struct error *err)
 {
 	char *secret = strchr(user, '%');

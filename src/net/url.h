@@ -1,5 +1,4 @@
-/* SCHEME://[USER[%SECRET]@]HOST[:PORT][/SEGMENT]... What the segments mean is each protocol's
- * business. */
+/* SCHEME://[USER[%SECRET]@]HOST[:PORT][/SEGMENT]... Each protocol interprets the segments. */
 #pragma once
 
 #include "net/address.h"
@@ -14,8 +13,9 @@ struct url {
 	char host[256];		     /* Without brackets. */
 	uint16_t port;		     /* 0 if the URL has none. */
 	char segments[URL_SEGMENTS_MAX][URL_SEGMENT_BYTES]; /* Percent-decoded. */
-	size_t segment_count;		 /* Only the first URL_SEGMENTS_MAX are above. */
-	char whole_path[URL_TEXT_BYTES]; /* All of them, with a '/' between. */
+	/* Can exceed URL_SEGMENTS_MAX, the most that `segments` holds. */
+	size_t segment_count;
+	char whole_path[URL_TEXT_BYTES]; /* Every segment, joined by '/'. */
 };
 
 struct url_text {
@@ -28,11 +28,10 @@ bool url_like(const char *text);
 /* No message repeats the part of `text` that could hold a secret. */
 int url_parse(struct url *url, const char *text, struct error *err);
 
-/* "HOST[:PORT]", or a bare IPv6 address. It blocks. The port is 0 if there is none. */
+/* Resolves "HOST[:PORT]" or a bare IPv6 address, and may block. A missing port becomes 0. */
 int url_resolve_authority(struct address *address, const char *text, struct error *err);
 
-/* With `name` percent-encoded as the first segment, and `number`, unless negative, as the second.
- */
+/* Builds a URL whose segments are `name`, percent-encoded, and `number` unless it is negative. */
 struct url_text url_format(const char *scheme, const struct address *address, const char *name,
 			   int64_t number);
 

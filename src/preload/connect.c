@@ -12,7 +12,7 @@
 #define SILENT_HOST_NS (60 * NS_PER_S)
 #define SILENT_HOSTS 64
 
-/* `ferry run` has checked the value. */
+/* Whether FERRY_FABRIC, which `ferry run` has checked, is `name`. */
 static bool fabric_is(const char *name)
 {
 	static char chosen[8];
@@ -31,7 +31,7 @@ static bool name_of(int fd, struct address *address)
 	return getsockname(fd, &raw.any, &length) == 0 && address_from(address, &raw.any);
 }
 
-/* This process knows an inherited listener only as TCP, so clients have to come that way. */
+/* This process knows an inherited listener only as TCP, so its clients have to use TCP. */
 static void withhold_inherited(void)
 {
 	DIR *folder = opendir("/proc/self/fd");
@@ -50,7 +50,7 @@ static void withhold_inherited(void)
 		closedir(folder);
 }
 
-/* Now, because some programs clear or overwrite their environment. */
+/* Reads the environment at load time, because some programs clear or overwrite it. */
 __attribute__((constructor)) static void start(void)
 {
 	int saved = errno;
@@ -79,8 +79,7 @@ static void adopt_stream(int fd, struct sock *sock, int family)
 	adopt(fd, file, family);
 }
 
-/* The embedded iWARP keeps the real socket. The program gets a stand-in with its flags and options.
- */
+/* The embedded iWARP keeps the real socket. The program gets a stand-in with its settings. */
 static int stand_in(int fd, int family, int real)
 {
 	int flags = fcntl(fd, F_GETFL), on = 1;
@@ -163,7 +162,7 @@ static void tell_plain(int fd)
 			 address_text(&peer).text);
 }
 
-/* The descriptor comes first, so that a connection is not taken when there is none for it. */
+/* Makes the descriptor first, so that no connection is taken when descriptors have run out. */
 static int accept_once(int fd, struct file *file, struct sockaddr *peer, socklen_t *length,
 		       int flags)
 {
@@ -188,7 +187,7 @@ static int accept_once(int fd, struct file *file, struct sockaddr *peer, socklen
 		close(blank);
 		return result;
 	}
-	dup3(result, blank, flags & SOCK_CLOEXEC); /* The lowest free number, as usual. */
+	dup3(result, blank, flags & SOCK_CLOEXEC); /* accept() returns the lowest free number. */
 	close(result);
 	file_install(blank, NULL);
 	tell_plain(blank);
@@ -217,7 +216,7 @@ int hook_accept(int fd, struct sockaddr *peer, socklen_t *length)
 	return hook_accept4(fd, peer, length, 0);
 }
 
-/* A host with no RDMA says nothing at all, so it is not asked again for a while. */
+/* A host with no RDMA never answers, so it is not tried again for a while. */
 static _Atomic uint64_t *silent_until(const struct address *peer)
 {
 	static _Atomic uint64_t until_ns[SILENT_HOSTS];
@@ -281,7 +280,7 @@ static const char *choose(struct sock **sock, const struct address *peer, int fd
 	}
 }
 
-/* For one over the embedded iWARP, which alone is made in the background. */
+/* Finishes a connect over the embedded iWARP, the only kind that runs in the background. */
 static int conclude(int fd, struct sock *sock, int unfinished)
 {
 	int code = sock_status(sock).connecting
@@ -303,13 +302,14 @@ static int connect_again(int fd, struct file *file)
 			   : -EISCONN;
 
 	file->connecting = code == -EALREADY || code == -EINTR;
+	/* The program may call connect() again. */
 	if (code && code != -EISCONN && !file->connecting)
-		file_install(fd, NULL); /* It can be tried again. */
+		file_install(fd, NULL);
 	file_put(file);
 	return code;
 }
 
-/* Not one whose attempt over TCP is under way, or has ended with news for this call. */
+/* False if a TCP connect on `fd` is under way, or has an outcome that is not yet reported. */
 static bool is_fresh(int fd)
 {
 	struct pollfd look = { fd, POLLIN | POLLOUT, 0 };

@@ -1,6 +1,6 @@
 /*
- * epoll. The program's instance keeps the kernel's descriptors, and we keep the rest. A member that
- * was active a moment ago is *hot*, and is looked at in every wait. Any other has been armed, and
+ * epoll. The program's instance watches plain descriptors, and we watch our own files. A member
+ * that was active a moment ago is *hot*, and is polled in every wait. Any other has been armed, and
  * costs nothing until one of its doorbells rings in an instance of our own.
  */
 #include "base/sys.h"
@@ -16,7 +16,7 @@
 struct member {
 	struct list hot;
 	struct epoll_event event;
-	struct file *file; /* NULL while the descriptor is the kernel's to watch. */
+	struct file *file; /* NULL while the kernel watches the descriptor. */
 	uint64_t serial, edges, active_ns;
 	bool has_edge, rings_are_edges, disabled;
 };
@@ -28,7 +28,7 @@ struct epoll_set {
 	int plain_fd, doorbells_fd, kick_fd;
 	unsigned generation, turn;
 	bool armed;
-	struct member **members; /* By descriptor. */
+	struct member **members; /* Indexed by descriptor. */
 	size_t room;
 	struct list hot;
 };
@@ -54,7 +54,7 @@ static void heat(struct epoll_set *set, struct member *member, uint64_t now_ns)
 		list_append(&set->hot, &member->hot);
 }
 
-/* A child gets doorbells of its own, or it would take its parent's rings. */
+/* After a fork the child makes its own doorbells, or it would take its parent's wake-ups. */
 static void lock_set(struct epoll_set *set)
 {
 	pthread_mutex_lock(&set->lock);
@@ -80,7 +80,7 @@ static void lock_set(struct epoll_set *set)
 	}
 }
 
-/* A sleeper counts on every member being armed, and a hot one is not. */
+/* Wakes any sleeper if a member is hot, because a hot member is not armed. */
 static void unlock_set(struct epoll_set *set)
 {
 	if (set->armed && !list_empty(&set->hot)) {
@@ -115,8 +115,10 @@ static uint32_t pending(struct member *member, struct waitable *waitable, uint64
 	return 0;
 }
 
-/* Returns what the member has to report. One with nothing cools, if `arm` or if it has been a
- * while. */
+/*
+ * Returns the member's events. A member with none is armed and leaves the hot list, if `arm` is set
+ * or it has been idle for HOT_NS.
+ */
 static uint32_t examine(struct member *member, bool arm, uint64_t now_ns, uint64_t *edges)
 {
 	struct file *file = file_revive(member->file, member->serial);
@@ -140,7 +142,7 @@ static uint32_t examine(struct member *member, bool arm, uint64_t now_ns, uint64
 	return events;
 }
 
-/* With no `events`, it only says whether there is any. */
+/* If `events` is NULL, only tells whether there is an event. */
 static int report_members(struct epoll_set *set, struct epoll_event *events, int room, bool arm,
 			  uint64_t now_ns)
 {
@@ -165,7 +167,7 @@ static int report_members(struct epoll_set *set, struct epoll_event *events, int
 		if (!member->disabled)
 			list_append(&reported, &member->hot);
 	}
-	/* To the back, so that the others have their turn. */
+	/* Reported members go to the back of the list, for fairness. */
 	for (struct member *member; (member = list_pop(&reported, struct member, hot));)
 		list_append(&set->hot, &member->hot);
 	return count;
@@ -306,7 +308,7 @@ static void forget(struct member **place)
 	*place = NULL;
 }
 
-/* A registration of ours is never removed: a ring for nobody does no harm. */
+/* Doorbells are never unregistered: a ring for a removed member does no harm. */
 static int remember(struct epoll_set *set, int fd, struct file *file, struct epoll_event event,
 		    bool is_new)
 {
@@ -361,7 +363,7 @@ int hook_epoll_ctl(int set, int op, int fd, struct epoll_event *event)
 		code = control(owner->set, op, fd, file, event);
 	else if (!code && op == EPOLL_CTL_DEL)
 		forget(place_of(owner->set, fd));
-	else if (!code) /* It may yet be connected, and become ours. */
+	else if (!code) /* A plain socket may yet be connected, and become ours. */
 		remember(owner->set, fd, NULL, *event, true);
 	unlock_set(owner->set);
 	file_put(file);
@@ -402,7 +404,7 @@ void epoll_set_destroy(struct epoll_set *set)
 	free(set);
 }
 
-/* The threads that held these are not in the child. */
+/* Resets the locks, whose holders do not exist in the child. */
 static void in_child(void)
 {
 	pthread_mutex_init(&sets_lock, NULL);

@@ -1,4 +1,4 @@
-/* The names that a program calls, and the way to the C library's own. */
+/* The symbols that the preload exports, and the wrappers that reach the C library's own. */
 #include "preload/preload.h"
 
 #include <dlfcn.h>
@@ -22,7 +22,7 @@
 	}
 #include "preload/calls.h"
 
-/* What _FORTIFY_SOURCE turns some of them into. */
+/* The checking variants that _FORTIFY_SOURCE makes a program call. */
 #define FORTIFIED(type, name, parameters, fits, arguments)       \
 	type checked_##name parameters EXPORTED(__##name##_chk); \
 	type checked_##name parameters                           \

@@ -22,7 +22,7 @@ static void unlock_spares(void)
 	pthread_mutex_unlock(&spares_lock);
 }
 
-/* The calls that other threads were in will never end here. */
+/* Drops the references of calls that other threads were in: they never end in the child. */
 static void in_child(void)
 {
 	owner = getpid();
@@ -168,7 +168,7 @@ int hook_closefrom(int first)
 	return hook_close_range((unsigned)MAX(first, 0), UINT_MAX, 0);
 }
 
-/* libuv and others close through this. */
+/* libuv and others call close() and accept4() through syscall(). */
 long hook_syscall(long number, long a, long b, long c, long d, long e, long f)
 {
 	if (number == SYS_close)

@@ -5,7 +5,7 @@
 #include <netinet/tcp.h>
 #include <sys/ioctl.h>
 
-/* What a connection takes from its listener. */
+/* The options that an accepted connection inherits from its listener. */
 static const struct {
 	int level, name;
 } inherited[] = {
@@ -34,7 +34,7 @@ bool is_tcp_socket(int fd, int *family)
 void options_inherit(int listener, int fd)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(inherited); i++) {
-		struct timeval value = { 0 }; /* The largest of them. */
+		struct timeval value = { 0 }; /* Large enough for each of those options. */
 		socklen_t length = sizeof(value);
 
 		if (getsockopt(listener, inherited[i].level, inherited[i].name, &value, &length) ==
@@ -120,9 +120,9 @@ int hook_getsockname(int fd, struct sockaddr *name, socklen_t *length)
 {
 	struct file *file = file_get(fd, FILE_STREAM | FILE_LISTENER);
 
+	/* A connect in progress may have its address by now. */
 	if (file && file->kind == FILE_STREAM)
-		sock_status(file->sock); /* A connection that is being made may have its address by
-					    now. */
+		sock_status(file->sock);
 
 	const struct address *own = !file			? NULL
 				    : file->kind == FILE_STREAM ? &file->sock->local

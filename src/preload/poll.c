@@ -115,7 +115,7 @@ int hook_ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout,
 		       : ppoll(fds, count, timeout, mask);
 }
 
-/* Not through FD_ISSET(), since a program may have made its sets larger than FD_SETSIZE. */
+/* Avoids FD_ISSET(), since a program may have made its sets larger than FD_SETSIZE. */
 static fd_mask *word_of(fd_set *set, int fd)
 {
 	return (fd_mask *)set + fd / NFDBITS;
@@ -144,7 +144,7 @@ static bool any_known_in(fd_set *const sets[3], int end)
 	return false;
 }
 
-/* What counts as readable, as writable, and as exceptional. */
+/* Whether `entry` is ready for select()'s read (0), write (1) or exception (2) set. */
 static bool answers(const struct pollfd *entry, int set)
 {
 	static const short kinds[][2] = { { POLLIN, POLLIN | POLLHUP | POLLERR },
@@ -154,7 +154,7 @@ static bool answers(const struct pollfd *entry, int set)
 	return (entry->events & kinds[set][0]) && (entry->revents & kinds[set][1]);
 }
 
-/* It stops watching those that poll() wakes for and select() does not. */
+/* Counts as select() does. Stops watching entries whose events select() does not report. */
 static int count_answers(struct pollfd *fds, nfds_t count)
 {
 	int ready = 0;

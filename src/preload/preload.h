@@ -1,4 +1,4 @@
-/* The program's descriptors that stand for something of ours. */
+/* The program's descriptors that stand for ferry's streams, listeners and epoll sets. */
 #pragma once
 
 #include "socket/descriptors.h"
@@ -22,12 +22,12 @@ enum file_kind {
 };
 
 /*
- * What an open file description is to the kernel. A stream's own descriptor is a TCP socket that
- * was never connected: it keeps the flags and options, and a call that gets round us fails on it.
- * The memory is reused and never freed, so it can be looked up without a lock.
+ * The preload's counterpart of an open file description. A stream's own descriptor is a TCP socket
+ * that was never connected: it keeps the flags and options, and a call that bypasses the preload
+ * fails on it. The memory is reused and never freed, so it can be looked up without a lock.
  */
 struct file {
-	atomic_uint users; /* Descriptors, and calls under way. */
+	atomic_uint users; /* References: descriptors, and calls under way. */
 	atomic_uint descriptors;
 	_Atomic uint64_t serial;
 	enum file_kind kind;
@@ -39,24 +39,24 @@ struct file {
 	};
 	bool connecting; /* No connect() has reported the outcome yet. */
 	int family;
-	struct address address; /* Of a listener whose own socket the embedded iWARP has taken. */
+	/* A listener's address, if the embedded iWARP has taken its real socket. */
+	struct address address;
 	struct file *next_spare;
 };
 
 /* files.c */
 struct file *file_create(enum file_kind kind, struct waitable *waitable);
 
-/* Gives `fd` that file, or with NULL none, in place of any that it had. It takes a use of its own.
- */
+/* Makes `fd` refer to `file`, or to nothing if that is NULL. Takes its own reference. */
 void file_install(int fd, struct file *file);
 
-/* Both give a use, or NULL. */
+/* file_get() and file_revive() return a reference for file_put(), or NULL. */
 struct file *file_get(int fd, unsigned kinds);
 struct file *file_revive(struct file *file, uint64_t serial);
 void file_put(struct file *file);
 bool file_known(int fd);
 
-/* Sets errno if the result is negative. */
+/* Turns a negative errno into the C library's -1 and errno. */
 static inline ssize_t returned(ssize_t result)
 {
 	if (result >= 0)
@@ -66,20 +66,21 @@ static inline ssize_t returned(ssize_t result)
 }
 
 /* epoll.c */
-void epoll_adopt(int fd); /* It has just become ours, and may be in a set already. */
+/* Takes over `fd`, which has just become a file, in any set that watches it. */
+void epoll_adopt(int fd);
 void epoll_set_destroy(struct epoll_set *set);
 
 /* options.c */
 void options_apply(int fd, struct sock *sock);
 void options_inherit(int listener, int fd);
-int number_option(int fd, int level, int name); /* 0 if it has none. */
+int number_option(int fd, int level, int name); /* Returns 0 if `fd` has no such option. */
 bool is_tcp_socket(int fd, int *family);
 int give_address(const struct address *address, int family, struct sockaddr *out,
 		 socklen_t *length);
 
 /* stdio.c */
-void stdio_adopt(int fd); /* If it is a standard one. */
+void stdio_adopt(int fd); /* Redirects stdin or stdout, if `fd` is one of them. */
 
-/* poll.c: WAIT_FOREVER for NULL, or for a negative number. */
+/* poll.c: a NULL or negative time-out becomes WAIT_FOREVER. */
 uint64_t timespec_ns(const struct timespec *timeout);
 uint64_t milliseconds_ns(int ms);

@@ -1,4 +1,4 @@
-/* The C library's streams call the kernel directly, so one on a socket needs calls of our own. */
+/* stdio calls the kernel directly, so a FILE on a socket has to go through fopencookie(). */
 #include "preload/preload.h"
 
 #include <unistd.h>
@@ -39,7 +39,7 @@ static FILE *open_cookie(int fd, const char *mode)
 	return stream;
 }
 
-/* Any TCP socket, since it may be connected later. */
+/* Wraps every TCP socket, since it may be connected later. */
 FILE *hook_fdopen(int fd, const char *mode)
 {
 	int family;

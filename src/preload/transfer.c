@@ -6,7 +6,7 @@
 
 #define SENDFILE_PIECE_BYTES (128 * KIB)
 
-/* Both take the caller's use of the file. */
+/* receive() and transmit() drop the caller's reference to `file`. */
 static ssize_t receive(struct file *file, int fd, const struct iovec *iov, size_t count, int flags)
 {
 	ssize_t result =
@@ -132,7 +132,7 @@ ssize_t hook_sendmsg(int fd, const struct msghdr *message, int flags)
 	return result;
 }
 
-/* The source moves on only by what the stream has taken. */
+/* Advances `*position` only by what the stream has taken. */
 static ssize_t send_from(int fd, int source, off64_t *position, size_t length)
 {
 	uint8_t *buffer = must(malloc(SENDFILE_PIECE_BYTES));

@@ -38,7 +38,7 @@ void sdp_close_if_done(struct sdp_conn *sdp)
 	}
 }
 
-static bool take_terms(struct sdp_conn *sdp, const struct sdp_header *header, uint8_t version,
+static bool take_hello(struct sdp_conn *sdp, const struct sdp_header *header, uint8_t version,
 		       uint8_t additions, be32 receive_bytes)
 {
 	sdp->tx.buffers = from_be16(header->buffers);
@@ -59,7 +59,7 @@ static void established(struct fabric_conn *conn)
 	if (conn->active &&
 	    (conn->greeting.length < offsetof(struct sdp_hello_ack, zeros) ||
 	     ack.header.id != SDP_HELLO_ACK ||
-	     !take_terms(sdp, &ack.header, ack.version, ack.additions, ack.receive_bytes))) {
+	     !take_hello(sdp, &ack.header, ack.version, ack.additions, ack.receive_bytes))) {
 		sdp_reset(sdp, "its answer is no HelloAck");
 		sdp->failure = -ECONNREFUSED;
 	} else {
@@ -81,7 +81,7 @@ static int failure_of(const struct sdp_conn *sdp, enum fabric_event cause)
 			       : -ECONNREFUSED;
 	if (!sdp->rx.ended)
 		return -ECONNRESET;
-	/* It said goodbye and left. That is an error only if something of ours was yet to go. */
+	/* The peer sent DisConn and left. That is an error only if we still had bytes to send. */
 	return sdp->tx.position == sdp->user_out.at && sdp->source.state == SOURCE_IDLE ? 0
 											: -EPIPE;
 }
@@ -196,7 +196,7 @@ bool sdp_accept(struct sdp_conn *sdp, struct fabric_conn *conn)
 	memcpy(&hello, conn->greeting.data, sizeof(hello));
 	if (conn->greeting.length < SDP_SHORT_HELLO_BYTES || hello.header.id != SDP_HELLO ||
 	    !hello.max_adverts ||
-	    !take_terms(sdp, &hello.header, hello.version, hello.additions, hello.receive_bytes) ||
+	    !take_hello(sdp, &hello.header, hello.version, hello.additions, hello.receive_bytes) ||
 	    !prepare(sdp, &params, conn->pins_memory)) {
 		fabric_reject(conn, NULL, 0);
 		return false;
@@ -212,7 +212,7 @@ static void probed(struct fabric_op *op, int status)
 	op->done = NULL;
 }
 
-/* An empty Write, which the peer's software never sees. It is for its failure to be noticed. */
+/* A zero-length Write: the peer's software never sees it, but it fails if the peer is dead. */
 static void probe(struct timer *timer)
 {
 	struct sdp_conn *sdp = container_of(timer, struct sdp_conn, keepalive);
@@ -269,8 +269,9 @@ void sdp_abort(struct sdp_conn *sdp)
 {
 	if (sdp_can_send(sdp, 1))
 		sdp_send_control(sdp, SDP_ABORT, NULL, 0);
+	/* The peer takes a disconnect without DisConn as a reset too. */
 	else if (!sdp->tx.aborting)
-		lingered(&sdp->linger); /* A bare disconnect says the same. */
+		lingered(&sdp->linger);
 	sdp->tx.aborting = true;
 }
 

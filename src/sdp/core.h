@@ -1,4 +1,4 @@
-/* Within the module. */
+/* Internal to src/sdp. */
 #pragma once
 
 #include "sdp/sdp.h"
@@ -9,7 +9,8 @@
 void sdp_reset(struct sdp_conn *sdp, const char *why);
 void sdp_abort(struct sdp_conn *sdp);
 void sdp_close_if_done(struct sdp_conn *sdp);
-void sdp_linger_on(struct sdp_conn *sdp); /* After progress, a closed connection gets more time. */
+/* Restarts a closed connection's linger timer, after progress. */
+void sdp_linger_on(struct sdp_conn *sdp);
 
 /* receive.c */
 void sdp_received(struct fabric_conn *conn, struct fabric_message *message);
@@ -19,10 +20,10 @@ void sdp_discard_input(struct sdp_conn *sdp);
 /* transmit.c */
 bool sdp_can_send(const struct sdp_conn *sdp, unsigned credits);
 
-/* After sdp_can_send(). The body is copied. */
+/* Sends a control message, and copies `body`. The caller has checked sdp_can_send(). */
 void sdp_send_control(struct sdp_conn *sdp, enum sdp_id id, const void *body, size_t length);
 
-/* zero_copy.c. Each that takes a message's fields returns false if they are impossible. */
+/* zero_copy.c. sdp_sink_offered() and sdp_source_answered() return false for invalid fields. */
 bool sdp_sink_offered(struct sdp_conn *sdp, const struct sdp_source *source, size_t inline_bytes);
 void sdp_sink_pump(struct sdp_conn *sdp);
 bool sdp_source_answered(struct sdp_conn *sdp, const struct sdp_header *header, uint32_t bytes);

@@ -1,7 +1,7 @@
 /* Incoming messages. Credits and control take effect at once; bytes wait for room, in order. */
 #include "sdp/core.h"
 
-/* Its header has been checked, and the peer cannot reach a receive that has completed. */
+/* Reads the message in place: the peer cannot change a receive that has completed. */
 static size_t payload_offset(const struct fabric_message *message)
 {
 	return sizeof(struct sdp_header) +
@@ -75,7 +75,7 @@ static const char *take_bytes(struct sdp_conn *sdp, const struct fabric_message 
 		    sdp, (const struct sdp_source *)(message->data + sizeof(struct sdp_header)),
 		    message->length - offset))
 		return "it offered an impossible buffer";
-	if (sdp->released) /* As TCP does. */
+	if (sdp->released) /* As in TCP, data for a closed socket causes a reset. */
 		sdp_abort(sdp);
 	*keep = !sdp->released;
 	return NULL;
@@ -117,7 +117,7 @@ static const char *take_message(struct sdp_conn *sdp, const struct sdp_header *h
 			return "it shrank its receives";
 		sdp->tx.bytes = number;
 		return NULL;
-	default: /* FreeBSD ignores these too. */
+	default: /* FreeBSD ignores unknown messages too. */
 		return NULL;
 	}
 }

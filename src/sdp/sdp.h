@@ -24,7 +24,8 @@ struct sdp_send {
 
 /* The user embeds it zeroed, sets `changed`, and calls sdp_destroy() once `conn` is NULL. */
 struct sdp_conn {
-	void (*changed)(struct sdp_conn *sdp); /* After anything that the peer or a timer did. */
+	/* Runs after anything that the peer or a timer did. */
+	void (*changed)(struct sdp_conn *sdp);
 	struct fabric_conn *conn;
 	struct byte_queue user_in, user_out;
 	bool established;
@@ -33,7 +34,8 @@ struct sdp_conn {
 	struct fabric_region memory;
 	struct queue_words words[2];
 	struct byte_queue in, out;
-	bool over, released; /* The connection has ended; the user has gone. */
+	/* `over`: the connection has ended. `released`: the user has called sdp_close(). */
+	bool over, released;
 	struct timer linger, keepalive;
 	uint64_t keepalive_ms;
 	struct fabric_op probe;
@@ -41,7 +43,7 @@ struct sdp_conn {
 	struct {
 		unsigned depth, granted; /* `granted`: the credits that the peer believes it has. */
 		uint32_t sequence, bytes, bytes_max;
-		struct list held; /* Messages whose bytes have not all fitted the queue. */
+		struct list held; /* Messages whose bytes do not fit the queue yet. */
 		unsigned held_count;
 		bool ended, owes_ack, owes_size;
 	} rx;
@@ -49,11 +51,11 @@ struct sdp_conn {
 	struct {
 		uint32_t sequence, acknowledged, bytes;
 		unsigned buffers, data_credits;
-		uint64_t position; /* Sent; the queue is consumed as Sends finish. */
+		uint64_t position; /* Bytes posted so far. The queue is consumed as Sends finish. */
 		uint32_t end_sequence;
 		bool ended, aborting, asked_size, zero_copy;
 		unsigned next, in_flight;
-		size_t unhurried_bytes; /* Since the last Send whose completion was asked for. */
+		size_t unhurried_bytes; /* Bytes posted since the last signalled Send. */
 		struct sdp_send sends[SDP_SENDS];
 	} tx;
 
@@ -68,7 +70,7 @@ struct sdp_conn {
 		struct fabric_window window;
 		uint32_t sequence, taken_bytes;
 		struct timer patience;
-		bool urgent; /* Its owner cannot wait. */
+		bool urgent; /* Set by sdp_retract(): the buffer's owner cannot wait. */
 	} source;
 
 	struct {
@@ -79,32 +81,35 @@ struct sdp_conn {
 	} sink;
 };
 
-/* Both return false, and leave `conn` NULL, if there is no memory. The second has then rejected. */
+/* Returns false, and leaves `conn` NULL, if there is no memory. */
 bool sdp_connect(struct sdp_conn *sdp, struct fabric *fabric, struct loop *loop,
 		 const struct address *peer, bool on_device);
 
-/* Answers a listener's request. It also rejects one that is no Hello. */
+/*
+ * Answers a listener's request. If that is no valid Hello, or there is no memory, it rejects the
+ * request, leaves `conn` NULL and returns false.
+ */
 bool sdp_accept(struct sdp_conn *sdp, struct fabric_conn *conn);
 
-/* After the user has read, written, or ended its output. */
+/* Call after reading, writing or ending the output. */
 void sdp_pump(struct sdp_conn *sdp);
 
 /*
- * Offers the peer to read from `data`, behind all that was written before. False if it cannot now.
- * Until `source.state` is idle again the memory stays and nothing is written; `source.taken_bytes`
- * then says how much was sent.
+ * Sends a SrcAvail, so that the peer reads `data` after all that was written before. Returns false
+ * if it cannot now. Until `source.state` is idle again, `data` must stay valid and nothing may be
+ * written; `source.taken_bytes` then says how much was sent.
  */
 bool sdp_offer(struct sdp_conn *sdp, const void *data, size_t length);
 
-/* Takes the offer back, or resets the connection if the peer does not let go within 5 s. */
+/* Cancels the SrcAvail. Resets the connection if the peer does not answer within 5 s. */
 void sdp_retract(struct sdp_conn *sdp);
 
-/* 0 turns it off. */
+/* A period of 0 turns keepalive off. */
 void sdp_set_keepalive(struct sdp_conn *sdp, uint64_t period_ms);
 
-/* The user has gone. Unless it aborts or has left input unread, its output is still delivered. */
+/* Ends the user's side. Output is still delivered, unless `abort` is set or input is unread. */
 void sdp_close(struct sdp_conn *sdp, bool abort);
 
-/* Whether the peer has all that was written and the end of it, or never will. */
+/* Whether the peer has acknowledged all output and the DisConn, or never will. */
 bool sdp_delivered(const struct sdp_conn *sdp);
 void sdp_destroy(struct sdp_conn *sdp);

@@ -57,8 +57,10 @@ static void post(struct sdp_conn *sdp, enum sdp_id id, uint8_t flags, size_t bod
 				    .data = data,
 				    .length = (uint32_t)length,
 				    .done = sent };
-	/* A completion can cost a wake-up, and is needed only for its place and its part of the
-	 * queue. */
+	/*
+	 * A completion can cost a wake-up, so ask for one only when send slots or queue space have
+	 * to be reclaimed.
+	 */
 	sdp->tx.unhurried_bytes += length;
 	send->op.unhurried = id == SDP_DATA && !sdp->tx.ended && sdp->tx.next % (SDP_SENDS / 2) &&
 			     sdp->tx.unhurried_bytes < sdp->out.size / 4;

@@ -1,4 +1,7 @@
-/* The Sockets Direct Protocol. docs/sdp.md describes it, and where ferry departs from FreeBSD. */
+/*
+ * The Sockets Direct Protocol (InfiniBand Architecture, annex A4). docs/sdp.md describes it, and
+ * where ferry departs from FreeBSD.
+ */
 #pragma once
 
 #include "base/bytes.h"
@@ -24,7 +27,7 @@ enum {
 	SDP_URGENT_PENDING = 0x02
 };
 
-/* The BSDH, which every message begins with. */
+/* The Base Sockets Direct Header (BSDH), which every message begins with. */
 struct sdp_header {
 	uint8_t id, flags;
 	be16 buffers; /* The receives that its sender has posted. */
@@ -33,7 +36,7 @@ struct sdp_header {
 };
 WIRE_SIZE(struct sdp_header, 16);
 
-#define SDP_ZERO_COPY 0x01 /* In `additions`, which FreeBSD sends as 0. */
+#define SDP_ZERO_COPY 0x01 /* A flag in `additions`, a byte that FreeBSD sends as 0. */
 
 struct sdp_hello {
 	struct sdp_header header;
@@ -46,7 +49,7 @@ struct sdp_hello {
 };
 WIRE_SIZE(struct sdp_hello, 92);
 
-/* Behind Linux's own addressing header on InfiniBand and RoCE, only so much fits. */
+/* The part of a Hello that fits after Linux's addressing header on InfiniBand and RoCE. */
 #define SDP_SHORT_HELLO_BYTES offsetof(struct sdp_hello, source)
 
 struct sdp_hello_ack {
@@ -57,7 +60,7 @@ struct sdp_hello_ack {
 };
 WIRE_SIZE(struct sdp_hello_ack, 196);
 
-/* The buffer's first bytes follow. */
+/* The SrcAvail header. The buffer's first bytes follow it. */
 struct sdp_source {
 	be32 length, key;
 	be64 address;

@@ -1,7 +1,8 @@
 /* Large writes by SrcAvail: the sink reads the source's own buffer into its receive queue. */
 #include "sdp/core.h"
 
-#define PATIENCE_MS 50 /* For a sink that does not read. Then the bytes are buffered after all. */
+/* After this long without progress, the SrcAvail is cancelled and the bytes are buffered. */
+#define PATIENCE_MS 50
 #define RETRACT_MS 5000
 #define READ_BYTES_MIN (32 * KIB)
 #define READ_BYTES_MAX (256 * KIB)
@@ -74,7 +75,7 @@ static bool offer_stands(const struct sdp_conn *sdp)
 	return sdp->source.state != SOURCE_IDLE && sdp->source.state != SOURCE_STUCK;
 }
 
-static void lost_patience(struct timer *timer)
+static void source_timed_out(struct timer *timer)
 {
 	struct sdp_conn *sdp = container_of(timer, struct sdp_conn, source.patience);
 
@@ -100,7 +101,7 @@ bool sdp_offer(struct sdp_conn *sdp, const void *data, size_t length)
 	*window = (struct fabric_window){ (void *)data, (uint32_t)MIN(length, SDP_ZERO_COPY_MAX),
 					  .readable = true, .optional = true };
 	fabric_expose(sdp->conn, window);
-	sdp->tx.zero_copy = window->key; /* What has failed once would mostly fail again. */
+	sdp->tx.zero_copy = window->key; /* After one failed registration, stop trying. */
 	if (!window->key)
 		return false;
 	body.source = (struct sdp_source){ to_be32(window->length), to_be32(window->key),
@@ -111,7 +112,7 @@ bool sdp_offer(struct sdp_conn *sdp, const void *data, size_t length)
 	sdp->source.sequence = sdp->tx.sequence;
 	sdp->source.taken_bytes = sizeof(body.first);
 	sdp->source.urgent = false;
-	sdp->source.patience.expired = lost_patience;
+	sdp->source.patience.expired = source_timed_out;
 	timer_start(sdp->conn->loop, &sdp->source.patience, PATIENCE_MS);
 	return true;
 }
@@ -139,9 +140,10 @@ bool sdp_source_answered(struct sdp_conn *sdp, const struct sdp_header *header, 
 {
 	struct fabric_window *window = &sdp->source.window;
 
+	/* It answers an earlier SrcAvail. */
 	if (!offer_stands(sdp) ||
 	    !sdp_sequence_reached(from_be32(header->acknowledged), sdp->source.sequence))
-		return true; /* It is about an earlier offer. */
+		return true;
 	if (header->id == SDP_READ_COMPLETE) {
 		if (bytes > window->length - sdp->source.taken_bytes)
 			return false;

@@ -5,12 +5,12 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define FLOOR_MAX 16384 /* Linux's table of descriptors grows to the highest. */
+#define FLOOR_MAX 16384 /* Linux's descriptor table grows to the highest number in use. */
 
 static atomic_bool hidden[DESCRIPTORS_MAX];
 static atomic_int highest;
 
-static int note(int fd)
+static int record(int fd)
 {
 	int known = atomic_load(&highest);
 
@@ -39,7 +39,7 @@ int descriptor_hide(int fd)
 
 	if (copy >= 0)
 		close(fd);
-	return note(copy < 0 ? fd : copy);
+	return record(copy < 0 ? fd : copy);
 }
 
 int descriptor_copy(int fd)
@@ -48,7 +48,7 @@ int descriptor_copy(int fd)
 
 	if (copy < 0)
 		copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-	return copy < 0 ? -errno : note(copy);
+	return copy < 0 ? -errno : record(copy);
 }
 
 bool descriptor_hidden(int fd)

@@ -1,23 +1,25 @@
-/* Our own descriptors in somebody's program: out of its way, and known, so that it cannot close
- * them. */
+/*
+ * The descriptors that ferry opens inside someone else's program. They are hidden: moved to high
+ * numbers, and recorded so that the preload can stop the program from closing them.
+ */
 #pragma once
 
 #include "base/util.h"
 
 #define DESCRIPTORS_MAX (1 << 20)
 
-/* Moves `fd` to a high number, and returns that. A negative one comes back as it is. */
+/* Moves `fd` to a high number, and returns that. Returns a negative `fd` unchanged. */
 int descriptor_hide(int fd);
 
-/* A hidden copy, or a negative errno. */
+/* Returns a hidden duplicate of `fd`, or a negative errno. */
 int descriptor_copy(int fd);
 bool descriptor_hidden(int fd);
 
-/* For one that something else will close. Returns `fd`. */
+/* Stops hiding `fd`, which other code will close. Returns `fd`. */
 int descriptor_reveal(int fd);
 
-/* Does nothing to a negative one. */
+/* Does nothing if `fd` is negative. */
 void descriptor_close(int fd);
 
-/* No hidden one has been above this. */
+/* The highest number that a hidden descriptor has ever had. */
 int descriptor_highest(void);

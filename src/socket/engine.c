@@ -19,13 +19,13 @@ static struct {
 	struct loop *loop;
 	struct loop_pool *loops;
 	struct fabric *fabrics[FABRIC_SHM + 1];
-	struct list duties;
+	struct list exit_hooks;
 	int kick;
 	bool visited, dormant, hurried, napping_long;
 	unsigned forks;
 } engine;
 
-/* System calls under the lock are cancellation points. */
+/* Disables cancellation, because system calls under the lock are cancellation points. */
 void engine_lock(void)
 {
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
@@ -64,7 +64,10 @@ void engine_hurry(void)
 	engine.hurried = true;
 }
 
-/* While the program's threads come by, this one only naps: else each packet would wake two. */
+/*
+ * While the program's threads run the loop, this thread only sleeps on a timer. Otherwise each
+ * packet would wake two threads.
+ */
 static void *run(void *unused)
 {
 	eventfd_t kicks;
@@ -105,10 +108,10 @@ static void in_child(void)
 	let_go();
 }
 
-static bool duties_done(void)
+static bool exit_hooks_done(void)
 {
-	list_for_each (duty, &engine.duties, struct engine_duty, link)
-		if (!duty->done(duty))
+	list_for_each (exit_hook, &engine.exit_hooks, struct engine_exit_hook, link)
+		if (!exit_hook->done(exit_hook))
 			return false;
 	return true;
 }
@@ -120,9 +123,9 @@ __attribute__((destructor)) static void drain(void)
 		return;
 	fflush(NULL); /* Buffered output to a stream would otherwise come after its end. */
 	engine_lock();
-	list_for_each (duty, &engine.duties, struct engine_duty, link)
-		duty->exiting(duty);
-	while (!duties_done())
+	list_for_each (exit_hook, &engine.exit_hooks, struct engine_exit_hook, link)
+		exit_hook->exiting(exit_hook);
+	while (!exit_hooks_done())
 		loop_turn(engine.loop, -1);
 	engine_unlock();
 }
@@ -138,7 +141,7 @@ static int start(void)
 	pthread_t thread;
 
 	memset(&engine, 0, sizeof(engine));
-	list_init(&engine.duties);
+	list_init(&engine.exit_hooks);
 	engine.kick = descriptor_hide(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
 
 	int code = engine.kick < 0 ? -EMFILE : loop_create(&engine.loop, &err);
@@ -180,9 +183,9 @@ struct fabric *engine_fabric(enum fabric_mode mode)
 	return engine.fabrics[mode];
 }
 
-void engine_add_duty(struct engine_duty *duty)
+void engine_add_exit_hook(struct engine_exit_hook *exit_hook)
 {
-	list_append(&engine.duties, &duty->link);
+	list_append(&engine.exit_hooks, &exit_hook->link);
 }
 
 unsigned engine_forks(void)

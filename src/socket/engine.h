@@ -1,40 +1,40 @@
 /*
- * The loop under a process's fabric connections. A thread that uses one turns the loop itself,
- * under a lock. A thread of our own does what is left while no other comes by.
+ * The one event loop under a process's fabric connections. A thread that uses a connection runs the
+ * loop itself, under a lock. A background thread runs it while no other thread does.
  */
 #pragma once
 
 #include "fabric/fabric.h"
 
-/* Starts it if need be. After 0, the caller holds the lock. */
+/* Starts the engine if it is not running. On success, the caller holds the lock. */
 int engine_start(void);
 
 void engine_lock(void);
 
-/* Sends what the caller has posted, and lets go. */
+/* Sends what the caller has posted, and releases the lock. */
 void engine_unlock(void);
 
-/* The rest need the lock. */
+/* Every call from engine_loop() on needs the lock. */
 struct loop *engine_loop(void);
 
-/* NULL for verbs in the child of a process that has used it. */
+/* Returns NULL for FABRIC_VERBS in the child of a process that has used verbs. */
 struct fabric *engine_fabric(enum fabric_mode mode);
 
 /* Handles what is ready, without waiting. */
 void engine_turn(void);
 
-/* The caller leaves work behind, so our thread must not nap for long. */
+/* Shortens the background thread's next sleep, because the caller leaves work unfinished. */
 void engine_hurry(void);
 
-/* What the end of the process waits for. */
-struct engine_duty {
+/* Work that exit() waits for: it calls `exiting`, and runs the loop until `done` is true. */
+struct engine_exit_hook {
 	struct list link;
-	void (*exiting)(struct engine_duty *duty);
-	bool (*done)(struct engine_duty *duty);
+	void (*exiting)(struct engine_exit_hook *exit_hook);
+	bool (*done)(struct engine_exit_hook *exit_hook);
 };
 
-/* Until list_remove() of its link. */
-void engine_add_duty(struct engine_duty *duty);
+/* The hook stays registered until list_remove() of its link. */
+void engine_add_exit_hook(struct engine_exit_hook *exit_hook);
 
 /* How often this process has forked while the engine ran. */
 unsigned engine_forks(void);

@@ -10,9 +10,9 @@
 
 #define FABRIC_LISTENERS_MAX 4
 
-/* The fabric's side, under the engine's lock. */
-struct door {
-	struct timer expiry; /* Once closed, it stays for as long as a request can name it. */
+/* The listener's fabric side, protected by the engine's lock. */
+struct fabric_side {
+	struct timer expiry; /* Frees it after the close, once no request can refer to it. */
 	struct fabric_listener *listeners[FABRIC_LISTENERS_MAX];
 	unsigned listener_count, forks;
 	struct port *port;
@@ -32,18 +32,21 @@ struct sock_listener {
 	uid_t user;
 	uint16_t port;
 	unsigned generation, turn;
-	struct door *door;
-	pthread_mutex_t
-		*tcp_lock; /* Shared with forks, so that none blocks in accept() for another's. */
+	struct fabric_side *fabric_side;
+	/*
+	 * Shared across forks, so that accept() never blocks on a connection that another process
+	 * took.
+	 */
+	pthread_mutex_t *tcp_lock;
 };
 
 static void requested(struct fabric_conn *conn)
 {
-	struct door *door = conn->owner;
-	/* A process that forks before it ever looks here leaves accepting to its children. */
-	bool preforked = door->optional && !door->attended && door->forks != engine_forks();
+	struct fabric_side *side = conn->owner;
+	/* A process that forks before it polls or accepts leaves accepting to its children. */
+	bool preforked = side->optional && !side->attended && side->forks != engine_forks();
 
-	if (door->closed || preforked || door->count > door->backlog) {
+	if (side->closed || preforked || side->count > side->backlog) {
 		fabric_reject(conn, NULL, 0);
 		return;
 	}
@@ -56,25 +59,25 @@ static void requested(struct fabric_conn *conn)
 	struct arrival *arrival = NEW(struct arrival);
 
 	arrival->sock = sock;
-	list_append(&door->waiting, &arrival->link);
-	door->count++;
-	eventfd_write(door->doorbell, 1);
+	list_append(&side->waiting, &arrival->link);
+	side->count++;
+	eventfd_write(side->doorbell, 1);
 }
 
-static struct door *own_door(struct sock_listener *listener)
+static struct fabric_side *own_side(struct sock_listener *listener)
 {
-	return listener->generation == wait_generation() ? listener->door : NULL;
+	return listener->generation == wait_generation() ? listener->fabric_side : NULL;
 }
 
-static void attend(struct door *door)
+static void attend(struct fabric_side *side)
 {
-	door->attended = true;
+	side->attended = true;
 	engine_turn();
 }
 
 static bool is_orphan(struct sock_listener *listener)
 {
-	return listener->tcp_fd < 0 && listener->local_fd < 0 && !own_door(listener);
+	return listener->tcp_fd < 0 && listener->local_fd < 0 && !own_side(listener);
 }
 
 static unsigned look(struct waitable *waitable, unsigned wanted, uint64_t *edges)
@@ -82,16 +85,16 @@ static unsigned look(struct waitable *waitable, unsigned wanted, uint64_t *edges
 	struct sock_listener *listener = container_of(waitable, struct sock_listener, waitable);
 	struct pollfd fds[] = { { listener->tcp_fd, POLLIN, 0 },
 				{ listener->local_fd, POLLIN, 0 } };
-	struct door *door = own_door(listener);
+	struct fabric_side *side = own_side(listener);
 	unsigned events = is_orphan(listener) ? POLLIN | POLLERR : 0;
 
 	*edges = 0;
 	if (poll(fds, ARRAY_SIZE(fds), 0) > 0)
 		events = (unsigned)(fds[0].revents | fds[1].revents);
-	if (door) {
+	if (side) {
 		engine_lock();
-		attend(door);
-		events |= door->count ? POLLIN : 0;
+		attend(side);
+		events |= side->count ? POLLIN : 0;
 		engine_unlock();
 	}
 	return events | (events & POLLIN ? POLLRDNORM : 0);
@@ -99,7 +102,7 @@ static unsigned look(struct waitable *waitable, unsigned wanted, uint64_t *edges
 
 static void arm(struct waitable *waitable, unsigned wanted)
 {
-	/* Its doorbells always ring. */
+	/* Nothing to do: a listener's doorbells always ring. */
 }
 
 static bool is_quick(struct waitable *waitable)
@@ -107,20 +110,20 @@ static bool is_quick(struct waitable *waitable)
 	return false;
 }
 
-static int accept_from_door(struct sock_listener *listener, struct sock **sock)
+static int accept_fabric(struct sock_listener *listener, struct sock **sock)
 {
-	struct door *door = own_door(listener);
+	struct fabric_side *side = own_side(listener);
 
-	if (!door)
+	if (!side)
 		return -EAGAIN;
 	engine_lock();
 
-	attend(door);
+	attend(side);
 
-	struct arrival *arrival = list_pop(&door->waiting, struct arrival, link);
+	struct arrival *arrival = list_pop(&side->waiting, struct arrival, link);
 
 	if (arrival) {
-		door->count--;
+		side->count--;
 		*sock = arrival->sock;
 	}
 	engine_unlock();
@@ -168,29 +171,29 @@ int sock_accept(struct sock_listener *listener, struct sock **sock, struct socka
 
 		result = source == 0   ? accept_shared(listener, sock)
 			 : source == 1 ? accept_plain(listener, peer, length, flags)
-				       : accept_from_door(listener, sock);
+				       : accept_fabric(listener, sock);
 	}
 	return result;
 }
 
-static int listen_on(struct door *door, enum fabric_mode mode, const struct address *address)
+static int listen_on(struct fabric_side *side, enum fabric_mode mode, const struct address *address)
 {
 	struct fabric_listen_params params = { .address = *address,
-					       .port = door->port,
+					       .port = side->port,
 					       .devices = FABRIC_DEVICES_BESIDE_TCP,
-					       .owner = door,
+					       .owner = side,
 					       .request = requested };
 	struct fabric *fabric = engine_fabric(mode);
 	struct error err;
-	int code = fabric ? fabric_listen(fabric, &params, &door->listeners[door->listener_count],
+	int code = fabric ? fabric_listen(fabric, &params, &side->listeners[side->listener_count],
 					  &err)
 			  : -ENODEV;
 
-	door->listener_count += !code;
+	side->listener_count += !code;
 	return code;
 }
 
-static int open_door(struct sock_listener *listener, const struct sock_listen_config *config)
+static int open_fabric_side(struct sock_listener *listener, const struct sock_listen_config *config)
 {
 	struct address v4 = { .v4 = { .sin_family = AF_INET, .sin_port = htons(listener->port) } };
 	int doorbell = descriptor_hide(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
@@ -201,24 +204,24 @@ static int open_door(struct sock_listener *listener, const struct sock_listen_co
 		return code;
 	}
 
-	struct door *door = listener->door = NEW(struct door);
+	struct fabric_side *side = listener->fabric_side = NEW(struct fabric_side);
 
-	*door = (struct door){ .forks = engine_forks(),
-			       .backlog = config->backlog,
-			       .doorbell = doorbell,
-			       .optional = !config->tcp_is_iwarp && config->tcp_fd >= 0 };
-	list_init(&door->waiting);
+	*side = (struct fabric_side){ .forks = engine_forks(),
+				      .backlog = config->backlog,
+				      .doorbell = doorbell,
+				      .optional = !config->tcp_is_iwarp && config->tcp_fd >= 0 };
+	list_init(&side->waiting);
 	if (config->tcp_is_iwarp) {
-		door->port = port_adopt(engine_loop(), descriptor_reveal(listener->tcp_fd),
+		side->port = port_adopt(engine_loop(), descriptor_reveal(listener->tcp_fd),
 					&config->address);
 		listener->tcp_fd = -1;
-		code = config->refuses_iwarp ? 0 : listen_on(door, FABRIC_IWARP, &config->address);
+		code = config->refuses_iwarp ? 0 : listen_on(side, FABRIC_IWARP, &config->address);
 	}
 	if (config->shared_messages)
-		code = listen_on(door, FABRIC_SHM, &config->address);
-	if (config->verbs && listen_on(door, FABRIC_VERBS, &config->address) == 0 &&
+		code = listen_on(side, FABRIC_SHM, &config->address);
+	if (config->verbs && listen_on(side, FABRIC_VERBS, &config->address) == 0 &&
 	    config->both_families)
-		listen_on(door, FABRIC_VERBS, &v4);
+		listen_on(side, FABRIC_VERBS, &v4);
 	engine_unlock();
 	return code;
 }
@@ -253,21 +256,21 @@ int sock_listen(struct sock_listener **out, const struct sock_listen_config *con
 	if (config->shared)
 		listener->local_fd = descriptor_hide(local_listen(
 			SOCK_SERVICE, &config->address, config->both_families, wanted.backlog));
-	/* With SO_REUSEPORT, only TCP can share the connections out. */
+	/* The port is shared by SO_REUSEPORT, and only TCP can balance its connections. */
 	if (listener->local_fd == -EADDRINUSE)
 		sock_listener_withhold(listener);
 
 	int code = listener->tcp_lock ? 0 : -ENOMEM;
 
 	if (!code && (wanted.verbs || config->tcp_is_iwarp || config->shared_messages))
-		code = open_door(listener, &wanted);
+		code = open_fabric_side(listener, &wanted);
 	if (code) {
 		sock_listener_close(listener);
 		return code;
 	}
 
 	int doorbells[] = { listener->tcp_fd, listener->local_fd,
-			    listener->door ? listener->door->doorbell : -1 };
+			    listener->fabric_side ? listener->fabric_side->doorbell : -1 };
 
 	for (size_t i = 0; i < ARRAY_SIZE(doorbells); i++)
 		if (doorbells[i] >= 0)
@@ -289,36 +292,36 @@ int sock_withhold_port(uint16_t port)
 
 void sock_listener_withhold(struct sock_listener *listener)
 {
-	struct door *door = own_door(listener);
+	struct fabric_side *side = own_side(listener);
 
 	if (listener->withheld_fd < 0)
 		listener->withheld_fd = sock_withhold_port(listener->port);
-	if (door) {
+	if (side) {
 		engine_lock();
-		door->closed = door->optional;
+		side->closed = side->optional;
 		engine_unlock();
 	}
 }
 
-static void free_door(struct timer *timer)
+static void free_fabric_side(struct timer *timer)
 {
-	free(container_of(timer, struct door, expiry));
+	free(container_of(timer, struct fabric_side, expiry));
 }
 
-static void close_door(struct door *door)
+static void close_fabric_side(struct fabric_side *side)
 {
 	struct arrival *arrival;
 
 	engine_lock();
-	door->closed = true;
-	while (door->listener_count)
-		fabric_listener_close(door->listeners[--door->listener_count]);
-	if (door->port)
-		port_close(door->port);
-	door->expiry.expired = free_door;
-	timer_start(engine_loop(), &door->expiry, (uint64_t)6 * FABRIC_SETUP_MS);
+	side->closed = true;
+	while (side->listener_count)
+		fabric_listener_close(side->listeners[--side->listener_count]);
+	if (side->port)
+		port_close(side->port);
+	side->expiry.expired = free_fabric_side;
+	timer_start(engine_loop(), &side->expiry, (uint64_t)6 * FABRIC_SETUP_MS);
 	engine_unlock();
-	while ((arrival = list_pop(&door->waiting, struct arrival, link))) {
+	while ((arrival = list_pop(&side->waiting, struct arrival, link))) {
 		sock_configure(arrival->sock, &(struct sock_settings){ .aborts = true });
 		sock_close(arrival->sock);
 		free(arrival);
@@ -327,10 +330,10 @@ static void close_door(struct door *door)
 
 void sock_listener_close(struct sock_listener *listener)
 {
-	if (own_door(listener))
-		close_door(listener->door);
-	if (listener->door)
-		descriptor_close(listener->door->doorbell);
+	if (own_side(listener))
+		close_fabric_side(listener->fabric_side);
+	if (listener->fabric_side)
+		descriptor_close(listener->fabric_side->doorbell);
 	descriptor_close(listener->tcp_fd);
 	descriptor_close(listener->local_fd);
 	descriptor_close(listener->withheld_fd);

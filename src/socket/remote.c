@@ -12,15 +12,16 @@ struct remote {
 	struct sock sock;
 	struct sock_state state;
 	struct sdp_conn sdp;
-	struct engine_duty duty;
+	struct engine_exit_hook exit_hook;
 	unsigned generation;
 	bool armed, lending, abandoned;
 	atomic_uint sleepers;
-	bool declined;	   /* The last offer was, so the next bytes are buffered. */
-	uint64_t rung_for; /* What the state came to when it was armed. */
+	/* The peer did not read all of the last SrcAvail, so the next write is copied. */
+	bool declined;
+	uint64_t rung_for; /* The value of progress() at the last arm or ring. */
 };
 
-/* Waits for the end of an offer, on the stream's own doorbells. */
+/* Waits for a zero-copy send to end, on the stream's own doorbells. */
 struct offer_watch {
 	struct waitable waitable;
 	struct sock *sock;
@@ -44,7 +45,7 @@ static void unlock(struct sock *sock)
 	engine_unlock();
 }
 
-/* It grows with anything that a sleeper could be waiting for. */
+/* A number that grows with every event that a sleeper could be waiting for. */
 static uint64_t progress(const struct remote *remote)
 {
 	const struct sock_state *state = &remote->state;
@@ -83,7 +84,7 @@ static void changed(struct sdp_conn *sdp)
 	struct remote *remote = container_of(sdp, struct remote, sdp);
 
 	if (remote->abandoned && !sdp->conn) {
-		list_remove(&remote->duty.link);
+		list_remove(&remote->exit_hook.link);
 		sdp_destroy(sdp);
 		free(remote);
 		return;
@@ -95,7 +96,7 @@ static void changed(struct sdp_conn *sdp)
 		ring(remote);
 }
 
-/* With bytes at hand and none waiting to go, there is no need to look for more. */
+/* Skips running the loop when input is already queued and no output is waiting. */
 static void update(struct sock *sock, enum effort effort)
 {
 	struct sock_state *state = sock->state;
@@ -220,17 +221,17 @@ static ssize_t lend(struct sock *sock, const void *data, size_t length, int fd)
 	return code ? -done : done;
 }
 
-static void exiting(struct engine_duty *duty)
+static void exiting(struct engine_exit_hook *exit_hook)
 {
-	struct remote *remote = container_of(duty, struct remote, duty);
+	struct remote *remote = container_of(exit_hook, struct remote, exit_hook);
 
 	if (!remote->sdp.released)
 		sdp_close(&remote->sdp, remote->state.settings.aborts || remote->lending);
 }
 
-static bool is_delivered(struct engine_duty *duty)
+static bool is_delivered(struct engine_exit_hook *exit_hook)
 {
-	return sdp_delivered(&container_of(duty, struct remote, duty)->sdp);
+	return sdp_delivered(&container_of(exit_hook, struct remote, exit_hook)->sdp);
 }
 
 static void remote_close(struct sock *sock)
@@ -239,11 +240,12 @@ static void remote_close(struct sock *sock)
 	int doorbell = sock->waitable.doorbells[0].fd;
 
 	if (lock(sock)) {
-		engine_turn(); /* Input that has come makes it a reset. */
+		/* Unread input, even what has just come, turns the close into a reset. */
+		engine_turn();
 		engine_hurry();
 		remote->armed = false;
 		remote->abandoned = true;
-		exiting(&remote->duty);
+		exiting(&remote->exit_hook);
 		changed(&remote->sdp);
 		engine_unlock();
 	}
@@ -273,7 +275,7 @@ static struct remote *create(void)
 	remote->state =
 		(struct sock_state){ .in = &remote->sdp.user_in, .out = &remote->sdp.user_out };
 	remote->sdp.changed = changed;
-	remote->duty = (struct engine_duty){ .exiting = exiting, .done = is_delivered };
+	remote->exit_hook = (struct engine_exit_hook){ .exiting = exiting, .done = is_delivered };
 	remote->generation = wait_generation();
 	return remote;
 }
@@ -292,7 +294,7 @@ static struct sock *finish(struct remote *remote)
 	if (!conn->active)
 		address_from(&remote->sock.local, &conn->local.any);
 	remote->state.connecting = remote->state.starved = conn->active;
-	engine_add_duty(&remote->duty);
+	engine_add_exit_hook(&remote->exit_hook);
 	return &remote->sock;
 }
 

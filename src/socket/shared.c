@@ -10,10 +10,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define CHECK_EVERY_NS                                                            \
-	(10 * NS_PER_MS) /* For a killed peer, while nobody sleeps on the stream. \
-			  */
-#define OFFER_MS 2000
+/* How often to check for a killed peer, while nobody sleeps on the stream. */
+#define CHECK_EVERY_NS (10 * NS_PER_MS)
+#define SETUP_MS 2000
 
 struct page {
 	struct sock_state state;
@@ -33,13 +32,13 @@ static struct page *page_of(const struct sock *sock)
 	return container_of(sock->state, struct page, state);
 }
 
-/* It fails for a signal handler that has interrupted a call on the same stream. */
+/* Fails in a signal handler that has interrupted a call on the same stream. */
 static bool lock(struct sock *sock)
 {
 	int code = pthread_mutex_lock(&page_of(sock)->lock);
 
 	if (code == EOWNERDEAD) {
-		/* It may have died between moving its position and telling. */
+		/* The holder may have died between moving its position and publishing it. */
 		sock->state->in->at = atomic_load(&sock->state->in->words->consumed);
 		sock->state->out->at = atomic_load(&sock->state->out->words->written);
 		code = pthread_mutex_consistent(&page_of(sock)->lock);
@@ -102,7 +101,8 @@ static void moved(struct sock *sock, unsigned what)
 	else if ((atomic_load(&link->theirs->wants) & LOCAL_ROOM) &&
 		 queue_filled(&link->in) <= (ssize_t)(link->in.size - link->in.size / 4))
 		local_wake(link, LOCAL_ROOM);
-	if (what == POLLHUP) /* This makes our own doorbell ring, for this side's other sleepers. */
+	/* Setting SO_SNDBUF rings our own doorbell, for this side's other sleepers. */
+	if (what == POLLHUP)
 		setsockopt(link->fd, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof(bytes));
 }
 
@@ -114,7 +114,7 @@ static void arm(struct sock *sock, unsigned wanted)
 
 	local_await(&page->link,
 		    (wanted == POLLOUT ? 0 : LOCAL_DATA) | (wants_room ? LOCAL_ROOM : 0));
-	/* Room that came just before would be announced by nobody. */
+	/* The peer sends no wake-up for room that appeared just before the request for one. */
 	if (wants_room && sock_has_room(&page->state))
 		moved(sock, POLLHUP);
 }
@@ -165,7 +165,7 @@ static struct sock *create(int fd)
 
 	struct sock *sock = &NEW(struct shared)->sock;
 
-	/* It is always writable, so its event is delivered even if another has read the byte. */
+	/* The socket is always writable, so it fires even if another process read the byte. */
 	*sock = (struct sock){ { &sock_waitable_ops, { { fd, EPOLLIN | EPOLLOUT } }, 1, 0 },
 			       "shm",
 			       .carrier = &carrier,
@@ -224,7 +224,7 @@ int sock_connect_shared(struct sock **out, const struct address *peer, int fd)
 
 	link->local = source;
 	link->peer = *peer;
-	return finish(out, sock, code ? code : local_offer(link));
+	return finish(out, sock, code ? code : local_send_setup(link));
 }
 
 int sock_take_shared(struct sock **out, int fd)
@@ -235,9 +235,9 @@ int sock_take_shared(struct sock **out, int fd)
 		return -ENOMEM;
 
 	struct local_link *link = &page_of(sock)->link;
-	struct pollfd offer = { .fd = link->fd, .events = POLLIN };
+	struct pollfd setup = { .fd = link->fd, .events = POLLIN };
 
-	/* The offer follows the connection at once, from a process of the same user. */
-	TEMP_FAILURE_RETRY(poll(&offer, 1, OFFER_MS));
-	return finish(out, sock, local_take(link));
+	/* The setup message follows the connection at once, from a process of the same user. */
+	TEMP_FAILURE_RETRY(poll(&setup, 1, SETUP_MS));
+	return finish(out, sock, local_receive_setup(link));
 }

@@ -3,7 +3,7 @@
 
 #include <limits.h>
 
-#define PIECE_BYTES (64 * KIB) /* The peer can begin on each while we copy the next. */
+#define PIECE_BYTES (64 * KIB) /* The peer can read one piece while we copy the next. */
 
 /* A place in a vector of buffers. */
 struct cursor {
@@ -22,7 +22,7 @@ static bool cursor_init(struct cursor *cursor, const struct iovec *iov, size_t c
 	return count <= IOV_MAX;
 }
 
-/* The next bytes, of which it leaves the number in `*length`, no more than was there. */
+/* Returns the next contiguous bytes, and shortens `*length` to their number. */
 static uint8_t *cursor_span(struct cursor *cursor, size_t *length)
 {
 	for (; cursor->offset == cursor->iov->iov_len; cursor->iov++)
@@ -173,7 +173,8 @@ static ssize_t put(struct sock *sock, struct cursor *cursor, bool urgent, bool f
 		sock->carrier->moved(sock, POLLOUT);
 		done += piece;
 	}
-	if (!sock_has_room(state)) { /* An edge-triggered watcher counts on hearing of room. */
+	/* An edge-triggered watcher relies on an event when room returns. */
+	if (!sock_has_room(state)) {
 		state->starved = true;
 		sock->carrier->arm(sock, POLLOUT);
 	}
@@ -243,7 +244,7 @@ static ssize_t take_urgent(struct sock_state *state, struct cursor *cursor, int 
 	return 1;
 }
 
-/* Reads on behind the `done` bytes of this call. Sets `*stop` if the call may go no further. */
+/* Continues a receive that has read `done` bytes so far. Sets `*stop` if it must end here. */
 static ssize_t take(struct sock *sock, struct cursor *cursor, int flags, size_t done, bool *stop)
 {
 	struct sock_state *state = sock->state;
@@ -289,7 +290,8 @@ ssize_t sock_receive(struct sock *sock, const struct iovec *iov, size_t count, i
 	if (!cursor_init(&cursor, iov, count))
 		return -EINVAL;
 	while (result >= 0 && !stop) {
-		if ((flags & MSG_PEEK) && done) /* What it has seen stays, so it waits for news. */
+		/* Peeked bytes stay queued, so wait only for newer ones. */
+		if ((flags & MSG_PEEK) && done)
 			look(&sock->waitable, POLLIN, &edges);
 		if (!sock->carrier->lock(sock))
 			return -ENOTCONN;
@@ -307,7 +309,7 @@ ssize_t sock_receive(struct sock *sock, const struct iovec *iov, size_t count, i
 			result = wait_as_socket(
 				&sock->waitable, POLLIN, (flags & MSG_PEEK) && done ? &edges : NULL,
 				fd, sock->state->settings.has_timeouts ? SO_RCVTIMEO : 0);
-		/* Before saying that there is nothing, make sure. */
+		/* Check once more, with EFFORT_ALL, before returning -EAGAIN. */
 		if (result == -EAGAIN && !thorough) {
 			thorough = true;
 			flags |= MSG_DONTWAIT;
@@ -411,7 +413,7 @@ int sock_await_connected(struct sock *sock, uint64_t timeout_ns)
 		continue;
 	if (ready <= 0)
 		return -EAGAIN;
-	/* One that was made and has ended already still has its bytes to give. */
+	/* A stream that connected and then ended is a success: its bytes are readable. */
 	return sock->local.any.sa_family ? 0 : sock_take_error(sock);
 }
 

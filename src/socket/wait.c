@@ -17,7 +17,7 @@
 atomic_uint wait_hangups;
 
 static _Thread_local struct {
-	uint64_t id; /* 0 until it has `epoll_fd`. */
+	uint64_t id; /* 0 until this thread has `epoll_fd`. */
 	int epoll_fd;
 	uint64_t spin_ns;
 } self;
@@ -68,7 +68,7 @@ int wait_register(const struct waitable *waitable, int epoll_fd, uint64_t tag)
 	return 0;
 }
 
-int wait_collect(int epoll_fd, uint64_t *pi, int room)
+int wait_collect(int epoll_fd, uint64_t *tags, int room)
 {
 	struct epoll_event events[COLLECT_MAX];
 	int count = epoll_wait(epoll_fd, events, MIN(room, COLLECT_MAX), 0);
@@ -76,8 +76,8 @@ int wait_collect(int epoll_fd, uint64_t *pi, int room)
 	for (int i = 0; i < count; i++) {
 		if (events[i].events & EPOLLHUP)
 			atomic_fetch_add(&wait_hangups, 1);
-		if (pi)
-			pi[i] = events[i].data.u64;
+		if (tags)
+			tags[i] = events[i].data.u64;
 	}
 	return MAX(count, 0);
 }
@@ -107,7 +107,7 @@ void wait_arm(struct waitable *waitable, unsigned wanted)
 	waitable->ops->arm(waitable, wanted);
 }
 
-/* In ppoll(), since epoll_wait() would also be interrupted by a stop and a continue. */
+/* Sleeps in ppoll(), since SIGSTOP and SIGCONT would interrupt epoll_wait(). */
 static int sleep_for(struct wait *wait, uint64_t ns)
 {
 	if (deaf)
@@ -199,8 +199,10 @@ static int look_at_one(struct wait *wait, bool arm)
 	       (!single->edges || edges != *single->edges);
 }
 
-/* We cannot know which signal it was. A program that has any handler without SA_RESTART expects
- * EINTR. */
+/*
+ * Whether to restart after a signal. We cannot know which signal it was, so a program that has any
+ * handler without SA_RESTART gets EINTR.
+ */
 static bool handlers_restart(void)
 {
 	static const int faults[] = { SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGABRT, SIGSYS };

@@ -17,20 +17,21 @@
 #define WAIT_DOORBELLS_MAX 3
 
 /*
- * In `wanted`. For `arm`: only until `disarm`, which spares a ring to a sleeper that is awake. For
- * `look`: no need to fetch news, since the caller will sleep on the doorbells if it finds nothing.
+ * A flag in `wanted`. To `arm` it means: ring only until `disarm`, which saves waking a thread that
+ * is awake. To `look` it means: do not refresh the state, since the caller will sleep on the
+ * doorbells if it finds nothing.
  */
 #define WAIT_SLEEPER (1U << 31)
 
 struct waitable;
 
 struct waitable_ops {
-	/* As poll() would report. `*edges` changes with whatever is new of the `wanted` kind. */
+	/* Returns the events as poll() would. `*edges` changes with each new event in `wanted`. */
 	unsigned (*look)(struct waitable *waitable, unsigned wanted, uint64_t *edges);
 	void (*arm)(struct waitable *waitable, unsigned wanted);
 	bool (*is_quick)(struct waitable *waitable); /* Whether it is worth spinning for. */
-	bool counts_edges;			     /* Otherwise each ring of a doorbell is one. */
-	void (*disarm)(struct waitable *waitable);   /* May be NULL. */
+	bool counts_edges; /* If false, each ring of a doorbell counts as an edge. */
+	void (*disarm)(struct waitable *waitable); /* May be NULL. */
 };
 
 struct waitable {
@@ -40,29 +41,32 @@ struct waitable {
 		uint32_t events;
 	} doorbells[WAIT_DOORBELLS_MAX];
 	unsigned doorbell_count;
-	_Atomic uint64_t watcher; /* The last thread to have registered them. */
+	_Atomic uint64_t watcher; /* The last thread that registered the doorbells. */
 };
 
 /* A wait for any of several things. */
 struct wait {
-	/* How many are ready, or a negative errno. With `arm`, it first calls wait_arm() on each.
+	/*
+	 * Returns how many are ready, or a negative errno. With `arm`, it first calls wait_arm() on
+	 * each.
 	 */
 	int (*look)(struct wait *wait, bool arm);
-	bool quick; /* `look` sets it. */
+	bool quick; /* Set by `look`: spinning is worthwhile. */
 	uint64_t timeout_ns;
 	const sigset_t *mask;
-	struct pollfd *fds; /* The kernel's, with room for one more. `look` polls them itself. */
+	/* Plain descriptors, with room for one more. `look` polls them itself. */
+	struct pollfd *fds;
 	size_t fd_count;
 };
 
-/* Returns what `look` did, 0 after the time-out, or -EINTR. It leaves the time that is left. */
+/* Returns the result of `look`, 0 on a time-out, or -EINTR. `timeout_ns` keeps the time left. */
 int wait_run(struct wait *wait);
 void wait_arm(struct waitable *waitable, unsigned wanted);
 
 /*
- * Blocks as a call on the socket `fd` would, by its flags and the time-out `option`; -1 and 0
- * stand for none. It ends when an event is there and, unless `edges` is NULL, is newer than
- * that. Returns 0, -EAGAIN or -EINTR.
+ * Blocks as a call on the socket `fd` would, given its O_NONBLOCK flag and its time-out `option`.
+ * An `fd` of -1 or an `option` of 0 means none. Returns 0 once a wanted event is there and, unless
+ * `edges` is NULL, is newer than `*edges`. Otherwise returns -EAGAIN or -EINTR.
  */
 int wait_as_socket(struct waitable *waitable, unsigned wanted, const uint64_t *edges, int fd,
 		   int option);
@@ -70,8 +74,8 @@ int wait_as_socket(struct waitable *waitable, unsigned wanted, const uint64_t *e
 /* Adds the doorbells to an epoll instance, with `tag`. */
 int wait_register(const struct waitable *waitable, int epoll_fd, uint64_t tag);
 
-/* Takes up to `room` events from such an instance, without waiting. `tags` may be NULL. */
-int wait_collect(int epoll_fd, uint64_t *pi, int room);
+/* Takes up to `room` events from that epoll instance, without waiting. `tags` may be NULL. */
+int wait_collect(int epoll_fd, uint64_t *tags, int room);
 
 /* Counts the hang-ups that any doorbell has reported. */
 extern atomic_uint wait_hangups;

@@ -4,7 +4,7 @@
  *
  *   test_fabric_contract [--between ACTIVE PASSIVE ADDRESS] [--list | TEST]
  *
- * Each end is iwarp, crc (that with CRC), shm, verbs, or srq (that with a shared receive queue).
+ * Each end is iwarp, crc (iwarp with CRC), shm, verbs, or srq (verbs with a shared receive queue).
  */
 #include "fabric/fabric.h"
 #include "support.h"
@@ -309,7 +309,8 @@ static void private_data_and_addresses_reach_both_ends(void **state)
 static void a_rejection_carries_its_reason(void **state)
 {
 	rejection = "not now";
-	for (int i = 0; i < 20; i++) { /* On a device, it races with the flush of the receives. */
+	/* On a device, a rejection races with the flush of the receives. */
+	for (int i = 0; i < 20; i++) {
 		end_reset(&active);
 		dial();
 		turn_until(active.closed);
@@ -359,7 +360,8 @@ static void sends_arrive_whole_and_in_order_both_ways(void **state)
 			fabric_release(to->conn, message);
 			assert_int_equal(await(&sends[i]), 0);
 		}
-		signal_to(to, from, 0); /* Now its receives are known to be back. */
+		/* After this, `to` is known to have reposted its receives. */
+		signal_to(to, from, 0);
 	}
 }
 
@@ -468,7 +470,7 @@ static void a_key_is_dead_once_withdrawn(void **state)
 	read_fails_the_connection(aimed(&window, 0, 512));
 }
 
-/* On a device we invalidate our keys ourselves, so there it must not say that the peer may. */
+/* On a device we invalidate our keys ourselves, so `keys_invalidable` must be false there. */
 static void a_key_is_dead_once_invalidated(void **state)
 {
 	struct fabric_window window = connect_and_expose();
@@ -514,7 +516,7 @@ static void a_regions_key_opens_it_to_its_own_connections_only(void **state)
 	assert_memory_equal(theirs.data + 7, active.buffer, 512);
 	memset(theirs.data, 0, theirs.bytes);
 
-	/* That connection stays, so that its key does. */
+	/* The first connection stays open, so that its key stays valid. */
 	struct end first[] = { active, passive };
 
 	for (int i = 0; i < 2; i++) {
@@ -527,7 +529,8 @@ static void a_regions_key_opens_it_to_its_own_connections_only(void **state)
 	passive.params.region = &mine;
 	connect_both();
 	write_region(&theirs, &write);
-	if (mine.key == theirs.key) /* Where keys are a connection's own, it has opened its own. */
+	/* Keys are per connection here, so the Write hit `mine` and broke no rule. */
+	if (mine.key == theirs.key)
 		fabric_close(active.conn);
 	turn_until(active.closed && passive.closed);
 	assert_true(all_zero(theirs.data, theirs.bytes));
@@ -580,8 +583,7 @@ static void closing_at_any_moment_of_set_up_is_clean(void **state)
 		fabric_close(active.conn);
 		turn_until(active.closed);
 		assert_int_equal(active.cause, FABRIC_EV_CLOSE);
-		/* A request that is still on its way is turned down, and then a new one is known to
-		 * be last. */
+		/* Reject any request still on its way. A new one is then known to be the last. */
 		rejection = "late";
 		end_reset(&active);
 		dial();

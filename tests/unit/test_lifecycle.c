@@ -17,7 +17,7 @@ static struct {
 	struct fabric_message *message;
 } seen;
 
-static void note(char call)
+static void record(char call)
 {
 	assert_true(strlen(seen.calls) + 1 < sizeof(seen.calls));
 	seen.calls[strlen(seen.calls)] = call;
@@ -42,13 +42,13 @@ static void take_back(struct fabric_conn *conn, struct fabric_message *message)
 
 static void stop(struct fabric_conn *conn)
 {
-	note('S');
+	record('S');
 	fabric_stopped(conn);
 }
 
 static void destroy(struct fabric_conn *conn)
 {
-	note('Y');
+	record('Y');
 	fabric_destroyed(conn);
 }
 
@@ -66,31 +66,31 @@ static const struct fabric_provider scripted = {
 
 static void established(struct fabric_conn *conn)
 {
-	note('E');
+	record('E');
 }
 
 static void received(struct fabric_conn *conn, struct fabric_message *message)
 {
-	note('R');
+	record('R');
 	seen.message = message;
 }
 
 static void closing(struct fabric_conn *conn)
 {
-	note('G');
+	record('G');
 	seen.cause = conn->cause;
 	assert_true(conn->error.code < 0 && *conn->error.text);
 }
 
 static void closed(struct fabric_conn *conn)
 {
-	note('D');
+	record('D');
 }
 
 static void cancelled(struct fabric_op *op, int status)
 {
 	assert_int_equal(status, -ECANCELED);
-	note('C');
+	record('C');
 }
 
 static const struct fabric_conn_ops ops = { established, received, closing, closed, NULL };

@@ -49,7 +49,7 @@ void iwarp_attach(struct iwarp_link *link, struct fabric_conn *conn)
 	conn->any_memory = conn->can_invalidate = conn->keys_invalidable = true;
 }
 
-/* TCP resolves both as it connects. */
+/* There is nothing to resolve: TCP finds the address and the route as it connects. */
 static void resolve_address(struct fabric_conn *conn)
 {
 	iwarp_attach(NEW(struct iwarp_link), conn);

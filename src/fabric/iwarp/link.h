@@ -6,9 +6,10 @@
 
 /* An STag is a slot's number above its generation, so a withdrawn one stays dead when reused. */
 struct iwarp_slot {
-	struct fabric_window window; /* A copy; `window.key` is the slot's latest STag. */
+	/* A copy of the exposed window, whose `key` is the slot's latest STag. */
+	struct fabric_window window;
 	bool valid;
-	unsigned users; /* A Write being placed, and Read Responses that have not left. */
+	unsigned users; /* A Write being placed, and Read Responses that are not yet sent. */
 	uint32_t next_free;
 };
 
@@ -22,9 +23,9 @@ struct iwarp_stags {
 struct iwarp_link {
 	struct fabric_conn *conn;
 	struct stream stream;
-	int fd; /* Until the stream has it. */
+	int fd; /* The accepted socket, until the stream adopts it. */
 	bool crc;
-	size_t fpdu_bytes;   /* The largest that we send. */
+	size_t fpdu_bytes;   /* The size of the largest FPDU that we send. */
 	unsigned read_limit; /* Our IRD. */
 	struct iwarp_stags stags;
 
@@ -47,9 +48,9 @@ struct iwarp_link {
 		uint32_t msn[DDP_QUEUE_COUNT];
 		struct fabric_message *message; /* The Send that is arriving. */
 		uint32_t placing;		/* The STag that is being written. */
-		uint32_t response_bytes;	/* So far, for the oldest Read. */
+		uint32_t response_bytes;	/* Bytes received so far for the oldest Read. */
 		struct list spare_messages;
-		bool rtr_send; /* The first Send only says that the peer is ready. */
+		bool rtr_send; /* The first Send is RFC 6581's ready-to-receive message. */
 		bool heard;
 	} rx;
 
@@ -63,7 +64,7 @@ struct iwarp_link {
 	} tx;
 };
 
-/* The sink of our Reads. It names no slot: a response has to match the oldest Read. */
+/* The sink STag of our Reads. It names no slot: a response has to match the oldest Read. */
 #define IWARP_SINK_STAG UINT32_C(0xffff0001)
 
 static inline uint64_t iwarp_sink_offset(uint32_t msn)
@@ -107,5 +108,5 @@ void iwarp_expose(struct fabric_conn *conn, struct fabric_window *window);
 void iwarp_expose_region(struct fabric_conn *conn);
 bool iwarp_withdraw(struct fabric_conn *conn, struct fabric_window *window);
 
-/* The slot whose latest STag this is, valid or not; else NULL. Good until the next expose. */
+/* The slot whose latest STag is `stag`, valid or not, or NULL. An expose may move the slot. */
 struct iwarp_slot *iwarp_slot(struct iwarp_link *link, uint32_t stag);

@@ -1,4 +1,4 @@
-/* MPA start-up: the request and the reply, after which the stream holds only FPDUs. */
+/* MPA connection setup (RFC 5044 section 7.1). After its request and reply, only FPDUs follow. */
 #include "fabric/iwarp/link.h"
 
 #define FPDU_BYTES_MAX 65532
@@ -11,7 +11,7 @@ static void refuse_frame(struct iwarp_link *link, const char *why)
 	fabric_fail(link->conn, FABRIC_EV_CONNECT_ERROR, "%s", why);
 }
 
-/* In one piece and with nothing behind it, or siw fails the connection. */
+/* The frame goes in a TCP segment of its own, or siw fails the connection. */
 static void send_frame(struct iwarp_link *link, uint8_t flags, struct mpa_enhanced depths,
 		       const struct fabric_private *private)
 {
@@ -84,7 +84,7 @@ static void request_received(struct iwarp_link *link)
 	}
 	conn->read_depth =
 		link->mpa.enhanced ? MIN(depth_of(link->mpa.depths.ird), FABRIC_READ_DEPTH_MAX) : 1;
-	stream_halt(&link->stream); /* Until an accept starts the FPDUs. */
+	stream_halt(&link->stream); /* Input resumes in mpa_accept(). */
 	fabric_report(conn, FABRIC_EV_REQUEST);
 }
 
@@ -171,7 +171,7 @@ void mpa_accept(struct fabric_conn *conn)
 		.ord = to_be16((uint16_t)(ord_flags | conn->read_depth)),
 	};
 	send_frame(link, 0, depths, &conn->params.greeting);
-	conn->muted = true; /* The active side speaks first. */
+	conn->muted = true; /* RFC 5044 section 7.1.2: the active side sends the first FPDU. */
 	establish(link);
 }
 

@@ -5,7 +5,7 @@
 #include "base/crc32c.h"
 #include "fabric/iwarp/link.h"
 
-/* Its buffer follows it. */
+/* A received Send, with its buffer. */
 struct message {
 	struct fabric_message public;
 	uint8_t data[] __attribute__((aligned(16)));
@@ -27,7 +27,7 @@ static bool violation(struct iwarp_link *link, enum terminate_reason reason, con
 	return false;
 }
 
-/* Where a range of a window lies in memory; NULL after ending the connection. */
+/* The memory that a range of an STag names. On a violation, terminates and returns NULL. */
 static uint8_t *locate(struct iwarp_link *link, uint32_t stag, uint64_t address, size_t length,
 		       bool write)
 {
@@ -181,7 +181,7 @@ static bool begin_send(struct iwarp_link *link)
 
 static void finish_terminate(struct iwarp_link *link)
 {
-	/* As raw bytes, because siw swaps the two halves of the first. */
+	/* Shown as raw bytes, because siw swaps the two halves of the first byte. */
 	fabric_fail(link->conn, FABRIC_EV_FAULT, "the peer sent an iWARP Terminate (%02x %02x)",
 		    link->rx.terminate[0], link->rx.terminate[1]);
 }
@@ -209,6 +209,7 @@ static const struct {
 	[RDMAP_TERMINATE] = { begin_terminate, false, DDP_QUEUE_TERMINATE },
 };
 
+/* Sends a Terminate if a check fails. RFC 5041 section 7.2 has the DDP error numbers. */
 static bool check_header(struct iwarp_link *link)
 {
 	const struct fpdu_header *header = &link->rx.header;

@@ -11,7 +11,8 @@
 #define SERVICE "fabric"
 
 struct shm_link {
-	struct iwarp_link iwarp; /* First: it is freed through this. */
+	/* Must come first, because iwarp_destroy() frees the link through it. */
+	struct iwarp_link iwarp;
 	struct local_link shared;
 	struct watch doorbell;
 	struct poller poller;
@@ -58,7 +59,8 @@ static ssize_t shm_send(struct stream *stream, struct iovec *iov, size_t count)
 	ssize_t room = queue_room(out);
 	size_t done = 0;
 
-	if (link->doorbell.events) /* An answer is likely soon, or else room is wanted. */
+	/* Keep polling: either an answer is likely soon, or we are waiting for room. */
+	if (link->doorbell.events)
 		loop_poll(stream->loop, &link->poller);
 	if (room <= 0)
 		return room ? room : -EAGAIN;
@@ -109,13 +111,13 @@ static void begin_stream(struct shm_link *link)
 	(conn->active ? mpa_send_request : mpa_await_request)(&link->iwarp);
 }
 
-static void rung(struct watch *watch, uint32_t events)
+static void doorbell_ready(struct watch *watch, uint32_t events)
 {
 	struct shm_link *link = container_of(watch, struct shm_link, doorbell);
 	struct fabric_conn *conn = link->iwarp.conn;
 
 	if (!link->shared.mapping) {
-		int code = local_take(&link->shared);
+		int code = local_receive_setup(&link->shared);
 
 		if (code && code != -EAGAIN)
 			fabric_fail(conn, FABRIC_EV_CONNECT_ERROR,
@@ -133,7 +135,7 @@ static bool watch_doorbell(struct shm_link *link)
 {
 	struct fabric_conn *conn = link->iwarp.conn;
 
-	link->doorbell = (struct watch){ .ready = rung, .fd = link->shared.fd };
+	link->doorbell = (struct watch){ .ready = doorbell_ready, .fd = link->shared.fd };
 	link->poller = (struct poller){ .poll = poll_queues, .rest = rest };
 	if (loop_watch(conn->loop, &link->doorbell, EPOLLIN | EPOLLRDHUP) == 0)
 		return true;
@@ -157,7 +159,7 @@ static void shm_connect(struct fabric_conn *conn)
 	link->shared.peer = conn->peer;
 	link->shared.fd = local_dial(SERVICE, &conn->peer, &link->shared.local);
 
-	int code = link->shared.fd < 0 ? link->shared.fd : local_offer(&link->shared);
+	int code = link->shared.fd < 0 ? link->shared.fd : local_send_setup(&link->shared);
 
 	if (code == -ECONNREFUSED)
 		fabric_report(conn, FABRIC_EV_REFUSED);
@@ -203,7 +205,7 @@ static void destroy(struct fabric_conn *conn)
 	iwarp_destroy(conn);
 }
 
-static void knocked(struct watch *watch, uint32_t events)
+static void listener_ready(struct watch *watch, uint32_t events)
 {
 	struct listener *listener = container_of(watch, struct listener, watch);
 	struct loop_pool *loops = listener->fabric->loops;
@@ -230,7 +232,9 @@ static int shm_listen(struct fabric *fabric, const struct fabric_listen_params *
 
 	struct listener *listener = NEW(struct listener);
 
-	*listener = (struct listener){ { .ready = knocked, .fd = fd }, fabric, *params, geteuid() };
+	*listener = (struct listener){
+		{ .ready = listener_ready, .fd = fd }, fabric, *params, geteuid()
+	};
 	*state = listener;
 	return loop_watch(fabric->main_loop, &listener->watch, EPOLLIN)
 		       ? error_set(err, -ENOMEM, "cannot watch a listener")

@@ -31,7 +31,7 @@ void iwarp_expose(struct fabric_conn *conn, struct fabric_window *window)
 	slot->valid = true;
 }
 
-/* It is in the first slot of each of its connections, so they can agree on the STag. */
+/* A region takes the first slot of each of its connections, so they all share one STag. */
 void iwarp_expose_region(struct fabric_conn *conn)
 {
 	struct fabric_region *region = conn->params.region;

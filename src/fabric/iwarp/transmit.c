@@ -9,10 +9,10 @@
 struct response {
 	struct stream_note note;
 	struct iwarp_link *link;
-	uint32_t stag; /* 0 for an empty one. */
+	uint32_t stag; /* 0 for a zero-length Read. */
 };
 
-/* `prefix` is copied, and `data` lent. */
+/* Copies `prefix`, and queues `data` by reference. */
 static void send_fpdu(struct iwarp_link *link, struct fpdu_header *header, const void *prefix,
 		      size_t prefix_bytes, const void *data, size_t data_bytes)
 {
@@ -148,8 +148,8 @@ void iwarp_answer_read(struct iwarp_link *link, const struct rdmap_read_request 
 }
 
 /*
- * An empty Write lets the passive side speak. It is repeated while nothing comes back, because a
- * passive siw (Linux 6.12) can overlook what arrives just behind its reply until more follows.
+ * A zero-length Write lets the passive side speak. It is repeated while nothing comes back, because
+ * a passive siw (Linux 6.12) can overlook what arrives just behind its reply until more follows.
  */
 static void nudge(struct timer *timer)
 {

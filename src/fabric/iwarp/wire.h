@@ -14,6 +14,7 @@ enum {
 	MPA_ENHANCED = 0x10,
 };
 
+/* RFC 5044 section 7.1.1: the MPA request and reply frame. */
 struct mpa_frame {
 	uint8_t key[16];
 	uint8_t flags;
@@ -22,7 +23,7 @@ struct mpa_frame {
 };
 WIRE_SIZE(struct mpa_frame, 20);
 
-/* Revision 2: the first bytes of the private data, if MPA_ENHANCED. */
+/* RFC 6581 section 9: the first bytes of the private data, if MPA_ENHANCED is set. */
 struct mpa_enhanced {
 	be16 ird;
 	be16 ord;
@@ -65,9 +66,12 @@ enum ddp_queue {
 	DDP_QUEUE_COUNT,
 };
 
-/* The MPA length and the DDP header behind it. A tagged one ends after its offset. */
+/*
+ * The MPA length (RFC 5044 section 4.1), then the tagged or untagged DDP header (RFC 5041 sections
+ * 4.2 and 4.3). A tagged header ends after `tagged_offset`.
+ */
 struct fpdu_header {
-	be16 length; /* Of the DDP header and the payload. */
+	be16 length; /* Counts the DDP header and the payload. */
 	uint8_t ddp;
 	uint8_t rdmap;
 	be32 stag;
@@ -97,6 +101,7 @@ static inline size_t fpdu_pad_bytes(size_t payload_bytes)
 	return -payload_bytes & 3;
 }
 
+/* RFC 5040 section 4.4: the RDMA Read Request header. */
 struct rdmap_read_request {
 	be32 sink_stag;
 	be64 sink_offset;
@@ -106,7 +111,7 @@ struct rdmap_read_request {
 };
 WIRE_SIZE(struct rdmap_read_request, 28);
 
-/* The layer, type and code of a Terminate, as its first two bytes. */
+/* RFC 5040 section 4.8: the layer, error type and code, as a Terminate's first two bytes. */
 enum terminate_reason {
 	TERMINATE_READ_STAG = 0x0100,
 	TERMINATE_READ_BOUNDS = 0x0101,

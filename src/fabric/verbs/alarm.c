@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 /* One loop's watch on one device. Whichever loop reads an event passes it to all. */
-struct verbs_ear {
+struct verbs_monitor {
 	struct list link;
 	struct list alarms;
 	struct loop *loop;
@@ -12,22 +12,25 @@ struct verbs_ear {
 	struct watch watch;
 };
 
-static pthread_mutex_t ears_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct list ears = { &ears, &ears };
+static pthread_mutex_t monitors_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list monitors = { &monitors, &monitors };
 
-/* `only` is compared and never followed, since its owner may have stopped it. */
+/*
+ * Raises `only`, or every alarm on the device if it is NULL. `only` is never dereferenced, since
+ * its owner may have stopped it.
+ */
 static void raise_alarms(struct ibv_context *context, const void *only, unsigned events)
 {
-	pthread_mutex_lock(&ears_lock);
-	list_for_each (ear, &ears, struct verbs_ear, link) {
-		list_for_each (alarm, &ear->alarms, struct verbs_alarm, link) {
-			if (ear->context != context || (only && only != alarm))
+	pthread_mutex_lock(&monitors_lock);
+	list_for_each (monitor, &monitors, struct verbs_monitor, link) {
+		list_for_each (alarm, &monitor->alarms, struct verbs_alarm, link) {
+			if (monitor->context != context || (only && only != alarm))
 				continue;
 			atomic_fetch_or(&alarm->events, events);
-			loop_post(ear->loop, &alarm->task);
+			loop_post(monitor->loop, &alarm->task);
 		}
 	}
-	pthread_mutex_unlock(&ears_lock);
+	pthread_mutex_unlock(&monitors_lock);
 }
 
 void verbs_alarm_device_failed(struct ibv_context *context)
@@ -57,50 +60,50 @@ static void pass_on(struct ibv_context *context, const struct ibv_async_event *e
 	}
 }
 
-static void listen_once(struct watch *watch, uint32_t events)
+static void read_event(struct watch *watch, uint32_t events)
 {
-	struct verbs_ear *ear = container_of(watch, struct verbs_ear, watch);
+	struct verbs_monitor *monitor = container_of(watch, struct verbs_monitor, watch);
 	struct ibv_async_event event;
 
-	if (ibv_get_async_event(ear->context, &event) == 0) {
-		pass_on(ear->context, &event);
+	if (ibv_get_async_event(monitor->context, &event) == 0) {
+		pass_on(monitor->context, &event);
 		ibv_ack_async_event(&event);
 	} else if (errno != EAGAIN && errno != EINTR) {
 		/* The kernel has cut this context off, and the file stays readable for ever. */
-		loop_watch(ear->loop, watch, 0);
-		verbs_alarm_device_failed(ear->context);
+		loop_watch(monitor->loop, watch, 0);
+		verbs_alarm_device_failed(monitor->context);
 	}
 }
 
-static void ear_free(struct verbs_ear *ear)
+static void monitor_free(struct verbs_monitor *monitor)
 {
-	loop_watch(ear->loop, &ear->watch, 0);
-	if (ear->watch.fd >= 0)
-		close(ear->watch.fd);
-	list_remove(&ear->link);
-	free(ear);
+	loop_watch(monitor->loop, &monitor->watch, 0);
+	if (monitor->watch.fd >= 0)
+		close(monitor->watch.fd);
+	list_remove(&monitor->link);
+	free(monitor);
 }
 
-static struct verbs_ear *find_or_add(struct loop *loop, struct ibv_context *context)
+static struct verbs_monitor *find_or_add(struct loop *loop, struct ibv_context *context)
 {
-	list_for_each (ear, &ears, struct verbs_ear, link)
-		if (ear->loop == loop && ear->context == context)
-			return ear;
+	list_for_each (monitor, &monitors, struct verbs_monitor, link)
+		if (monitor->loop == loop && monitor->context == context)
+			return monitor;
 
-	struct verbs_ear *ear = NEW(struct verbs_ear);
-	ear->loop = loop;
-	ear->context = context;
-	ear->watch.ready = listen_once;
-	ear->watch.fd = fcntl(context->async_fd, F_DUPFD_CLOEXEC, 0);
-	list_init(&ear->alarms);
-	list_append(&ears, &ear->link);
-	if (ear->watch.fd >= 0 && loop_watch(loop, &ear->watch, EPOLLIN) == 0)
-		return ear;
-	ear_free(ear);
+	struct verbs_monitor *monitor = NEW(struct verbs_monitor);
+	monitor->loop = loop;
+	monitor->context = context;
+	monitor->watch.ready = read_event;
+	monitor->watch.fd = fcntl(context->async_fd, F_DUPFD_CLOEXEC, 0);
+	list_init(&monitor->alarms);
+	list_append(&monitors, &monitor->link);
+	if (monitor->watch.fd >= 0 && loop_watch(loop, &monitor->watch, EPOLLIN) == 0)
+		return monitor;
+	monitor_free(monitor);
 	return NULL;
 }
 
-static void sound(struct task *task)
+static void deliver(struct task *task)
 {
 	struct verbs_alarm *alarm = container_of(task, struct verbs_alarm, task);
 
@@ -109,26 +112,26 @@ static void sound(struct task *task)
 
 int verbs_alarm_start(struct verbs_alarm *alarm, struct loop *loop, struct ibv_context *context)
 {
-	alarm->task.run = sound;
-	pthread_mutex_lock(&ears_lock);
-	alarm->ear = find_or_add(loop, context);
-	if (alarm->ear)
-		list_append(&alarm->ear->alarms, &alarm->link);
-	pthread_mutex_unlock(&ears_lock);
-	return alarm->ear ? 0 : -EMFILE;
+	alarm->task.run = deliver;
+	pthread_mutex_lock(&monitors_lock);
+	alarm->monitor = find_or_add(loop, context);
+	if (alarm->monitor)
+		list_append(&alarm->monitor->alarms, &alarm->link);
+	pthread_mutex_unlock(&monitors_lock);
+	return alarm->monitor ? 0 : -EMFILE;
 }
 
 void verbs_alarm_stop(struct verbs_alarm *alarm)
 {
-	struct verbs_ear *ear = alarm->ear;
+	struct verbs_monitor *monitor = alarm->monitor;
 
-	if (!ear)
+	if (!monitor)
 		return;
-	pthread_mutex_lock(&ears_lock);
+	pthread_mutex_lock(&monitors_lock);
 	list_remove(&alarm->link);
-	loop_unpost(ear->loop, &alarm->task);
-	if (list_empty(&ear->alarms))
-		ear_free(ear);
-	pthread_mutex_unlock(&ears_lock);
-	alarm->ear = NULL;
+	loop_unpost(monitor->loop, &alarm->task);
+	if (list_empty(&monitor->alarms))
+		monitor_free(monitor);
+	pthread_mutex_unlock(&monitors_lock);
+	alarm->monitor = NULL;
 }

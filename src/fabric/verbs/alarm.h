@@ -10,21 +10,21 @@ enum {
 };
 
 /*
- * Embedded by its owner, who sets `raised`. It hears about the whole device, and about the queue
- * pairs and completion queues whose context pointer is this alarm.
+ * Embedded by its owner, who sets `raised`. It receives the events of the whole device, and those
+ * of the queue pairs and completion queues whose context pointer is this alarm.
  */
 struct verbs_alarm {
 	void (*raised)(struct verbs_alarm *alarm, unsigned events);
 
 	struct list link;
-	struct verbs_ear *ear;
+	struct verbs_monitor *monitor;
 	struct task task;
 	atomic_uint events;
 };
 
 int verbs_alarm_start(struct verbs_alarm *alarm, struct loop *loop, struct ibv_context *context);
 
-/* Tells every alarm on the device that it has failed. From any thread. */
+/* Tells every alarm on the device that the device has failed. Any thread may call it. */
 void verbs_alarm_device_failed(struct ibv_context *context);
 
 /* Does nothing to an alarm that was not started. */

@@ -62,7 +62,7 @@ static struct fabric_op *next_op(const struct fabric_op *op)
 		       : container_of(op->link.next, struct fabric_op, link);
 }
 
-/* Only Reads and the end of a chain are signalled: a completion speaks for the others before it. */
+/* Signals Reads and the end of a chain: a completion implies those of the requests before it. */
 static int post_chain(struct verbs_link *link)
 {
 	struct ibv_send_wr requests[POST_BATCH], *bad;
@@ -142,7 +142,7 @@ static void complete(struct verbs_link *link, const struct ibv_wc *completion)
 {
 	struct fabric_conn *conn = link->conn;
 
-	/* siw's flush can overtake the rejection that caused it, and only that has the reason. */
+	/* On siw, a flushed receive can overtake the rejection that carries the reason. */
 	if (completion->status == IBV_WC_WR_FLUSH_ERR && conn->state == FABRIC_CONNECTING) {
 		list_append(&link->released, &verbs_message_of(completion)->link);
 		return;
@@ -155,8 +155,7 @@ static void complete(struct verbs_link *link, const struct ibv_wc *completion)
 	if (completion->wr_id & VERBS_WR_RECEIVE) {
 		struct fabric_message *message = verbs_message_of(completion);
 
-		/* A Write with immediate data takes a receive too, and reports the Write's length.
-		 */
+		/* A Write with immediate data uses a receive too, and reports its own length. */
 		bool is_send =
 			completion->status == IBV_WC_SUCCESS && completion->opcode == IBV_WC_RECV;
 		message->length = is_send ? MIN(completion->byte_len, link->receives->bytes) : 0;

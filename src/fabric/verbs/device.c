@@ -81,8 +81,8 @@ bool verbs_device_gone(struct verbs_device *device)
 
 /*
  * Linux cannot finish removing rxe or siw while a process has the device open, and librdmacm (44)
- * never closes the last device of a machine. So take the files from under it. The descriptors stay,
- * for librdmacm to close when it notices.
+ * never closes the last device of a machine. So replace its descriptors with /dev/null. The
+ * descriptors stay, for librdmacm to close when it notices.
  */
 static void let_go(struct ibv_context *context)
 {

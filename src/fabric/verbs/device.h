@@ -11,7 +11,7 @@ struct verbs_device {
 	struct list link;
 	struct ibv_context *context;
 	struct ibv_device_attr limits;
-	struct ibv_pd *pd; /* For memory that no peer can reach. */
+	struct ibv_pd *pd; /* Shared by all memory that no peer can reach. */
 	unsigned users;
 	atomic_bool removed;
 };
@@ -20,18 +20,18 @@ struct verbs_device {
 struct verbs_id {
 	struct rdma_event_channel *channel;
 	struct rdma_cm_id *id;
-	struct verbs_device *device; /* From verbs_id_attach() on. */
+	struct verbs_device *device; /* Set by verbs_id_attach(). */
 };
 
-/* For every verb that may sleep. */
+/* Runs every verb that may sleep. */
 extern struct work_queue verbs_work_queue;
 
-/* After a failure of any of these three, verbs_id_close() is still due. */
+/* If an open, adopt or attach fails, the caller must still call verbs_id_close(). */
 int verbs_id_open(struct verbs_id *cm, enum rdma_port_space space);
 int verbs_id_adopt(struct verbs_id *cm, struct rdma_cm_id *requested);
-int verbs_id_attach(struct verbs_id *cm); /* The id is bound to a device. */
+int verbs_id_attach(struct verbs_id *cm); /* The id must be bound to a device. */
 
-/* Everything made on the device for this id has been destroyed. */
+/* Call it after destroying everything that was made on the device for this id. */
 void verbs_id_close(struct verbs_id *cm);
 
 /*

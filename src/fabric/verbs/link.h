@@ -13,12 +13,13 @@ struct verbs_link {
 	struct verbs_id cm;
 	struct watch cm_watch;
 	struct verbs_alarm alarm;
-	struct rdma_conn_param offer; /* A request's depths, already seen from our side. */
+	/* A connect request's parameters, with the depths already seen from our side. */
+	struct rdma_conn_param request_param;
 	struct fabric_private request;
 
 	struct job job;
 	bool busy, stop_wanted;
-	enum fabric_event outcome; /* Of the job, if `error` is set. */
+	enum fabric_event outcome; /* The event to report if the job has set `error`. */
 	struct error error;
 
 	struct verbs_arena *arena;
@@ -32,8 +33,9 @@ struct verbs_link {
 	struct watch cq_watch;
 	struct poller poller;
 	struct task flush;
-	struct list released;	    /* Messages to post again. */
-	struct fabric_op *unposted; /* From here to the end of `conn->posted`. */
+	struct list released; /* Messages to post again. */
+	/* The first operation of `conn->posted` that the device has not been given yet. */
+	struct fabric_op *unposted;
 	struct list keys, spare_keys;
 };
 
@@ -46,7 +48,7 @@ struct verbs_key {
 	struct fabric_op bind, unbind;
 };
 
-/* resources.c: on a worker. After a failure to create, the other two clean up. */
+/* resources.c: on a worker. The two destroy calls also clean up after a failed create. */
 int verbs_queues_create(struct verbs_link *link, struct error *err);
 void verbs_queues_destroy(struct verbs_link *link);
 void verbs_buffers_destroy(struct verbs_link *link);
@@ -58,7 +60,7 @@ void verbs_poll_now(struct verbs_link *link);
 void verbs_post(struct fabric_conn *conn, struct fabric_op *op);
 void verbs_release(struct fabric_conn *conn, struct fabric_message *message);
 
-/* windows.c: on the loop, but for the last two. */
+/* windows.c: on the loop, except verbs_keys_revoke() and verbs_keys_free(), on a worker. */
 void verbs_expose(struct fabric_conn *conn, struct fabric_window *window);
 bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window);
 void verbs_describe_key(const struct verbs_link *link, struct fabric_op *op,

@@ -11,9 +11,9 @@
 #include "net/changes.h"
 
 #define BACKLOG 1024
-/* A new device or address takes a while to become usable, so one change starts several looks. */
-#define LOOK_FIRST_MS 100
-#define LOOK_LAST_MS 6400
+/* A new device or address takes a while to become usable, so one change starts several scans. */
+#define SCAN_FIRST_MS 100
+#define SCAN_LAST_MS 6400
 
 struct binding {
 	struct list link;
@@ -24,11 +24,11 @@ struct binding {
 	struct verbs_alarm alarm;
 };
 
-/* What a worker does and finds in one look. */
-struct survey {
+/* One scan of the local addresses and devices, which runs on a worker. */
+struct scan {
 	struct job job;
-	struct list dead;     /* To destroy. */
-	struct address *have; /* Bound when the look began. */
+	struct list dead;     /* Bindings for the worker to destroy. */
+	struct address *have; /* The addresses that were bound when the scan began. */
 	size_t have_count;
 	struct address *local;
 	size_t local_count;
@@ -40,20 +40,20 @@ struct survey {
 struct listener {
 	struct fabric *fabric;
 	struct fabric_listen_params params;
-	pthread_mutex_t lock; /* For changing `bindings`, and for reading it elsewhere. */
+	pthread_mutex_t lock; /* Held to change `bindings`, and to read it from other threads. */
 	struct list bindings, dead;
 	struct changes changes;
-	struct timer look;
-	uint64_t look_ms;
-	struct survey survey;
-	bool started, surveying, closed;
+	struct timer rescan;
+	uint64_t rescan_ms;
+	struct scan scan;
+	bool started, scanning, closed;
 };
 
-static void look_soon(struct listener *listener)
+static void rescan_soon(struct listener *listener)
 {
-	listener->look_ms = LOOK_FIRST_MS;
-	if (!listener->surveying)
-		timer_start(listener->fabric->main_loop, &listener->look, LOOK_FIRST_MS);
+	listener->rescan_ms = SCAN_FIRST_MS;
+	if (!listener->scanning)
+		timer_start(listener->fabric->main_loop, &listener->rescan, SCAN_FIRST_MS);
 }
 
 static void announce_change(struct listener *listener)
@@ -76,7 +76,7 @@ static void drop(struct binding *binding, const char *why)
 	pthread_mutex_unlock(&listener->lock);
 	list_append(&listener->dead, &binding->link);
 	announce_change(listener);
-	look_soon(listener);
+	rescan_soon(listener);
 }
 
 static void binding_ready(struct watch *watch, uint32_t events)
@@ -111,7 +111,7 @@ static void alarm_raised(struct verbs_alarm *alarm, unsigned events)
 							    : "the device failed");
 }
 
-/* -ENODEV: no suitable device has this address. */
+/* Returns -ENODEV if no suitable device has this address. */
 static int binding_open(struct binding *binding, bool is_gid)
 {
 	const struct fabric_listen_params *params = &binding->listener->params;
@@ -130,7 +130,8 @@ static int binding_open(struct binding *binding, bool is_gid)
 	if (!id->verbs || (verbs_is_iwarp(id->verbs) && !iwarp_too))
 		return -ENODEV;
 	int code = verbs_id_attach(&binding->cm);
-	if (!code && verbs_device_gone(binding->cm.device)) /* It keeps its address for a while. */
+	/* A device that is being removed keeps its address for a while. */
+	if (!code && verbs_device_gone(binding->cm.device))
 		return -ENODEV;
 	return !code && rdma_listen(id, BACKLOG) ? verbs_errno() : code;
 }
@@ -158,62 +159,62 @@ static void try_address(struct listener *listener, const struct address *address
 	address_set_port(&binding->address, address_port(&listener->params.address));
 	int code = binding_open(binding, is_gid);
 	if (!code) {
-		list_append(&listener->survey.fresh, &binding->link);
+		list_append(&listener->scan.fresh, &binding->link);
 		return;
 	}
 	if (code != -ENODEV)
 		error_format(
-			&listener->survey.error, code,
+			&listener->scan.error, code,
 			"cannot listen for RDMA on %s: %s; stop what listens there, or move the "
 			"port (an iWARP device needs a TCP port of its own)",
 			address_text(&binding->address).text, strerror(-code));
 	binding_destroy(binding);
 }
 
-static void survey_work(struct job *job)
+static void scan_work(struct job *job)
 {
-	struct listener *listener = container_of(job, struct listener, survey.job);
-	struct survey *survey = &listener->survey;
+	struct listener *listener = container_of(job, struct listener, scan.job);
+	struct scan *scan = &listener->scan;
 	struct binding *binding;
 
-	while ((binding = list_pop(&survey->dead, struct binding, link)))
+	while ((binding = list_pop(&scan->dead, struct binding, link)))
 		binding_destroy(binding);
-	if (!survey->have)
+	if (!scan->have)
 		return;
-	survey->local = address_list_local(&survey->local_count);
-	size_t ip_count = survey->local_count;
+	scan->local = address_list_local(&scan->local_count);
+	size_t ip_count = scan->local_count;
 
 	if (listener->params.by_gid)
-		verbs_list_gids(&survey->local, &survey->local_count);
-	for (size_t i = 0; i < survey->local_count; i++) {
-		const struct address *address = &survey->local[i];
+		verbs_list_gids(&scan->local, &scan->local_count);
+	for (size_t i = 0; i < scan->local_count; i++) {
+		const struct address *address = &scan->local[i];
 
 		/* To the connection manager, a loopback address is a wildcard. */
 		if (address_covers(&listener->params.address, address) &&
-		    !address_is_loopback(address) && !among(address, survey->local, i) &&
-		    !among(address, survey->have, survey->have_count))
+		    !address_is_loopback(address) && !among(address, scan->local, i) &&
+		    !among(address, scan->have, scan->have_count))
 			try_address(listener, address, i >= ip_count);
 	}
 }
 
-static void survey_prepare(struct listener *listener)
+static void scan_prepare(struct listener *listener)
 {
-	struct survey *survey = &listener->survey;
+	struct scan *scan = &listener->scan;
 	struct binding *dead;
 	size_t count = 0;
 
-	*survey = (struct survey){ 0 };
-	list_init(&survey->dead);
-	list_init(&survey->fresh);
+	*scan = (struct scan){ 0 };
+	list_init(&scan->dead);
+	list_init(&scan->fresh);
 	while ((dead = list_pop(&listener->dead, struct binding, link)))
-		list_append(&survey->dead, &dead->link);
+		list_append(&scan->dead, &dead->link);
 	if (listener->closed)
 		return;
 	list_for_each (binding, &listener->bindings, struct binding, link)
 		count++;
-	survey->have = NEW_ARRAY(struct address, count);
+	scan->have = NEW_ARRAY(struct address, count);
 	list_for_each (binding, &listener->bindings, struct binding, link)
-		survey->have[survey->have_count++] = binding->address;
+		scan->have[scan->have_count++] = binding->address;
 }
 
 static void adopt(struct listener *listener, struct binding *binding)
@@ -235,64 +236,64 @@ static void adopt(struct listener *listener, struct binding *binding)
 	announce_change(listener);
 }
 
-static void survey_apply(struct listener *listener)
+static void scan_apply(struct listener *listener)
 {
-	struct survey *survey = &listener->survey;
+	struct scan *scan = &listener->scan;
 	struct binding *fresh;
 
 	list_for_each (binding, &listener->bindings, struct binding, link) {
 		if (verbs_device_gone(binding->cm.device))
 			verbs_alarm_device_failed(binding->cm.device->context);
-		else if (!among(&binding->address, survey->local, survey->local_count))
+		else if (!among(&binding->address, scan->local, scan->local_count))
 			drop(binding, "the address is gone");
 	}
-	while ((fresh = list_pop(&survey->fresh, struct binding, link)))
+	while ((fresh = list_pop(&scan->fresh, struct binding, link)))
 		adopt(listener, fresh);
-	free(survey->have);
-	free(survey->local);
+	free(scan->have);
+	free(scan->local);
 }
 
-static void look(struct timer *timer);
+static void rescan(struct timer *timer);
 
-static void survey_done(struct job *job)
+static void scan_done(struct job *job)
 {
-	struct listener *listener = container_of(job, struct listener, survey.job);
-	bool failed = listener->survey.error.code;
+	struct listener *listener = container_of(job, struct listener, scan.job);
+	bool failed = listener->scan.error.code;
 
-	survey_apply(listener);
-	listener->surveying = false;
+	scan_apply(listener);
+	listener->scanning = false;
 	if (listener->closed && list_empty(&listener->dead)) {
 		atomic_fetch_sub(&listener->fabric->users, 1);
 		free(listener);
 	} else if (listener->closed) {
-		look(&listener->look);
-	} else if (failed || listener->look_ms <= LOOK_LAST_MS) {
-		if (failed && listener->look_ms == LOOK_LAST_MS)
-			log_limited("%s", listener->survey.error.text);
-		timer_start(listener->fabric->main_loop, &listener->look,
-			    MIN(listener->look_ms, LOOK_LAST_MS));
+		rescan(&listener->rescan);
+	} else if (failed || listener->rescan_ms <= SCAN_LAST_MS) {
+		if (failed && listener->rescan_ms == SCAN_LAST_MS)
+			log_limited("%s", listener->scan.error.text);
+		timer_start(listener->fabric->main_loop, &listener->rescan,
+			    MIN(listener->rescan_ms, SCAN_LAST_MS));
 	}
 }
 
-static void look(struct timer *timer)
+static void rescan(struct timer *timer)
 {
-	struct listener *listener = container_of(timer, struct listener, look);
+	struct listener *listener = container_of(timer, struct listener, rescan);
 
 	timer_stop(timer);
-	listener->surveying = true;
-	if (listener->look_ms <= LOOK_LAST_MS)
-		listener->look_ms *= 2;
-	survey_prepare(listener);
-	job_submit(&listener->survey.job, &verbs_work_queue, listener->fabric->main_loop,
-		   survey_work, survey_done);
+	listener->scanning = true;
+	if (listener->rescan_ms <= SCAN_LAST_MS)
+		listener->rescan_ms *= 2;
+	scan_prepare(listener);
+	job_submit(&listener->scan.job, &verbs_work_queue, listener->fabric->main_loop, scan_work,
+		   scan_done);
 }
 
 static void something_changed(struct changes *changes)
 {
-	look_soon(container_of(changes, struct listener, changes));
+	rescan_soon(container_of(changes, struct listener, changes));
 }
 
-/* Not through libibverbs, which prints a warning of its own under a small locked-memory limit. */
+/* Reads sysfs, because libibverbs prints a warning under a small locked-memory limit. */
 bool fabric_has_devices(void)
 {
 	glob_t found;
@@ -311,17 +312,17 @@ static int no_device(const struct fabric_listen_params *params, struct error *er
 			 address_host_text(&params->address).text);
 }
 
-/* The first look blocks, so that a port that cannot be had stops the server. */
-static int first_look(struct listener *listener, bool required, struct error *err)
+/* The first scan blocks, so that a port that cannot be bound stops the server from starting. */
+static int first_scan(struct listener *listener, bool required, struct error *err)
 {
 	const struct fabric_listen_params *params = &listener->params;
 
-	survey_prepare(listener);
-	survey_work(&listener->survey.job);
-	survey_apply(listener);
+	scan_prepare(listener);
+	scan_work(&listener->scan.job);
+	scan_apply(listener);
 	listener->started = true;
-	if (listener->survey.error.code) {
-		*err = listener->survey.error;
+	if (listener->scan.error.code) {
+		*err = listener->scan.error;
 		return err->code;
 	}
 	if (required && list_empty(&listener->bindings) &&
@@ -352,14 +353,14 @@ int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *param
 	struct listener *listener = NEW(struct listener);
 	listener->fabric = fabric;
 	listener->params = *params;
-	listener->look.expired = look;
+	listener->rescan.expired = rescan;
 	pthread_mutex_init(&listener->lock, NULL);
 	list_init(&listener->bindings);
 	list_init(&listener->dead);
 	atomic_fetch_add(&fabric->users, 1);
 	changes_start(&listener->changes, fabric->main_loop, something_changed);
 	*state = listener;
-	return first_look(listener, required, err);
+	return first_scan(listener, required, err);
 }
 
 bool verbs_serves(void *state, const struct address *local)
@@ -382,6 +383,6 @@ void verbs_unlisten(void *state)
 	changes_stop(&listener->changes);
 	list_for_each (binding, &listener->bindings, struct binding, link)
 		drop(binding, NULL);
-	if (!listener->surveying)
-		look(&listener->look);
+	if (!listener->scanning)
+		rescan(&listener->rescan);
 }

@@ -19,7 +19,7 @@ static int pin(struct ibv_mr **mr, struct ibv_pd *pd, void *base, size_t bytes, 
 
 	if (code)
 		return code;
-	/* The function, not the macro, whose older-kernel shortcut wants constant flags. */
+	/* Bypasses the macro, whose shortcut for older kernels wants constant flags. */
 	*mr = base ? (ibv_reg_mr)(pd, base, bytes, (int)(IBV_ACCESS_LOCAL_WRITE | access)) : NULL;
 	if (*mr)
 		return 0;
@@ -167,7 +167,7 @@ int verbs_receives_get(struct verbs_receives **out, struct verbs_arena *arena,
 
 void verbs_receives_put(struct verbs_receives *receives)
 {
-	if (!receives->srq) /* A shared one goes with its arena. */
+	if (!receives->srq) /* Shared receives are freed with their arena. */
 		receives_destroy(receives);
 }
 

@@ -4,7 +4,7 @@
 #include "fabric/provider.h"
 #include "fabric/verbs/device.h"
 
-/* A registered mapping, charged to the connections' budget. Zeroed: there is none. */
+/* A registered mapping, charged to the connections' budget. A zeroed one holds nothing. */
 struct verbs_memory {
 	uint8_t *base;
 	size_t bytes;
@@ -61,7 +61,9 @@ int verbs_arena_get(struct verbs_arena **arena, struct verbs_device *device,
 		    const struct fabric_conn *conn, struct error *err);
 void verbs_arena_put(struct verbs_arena *arena);
 
-/* A shared queue, already posted, if one is configured and can be had; else the connection's own.
+/*
+ * Gets a shared receive queue, already posted, if one is configured and available. Otherwise makes
+ * buffers for this connection alone.
  */
 int verbs_receives_get(struct verbs_receives **receives, struct verbs_arena *arena,
 		       const struct fabric_conn *conn, struct error *err);

@@ -73,8 +73,7 @@ static void destroy(struct fabric_conn *conn)
 
 static enum fabric_event rejection(const struct verbs_link *link, int status)
 {
-	/* siw says ECONNRESET for a rejection, and refuses inside rdma_connect() if nobody listens.
-	 */
+	/* siw gives ECONNRESET for a rejection, and fails rdma_connect() if nobody listens. */
 	if (status == IB_REJECT_BY_CONSUMER || status == -ECONNRESET ||
 	    (status == -ECONNREFUSED && link->conn->greeting.length))
 		return FABRIC_EV_REJECTED;
@@ -87,8 +86,10 @@ static void established(struct verbs_link *link, const struct rdma_cm_event *eve
 {
 	struct fabric_conn *conn = link->conn;
 
-	/* siw reports the two depths swapped, and on iWARP the device keeps to the agreed one
-	 * itself. */
+	/*
+	 * Not on iWARP: siw reports the two depths swapped, and an iWARP device enforces the agreed
+	 * depth itself.
+	 */
 	if (conn->state == FABRIC_CONNECTING && !verbs_is_iwarp(link->cm.id->verbs))
 		conn->read_depth = MIN(conn->read_depth, event->param.conn.initiator_depth);
 	verbs_address_from(&conn->local, rdma_get_local_addr(link->cm.id));
@@ -118,7 +119,7 @@ static void handle(struct verbs_link *link, const struct rdma_cm_event *event)
 				   event->param.conn.private_data_len);
 	if (event->event == RDMA_CM_EVENT_DEVICE_REMOVAL && link->cm.device)
 		atomic_store(&link->cm.device->removed, true);
-	/* What the peer sent before it left may be its reason. */
+	/* The peer's last messages may say why it disconnected. */
 	if (event->event == RDMA_CM_EVENT_DISCONNECTED)
 		verbs_poll_now(link);
 
@@ -153,7 +154,7 @@ static void alarm_raised(struct verbs_alarm *alarm, unsigned events)
 	if (events & ALARM_DEVICE_FAILED) {
 		fabric_report(link->conn, FABRIC_EV_DEVICE_REMOVAL);
 	} else if (events & ALARM_QUEUE_FAILED) {
-		verbs_poll_now(link); /* A failed completion says more. */
+		verbs_poll_now(link); /* A failed completion gives a more exact cause. */
 		fabric_fail(link->conn, FABRIC_EV_FAULT, "the device gave up on its queue pair");
 	} else if (events & ALARM_FIRST_PACKET) {
 		rdma_notify(link->cm.id, IBV_EVENT_COMM_EST);
@@ -208,8 +209,9 @@ static bool device_attached(struct verbs_link *link)
 		return false;
 	const struct ibv_device_attr *limits = &link->cm.device->limits;
 	conn->depth_limit = (unsigned)MIN(limits->max_qp_wr, limits->max_cqe / 2);
-	conn->read_depth = MIN(conn->active ? conn->params.reads_out : link->offer.initiator_depth,
-			       MIN((unsigned)limits->max_qp_init_rd_atom, FABRIC_READ_DEPTH_MAX));
+	conn->read_depth =
+		MIN(conn->active ? conn->params.reads_out : link->request_param.initiator_depth,
+		    MIN((unsigned)limits->max_qp_init_rd_atom, FABRIC_READ_DEPTH_MAX));
 	conn->can_invalidate = limits->device_cap_flags & IBV_DEVICE_MEM_MGT_EXTENSIONS;
 	conn->pins_memory = true;
 	conn->carries_immediates = !verbs_is_iwarp(link->cm.id->verbs);
@@ -220,7 +222,7 @@ static bool device_attached(struct verbs_link *link)
 	return false;
 }
 
-static struct rdma_conn_param terms(const struct verbs_link *link)
+static struct rdma_conn_param conn_param(const struct verbs_link *link)
 {
 	const struct fabric_conn *conn = link->conn;
 
@@ -243,11 +245,11 @@ static void reject(struct fabric_conn *conn, const struct fabric_private *reason
 	rdma_reject(link->cm.id, reason->length ? reason->data : NULL, (uint8_t)reason->length);
 }
 
-static void shake_hands(struct job *job)
+static void handshake(struct job *job)
 {
 	struct verbs_link *link = link_of(job);
 	struct fabric_conn *conn = link->conn;
-	struct rdma_conn_param ours = terms(link);
+	struct rdma_conn_param ours = conn_param(link);
 
 	if (verbs_queues_create(link, &link->error)) {
 		link->outcome = FABRIC_EV_NO_RESOURCES;
@@ -255,14 +257,15 @@ static void shake_hands(struct job *job)
 			reject(conn, &conn->params.refusal);
 		return;
 	}
-	link->error.code = 0; /* A shared receive queue may have been done without. */
+	/* Failing to get a shared receive queue leaves an error that is not fatal. */
+	link->error.code = 0;
 	if (conn->active ? rdma_connect(link->cm.id, &ours) : rdma_accept(link->cm.id, &ours))
 		job_failed(link,
 			   errno == ECONNREFUSED ? FABRIC_EV_REFUSED : FABRIC_EV_CONNECT_ERROR,
 			   verbs_errno());
 }
 
-static void hands_shaken(struct job *job)
+static void handshake_done(struct job *job)
 {
 	struct verbs_link *link = link_of(job);
 
@@ -278,7 +281,7 @@ static void hands_shaken(struct job *job)
 
 static void connect_or_accept(struct fabric_conn *conn)
 {
-	start_job(conn->link, shake_hands, hands_shaken);
+	start_job(conn->link, handshake, handshake_done);
 }
 
 static struct verbs_link *link_create(void)
@@ -367,8 +370,9 @@ void verbs_take_request(struct fabric *fabric, const struct fabric_listen_params
 	struct verbs_link *link = link_create();
 	struct rdma_cm_id *id = event->id;
 
-	link->offer = event->param.conn;
-	fabric_private_set(&link->request, link->offer.private_data, link->offer.private_data_len);
+	link->request_param = event->param.conn;
+	fabric_private_set(&link->request, link->request_param.private_data,
+			   link->request_param.private_data_len);
 	rdma_ack_cm_event(event);
 	int code = verbs_id_adopt(&link->cm, id);
 	if (code) {

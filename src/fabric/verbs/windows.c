@@ -52,7 +52,7 @@ void verbs_expose(struct fabric_conn *conn, struct fabric_window *window)
 {
 	struct verbs_link *link = conn->link;
 
-	if (conn->state != FABRIC_LIVE) /* A worker may have the keys. */
+	if (conn->state != FABRIC_LIVE) /* A worker may be revoking the keys. */
 		return;
 
 	struct verbs_key *key = list_pop(&link->spare_keys, struct verbs_key, link);
@@ -72,7 +72,7 @@ void verbs_expose(struct fabric_conn *conn, struct fabric_window *window)
 			    strerror(-verbs_errno()));
 }
 
-/* The invalidation is ahead of whatever will tell the peer of this memory's next use. */
+/* The invalidation is queued ahead of any Send that tells the peer of this memory's next use. */
 bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window)
 {
 	struct verbs_key *key = window->handle;
@@ -80,8 +80,8 @@ bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window)
 	if (conn->state != FABRIC_LIVE)
 		return false;
 	if (key->mw) {
-		key->mw->rkey = key->unbind.key =
-			key->bind.key; /* The next bind names it by that. */
+		/* The next bind names the window by its latest key. */
+		key->mw->rkey = key->unbind.key = key->bind.key;
 		key->unbind.done = unbound;
 		fabric_queue_local(conn, &key->unbind, FABRIC_UNBIND);
 		return true;

@@ -23,7 +23,7 @@ static ssize_t check(ssize_t result, const char *doing)
 	exit(1);
 }
 
-/* The server blocks. */
+/* The server uses blocking calls. */
 static void *serve(void *listener)
 {
 	static char data[1 << 20];
@@ -37,7 +37,7 @@ static void *serve(void *listener)
 	return NULL;
 }
 
-/* The client does not, and waits as an event loop would. Returns how much came back. */
+/* The client never blocks in a call, and waits as an event loop would. Returns the bytes echoed. */
 static size_t talk(struct ferry_socket *stream, const char *out, char *in)
 {
 	struct pollfd change = { .fd = ferry_socket_fd(stream), .events = POLLIN };

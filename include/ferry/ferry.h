@@ -16,7 +16,10 @@ extern "C" {
 
 struct ferry_disk;
 
-/* Runs exactly once, inside ferry_poll() or ferry_close(). It may submit, but call neither. */
+/*
+ * Runs exactly once, inside ferry_poll() or ferry_close(). It may submit requests, but must not
+ * call either of those.
+ */
 typedef void ferry_done_fn(void *context, int status);
 
 typedef void ferry_found_fn(void *context, const char *url);
@@ -30,7 +33,7 @@ const char *ferry_error(void);
 /* Blocks. `options` is NULL, or "KEY=VALUE" strings with NULL after the last. */
 int ferry_open(const char *url, const char *const *options, struct ferry_disk **disk);
 
-/* Requests that are left complete with -ECANCELED. It does not flush. */
+/* Does not flush. Requests that are still pending complete with -ECANCELED. */
 void ferry_close(struct ferry_disk *disk);
 
 /* Blocks, and calls `found` with the URL of each disk that the target offers. */
@@ -40,7 +43,7 @@ int ferry_discover(const char *url, const char *const *options, ferry_found_fn *
 uint64_t ferry_size(const struct ferry_disk *disk);
 uint32_t ferry_block_size(const struct ferry_disk *disk);
 
-/* A fact about the disk as text, good until the next call on it; NULL if it has none. */
+/* A property of the disk as text, valid until the next call on it; NULL if it has none. */
 const char *ferry_property(struct ferry_disk *disk, const char *name);
 
 /* Ranges are whole blocks, of any length. Unless the call fails, `done` will run. */
@@ -62,7 +65,9 @@ int ferry_flush(struct ferry_disk *disk, ferry_done_fn *done, void *context);
  */
 int ferry_poll(struct ferry_disk *disk, int timeout_ms);
 
-/* For an event loop: call ferry_poll(disk, 0) when this is readable, or after ferry_timeout() ms.
+/*
+ * For an event loop: call ferry_poll(disk, 0) when ferry_fd() is readable, or after ferry_timeout()
+ * milliseconds.
  */
 int ferry_fd(const struct ferry_disk *disk);
 int ferry_timeout(const struct ferry_disk *disk);

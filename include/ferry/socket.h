@@ -16,15 +16,17 @@ extern "C" {
 struct ferry_socket;
 
 /*
- * `address` is "HOST:PORT". `options` is NULL, or "KEY=VALUE" strings with NULL after the last.
- * After a failure of either, ferry_error() says why.
+ * `address` is "HOST:PORT". `options` is NULL, or "KEY=VALUE" strings with NULL after the last. If
+ * ferry_socket_listen() or ferry_socket_connect() fails, ferry_error() says why.
  */
 int ferry_socket_listen(const char *address, const char *const *options,
 			struct ferry_socket **listener);
 int ferry_socket_connect(const char *address, const char *const *options, int flags,
 			 struct ferry_socket **stream);
 
-/* Flags are those of send(2) and recv(2). With MSG_DONTWAIT a call gives -EAGAIN rather than block.
+/*
+ * Flags are those of send(2) and recv(2). With MSG_DONTWAIT a call returns -EAGAIN rather than
+ * block.
  */
 int ferry_socket_accept(struct ferry_socket *listener, int flags, struct ferry_socket **stream);
 ssize_t ferry_socket_send(struct ferry_socket *stream, const void *data, size_t length, int flags);

@@ -143,7 +143,7 @@ static int read_json(struct import *import, const char *path, const char *text, 
 	json_t *saved = json_loads(text, 0, &problem);
 	int code = 0;
 
-	/* The parser's own words could show a secret. */
+	/* The JSON parser's own message could show a secret. */
 	if (!saved)
 		code = error_set(err, -EINVAL, "%s:%d: this is not valid JSON, at column %d", path,
 				 problem.line, problem.column);

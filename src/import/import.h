@@ -11,32 +11,35 @@
 struct import {
 	json_t *config;
 	json_t *losses;	 /* Sentences on what was not carried over. */
-	json_t *secrets; /* By the path that the configuration gives for each. */
+	json_t *secrets; /* Each secret's text, keyed by the path of its file. */
 	const char *secrets_dir;
-	json_t *names, *sources; /* Those that are taken. */
+	json_t *names, *sources; /* The volume names and sources already in use. */
 };
 
-/* Tells the kind from the text. `path` is for messages and includes; with NULL none is followed. */
+/*
+ * Reads an nvmet, LIO or tgt configuration, whichever `text` is. `path` is for messages and
+ * includes; if it is NULL, includes are skipped.
+ */
 int import_read(struct import *import, const char *path, const char *text, size_t length,
 		const char *secrets_dir, struct error *err);
 void import_free(struct import *import);
 void import_write_yaml(const struct import *import, FILE *out);
 
-/* For the readers. */
+/* The readers, and the helpers that they share. */
 void import_nvmet(struct import *import, const json_t *saved);
 void import_lio(struct import *import, const json_t *saved);
 int import_tgt(struct import *import, const char *path, const char *text, struct error *err);
 
 void import_lose(struct import *import, const char *format, ...) PRINTF_LIKE(2, 3);
 
-/* "" and 0 for what is missing. A number may be saved as text, or as true. */
+/* A missing key gives "" or 0. A number may be saved as text, or as true. */
 const char *import_text(const json_t *object, const char *key);
 json_int_t import_number(const json_t *object, const char *key);
 
-/* Does nothing with an empty text. */
+/* Does nothing if `text` is empty. */
 void import_set(json_t *object, const char *key, const char *text);
 
-/* Adds to a list of the configuration, unless it has that. It takes the reference. */
+/* Appends to the list `key`, unless `value` is a string already there. Takes the reference. */
 void import_append(json_t *object, const char *key, json_t *value);
 void import_listener(struct import *import, const char *address, const char *port_key,
 		     json_int_t port, const char *protocol);
@@ -44,9 +47,9 @@ void import_secret(struct import *import, json_t *owner, const char *key, const 
 void import_chap(struct import *import, json_t *owner, bool mutual, const char *user,
 		 const char *secret);
 
-/* An entry of "subsystems" or "targets", with an empty "allow". */
+/* Adds an entry to "subsystems" or "targets", with an empty "allow". */
 json_t *import_group(struct import *import, const char *list, const char *key, const char *name);
 
-/* NULL, with the loss listed, if its source has been taken. */
+/* Adds a volume. Returns NULL, and lists the loss, if the source or block size cannot be used. */
 json_t *import_volume(struct import *import, const char *name, const char *source,
 		      json_int_t block_size);

@@ -86,7 +86,7 @@ static json_t *take_store(struct import *import, const json_t *store, const char
 	return volume;
 }
 
-/* By each LUN of the portal group: the number that a host sees, and whether it may only read. */
+/* Maps each LUN of a portal group to the number that a host sees and whether it is read-only. */
 static json_t *view_of(const json_t *group, const json_t *acl)
 {
 	bool protected =

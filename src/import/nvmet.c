@@ -5,7 +5,7 @@
 #include "base/files.h"
 #include "import/import.h"
 
-/* nvmet saves none. It takes a device's own, and a file system's up to 4096 bytes. */
+/* nvmet saves no block size. It uses a device's own, or a file system's up to 4096 bytes. */
 static json_int_t block_size_of(struct import *import, const char *source)
 {
 	struct stat about;

@@ -144,7 +144,7 @@ static int parse(struct parser *parser, const char *path, const char *text, stru
 	return 0;
 }
 
-/* The disk's own, else the target's. */
+/* The disk's value for `key`, else the target's, else `otherwise`. */
 static const char *option(const json_t *disk, const json_t *target, const char *key,
 			  const char *otherwise)
 {
@@ -158,7 +158,7 @@ static int by_text(const void *a, const void *b)
 	return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-/* It ends with NULL, and the caller frees it. */
+/* Returns a NULL-terminated array, which the caller frees. */
 static const char **sorted_keys(json_t *object)
 {
 	const char **keys = NEW_ARRAY(const char *, json_object_size(object) + 1), *key;

@@ -1,6 +1,7 @@
 /*
  * What a protocol's initiator implements: one attempt to reach a disk, called a path. Splitting,
- * time-outs, retries, reconnection and the identity check are session.h's, once for all of them.
+ * time-outs, retries, reconnection and the identity check are common to all protocols, in
+ * session.h.
  */
 #pragma once
 
@@ -13,7 +14,7 @@
 #define INITIATOR_PATHS_MAX 7
 
 enum access_mode {
-	ACCESS_MODE_ANY, /* For writing, if that can be had. */
+	ACCESS_MODE_ANY, /* Read-write if the target allows it, else read-only. */
 	ACCESS_MODE_READ,
 	ACCESS_MODE_WRITE,
 	ACCESS_MODE_MIGRATION, /* As one of two writers, where a target counts them. */
@@ -29,36 +30,38 @@ struct initiator_options {
 	struct fabric_config fabric;
 	bool digests;
 	char host_nqn[224], initiator_iqn[224];
-	struct credentials
-		credentials; /* As given; the environment and the URL may add to CHAP's. */
+	/* As given in the options. The environment and the URL may add CHAP accounts. */
+	struct credentials credentials;
 	enum access_mode access;
-	struct address paths[INITIATOR_PATHS_MAX]; /* Beside the URL's. A port of 0 is the URL's. */
+	/* Addresses besides the URL's. A port of 0 means the URL's port. */
+	struct address paths[INITIATOR_PATHS_MAX];
 	unsigned path_count;
 	enum path_policy policy;
 	uint64_t timeout_ms;   /* For a request, and for connecting. */
 	uint64_t reconnect_ms; /* How long to keep trying after a connection is lost. */
 };
 
-/* The texts are the target's own, and may hold any bytes. */
+/* The strings come from the target, and may hold any bytes. */
 struct disk_info {
 	uint64_t size_bytes;
 	uint32_t block_size;
 	bool read_only, write_cache;
-	uint8_t protection; /* Its type, or 0. */
-	bool carries_pi;    /* They travel with the blocks, and count towards the limits. */
-	uint64_t limit_bytes[BLOCK_ZERO + 1]; /* Of one request of each kind; 0 if there is none. */
+	uint8_t protection; /* The PI type, or 0 for none. */
+	bool carries_pi;    /* PI travels with the blocks, and counts towards the limits. */
+	/* The longest request of each kind; 0 if the target lacks that kind. */
+	uint64_t limit_bytes[BLOCK_ZERO + 1];
 	unsigned depth;
-	uuid_t uuid; /* Null if the disk has none; likewise the next. */
+	/* `uuid` and `nguid` are all zeros if the disk has none. */
+	uuid_t uuid;
 	uint8_t nguid[16];
 	char serial[41], model[41], firmware[9];
 	const char *carrier; /* "tcp", or the fabric's provider. */
 };
 
-/* The session's. */
+/* One request on a path. The session owns it. */
 struct path_io {
 	struct block_request request;
-	/* -ECONNRESET if the path ended first. `retry`: the target says that another try may work.
-	 */
+	/* -ECONNRESET if the path ended first. `retry` says that another try may work. */
 	void (*done)(struct path_io *io, int status, bool retry);
 };
 
@@ -71,7 +74,7 @@ struct path_ops {
 	void (*closed)(struct path *path);
 };
 
-/* The session sets the first group, and clears the rest, before `open`. */
+/* Before `open`, the session sets the fields from `ops` to `discover`, and zeroes the others. */
 struct path {
 	const struct path_ops *ops;
 	struct loop *loop;
@@ -80,13 +83,14 @@ struct path {
 	const struct url *url;
 	struct address address;
 	const uint8_t *session_id; /* 16 random bytes, the same for every path of a session. */
-	uint16_t *attempts;	   /* The initiator's to count with, likewise. */
-	const struct disk_info
-		*before; /* What the session's last path found; NULL for the first. */
-	bool discover;	 /* Report what the target has through `found`, and then close. */
+	/* A counter for the initiator's own use, shared by every path of a session. */
+	uint16_t *attempts;
+	/* What the session's last path found; NULL for the first. */
+	const struct disk_info *before;
+	bool discover; /* Report what the target has through `found`, and then close. */
 
 	void *state;
-	struct disk_info info; /* From `ready` on. */
+	struct disk_info info; /* Valid from `ready` on. */
 	struct error error;    /* The first failure; none after a finished discovery. */
 	bool hopeless;	       /* The target says that trying again is pointless. */
 };
@@ -99,12 +103,15 @@ struct initiator {
 	int (*check_url)(const struct url *url, const struct initiator_options *options,
 			 bool discover, struct error *err);
 	void (*open)(struct path *path);
-	/* From `ready` until `closed`, within the depth and the limits of `info`. */
+	/* Valid from `ready` until `closed`, within the depth and the limits of `info`. */
 	void (*submit)(struct path *path, struct path_io *io);
 	void (*close)(struct path *path); /* Idempotent. */
 	bool takes_paths, takes_tls;
-	bool takes_long_names; /* More segments than URL_SEGMENTS_MAX. */
+	bool takes_long_names; /* Accepts more segments than URL_SEGMENTS_MAX. */
 };
 
-/* Why a TCP stream broke. `unanswered` names the protocol, if the peer has not said a word yet. */
+/*
+ * Explains why a TCP stream broke. `unanswered` names the protocol if the peer has sent nothing
+ * yet, and is otherwise NULL.
+ */
 void path_explain_stream(struct error *err, int code, const char *unanswered);

@@ -20,7 +20,7 @@ struct piece {
 	struct request *request;
 	uint64_t sent_ns;
 	unsigned tries;
-	void *plain_data; /* The caller's, while `io` has a buffer with tags. */
+	void *plain_data; /* The caller's buffer, while `io` has one with PI. */
 };
 
 static void finish_if_whole(struct session *session, struct request *request)
@@ -93,7 +93,7 @@ static void piece_done(struct path_io *io, int status, bool retry)
 	list_remove(&piece->link);
 	session->in_flight_count--;
 	loop_defer(session->loop, &session->pump);
-	/* A request that keeps costing the connection must fail in the end, too. */
+	/* A request that keeps breaking the connection must fail in the end, too. */
 	if (status && retry && ++piece->tries < TRIES_MAX)
 		list_append(&session->resend, &piece->link);
 	else
@@ -132,7 +132,7 @@ static struct piece *next_piece(struct session *session)
 	return cut_piece(session, request, limit ? limit : UINT64_MAX);
 }
 
-/* Whether a piece needs no trip to the target, and then its status. */
+/* Whether a piece completes without going to the target. If so, sets `*status`. */
 static bool settled(const struct session *session, const struct block_request *block, int *status)
 {
 	uint64_t limit = session->info.limit_bytes[block->op];

@@ -171,7 +171,7 @@ int session_open(struct session *session, const struct initiator *initiator, con
 	if (url->segment_count > URL_SEGMENTS_MAX && !initiator->takes_long_names)
 		return error_set(&session->error, -EINVAL,
 				 "the URL has too many parts; write a '/' in a name as %%2F");
-	/* Else the user would believe that the connection is encrypted. */
+	/* Ignoring the key would let the user believe that the connection is encrypted. */
 	if (options->credentials.tls.length && !initiator->takes_tls)
 		return error_set(&session->error, -EINVAL,
 				 "only an nvme+tcp:// URL takes a TLS key");

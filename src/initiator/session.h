@@ -1,5 +1,4 @@
-/* A remote disk, across as many connections as it takes. It has a loop of its own, with no thread.
- */
+/* A remote disk, across reconnections. It has a loop of its own, with no thread. */
 #pragma once
 
 #include "initiator/initiator.h"
@@ -31,7 +30,7 @@ struct session {
 	enum {
 		SESSION_CONNECTING,
 		SESSION_READY,
-		SESSION_WAITING, /* To connect again. */
+		SESSION_WAITING, /* Pausing before it connects again. */
 		SESSION_ENDED,
 	} state;
 	struct path path;
@@ -45,7 +44,7 @@ struct session {
 
 /*
  * Blocks until the disk is ready or, with `found`, until discovery has finished. Whatever it
- * returns, session_close() is due. The error is in `session->error`.
+ * returns, the caller must call session_close(). The error is in `session->error`.
  */
 int session_open(struct session *session, const struct initiator *initiator, const struct url *url,
 		 const struct initiator_options *options, void (*found)(void *, const char *),
@@ -58,7 +57,7 @@ void session_close(struct session *session);
 int session_submit(struct session *session, const struct block_request *request,
 		   session_done_fn *done, void *context);
 
-/* Within the module. */
+/* Internal to src/initiator. */
 void session_requests_init(struct session *session);
 void session_requests_free(struct session *session);
 uint64_t session_oldest_request_ns(const struct session *session); /* 0 if none is in flight. */

@@ -1,11 +1,10 @@
-/* A request's data as the fabric can reach it: where it is, or in a buffer of the connection's
- * pool. */
+/* A request's data where the fabric can reach it: in place, or copied to the connection's pool. */
 #pragma once
 
 #include "base/pool.h"
 #include "fabric/fabric.h"
 
-#define STAGING_OPERATIONS 3 /* Of a command: its Send, and on a device two for its key. */
+#define STAGING_OPERATIONS 3 /* A command's Send, and on verbs a bind and an unbind. */
 
 /* Embedded in a command. A zeroed one is idle, and so is one that has ended. */
 struct staging {
@@ -31,14 +30,14 @@ static inline bool staging_waits(const struct staging *staging)
 	return list_linked(&staging->claim.link);
 }
 
-/* Lets the peer read or write all of it, through `window`. */
+/* Lets the peer read outbound data, or write inbound data, through `window`. */
 void staging_expose(struct staging *staging);
 
 /*
- * Withdraws the window, and passes on the first `received_bytes`. If it returns false the peer was
- * still using it, and the connection is failing.
+ * Withdraws the window, and copies the first `received_bytes` to the caller's buffer. Returns false
+ * if the peer was still using the window, in which case the connection is failing.
  */
 bool staging_end(struct staging *staging, uint32_t received_bytes);
 
-/* For the connection's `stopped`. */
+/* Releases the buffer without withdrawing the window. Call it from the connection's `stopped`. */
 void staging_abandon(struct staging *staging);

@@ -13,7 +13,7 @@ struct iscsi_challenge {
 	bool sent;
 };
 
-/* Takes the first of the peer's CHAP_A that we have. */
+/* Chooses the first algorithm in the peer's CHAP_A that we support. */
 bool iscsi_challenge_choose(struct iscsi_challenge *challenge, const struct iscsi_text *in);
 
 void iscsi_challenge_send(struct iscsi_challenge *challenge, struct iscsi_text *out);
@@ -22,6 +22,6 @@ void iscsi_challenge_send(struct iscsi_challenge *challenge, struct iscsi_text *
 bool iscsi_challenge_met(const struct iscsi_challenge *challenge, const struct iscsi_text *in,
 			 const struct chap_account *account);
 
-/* Answers the peer's challenge. False if that is malformed, or our own played back. */
+/* Answers the peer's challenge. Returns false if it is malformed, or is our own reflected. */
 bool iscsi_challenge_answer(const struct iscsi_challenge *ours, const struct iscsi_text *in,
 			    const struct chap_account *account, struct iscsi_text *out);

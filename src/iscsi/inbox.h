@@ -8,7 +8,7 @@ struct iscsi_inbox;
 struct iscsi_inbox_ops {
 	/* Returns where the PDU's `data_bytes` go, or NULL to drop them. */
 	void *(*header)(struct iscsi_inbox *inbox);
-	/* Follows every header, unless the inbox has been shut. */
+	/* Runs after every `header`, once the data is in, unless the inbox has been shut. */
 	void (*data)(struct iscsi_inbox *inbox, bool digest_matches);
 	/* The framing is wrong. The owner goes on to close the connection. */
 	void (*broken)(struct iscsi_inbox *inbox, const char *why);
@@ -18,7 +18,7 @@ struct iscsi_inbox_ops {
 struct iscsi_inbox {
 	const struct iscsi_inbox_ops *ops;
 	uint32_t data_limit;
-	bool shut; /* Whatever comes is dropped. */
+	bool shut; /* If set, all further PDUs are dropped. */
 	struct iscsi_header in;
 	uint32_t data_bytes;
 };
@@ -30,7 +30,7 @@ static inline void iscsi_inbox_break(struct iscsi_inbox *inbox, const char *why)
 	inbox->shut = true;
 }
 
-/* For a transport that has filled in `in`. Returns as `header` does. */
+/* A transport calls this after filling in `in`. Returns where the data goes, or NULL. */
 static inline void *iscsi_inbox_open(struct iscsi_inbox *inbox)
 {
 	inbox->data_bytes = (uint32_t)be_load(inbox->in.data_length, sizeof(inbox->in.data_length));

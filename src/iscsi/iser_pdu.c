@@ -42,7 +42,8 @@ void iser_deliver(struct fabric_conn *conn, struct fabric_message *message,
 		  struct iscsi_inbox *inbox, struct iser_header *keys)
 {
 	take(message, inbox, keys);
-	fabric_release(conn, message); /* Before any answer, which lets the peer send again. */
+	/* Repost the receive before any answer, which lets the peer send again. */
+	fabric_release(conn, message);
 	if (!inbox->shut)
 		inbox->ops->data(inbox, true);
 }

@@ -4,7 +4,7 @@
 #include "fabric/fabric.h"
 #include "iscsi/inbox.h"
 
-/* The private data of a request or an acceptance. Both flags say what is not used. */
+/* The private data of a connect request or an accept. Each flag says that a feature is unused. */
 struct iser_greeting {
 	uint8_t flags, reserved[3];
 };
@@ -17,7 +17,8 @@ enum {
 enum {
 	ISER_KIND_MASK = 0xf0,
 	ISER_CONTROL = 0x10,
-	ISER_WRITE_KEY = 0x08, /* For the data of a SCSI write, from its first solicited byte. */
+	/* The write STag is valid. It starts at the first solicited byte of a SCSI write. */
+	ISER_WRITE_KEY = 0x08,
 	ISER_READ_KEY = 0x04,
 };
 
@@ -26,6 +27,7 @@ struct iser_buffer {
 	be64 address;
 };
 
+/* RFC 7145 section 9.2: the iSER header of an iSCSI control-type PDU. */
 struct iser_header {
 	uint8_t flags, reserved[3];
 	struct iser_buffer write, read;
@@ -44,12 +46,12 @@ struct iser_send {
 };
 
 /*
- * The caller has set `iser`, and in `op` what to invalidate and whom to tell. Data that does not
- * fit in `small_data` follows the fabric's rule for memory.
+ * Sends a PDU. The caller has set `send->iser`, and in `send->op` the key to invalidate and `done`.
+ * Data that does not fit in `small_data` must lie where a fabric_op's `data` may.
  */
 void iser_send(struct fabric_conn *conn, struct iser_send *send, const struct iscsi_header *header,
 	       const void *data, uint32_t length);
 
-/* Passes a message to the inbox, with `*keys` set meanwhile, and releases it. */
+/* Copies a message's iSER header to `*keys`, passes its PDU to the inbox, and releases it. */
 void iser_deliver(struct fabric_conn *conn, struct fabric_message *message,
 		  struct iscsi_inbox *inbox, struct iser_header *keys);

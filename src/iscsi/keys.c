@@ -47,7 +47,7 @@ static const struct key {
 				   NULL },
 };
 
-/* These get no answer from here. */
+/* Keys that are not negotiated here, and get no NotUnderstood. */
 static const char *const others[] = {
 	"InitiatorName", "InitiatorAlias", "TargetName",
 	"TargetAlias",	 "TargetAddress",  "TargetPortalGroupTag",

@@ -19,8 +19,11 @@ enum iscsi_key {
 	ISCSI_RECOVERY_LEVEL,
 	ISCSI_IN_MARKER,
 	ISCSI_OUT_MARKER,
-	ISCSI_SEGMENT, /* Declared: `ours` is what we take in a PDU, and `agreed` what the peer
-			  does. */
+	/*
+	 * MaxRecvDataSegmentLength is declared, not negotiated: `ours` is what we accept in a PDU,
+	 * and `agreed` what the peer accepts.
+	 */
+	ISCSI_SEGMENT,
 	ISCSI_RDMA_EXTENSIONS,
 	ISCSI_INITIATOR_SEGMENT,
 	ISCSI_TARGET_SEGMENT,
@@ -29,22 +32,23 @@ enum iscsi_key {
 
 #define ISCSI_KEY(key) (1U << (key))
 
+/* The state of a login's key negotiation (RFC 7143 section 6.2). */
 struct iscsi_terms {
-	uint32_t ours[ISCSI_KEY_COUNT]; /* Our offer, or our limit. For a digest: whether we have
-					   it. */
+	/* Our offer, or our limit. For a digest: whether we support it. */
+	uint32_t ours[ISCSI_KEY_COUNT];
 	uint32_t agreed[ISCSI_KEY_COUNT];
 	unsigned offered; /* The keys that wait for an answer. */
 	bool terse;	  /* Leave out answers that only repeat the offer. */
 };
 
-/* With the standard's defaults agreed, and what both of ferry's ends want. */
+/* Sets `agreed` to the standard's defaults, and `ours` to what both of ferry's ends want. */
 void iscsi_terms_init(struct iscsi_terms *terms);
 
 void iscsi_terms_offer(struct iscsi_terms *terms, unsigned keys, struct iscsi_text *out);
 
 /*
- * Takes the peer's answers, and answers its offers, in a valid text. The keys of names and of
- * authentication are the caller's. Returns a pair that answers us with the impossible, or NULL.
+ * Takes the peer's answers from `in`, a valid text, and answers its offers in `out`. Names and
+ * authentication keys are left to the caller. Returns NULL, or a pair with an impossible answer.
  */
 const char *iscsi_terms_take(struct iscsi_terms *terms, const struct iscsi_text *in,
 			     struct iscsi_text *out);

@@ -36,7 +36,7 @@ static struct iscsi_tcp_link *link_of(struct stream *stream)
 	return container_of(stream, struct iscsi_tcp_link, stream);
 }
 
-/* Whether the digest behind the first `length` bytes of `rest` fits them and what went before. */
+/* Checks the digest after the first `length` bytes of `rest`. `crc` covers what came before. */
 static bool digest_matches(const struct iscsi_tcp_link *link, uint32_t crc, size_t length)
 {
 	le32 sent;

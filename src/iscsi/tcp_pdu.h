@@ -13,13 +13,13 @@ struct iscsi_tcp_link {
 
 	uint8_t *data;
 	uint32_t skip_bytes;
-	uint8_t rest[4 * UINT8_MAX +
-		     4]; /* Further header segments, dropped data, padding, a digest. */
+	/* Holds additional header segments, dropped data, padding or a digest. */
+	uint8_t rest[4 * UINT8_MAX + 4];
 };
 
 void iscsi_tcp_start(struct iscsi_tcp_link *link, struct iscsi_inbox *inbox);
 
-/* At the end of the login. They take effect with the next PDU, each way. */
+/* Call at the end of the login. Digests take effect with the next PDU in each direction. */
 static inline void iscsi_tcp_use_digests(struct iscsi_tcp_link *link,
 					 const struct iscsi_terms *terms)
 {
@@ -27,6 +27,6 @@ static inline void iscsi_tcp_use_digests(struct iscsi_tcp_link *link,
 	link->data_digest = terms->agreed[ISCSI_DATA_DIGEST];
 }
 
-/* It fills in the header's length. More than a sense buffer of `data` is lent. */
+/* Sets the header's data length, and sends the PDU. `data` is queued as by stream_lend(). */
 void iscsi_tcp_send(struct iscsi_tcp_link *link, struct iscsi_header *header, const void *data,
 		    uint32_t length);

@@ -19,7 +19,7 @@ char *iscsi_text_extend(struct iscsi_text *text, size_t length)
 		text->bytes = must(realloc(text->bytes, text->room));
 	}
 	text->length += length;
-	text->bytes[text->length] = '\0'; /* Some peers leave their last pair without one. */
+	text->bytes[text->length] = '\0'; /* Some peers leave out the last pair's NUL. */
 	return text->bytes + text->length - length;
 }
 

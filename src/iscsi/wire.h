@@ -29,7 +29,7 @@ enum iscsi_opcode {
 	ISCSI_REJECT = 0x3f,
 };
 
-/* With the opcode. */
+/* In the `opcode` byte. */
 enum {
 	ISCSI_OPCODE_MASK = 0x3f,
 	ISCSI_IMMEDIATE = 0x40,
@@ -57,7 +57,7 @@ enum iscsi_stage {
 	ISCSI_STAGE_FULL = 3,
 };
 
-/* The class and the detail. */
+/* RFC 7143 section 11.13.5: Status-Class in the high byte, Status-Detail in the low. */
 enum iscsi_login_status {
 	ISCSI_LOGIN_OK = 0,
 	ISCSI_LOGIN_MOVED = 0x0100,
@@ -77,6 +77,7 @@ enum iscsi_login_status {
 	ISCSI_LOGIN_NO_RESOURCES = 0x0302,
 };
 
+/* RFC 7143 section 11.17.1. */
 enum iscsi_reject_reason {
 	ISCSI_REJECT_DATA_DIGEST = 0x02,
 	ISCSI_REJECT_PROTOCOL = 0x04,
@@ -84,11 +85,12 @@ enum iscsi_reject_reason {
 	ISCSI_REJECT_FIELD = 0x09,
 };
 
-/* The basic header segment. */
+/* RFC 7143 section 11.2.1: the basic header segment (BHS). */
 struct iscsi_header {
 	uint8_t opcode, flags;
-	uint8_t response; /* Also a reason, or the highest version. */
-	uint8_t status;	  /* Also the lowest version. */
+	uint8_t response; /* In a Reject, the reason; in a login, Version-max. */
+	uint8_t status;	  /* In a login, Version-min or Version-active. */
+	/* TotalAHSLength in 4-byte words, and DataSegmentLength. */
 	uint8_t extra_words, data_length[3];
 	union {
 		be64 lun;
@@ -150,9 +152,11 @@ static inline bool iscsi_before(uint32_t a, uint32_t b)
 
 const char *iscsi_login_status_text(unsigned status);
 
-/* A name as a person typed it. It comes out in lower case, as the protocol wants it. */
+/* Checks a name that a user gave, and copies it in lower case, as the protocol wants it. */
 int iscsi_parse_name(char out[ISCSI_NAME_MAX + 1], const char *text, struct error *err);
 
-/* A name from a peer, whose form is its own business. False if it is empty, too long or not text.
+/*
+ * Copies a peer's name in lower case, whatever its form. Returns false if it is empty, too long or
+ * not text.
  */
 bool iscsi_take_name(char out[ISCSI_NAME_MAX + 1], const char *text);

@@ -5,7 +5,7 @@
 
 #include "initiator/session.h"
 
-/* Sets what ferry_error() says, and returns the code. */
+/* Sets the text that ferry_error() returns, and returns `code`. */
 int library_fail(int code, const char *why);
 
 struct ferry_disk {

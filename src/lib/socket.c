@@ -13,39 +13,40 @@ struct ferry_socket {
 	struct sock *sock;
 	struct sock_listener *listener;
 	struct waitable *waitable;
-	struct address address; /* Of a listener, like the next. */
+	/* For a listener: its address, and the keepalive that accepted streams get. */
+	struct address address;
 	uint64_t keepalive_ms;
 	int fd;
 };
 
-enum way {
-	WAY_AUTO,
-	WAY_SHM,
-	WAY_VERBS,
-	WAY_IWARP,
-	WAY_SHM_MESSAGES
+enum path_choice {
+	CHOICE_AUTO,
+	CHOICE_SHM,
+	CHOICE_VERBS,
+	CHOICE_IWARP,
+	CHOICE_SHM_MESSAGES
 };
 
 struct choices {
-	enum way way;
+	enum path_choice path;
 	struct address address;
 	uint64_t keepalive_ms;
 };
 
 static int take_option(void *context, int key, const char *value, struct error *err)
 {
-	static const char *const ways[] = { "auto", "shm", "verbs", "iwarp", "shm-messages" };
+	static const char *const names[] = { "auto", "shm", "verbs", "iwarp", "shm-messages" };
 	struct choices *choices = context;
 
 	if (key)
 		return text_parse_seconds(value, &choices->keepalive_ms, err);
 
-	int way = text_choice(value, ways, ARRAY_SIZE(ways));
+	int path = text_choice(value, names, ARRAY_SIZE(names));
 
-	choices->way = (enum way)MAX(way, 0);
-	return way < 0 ? error_set(err, -EINVAL,
-				   "'%s' is not auto, shm, verbs, iwarp or shm-messages", value)
-		       : 0;
+	choices->path = (enum path_choice)MAX(path, 0);
+	return path < 0 ? error_set(err, -EINVAL,
+				    "'%s' is not auto, shm, verbs, iwarp or shm-messages", value)
+			: 0;
 }
 
 static int choose(struct choices *choices, const char *address, const char *const *options)
@@ -95,16 +96,16 @@ int ferry_socket_listen(const char *address, const char *const *options, struct 
 	if (code)
 		return code;
 
-	/* Whatever the path, the TCP port is taken: it settles who has the address. */
+	/* The TCP port is bound whatever the path, because it decides who owns the address. */
 	struct sock_listen_config config = {
 		.address = choices.address,
 		.backlog = SOMAXCONN,
 		.tcp_fd = sys->listen(&choices.address.any, address_length(&choices.address)),
 		.tcp_is_iwarp = true,
-		.shared = choices.way == WAY_AUTO || choices.way == WAY_SHM,
-		.shared_messages = choices.way == WAY_SHM_MESSAGES,
-		.verbs = choices.way == WAY_AUTO || choices.way == WAY_VERBS,
-		.refuses_iwarp = choices.way != WAY_AUTO && choices.way != WAY_IWARP,
+		.shared = choices.path == CHOICE_AUTO || choices.path == CHOICE_SHM,
+		.shared_messages = choices.path == CHOICE_SHM_MESSAGES,
+		.verbs = choices.path == CHOICE_AUTO || choices.path == CHOICE_VERBS,
+		.refuses_iwarp = choices.path != CHOICE_AUTO && choices.path != CHOICE_IWARP,
 	};
 
 	if (config.tcp_fd < 0)
@@ -131,10 +132,10 @@ static int connect_on(struct sock **sock, const struct address *peer, enum fabri
 int ferry_socket_connect(const char *address, const char *const *options, int flags,
 			 struct ferry_socket **out)
 {
-	static const enum fabric_mode modes[] = { [WAY_AUTO] = FABRIC_IWARP,
-						  [WAY_VERBS] = FABRIC_VERBS,
-						  [WAY_IWARP] = FABRIC_IWARP,
-						  [WAY_SHM_MESSAGES] = FABRIC_SHM };
+	static const enum fabric_mode modes[] = { [CHOICE_AUTO] = FABRIC_IWARP,
+						  [CHOICE_VERBS] = FABRIC_VERBS,
+						  [CHOICE_IWARP] = FABRIC_IWARP,
+						  [CHOICE_SHM_MESSAGES] = FABRIC_SHM };
 	struct choices choices;
 	struct sock *sock;
 	int code = choose(&choices, address, options);
@@ -144,11 +145,12 @@ int ferry_socket_connect(const char *address, const char *const *options, int fl
 		return code;
 	if (!address_port(&choices.address))
 		return library_fail(-EINVAL, "the address needs a port: HOST:PORT");
-	code = choices.way <= WAY_SHM ? sock_connect_shared(&sock, &choices.address, -1) : -ENODEV;
-	if (code == -EHOSTUNREACH && choices.way == WAY_AUTO && fabric_has_devices())
+	code = choices.path <= CHOICE_SHM ? sock_connect_shared(&sock, &choices.address, -1)
+					  : -ENODEV;
+	if (code == -EHOSTUNREACH && choices.path == CHOICE_AUTO && fabric_has_devices())
 		code = connect_on(&sock, &choices.address, FABRIC_VERBS, true);
-	if (code && choices.way != WAY_SHM)
-		code = connect_on(&sock, &choices.address, modes[choices.way],
+	if (code && choices.path != CHOICE_SHM)
+		code = connect_on(&sock, &choices.address, modes[choices.path],
 				  !(flags & MSG_DONTWAIT));
 	if (!code)
 		sock_configure(sock,

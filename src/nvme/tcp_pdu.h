@@ -32,8 +32,10 @@ enum nvme_tcp_fault {
 	NVME_TCP_UNSUPPORTED = 6,
 };
 
-#define NVME_TCP_ADMIN_CAPSULE_BYTES 8192 /* Whatever IOCCSZ says. */
+/* In-capsule data on the admin queue, whatever IOCCSZ says. */
+#define NVME_TCP_ADMIN_CAPSULE_BYTES 8192
 
+/* The fields of ICReq and ICResp. */
 struct nvme_tcp_ic {
 	le16 pfv;
 	uint8_t pda; /* The sender wants data at multiples of 4 * (pda + 1). */
@@ -41,12 +43,13 @@ struct nvme_tcp_ic {
 	le32 limit; /* MAXR2T in a request, MAXH2CDATA in a response. */
 };
 
+/* The fields of H2CTermReq and C2HTermReq. */
 struct nvme_tcp_termination {
 	le16 fes;
 	le32 fei;
 };
 
-/* In data PDUs and in R2T. */
+/* The fields of H2CData, C2HData and R2T. */
 struct nvme_tcp_transfer {
 	le16 cccid;
 	le16 ttag;
@@ -75,8 +78,8 @@ struct nvme_tcp_link;
 
 struct nvme_tcp_ops {
 	/*
-	 * A sound header of a type that this end may get now. If `data_bytes` is not 0, returns
-	 * where they go. It may terminate instead.
+	 * Runs for each valid header of a type that this end may receive now. If `data_bytes` is
+	 * not 0, it returns where the data goes. It may call nvme_tcp_terminate() instead.
 	 */
 	void *(*header)(struct nvme_tcp_link *link);
 	void (*data)(struct nvme_tcp_link *link, bool digest_matches);
@@ -89,7 +92,8 @@ struct nvme_tcp_link {
 	struct stream stream;
 	const struct nvme_tcp_ops *ops;
 	bool is_host;
-	bool initialized; /* The owner sets these three once the IC exchange has agreed on them. */
+	/* The owner sets `initialized`, `digests` and `peer_pda` after the ICReq and ICResp. */
+	bool initialized;
 	uint8_t digests;
 	uint8_t peer_pda;
 
@@ -102,12 +106,18 @@ struct nvme_tcp_link {
 
 void nvme_tcp_start(struct nvme_tcp_link *link, const struct nvme_tcp_ops *ops, bool is_host);
 
-/* `specific` is the header after its first 8 bytes, and may stop early. `data` is lent. */
+/*
+ * `specific` is the header after its first 8 bytes, and is padded with zeros if it is short. `data`
+ * is queued by reference, as in stream_lend().
+ */
 void nvme_tcp_send(struct nvme_tcp_link *link, enum nvme_tcp_type type, uint8_t flags,
 		   const void *specific, size_t specific_bytes, const void *data,
 		   uint32_t data_bytes);
 
-/* `field` is the offset in the header of what is wrong. Returns NULL, for `header` to return. */
+/*
+ * Sends a termination request. `field` is the offset of the bad field in the header. Always returns
+ * NULL, so that the `header` callback can return its result.
+ */
 void *nvme_tcp_terminate(struct nvme_tcp_link *link, enum nvme_tcp_fault fault, size_t field,
 			 const char *why);
 

@@ -103,7 +103,7 @@ enum nvme_sgl_type {
 };
 
 struct nvme_sgl {
-	le64 address; /* In a capsule: the offset. */
+	le64 address; /* For in-capsule data, the offset. */
 	union {
 		le32 length;
 		struct {
@@ -133,8 +133,10 @@ enum {
 	NVME_DSM_DEALLOCATE = 0x04,
 	NVME_LOG_RETAIN_EVENT = 0x80,
 	NVME_CONNECT_NO_FLOW_CONTROL = 0x04,
-	NVME_CONNECT_AUTHENTICATE = 0x20000,  /* In its result. */
-	NVME_CONNECT_ERROR_IN_DATA = 0x10000, /* In a refused Connect's result, above the offset. */
+	/* In a Connect's result: authentication is required. */
+	NVME_CONNECT_AUTHENTICATE = 0x20000,
+	/* In a refused Connect's result: the offset is in the data, not the command. */
+	NVME_CONNECT_ERROR_IN_DATA = 0x10000,
 };
 
 struct nvme_command {
@@ -214,7 +216,9 @@ struct nvme_connect_data {
 	uint8_t reserved[238];
 	char subnqn[NVME_NQN_FIELD];
 	char hostnqn[NVME_NQN_FIELD];
-	/* ferry's addition: a controller replaces any of its host's that has the same, unless zero.
+	/*
+	 * ferry's addition: unless it is zero, a new controller replaces any of the same host's
+	 * that has this session ID.
 	 */
 	uint8_t session_id[16];
 	uint8_t reserved_too[240];
@@ -466,12 +470,12 @@ enum nvme_rdma_status {
 
 const char *nvme_rdma_status_text(unsigned status);
 
-/* The status for what a volume reported about a request, and the errno for a status. */
+/* Convert a volume's result to an NVMe status, and a status to a negative errno. */
 uint16_t nvme_status_from_errno(int code, bool reading);
 int nvme_status_to_errno(uint16_t status);
 
 /* The URL scheme of a transport type, or NULL. */
 const char *nvme_transport_scheme(unsigned trtype);
 
-/* Copies an NQN as a user gave it, without surrounding space, if it is one. */
+/* Checks an NQN that a user gave, and copies it without surrounding space. */
 int nvme_parse_nqn(char out[NVME_NQN_MAX + 1], const char *text, struct error *err);

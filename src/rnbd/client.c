@@ -1,4 +1,4 @@
-/* One of the session's "paths" is a whole RTRS session here, with paths of its own. */
+/* The RNBD client. Each `struct path` is a whole RTRS session, which has RTRS paths of its own. */
 #include "rnbd/client.h"
 
 #include "base/log.h"
@@ -239,7 +239,7 @@ static void goodbye_ignored(struct timer *timer)
 	rtrs_client_close(&container_of(timer, struct client, goodbye)->rtrs);
 }
 
-/* It closes the device first if it can, so that the next writer finds it free. */
+/* Closes the device first if it can, so that the next writer finds it free. */
 static void client_close(struct path *path)
 {
 	struct client *client = path->state;

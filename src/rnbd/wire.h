@@ -16,7 +16,7 @@ enum rnbd_type {
 	RNBD_CLOSE,
 };
 
-/* Of the request and of the response. */
+/* Both the request and the response. */
 struct rnbd_session_info {
 	le16 type, padding;
 	uint8_t version;
@@ -82,7 +82,7 @@ struct rnbd_io {
 	le32 device_id;
 	le64 sector;
 	le32 operation, length;
-	le16 priority; /* Older clients end before this. */
+	le16 priority; /* Older clients' messages end before this field. */
 	uint8_t padding_end[6];
 };
 WIRE_SIZE(struct rnbd_io, 32);

@@ -14,7 +14,10 @@
 #define RTRS_HEADER_BYTES (4 * KIB) /* Linux's client fails large reads below 2088. */
 #define RTRS_CHUNK_BYTES (RTRS_DATA_BYTES + RTRS_HEADER_BYTES)
 
-/* A Write with an immediate. Its owner sets `done`. */
+/*
+ * A Write with immediate data, or a Write and a Send where the fabric has no immediates. Its owner
+ * sets `done`.
+ */
 struct rtrs_signal {
 	void (*done)(struct rtrs_signal *signal, int status); /* May be NULL. */
 	bool busy;
@@ -32,11 +35,11 @@ struct rtrs_transfer {
 void rtrs_signal_send(struct rtrs_signal *signal, struct fabric_conn *conn,
 		      struct rtrs_transfer transfer, uint32_t immediate);
 
-/* False for a message that is no signal. */
+/* Gets a message's immediate. Returns false if it carries none. */
 bool rtrs_signal_read(const struct fabric_conn *conn, const struct fabric_message *message,
 		      uint32_t *immediate);
 
-/* On a path's first connection. */
+/* A path's heartbeat, which runs on its first connection. */
 struct rtrs_heartbeat {
 	bool heard; /* Its owner sets this for whatever arrives on the path. */
 	uint64_t latency_ns;
@@ -50,7 +53,7 @@ struct rtrs_heartbeat {
 	struct rtrs_signal probe, answer;
 };
 
-/* The path is dead after six silent periods. timer_stop() ends it. */
+/* Calls `dead` after six silent periods. Stop the heartbeat with timer_stop() on its `timer`. */
 void rtrs_heartbeat_start(struct rtrs_heartbeat *heartbeat, struct fabric_conn *conn,
 			  uint64_t period_ms, void (*dead)(struct rtrs_heartbeat *heartbeat));
 void rtrs_heartbeat_probe(struct rtrs_heartbeat *heartbeat);

@@ -10,7 +10,7 @@
 #define RTRS_CONNECTIONS_MAX 4096
 #define RTRS_PATHS_MAX 128
 
-/* In `additions`. Linux sends zeros there, and ignores them. */
+/* Flags in `additions`. Linux sends zeros there, and ignores what it receives. */
 enum {
 	RTRS_IMMEDIATES_IN_SENDS = 0x1,
 	RTRS_FENCES = 0x2,
@@ -30,7 +30,7 @@ WIRE_SIZE(struct rtrs_connect, 56);
 
 #define RTRS_NEW_KEYS 0x2
 
-/* Of an acceptance, and of a rejection. */
+/* The private data of an accept or a reject. */
 struct rtrs_answer {
 	le16 magic, version;
 	le16 error; /* A negative errno. */
@@ -68,7 +68,7 @@ struct rtrs_descriptor {
 };
 WIRE_SIZE(struct rtrs_descriptor, 16);
 
-/* Its descriptors follow. */
+/* `count` descriptors follow it. */
 struct rtrs_info_response {
 	le16 type, count;
 	uint8_t reserved[4];
@@ -77,7 +77,7 @@ WIRE_SIZE(struct rtrs_info_response, 8);
 
 #define RTRS_INVALIDATE 0x1
 
-/* It follows a request's data and message. A write's ends after `message_length`. */
+/* Follows a request's data and message. For a write, it ends after `message_length`. */
 struct rtrs_header {
 	le16 type, message_length;
 	le16 flags, count;
@@ -120,7 +120,7 @@ static inline unsigned rtrs_offset_bits(unsigned queue_depth)
 	       (queue_depth > 1 ? 32 - (unsigned)__builtin_clz(queue_depth - 1) : 0);
 }
 
-/* How a fence names a path. */
+/* The payload by which a fence names a path. */
 static inline uint32_t rtrs_path_tag(const uint8_t *path_id)
 {
 	return (uint32_t)be_load(path_id, 4) & RTRS_PAYLOAD_MASK;

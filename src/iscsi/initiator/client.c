@@ -33,8 +33,9 @@ static void teardown(struct task *task)
 		return;
 	}
 	bool goes_on = client->afterwards && !client->closing;
+	/* The requests that fail next report this error. */
 	if (!goes_on && !client->path->error.code)
-		client->path->error = client->error; /* The requests that fail next will ask why. */
+		client->path->error = client->error;
 	iscsi_entries_destroy(conn);
 	iscsi_text_free(&conn->text_in);
 	iscsi_text_free(&conn->text_out);

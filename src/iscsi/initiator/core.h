@@ -6,13 +6,16 @@
 #include "iscsi/inbox.h"
 #include "iscsi/keys.h"
 
-#define ISCSI_SPARE_ENTRIES 4 /* Beside the depth: for pings both ways, and the logout. */
+#define ISCSI_SPARE_ENTRIES 4 /* Beyond the queue depth: for pings both ways, and the logout. */
 #define ISCSI_PAGE_BYTES (8 + 8 * (SCSI_LUN_MAX + 1))
 
 struct iscsi_client;
 struct iscsi_path_conn;
 
-/* One request PDU, until it has been both sent and answered. The transport's own begins with it. */
+/*
+ * One request PDU, until it has been both sent and answered. It is the first member of the
+ * transport's entry.
+ */
 struct iscsi_entry {
 	struct list link;
 	struct iscsi_path_conn *conn;
@@ -41,28 +44,34 @@ struct iscsi_entry {
 struct iscsi_initiator_transport {
 	size_t conn_bytes, entry_bytes;
 	unsigned depth;
-	/* Ends with iscsi_login_start() or iscsi_fail(). Sets the terms, and which keys to offer.
+	/*
+	 * Sets the transport's values in `terms`, and `transport_keys`. Ends with
+	 * iscsi_login_start() or iscsi_fail().
 	 */
 	void (*connect)(struct iscsi_path_conn *conn);
-	/* Sends the PDU, with a command's data in its own way, and later calls iscsi_entry_sent().
-	 */
+	/* Sends the PDU and any data that goes with it, and later calls iscsi_entry_sent(). */
 	void (*submit)(struct iscsi_entry *entry);
-	/* For Data-In and R2T, as in an inbox. NULL where they do not exist. */
+	/* Handles a Data-In or R2T, and returns as an inbox's `header` does. NULL for iSER. */
 	void *(*data_header)(struct iscsi_entry *entry);
-	/* An entry has been sent and answered. Settles `moved_bytes`; false if the connection
-	 * fails. */
+	/*
+	 * Finishes the transfer of an entry that has been sent and answered. Returns false if the
+	 * connection fails.
+	 */
 	bool (*settle)(struct iscsi_entry *entry);
 	void (*logged_in)(struct iscsi_path_conn *conn);
-	/* From a task of its own. Ends with iscsi_conn_closed(), when no buffer is in use. */
+	/* Called from a task of its own. Calls iscsi_conn_closed() once no buffer is in use. */
 	void (*close)(struct iscsi_path_conn *conn);
 };
 
-/* One connection, which is one session. The transport's own begins with it. The client frees it. */
+/*
+ * One connection, which is one session. It is the first member of the transport's connection, and
+ * the client frees it.
+ */
 struct iscsi_path_conn {
 	struct iscsi_client *client;
 	struct iscsi_inbox inbox;
 	struct iscsi_terms terms;
-	unsigned transport_keys; /* To offer. */
+	unsigned transport_keys; /* The ISCSI_KEY() bits that the transport wants offered. */
 	enum {
 		CONN_LOGGING_IN,
 		CONN_LIVE,
@@ -78,7 +87,7 @@ struct iscsi_path_conn {
 	uint32_t cmd_sn, max_cmd_sn, exp_stat_sn;
 	uint8_t sense[2 + UINT8_MAX];
 
-	/* The login, and then text requests. */
+	/* State of the login, and afterwards of text requests. */
 	struct iscsi_header reply;
 	struct iscsi_text text_in, text_out;
 	enum iscsi_stage stage;
@@ -98,18 +107,18 @@ struct iscsi_client {
 	struct iscsi_path_conn *conn;
 	struct task teardown;
 	bool closing;
-	struct error error; /* Of this connection. */
+	struct error error; /* The current connection's error. */
 
-	/* What the connection is for, or the next one will be. */
+	/* What the current or the next connection is for. */
 	char target[ISCSI_NAME_MAX + 1]; /* Empty for discovery. */
 	struct address address;
 	unsigned redirects;
 	void (*logged_in)(struct iscsi_client *client);
-	/* Once it has closed, whatever the reason. NULL: the path ends. */
+	/* Runs once the connection has closed, for any reason. If it is NULL, the path ends. */
 	void (*afterwards)(struct iscsi_client *client);
 	void (*after_redirect)(struct iscsi_client *client);
 
-	/* The inquiry of the moment. */
+	/* The current probing command. */
 	uint8_t *page;
 	uint8_t cdb[SCSI_CDB_BYTES];
 	uint32_t asked_bytes, page_bytes;
@@ -119,17 +128,18 @@ struct iscsi_client {
 	be64 lun;
 	be64 *luns;
 	size_t lun_count, lun_at;
-	bool (*found_disk)(struct iscsi_client *client); /* Whether to look for more. */
+	bool (*found_disk)(struct iscsi_client *client); /* Returns whether to look for more. */
 	bool can_fua, zeroes_may_unmap;
 
-	struct iscsi_text listing; /* What SendTargets said. */
-	const char *listed;	   /* The pair of the target that is being asked for its disks. */
+	struct iscsi_text listing; /* The response to SendTargets. */
+	/* In `listing`, the TargetName pair of the target being asked for its disks. */
+	const char *listed;
 	bool reported;
 };
 
 extern const struct iscsi_initiator_transport iscsi_over_iser, iscsi_over_tcp;
 
-/* client.c. The first failure of a connection stands; a code of 0 is an orderly end. */
+/* client.c: ends the connection. Only the first error is kept; a code of 0 is an orderly end. */
 void iscsi_fail(struct iscsi_client *client, int code, const char *format, ...) PRINTF_LIKE(3, 4);
 void iscsi_connect(struct iscsi_client *client);
 void iscsi_conn_closed(struct iscsi_path_conn *conn);
@@ -139,13 +149,14 @@ void iscsi_log_out(struct iscsi_client *client);
 void iscsi_entries_create(struct iscsi_path_conn *conn);
 void iscsi_entries_destroy(struct iscsi_path_conn *conn);
 struct iscsi_entry *iscsi_entry_at(const struct iscsi_path_conn *conn, unsigned index);
-/* With this header. The caller keeps within the number of entries. */
+/* Takes a free entry, and gives it `header`. The caller keeps within the number of entries. */
 struct iscsi_entry *iscsi_entry_take(struct iscsi_path_conn *conn, struct iscsi_header header,
 				     void (*done)(struct iscsi_entry *entry));
 struct iscsi_entry *iscsi_command_take(struct iscsi_client *client,
 				       void (*done)(struct iscsi_entry *entry));
 void iscsi_entry_submit(struct iscsi_entry *entry);
-void iscsi_entries_issue(struct iscsi_path_conn *conn); /* The window may have opened. */
+/* Sends the queued entries that the CmdSN window now allows. */
+void iscsi_entries_issue(struct iscsi_path_conn *conn);
 /* The entry that waits for an answer under this tag, or NULL. */
 struct iscsi_entry *iscsi_entry_find(struct iscsi_path_conn *conn, be32 tag);
 void iscsi_entry_answered(struct iscsi_entry *entry);
@@ -162,7 +173,7 @@ void iscsi_start_pings(struct iscsi_path_conn *conn);
 
 /* login.c */
 void iscsi_login_start(struct iscsi_path_conn *conn);
-/* "HOST[:PORT][,TAG]". Only a redirection may name a host. */
+/* Parses "HOST[:PORT][,TAG]". HOST may be a name only with `resolve`, which blocks. */
 bool iscsi_parse_portal(struct address *address, const char *text, bool resolve);
 
 /* probe.c and discovery.c: what follows a login. */

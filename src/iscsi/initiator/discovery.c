@@ -12,7 +12,7 @@ static void report_at(struct iscsi_client *client, const struct address *address
 	client->reported = true;
 }
 
-/* At each portal that is listed for the target, or else where we asked. */
+/* Reports a LUN at each portal listed for the target, or else at the address that we asked. */
 static void report(struct iscsi_client *client, int lun)
 {
 	const char *pair = client->listed;
@@ -48,7 +48,7 @@ static void list_disks(struct iscsi_client *client)
 	iscsi_find_disks(client, report_disk);
 }
 
-/* One that does not let us in is listed with no LUN, which means its first disk. */
+/* Logs in to the next target. One that refuses us is reported with no LUN: its first disk. */
 static void visit_next(struct iscsi_client *client)
 {
 	const char *name = NULL;

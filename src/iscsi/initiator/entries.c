@@ -1,4 +1,7 @@
-/* A connection's requests. A tag is an entry's index under a generation, so a stale one is seen. */
+/*
+ * A connection's requests. A task tag is a generation and an entry's index, so that a stale tag is
+ * detected.
+ */
 #include "iscsi/initiator/core.h"
 
 #define INDEX_MASK 0xff

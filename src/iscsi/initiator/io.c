@@ -22,7 +22,7 @@ static void io_done(struct iscsi_entry *entry)
 		status = -EIO;
 	if (flush && status == -EOPNOTSUPP && !client->path->info.write_cache)
 		status = 0;
-	/* Only a write can carry FUA, and only to a disk that knows it. */
+	/* FUA works only in a WRITE to a disk that supports it. Otherwise a flush follows. */
 	if (!status && !flush && io->request.fua && !(opcode == SCSI_WRITE_16 && client->can_fua))
 		send_flush(client, io);
 	else

@@ -17,7 +17,8 @@ struct iser_conn {
 	struct iscsi_path_conn core;
 	struct fabric_conn *fabric;
 	struct pool_account account;
-	struct list unsent; /* In the order of their numbers, behind one that waits for a buffer. */
+	/* Entries in CmdSN order, held up behind one that waits for a buffer. */
+	struct list unsent;
 };
 
 static struct iser_conn *conn_of(struct iscsi_path_conn *core)
@@ -36,8 +37,8 @@ static void sent(struct fabric_op *op, int status)
 		iscsi_entry_sent(&container_of(op, struct iser_entry, send.op)->core);
 }
 
-/* A write's data goes either all with the command, or all by RDMA Read. */
-static bool goes_along(const struct iscsi_entry *entry)
+/* Whether all data goes in the Send. A write's is all immediate, or all fetched by RDMA Read. */
+static bool fits_in_send(const struct iscsi_entry *entry)
 {
 	const uint32_t *agreed = entry->conn->terms.agreed;
 
@@ -50,10 +51,10 @@ static void send_entry(struct iser_conn *conn, struct iser_entry *entry)
 {
 	struct staging *staging = &entry->staging;
 	struct iser_header *keys = &entry->send.iser;
-	bool along = goes_along(&entry->core);
+	bool in_send = fits_in_send(&entry->core);
 
 	*keys = (struct iser_header){ 0 };
-	if (!along) {
+	if (!in_send) {
 		staging_expose(staging);
 		keys->flags = staging->outbound ? ISER_WRITE_KEY : ISER_READ_KEY;
 		*(staging->outbound ? &keys->write : &keys->read) =
@@ -62,7 +63,7 @@ static void send_entry(struct iser_conn *conn, struct iser_entry *entry)
 	}
 	entry->send.op.done = sent;
 	iser_send(conn->fabric, &entry->send, &entry->core.header, staging->data,
-		  along ? staging->length : 0);
+		  in_send ? staging->length : 0);
 }
 
 static void staged(struct staging *staging)

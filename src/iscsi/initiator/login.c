@@ -1,4 +1,7 @@
-/* The login, for TCP and iSER alike: names, CHAP in both directions, keys and redirections. */
+/*
+ * The login (RFC 7143 section 6.3), for TCP and iSER alike: names, CHAP in both directions, keys
+ * and redirections.
+ */
 #include <stdio.h>
 
 #include "base/text.h"
@@ -6,7 +9,7 @@
 
 #define ROUNDS_MAX 16
 #define REDIRECTS_MAX 4
-/* All that concern only a normal session. LIO would propose any that we left out. */
+/* The keys that only a normal session has. LIO would propose any that we left out. */
 #define SESSION_KEYS (ISCSI_KEY(ISCSI_RECOVERY_LEVEL + 1) - ISCSI_KEY(ISCSI_MAX_CONNECTIONS))
 
 static void responded(struct iscsi_entry *entry);
@@ -23,9 +26,12 @@ static void send_request(struct iscsi_path_conn *conn, bool transit)
 		iscsi_inbox_break(&conn->inbox, "a login that does not end");
 		return;
 	}
-	/* The same after a reconnection, so that the target ends the old session first. */
+	/*
+	 * The ISID survives a reconnection, so the target reinstates the session, ending the old
+	 * one first (RFC 7143 section 6.3.5).
+	 */
 	memcpy(header.isid, conn->client->path->session_id, sizeof(header.isid));
-	header.isid[0] = 0x80; /* Its type: random. */
+	header.isid[0] = 0x80; /* The ISID's type: random. */
 
 	struct iscsi_entry *entry = iscsi_entry_take(conn, header, responded);
 	entry->data = (uint8_t *)conn->text_out.bytes;

@@ -24,7 +24,7 @@ static void send_question(struct iscsi_client *client)
 	iscsi_entry_submit(entry);
 }
 
-/* What the target did not send reads as zeros. */
+/* Completes a probing command. Bytes that the target did not send read as zeros. */
 static void asked(struct iscsi_entry *entry)
 {
 	struct iscsi_client *client = entry->conn->client;
@@ -110,7 +110,7 @@ static void got_limits(struct iscsi_client *client, uint32_t outcome)
 	inquire(client, SCSI_VPD_PROVISIONING, got_provisioning);
 }
 
-/* Of several names, the longest NAA or EUI stands for the disk. */
+/* Of several designators, the longest NAA or EUI-64 identifies the disk. */
 static void got_identification(struct iscsi_client *client, uint32_t outcome)
 {
 	size_t end = MIN(4 + be_load(client->page + 2, 2), client->page_bytes), best = 0;
@@ -161,14 +161,14 @@ static void got_capacity(struct iscsi_client *client, uint32_t outcome)
 	}
 	info->block_size = (uint32_t)block_size;
 	info->size_bytes = (last + 1) * block_size;
-	/* Type 2 would need the 32-byte commands, so there the target keeps the tags to itself. */
+	/* PI of type 2 would need the 32-byte commands, so it is not transferred. */
 	info->protection = client->page[12] & 1 ? (client->page[12] >> 1 & 3) + 1 : 0;
 	info->carries_pi = info->protection == 1 || info->protection == 3;
 	client->zeroes_may_unmap = client->page[14] & SCSI_CAPACITY_READS_ZEROS;
 	inquire(client, SCSI_VPD_SERIAL, got_serial);
 }
 
-/* With the standard inquiry data in the page. */
+/* Starts to probe the disk whose standard INQUIRY data is in `client->page`. */
 static bool examine(struct iscsi_client *client)
 {
 	struct disk_info *info = &client->path->info;

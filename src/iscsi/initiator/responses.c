@@ -73,7 +73,7 @@ static void take_status(struct iscsi_path_conn *conn, struct iscsi_entry *entry)
 	entry->outcome = is_response && in->response
 				 ? SCSI_DATA_PHASE_ERROR
 				 : scsi_outcome_parse(in->status, conn->sense + 2, sense_bytes);
-	/* RDMA cannot be counted, so there the residual is all that we know. */
+	/* On iSER we cannot count the bytes moved, so the residual is all that we know. */
 	if (!conn->client->transport->data_header || entry->moved_bytes > entry->length - missing)
 		entry->moved_bytes = entry->length - missing;
 }
@@ -114,6 +114,7 @@ static void on_data(struct iscsi_inbox *inbox, bool digest_matches)
 	}
 	if (answers || opcode == ISCSI_ASYNC)
 		conn->exp_stat_sn = from_be32(in->stat_sn) + 1;
+	/* RFC 7143 section 4.2.2.1: ignore a MaxCmdSN that is stale, or below ExpCmdSN - 1. */
 	if (iscsi_before(conn->max_cmd_sn, from_be32(in->max_cmd_sn)) &&
 	    !iscsi_before(from_be32(in->max_cmd_sn) + 1, from_be32(in->exp_cmd_sn)))
 		conn->max_cmd_sn = from_be32(in->max_cmd_sn);

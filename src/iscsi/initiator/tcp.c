@@ -23,7 +23,7 @@ static void data_left(struct stream_note *note, bool sent)
 		iscsi_entry_sent(&container_of(note, struct tcp_entry, note)->core);
 }
 
-/* The entry cannot finish until what was lent to the stream has left, whatever the target says. */
+/* The entry cannot finish while the stream still refers to its data, whatever the target says. */
 static void await_sending(struct iscsi_entry *entry)
 {
 	struct stream_note *note = &container_of(entry, struct tcp_entry, core)->note;

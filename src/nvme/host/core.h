@@ -10,7 +10,7 @@
 struct nvme_host;
 struct nvme_host_queue;
 
-/* One of a queue's entries. The transport's own command begins with it. */
+/* One entry of a queue. It is the first member of the transport's command. */
 struct nvme_host_command {
 	struct list link;
 	struct nvme_host_queue *queue;
@@ -33,11 +33,11 @@ struct nvme_host_transport {
 	void (*connect)(struct nvme_host_queue *queue);
 	/* Fills in the descriptor, sets `sending`, and sends. */
 	void (*submit)(struct nvme_host_command *command);
-	/* From a task of its own. Ends with nvme_host_queue_closed(), when no buffer is in use. */
+	/* Runs in a task of its own. Calls nvme_host_queue_closed() once no buffer is in use. */
 	void (*close)(struct nvme_host_queue *queue);
 };
 
-/* The transport's own queue begins with it. The host frees it. */
+/* A queue. It is the first member of the transport's queue, and the host frees it. */
 struct nvme_host_queue {
 	struct nvme_host *host;
 	uint16_t id;
@@ -56,7 +56,7 @@ struct nvme_host {
 	struct task teardown;
 	bool closing;
 
-	/* The admin command of the moment, of which there is one, beside keep-alives. */
+	/* The current admin command. Apart from keep-alives, only one runs at a time. */
 	const char *doing;
 	bool may_fail;
 	void (*then)(struct nvme_host *host, uint64_t result);
@@ -75,8 +75,11 @@ struct nvme_host {
 
 	uint16_t controller_id;
 	uint32_t nsid;
-	bool zeroes_deallocate; /* SPDK 26.05 refuses that bit unless the namespace has offered it.
-				 */
+	/*
+	 * Whether Write Zeroes may set the Deallocate bit. SPDK 26.05 refuses it unless the
+	 * namespace's DLFEAT allows it.
+	 */
+	bool zeroes_deallocate;
 	unsigned io_entries;
 	uint32_t io_capsule_data_bytes;
 	struct timer pause, keep_alive;
@@ -92,7 +95,7 @@ struct nvme_host {
 
 extern const struct nvme_host_transport nvme_host_rdma, nvme_host_tcp;
 
-/* host.c. The first failure stands; a code of 0 is an orderly end. */
+/* host.c: ends the association. Only the first error is kept; a code of 0 is an orderly end. */
 void nvme_host_fail(struct nvme_host *host, int code, const char *format, ...) PRINTF_LIKE(3, 4);
 
 /* queue.c */
@@ -102,11 +105,11 @@ void nvme_host_queue_closed(struct nvme_host_queue *queue);
 void nvme_host_queue_free(struct nvme_host_queue *queue);
 struct nvme_host_command *nvme_host_command_at(const struct nvme_host_queue *queue, unsigned index);
 
-/* An entry with a cleared command. The caller keeps within the queue's size. */
+/* Takes a free entry, and clears its command. The caller keeps within the queue's size. */
 struct nvme_host_command *nvme_host_command_take(struct nvme_host_queue *queue);
 void nvme_host_command_submit(struct nvme_host_command *command);
 
-/* The command that waits for an answer under this ID; else NULL, and the host has failed. */
+/* The command that awaits a completion with `cid`. Otherwise fails the host and returns NULL. */
 struct nvme_host_command *nvme_host_command_find(struct nvme_host_queue *queue, le16 cid);
 
 /* The command is done once it has been both answered and sent. */
@@ -122,17 +125,20 @@ static inline uint16_t nvme_host_status(const struct nvme_completion *completion
 /* setup.c */
 void nvme_host_queue_ready(struct nvme_host_queue *queue);
 
-/* Sends an admin command, with `length` bytes of `page`. A failure fails the host, as `doing`. */
+/*
+ * Sends an admin command with `length` bytes of `page`, which it clears first. If the command
+ * fails, the host fails with `doing` in its message, unless `may_fail` is set.
+ */
 void nvme_host_admin(struct nvme_host *host, const char *doing, struct nvme_command command,
 		     uint32_t length, void (*then)(struct nvme_host *host, uint64_t result));
 void nvme_host_open_io_queue(struct nvme_host *host);
 const char *nvme_host_subsystem_nqn(const struct nvme_host *host);
 
-/* As nvme_host_admin(), on any queue, and with `page` as it is. */
+/* Like nvme_host_admin(), but on any queue, and without clearing `page`. */
 void nvme_host_send(struct nvme_host_queue *queue, const char *doing, struct nvme_command what,
 		    uint32_t length, void (*then)(struct nvme_host *host, uint64_t result));
 
-/* authentication.c: does what the result of the queue's Connect calls for. */
+/* authentication.c: authenticates if the Connect's `result` asks for it, then calls `then`. */
 void nvme_host_authenticate(struct nvme_host_queue *queue, uint64_t result,
 			    void (*then)(struct nvme_host *host));
 

@@ -69,7 +69,7 @@ static void got_namespace(struct nvme_host *host, uint64_t result)
 	info->size_bytes = from_le64(id->nsze) << format->lbads;
 	info->read_only = id->nsattr & 1;
 	memcpy(info->nguid, id->nguid, sizeof(info->nguid));
-	host->may_fail = true; /* Before NVMe 1.3 there are none. */
+	host->may_fail = true; /* The descriptor list is missing before NVMe 1.3. */
 	identify(host, NVME_CNS_DESCRIPTORS, host->nsid, got_descriptors);
 }
 
@@ -126,7 +126,8 @@ static void got_controller(struct nvme_host *host, uint64_t result)
 	if (from_le16(id->maxcmd))
 		host->io_entries = MIN(host->io_entries, from_le16(id->maxcmd));
 	host->io_entries = MAX(host->io_entries, 2);
-	host->may_fail = true; /* It is from NVMe 2.0. */
+	/* The command set's Identify Controller is missing before NVMe 2.0. */
+	host->may_fail = true;
 	identify(host, NVME_CNS_COMMAND_SET_CONTROLLER, 0, got_zeroes_limit);
 }
 

@@ -1,4 +1,6 @@
-/* A queue's entries. A command ID is an entry's index under a generation, so a stale one is seen.
+/*
+ * A queue's entries. A command ID is a generation and an entry's index, so that a stale ID is
+ * detected.
  */
 #include "nvme/host/core.h"
 

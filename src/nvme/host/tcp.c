@@ -41,8 +41,7 @@ static void data_left(struct stream_note *note, bool sent)
 		nvme_host_command_sent(&container_of(note, struct tcp_command, note)->core);
 }
 
-/* The command cannot finish until what was lent to the stream has left, whatever the target says.
- */
+/* The command cannot finish while the stream still refers to its data, whatever the target says. */
 static void await_sending(struct nvme_tcp_link *link, struct tcp_command *command)
 {
 	command->core.sending = true;
@@ -90,7 +89,7 @@ static void answered(struct nvme_tcp_link *link, struct tcp_command *command,
 	nvme_host_command_answered(&command->core, &completion);
 }
 
-/* The command whose data goes on exactly where this R2T or data PDU says, or NULL. */
+/* The command whose data continues exactly where this R2T or data PDU says, or NULL. */
 static struct tcp_command *find_transfer(struct nvme_tcp_link *link, bool sends)
 {
 	const struct nvme_tcp_transfer *transfer = &link->in.transfer;
@@ -201,7 +200,7 @@ static void connected(struct stream *stream)
 		greet(stream);
 		return;
 	}
-	/* Version 0 is the one that every target knows. */
+	/* Every target knows PSK identities of version 0. */
 	key_derive_psk(&psk, &path->options->credentials.tls, 0, path->options->host_nqn,
 		       nvme_host_subsystem_nqn(queue->core.host));
 	tls_connect(stream, &psk, greet);

@@ -8,7 +8,7 @@ static uint64_t cost(const struct rtrs_client_path *path, enum rtrs_policy polic
 	return policy == RTRS_FEWEST_IN_FLIGHT ? path->in_flight : 0;
 }
 
-/* Of equals, the one after the last that was chosen. */
+/* The live path with the lowest cost. Ties go round-robin. */
 static struct rtrs_client_path *choose(struct rtrs_client *client)
 {
 	struct rtrs_route *best = NULL;
@@ -36,7 +36,7 @@ static void send_fences(struct rtrs_client_path *path)
 	struct rtrs_client *client = path->route->client;
 	uint8_t id[16];
 
-	for (unsigned i = 0; i < client->route_count && (path->terms.additions & RTRS_FENCES);
+	for (unsigned i = 0; i < client->route_count && (path->answer.additions & RTRS_FENCES);
 	     i++) {
 		if (!(path->fences_owed & 1U << i) || rtrs_route_live(&client->routes[i]))
 			continue;
@@ -104,7 +104,7 @@ static void send_call(struct rtrs_client_path *path, unsigned chunk)
 	rtrs_signal_send(&slot->request, path->conns[CALLS],
 			 (struct rtrs_transfer){ buffer + start, offset + header_bytes - start,
 						 slot->key, slot->address + start },
-			 chunk << rtrs_offset_bits(from_le16(path->terms.queue_depth)) | offset);
+			 chunk << rtrs_offset_bits(from_le16(path->answer.queue_depth)) | offset);
 }
 
 static void send_if_possible(struct rtrs_client *client, unsigned chunk)
@@ -158,7 +158,8 @@ void rtrs_client_answered(struct rtrs_client_path *path, const struct fabric_mes
 
 	struct rtrs_slot *slot = &path->slots[chunk];
 
-	if ((from_le32(path->terms.flags) & RTRS_NEW_KEYS) && !take_new_key(slot, message, chunk)) {
+	if ((from_le32(path->answer.flags) & RTRS_NEW_KEYS) &&
+	    !take_new_key(slot, message, chunk)) {
 		rtrs_client_path_fail(path, -EPROTO, "the server sent no new key for a chunk");
 		return;
 	}

@@ -37,10 +37,10 @@ void rtrs_client_close(struct rtrs_client *client)
 static void become_ready(struct rtrs_client *client, const struct rtrs_client_path *path)
 {
 	client->is_ready = true;
-	client->terms = path->terms;
+	client->answer = path->answer;
 	client->depth = path->slot_count;
-	client->data_bytes =
-		(uint32_t)MIN(from_le32(path->terms.max_io_size) & ~(4 * KIB - 1), RTRS_DATA_BYTES);
+	client->data_bytes = (uint32_t)MIN(from_le32(path->answer.max_io_size) & ~(4 * KIB - 1),
+					   RTRS_DATA_BYTES);
 	client->carrier = fabric_provider_name(path->conns[CALLS]);
 	for (unsigned chunk = client->depth; chunk--;)
 		client->free_chunks[client->free_count++] = chunk;
@@ -57,7 +57,7 @@ void rtrs_client_path_up(struct rtrs_client_path *path)
 		path->fences_owed = (1U << client->route_count) - 1;
 	if (!client->is_ready)
 		become_ready(client, path);
-	else if (memcmp(&client->terms, &path->terms, offsetof(struct rtrs_answer, flags)) != 0 ||
+	else if (memcmp(&client->answer, &path->answer, offsetof(struct rtrs_answer, flags)) != 0 ||
 		 path->slot_count < client->depth)
 		rtrs_client_path_fail(path, -EPROTO,
 				      "it leads to another server than the first path");

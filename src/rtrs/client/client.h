@@ -15,7 +15,7 @@ enum rtrs_policy {
 	RTRS_LOWEST_LATENCY,
 };
 
-/* The caller's, and untouched until it is done. */
+/* One request. The caller owns it, and leaves it untouched until `done`. */
 struct rtrs_call {
 	bool is_read;
 	void *data;
@@ -37,13 +37,15 @@ struct rtrs_route {
 	uint64_t pause_ms;
 };
 
-/* Embedded by its owner, who sets the first group and the routes' addresses, and clears the rest.
+/*
+ * Embedded by its owner, who zeroes it, and sets the fields from `loop` to `route_count` and each
+ * route's address.
  */
 struct rtrs_client {
 	struct loop *loop;
 	struct fabric *fabric;
 	const uint8_t *session_id;
-	uint16_t *reconnects; /* Counts on across the clients that have one session ID. */
+	uint16_t *reconnects; /* A counter that all clients with this session ID share. */
 	enum rtrs_policy policy;
 	uint64_t heartbeat_ms;
 	void (*ready)(struct rtrs_client *client);
@@ -51,24 +53,24 @@ struct rtrs_client {
 	unsigned route_count;
 	struct rtrs_route routes[RTRS_CLIENT_PATHS_MAX];
 
-	/* From `ready` on. */
+	/* Valid from `ready` on. */
 	unsigned depth;
 	uint32_t data_bytes;
 	const char *carrier;
 
 	struct error error;
 	bool is_ready, closing, had_predecessor;
-	struct rtrs_answer terms;
-	struct rtrs_call *calls[RTRS_CLIENT_DEPTH_MAX]; /* By chunk. */
+	struct rtrs_answer answer;
+	struct rtrs_call *calls[RTRS_CLIENT_DEPTH_MAX]; /* Indexed by chunk. */
 	unsigned free_chunks[RTRS_CLIENT_DEPTH_MAX], free_count;
 	unsigned last_route;
 	struct task finish;
 };
 
-/* No callback runs inside any of these calls. */
+/* No callback runs inside an rtrs_client_ call. */
 void rtrs_client_open(struct rtrs_client *client);
 
-/* From `ready` until `closed`, and `depth` at once. */
+/* Valid from `ready` until `closed`, with at most `depth` calls at once. */
 void rtrs_client_call(struct rtrs_client *client, struct rtrs_call *call);
 void rtrs_client_close(struct rtrs_client *client); /* Idempotent. */
 

@@ -46,14 +46,14 @@ static void never_joined(struct timer *timer)
 			      "the server did not answer in time");
 }
 
-static uint64_t chunk_bytes(const struct rtrs_answer *terms)
+static uint64_t chunk_bytes(const struct rtrs_answer *answer)
 {
-	return (uint64_t)from_le32(terms->max_io_size) + from_le32(terms->max_hdr_size);
+	return (uint64_t)from_le32(answer->max_io_size) + from_le32(answer->max_hdr_size);
 }
 
 static bool take_chunks(struct rtrs_client_path *path, const struct fabric_message *message)
 {
-	uint64_t each = chunk_bytes(&path->terms), chunk = 0;
+	uint64_t each = chunk_bytes(&path->answer), chunk = 0;
 	struct rtrs_info_response response;
 	struct rtrs_descriptor descriptor;
 
@@ -77,7 +77,7 @@ static bool take_chunks(struct rtrs_client_path *path, const struct fabric_messa
 			};
 		chunk += held;
 	}
-	return chunk == from_le16(path->terms.queue_depth);
+	return chunk == from_le16(path->answer.queue_depth);
 }
 
 static void joined(struct rtrs_client_path *path)
@@ -114,23 +114,23 @@ static void received(struct fabric_conn *conn, struct fabric_message *message)
 	fabric_release(conn, message);
 }
 
-/* Returns what is wrong with them, or NULL. */
-static const char *take_terms(struct rtrs_client_path *path, const struct fabric_conn *conn)
+/* Takes the server's connect response. Returns what is wrong with it, or NULL. */
+static const char *take_answer(struct rtrs_client_path *path, const struct fabric_conn *conn)
 {
-	struct rtrs_answer *terms = &path->terms;
+	struct rtrs_answer *answer = &path->answer;
 
-	memcpy(terms, conn->greeting.data, sizeof(*terms));
-	unsigned depth = from_le16(terms->queue_depth);
+	memcpy(answer, conn->greeting.data, sizeof(*answer));
+	unsigned depth = from_le16(answer->queue_depth);
 
-	if (conn->greeting.length < sizeof(*terms) || !rtrs_speaks(terms->magic, terms->version) ||
-	    from_le16(terms->error))
+	if (conn->greeting.length < sizeof(*answer) ||
+	    !rtrs_speaks(answer->magic, answer->version) || from_le16(answer->error))
 		return "the peer does not speak RTRS 2 on this port";
-	if (!conn->carries_immediates && !(terms->additions & RTRS_IMMEDIATES_IN_SENDS))
+	if (!conn->carries_immediates && !(answer->additions & RTRS_IMMEDIATES_IN_SENDS))
 		return "Linux's RTRS needs immediate data, which iWARP does not have; use RoCE, "
 		       "InfiniBand or rxe";
-	if (!depth || from_le32(terms->max_io_size) < 4 * KIB ||
-	    from_le32(terms->max_hdr_size) < HEADER_BYTES_MIN ||
-	    chunk_bytes(terms) > 1U << rtrs_offset_bits(depth))
+	if (!depth || from_le32(answer->max_io_size) < 4 * KIB ||
+	    from_le32(answer->max_hdr_size) < HEADER_BYTES_MIN ||
+	    chunk_bytes(answer) > 1U << rtrs_offset_bits(depth))
 		return "the server's chunks have an impossible size or number";
 	path->slot_count = MIN(path->slot_count, depth);
 	return NULL;
@@ -159,7 +159,7 @@ static void established(struct fabric_conn *conn)
 		return;
 	}
 
-	const char *fault = take_terms(path, conn);
+	const char *fault = take_answer(path, conn);
 
 	if (fault)
 		rtrs_client_path_fail(path, -EPROTO, fault);
@@ -243,7 +243,10 @@ void rtrs_route_connect(struct rtrs_route *route)
 		.version = to_le16(RTRS_VERSION),
 		.cid_num = to_le16(CONNECTIONS),
 		.reconnects = to_le16((*client->reconnects)++),
-		/* A server that has forgotten the session has forgotten what it had open, too. */
+		/*
+		 * Only a new session may be created: a server that forgot it also forgot its open
+		 * devices.
+		 */
 		.first_conn = !client->is_ready,
 		.additions = RTRS_IMMEDIATES_IN_SENDS,
 	};

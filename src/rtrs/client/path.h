@@ -9,7 +9,7 @@ enum {
 	CONNECTIONS
 };
 
-/* A chunk as one path sees it. A call is done once it has both left and been answered. */
+/* A chunk as one path sees it. A call is done once it has been both sent and answered. */
 struct rtrs_slot {
 	struct rtrs_client_path *path;
 	struct rtrs_signal request;
@@ -23,7 +23,7 @@ struct rtrs_slot {
 struct rtrs_client_path {
 	struct rtrs_route *route;
 	struct rtrs_connect greeting;
-	struct rtrs_answer terms;
+	struct rtrs_answer answer;
 	enum {
 		PATH_JOINING,
 		PATH_LIVE,

@@ -16,6 +16,7 @@ subdir('scsi')
 subdir('sdp')
 subdir('server')
 subdir('socket')
+subdir('target')
 subdir('volume')
 
 cli_sources = files(

@@ -22,6 +22,7 @@ static void check(struct timer *timer)
 void buffer_account_start(struct buffer_account *account, struct loop *loop, struct pool *pool,
 			  void (*stalled)(struct buffer_account *account))
 {
+	assert(loop_is_current(loop));
 	*account =
 		(struct buffer_account){ .loop = loop, .watch.expired = check, .stalled = stalled };
 	pool_account_init(&account->pool_account, pool);
@@ -57,6 +58,7 @@ bool io_buffer_take(struct io_buffer *buffer, struct buffer_account *account, si
 	bool takes_its_turn =
 		length >= LARGE_BYTES && account->pool_account.held_bytes >= LARGE_BYTES;
 
+	assert(loop_is_current(account->loop));
 	buffer->account = account;
 	buffer->claim.length = length;
 	if (!takes_its_turn && try_pool(buffer, account, length))
@@ -70,6 +72,7 @@ bool io_buffer_take(struct io_buffer *buffer, struct buffer_account *account, si
 void io_buffer_take_now(struct io_buffer *buffer, struct buffer_account *account, size_t wanted,
 			size_t needed)
 {
+	assert(loop_is_current(account->loop));
 	buffer->account = account;
 	if (wanted && try_pool(buffer, account, wanted))
 		return;

@@ -7,7 +7,6 @@ core_sources += files(
   'loop_pool.c',
   'pool.c',
   'ring.c',
-  'roster.c',
   'sys_linux.c',
   'text.c',
   'threads.c',

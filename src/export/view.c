@@ -130,6 +130,7 @@ static void lost_patience(struct timer *timer)
 
 void view_open(struct view *view, struct export *export)
 {
+	assert(loop_is_current(view->loop));
 	view->export = export;
 	view->peer_text = address_host_text(&view->peer);
 	view->wakeup.run = woken;
@@ -147,7 +148,7 @@ void view_close(struct view *view)
 {
 	if (!view->export)
 		return;
-	assert(!view->lingering);
+	assert(loop_is_current(view->loop) && !view->lingering);
 	pthread_mutex_lock(lock_of(view));
 	list_remove(&view->link);
 	while (view->link_count)
@@ -180,6 +181,8 @@ void view_drop(struct view *view, struct view_link *link)
 {
 	if (!link || --link->holds || !link->removed)
 		return;
+	assert(loop_is_current(view->loop));
+
 	pthread_mutex_lock(lock_of(view));
 	link_free(link);
 	pthread_mutex_unlock(lock_of(view));

@@ -18,6 +18,7 @@ core_sources += files(
   'target/login.c',
   'target/management.c',
   'target/requests.c',
+  'target/session.c',
   'target/target.c',
   'target/task.c',
   'target/tcp.c',

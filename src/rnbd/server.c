@@ -37,11 +37,6 @@ static struct session *session_of(struct rtrs_session *rtrs)
 	return container_of(rtrs, struct session, rtrs);
 }
 
-static struct rnbd_server *server_of(struct rtrs_server *rtrs)
-{
-	return container_of(rtrs, struct rnbd_server, rtrs);
-}
-
 static struct device *find_device(struct session *session, le32 id)
 {
 	uint32_t index = from_le32(id) - session->first_id;
@@ -82,11 +77,10 @@ static void close_device(struct device *device)
 static void evicted(struct view *view)
 {
 	struct device *device = container_of(view, struct device, view);
-	struct member *member = &device->session->rtrs.member;
 
 	pthread_mutex_lock(&view->export->catalog->lock);
 	if (view->export->mapping_count)
-		roster_evict(member);
+		target_conn_evict(&device->session->rtrs.base);
 	pthread_mutex_unlock(&view->export->catalog->lock);
 	close_device(device);
 }
@@ -130,9 +124,9 @@ static int open_device(struct session *session, struct export *export, enum rnbd
 	struct device *device = *out = NEW(struct device);
 
 	/* A session has paths through several listeners, so it belongs to none. */
-	*device = (struct device){ { session->rtrs.member.loop, PROTOCOL_RNBD, LISTENERS_MAX,
-				     .host.protocol = HOST_ANONYMOUS, .peer = session->rtrs.peer,
-				     .evicted = evicted },
+	*device = (struct device){ { session->rtrs.base.loop, PROTOCOL_RNBD, LISTENERS_MAX,
+				     .host.protocol = HOST_ANONYMOUS,
+				     .peer = session->rtrs.base.peer, .evicted = evicted },
 				   session,
 				   .index = free_place(session),
 				   .open = true,
@@ -182,8 +176,8 @@ static int serve_open(struct rtrs_request *request, const struct rnbd_open *open
 	if (!request->is_read || request->length < RNBD_OPEN_RESPONSE_BYTES ||
 	    open->mode > RNBD_MIGRATION || !memchr(open->name, 0, sizeof(open->name)))
 		return -EINVAL;
-	int status = catalog_admit(&server_of(session->rtrs.server)->catalog, open->name,
-				   &session->rtrs.peer, NULL, &export, NULL);
+	int status = catalog_admit(&session->rtrs.base.target->catalog, open->name,
+				   &session->rtrs.base.peer, NULL, &export, NULL);
 
 	status = status ? -ENOENT : open_device(session, export, open->mode, &device);
 	export_drop(export);
@@ -191,7 +185,7 @@ static int serve_open(struct rtrs_request *request, const struct rnbd_open *open
 		describe(device->link->mapping->volume, session->first_id + device->index, request);
 	else if (status != -EROFS)
 		log_limited("%s: refused to open '%s' over RNBD: %s",
-			    address_text(&session->rtrs.peer).text, open->name,
+			    address_text(&session->rtrs.base.peer).text, open->name,
 			    status == -ENOENT
 				    ? "it is offered no volume of that name; device_path is a "
 				      "volume's name, not a path"
@@ -273,7 +267,7 @@ static void serve_io(struct request *request, const struct rnbd_io *io)
 	request->device = device;
 	request->io.issuer = nexus_ref_take(&device->link->nexus);
 	request->io.done = io_done;
-	volume_submit(device->link->mapping->volume, session->rtrs.member.loop, &request->io);
+	volume_submit(device->link->mapping->volume, session->rtrs.base.loop, &request->io);
 }
 
 static void serve(struct rtrs_request *request, const void *message, size_t length)
@@ -296,11 +290,6 @@ static void serve(struct rtrs_request *request, const void *message, size_t leng
 	}
 }
 
-static bool admits(struct rtrs_server *rtrs, const struct address *peer)
-{
-	return catalog_admit(&server_of(rtrs)->catalog, NULL, peer, NULL, NULL, NULL) == 0;
-}
-
 static void ended(struct rtrs_session *rtrs)
 {
 	struct session *session = session_of(rtrs);
@@ -310,12 +299,35 @@ static void ended(struct rtrs_session *rtrs)
 	free(session->devices);
 }
 
-void rnbd_server_init(struct rnbd_server *server, struct fabric *fabric,
-		      const struct access_list *access, unsigned depth)
+static void init(struct target *target)
 {
 	static const struct rtrs_service service = { sizeof(struct session), sizeof(struct request),
-						     admits, serve, ended };
+						     serve, ended };
 
-	rtrs_server_init(&server->rtrs, &service, fabric, depth);
-	catalog_init(&server->catalog, ACCESS_NAMELESS, access);
+	rtrs_server_init(target, &service);
 }
+
+/* A session's name has to differ between the hosts of a server, and between a host's servers. */
+static json_t *connect_command(const struct target_endpoint *endpoint)
+{
+	const struct volume *volume = endpoint->volume;
+	const struct address *address = endpoint->address;
+	char id[2 * 4 + 1];
+
+	text_hex(id, volume->identity.uuid, 4);
+	return json_sprintf("echo \"sessname=$(hostname -s)-%s path=ip:%s dest_port=%u "
+			    "device_path=%s%s\" >/sys/class/rnbd-client/ctl/map_device",
+			    id, address_host_text(address).text, address_port(address),
+			    volume->name, volume->read_only ? " access_mode=ro" : "");
+}
+
+const struct target_ops rnbd_target_ops = {
+	.protocols = { [OVER_RDMA] = PROTOCOL_RNBD },
+	.host_names = ACCESS_NAMELESS,
+	.target_bytes = sizeof(struct rtrs_server),
+	.init = init,
+	.rdma_requested = rtrs_server_requested,
+	.rdma_by_gid = true,
+	.conn = &rtrs_session_ops,
+	.connect_command = connect_command,
+};

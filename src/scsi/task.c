@@ -8,6 +8,7 @@ static struct loop *loop_of(const struct scsi_task *task)
 
 uint8_t *scsi_task_arrive(struct scsi_task *task, struct scsi_nexus *nexus, uint32_t early_room)
 {
+	assert(loop_is_current(nexus->view.loop));
 	task->nexus = nexus;
 	task->at = view_hold(scsi_nexus_find(nexus, task->lun));
 	task->pi = (struct pi_params){ 0 };
@@ -73,6 +74,7 @@ void scsi_task_start(struct scsi_task *task, uint32_t early_bytes, uint32_t outc
 
 void scsi_task_abort(struct scsi_task *task)
 {
+	assert(loop_is_current(loop_of(task)));
 	task->aborted = true;
 	if (task->state == SCSI_TASK_EMULATED)
 		task->emulated.cancelled = true;

@@ -10,33 +10,49 @@
 #define CONNECTIONS_MAX 32768
 
 const struct service_kind services[SERVICE_COUNT] = {
-	[SERVICE_NVME] = { { "nvme-tcp", "nvme-rdma" },
-			   { "nvme+tcp", "nvme+rdma" },
-			   NVME_PORT,
-			   "--nvme-port",
-			   "nvme_port",
-			   "nqn",
-			   "subsystem",
-			   "nsid",
-			   "nqn.2026-12.ferry:",
-			   1,
-			   nvme_parse_nqn },
-	[SERVICE_ISCSI] = { { "iscsi", "iser" },
-			    { "iscsi", "iser" },
-			    ISCSI_PORT,
-			    "--iscsi-port",
-			    "iscsi_port",
-			    "iqn",
-			    "target",
-			    "lun",
-			    "iqn.2026-12.ferry:",
-			    0,
-			    iscsi_parse_name },
-	[SERVICE_RNBD] = { { "", "rnbd" },
-			   { "", "rnbd" },
-			   RTRS_PORT,
-			   "--rtrs-port",
-			   .port_key = "rtrs_port" },
+	[SERVICE_NVME] = {
+		.ops = &nvme_target_ops,
+		.protocols = { "nvme-tcp", "nvme-rdma" },
+		.schemes = { "nvme+tcp", "nvme+rdma" },
+		.default_port = NVME_PORT,
+		.port_option = "--nvme-port",
+		.port_key = "nvme_port",
+		.has_discovery_port = true,
+		.unguarded_warning = "NVMe's keys guard only NVMe; to close the other ways in, add "
+				     "--protocols nvme-rdma,nvme-tcp",
+		.name_key = "nqn",
+		.group_key = "subsystem",
+		.number_key = "nsid",
+		.group_settings = IN_SUBSYSTEM,
+		.name_prefix = "nqn.2026-12.ferry:",
+		.first_number = 1,
+		.parse_name = nvme_parse_nqn,
+	},
+	[SERVICE_ISCSI] = {
+		.ops = &iscsi_target_ops,
+		.protocols = { "iscsi", "iser" },
+		.schemes = { "iscsi", "iser" },
+		.default_port = ISCSI_PORT,
+		.port_option = "--iscsi-port",
+		.port_key = "iscsi_port",
+		.unguarded_warning = "CHAP guards only iSER and iSCSI; to close the other ways in, "
+				     "add --protocols iser,iscsi",
+		.name_key = "iqn",
+		.group_key = "target",
+		.number_key = "lun",
+		.group_settings = IN_TARGET,
+		.name_prefix = "iqn.2026-12.ferry:",
+		.url_has_number = true,
+		.parse_name = iscsi_parse_name,
+	},
+	[SERVICE_RNBD] = {
+		.ops = &rnbd_target_ops,
+		.protocols = { "", "rnbd" },
+		.schemes = { "", "rnbd" },
+		.default_port = RTRS_PORT,
+		.port_option = "--rtrs-port",
+		.port_key = "rtrs_port",
+	},
 };
 
 static struct server_config *create(void)
@@ -50,8 +66,8 @@ static struct server_config *create(void)
 	fixed->rtrs_depth = RTRS_DEPTH;
 	fixed->max_connections = CONNECTIONS_MAX;
 	for (int i = 0; i < SERVICE_COUNT; i++) {
-		fixed->services[i].carried[OVER_TCP] = *services[i].protocols[OVER_TCP];
-		fixed->services[i].carried[OVER_RDMA] = true;
+		fixed->services[i].carried[OVER_TCP] = services[i].ops->tcp;
+		fixed->services[i].carried[OVER_RDMA] = services[i].ops->rdma_requested;
 		fixed->services[i].port = services[i].default_port;
 		fixed->services[i].verbs_port = PORT_NONE;
 	}

@@ -23,22 +23,27 @@ enum service {
 	SERVICE_COUNT,
 };
 
-enum {
-	OVER_TCP,
-	OVER_RDMA
-};
-
+/* A protocol's target, and its words in options, files and reports. */
 struct service_kind {
-	const char *protocols[2], *schemes[2]; /* Over TCP, and over RDMA. */
+	const struct target_ops *ops;
+	const char *protocols[CARRIER_COUNT],
+		*schemes[CARRIER_COUNT]; /* Empty for no such carrier. */
 	int default_port;
 	const char *port_option, *port_key;
-	const char *name_key, *group_key, *number_key; /* In options, files and JSON. */
+	bool has_discovery_port;
+	/* What to log if it has secrets, and a service that is served beside it has none. */
+	const char *unguarded_warning;
+
+	/* The rest is for the NAMED_SERVICES. */
+	const char *name_key, *group_key, *number_key;
+	unsigned group_settings; /* The trait of the settings that a group takes; see settings.h. */
 	const char *name_prefix; /* Of a default name. Hosts store those, so it never changes. */
 	int first_number;
+	bool url_has_number; /* Even for a volume that has its export to itself. */
 	int (*parse_name)(char *out, const char *text, struct error *err);
 };
 
-/* RNBD knows a volume by the volume's own name, so it has no fields for names and numbers. */
+/* The first so many have export names and numbers; the others use the volume's own name. */
 #define NAMED_SERVICES SERVICE_RNBD
 
 extern const struct service_kind services[SERVICE_COUNT];

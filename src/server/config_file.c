@@ -298,7 +298,7 @@ static int read_group(struct reader *reader, const struct setting_target *target
 	unsigned line = line_of(reader);
 	int code = read_with_list(
 		reader, (struct setting_target){ .group = &group, .access = &group.access },
-		service == SERVICE_NVME ? IN_SUBSYSTEM : IN_TARGET);
+		services[service].group_settings);
 
 	if (!code && !*group.name)
 		code = REFUSE(reader, line, "this %s needs an '%s'", services[service].group_key,

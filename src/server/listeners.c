@@ -10,24 +10,15 @@ struct opening {
 	struct fabric_listen_params where;
 };
 
-static int listen_with(struct server *server, const struct opening *opening, bool rdma,
+static int listen_with(struct server *server, const struct opening *opening, enum carrier carrier,
 		       struct error *err)
 {
-	if (!server->fixed.services[opening->service].carried[rdma])
+	struct portal_config portal = { carrier, opening->listener, opening->discovery_only,
+					opening->where };
+
+	if (!server->fixed.services[opening->service].carried[carrier])
 		return 0;
-	if (opening->service == SERVICE_RNBD)
-		return rtrs_server_listen(&server->rnbd.rtrs, &opening->where, err);
-	if (opening->service == SERVICE_ISCSI)
-		return iscsi_target_listen(
-			server->iscsi,
-			&(struct iscsi_listen_config){ rdma, opening->listener, opening->where },
-			err);
-	return nvme_target_listen(
-		server->nvme,
-		&(struct nvme_listen_config){ rdma ? NVME_TRANSPORT_RDMA : NVME_TRANSPORT_TCP,
-					      opening->discovery_only, opening->listener,
-					      opening->where },
-		err);
+	return target_listen(server->targets[opening->service], &portal, err);
 }
 
 static int open_port(struct server *server, struct opening opening, struct error *err)
@@ -70,6 +61,16 @@ static int open_port(struct server *server, struct opening opening, struct error
 	return listen_with(server, &opening, OVER_RDMA, err);
 }
 
+/* A service's own port answers discovery too, so the same number is not opened twice. */
+static bool needs_discovery_port(const struct server *server, enum service service)
+{
+	const struct fixed_config *config = &server->fixed;
+
+	return services[service].has_discovery_port && server->discovery_port != PORT_NONE &&
+	       (!config->discovery_port ||
+		config->discovery_port != config->services[service].port);
+}
+
 static int listen_on(struct server *server, unsigned index, const struct address *address,
 		     struct error *err)
 {
@@ -81,13 +82,12 @@ static int listen_on(struct server *server, unsigned index, const struct address
 	for (opening.service = 0; opening.service < SERVICE_COUNT; opening.service++)
 		if (config_serves(config, opening.service) && open_port(server, opening, err))
 			return err->code;
-	if (server->discovery_port == PORT_NONE ||
-	    (config->discovery_port &&
-	     config->discovery_port == config->services[SERVICE_NVME].port))
-		return 0;
-	opening.service = SERVICE_NVME;
 	opening.discovery_only = true;
-	return open_port(server, opening, err);
+	for (opening.service = 0; opening.service < SERVICE_COUNT; opening.service++)
+		if (needs_discovery_port(server, opening.service) &&
+		    open_port(server, opening, err))
+			return err->code;
+	return 0;
 }
 
 static void close_listener(struct server *server, unsigned index)
@@ -96,9 +96,8 @@ static void close_listener(struct server *server, unsigned index)
 
 	if (!listener->address.any.sa_family)
 		return;
-	nvme_target_unlisten(server->nvme, index);
-	iscsi_target_unlisten(server->iscsi, index);
-	rtrs_server_unlisten(&server->rnbd.rtrs, &listener->address);
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		target_unlisten(server->targets[i], index);
 	for (size_t i = 0; i < ARRAY_SIZE(listener->ports); i++)
 		if (listener->ports[i])
 			port_close(listener->ports[i]);
@@ -161,15 +160,4 @@ int server_listen(struct server *server, const struct server_config *config, str
 	server_call_on_main_loop(server, &task.call, relisten_on_main_loop);
 	pthread_mutex_unlock(&server->lock);
 	return task.code;
-}
-
-bool server_serves(const struct server *server, enum service service, bool rdma,
-		   const struct address *address)
-{
-	if (service == SERVICE_RNBD)
-		return rdma && rtrs_server_serves(&server->rnbd.rtrs, address);
-	if (service == SERVICE_ISCSI)
-		return iscsi_target_serves(server->iscsi, rdma, address);
-	return nvme_target_serves(server->nvme, rdma ? NVME_TRANSPORT_RDMA : NVME_TRANSPORT_TCP,
-				  address);
 }

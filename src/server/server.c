@@ -49,19 +49,25 @@ static int load(struct server *server, struct server_config **config, struct err
 	return code;
 }
 
+static bool guards(const struct service_kind *service, const struct credentials *credentials)
+{
+	return credentials && service->ops->authenticates &&
+	       service->ops->authenticates(credentials);
+}
+
 static void warn_of_open_endpoints(const struct server *server)
 {
-	const struct credentials *credentials = server->config->access->credentials;
-	bool chap = credentials && *credentials->chap.initiator.user;
-	bool keys = credentials && (credentials->dhchap.host.length || credentials->tls.length);
-	bool rnbd = config_serves(&server->fixed, SERVICE_RNBD);
+	const char *warning = NULL;
+	bool open = false;
 
-	if (chap && (rnbd || (!keys && config_serves(&server->fixed, SERVICE_NVME))))
-		log_line("CHAP guards only iSER and iSCSI; to close the other ways in, add "
-			 "--protocols iser,iscsi");
-	else if (keys && (rnbd || (!chap && config_serves(&server->fixed, SERVICE_ISCSI))))
-		log_line("NVMe's keys guard only NVMe; to close the other ways in, add --protocols "
-			 "nvme-rdma,nvme-tcp");
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		if (guards(&services[i], server->config->access->credentials))
+			warning = services[i].unguarded_warning;
+		else
+			open |= config_serves(&server->fixed, i);
+	}
+	if (warning && open)
+		log_line("%s", warning);
 }
 
 static void reload(struct server *server)
@@ -183,21 +189,24 @@ static void make_targets(struct server *server, const struct access_list *access
 {
 	const struct fixed_config *fixed = &server->fixed;
 
-	roster_limit = fixed->max_connections;
 	server->loops = loop_pool_create(server->main_loop,
 					 fixed->threads ? fixed->threads : loop_pool_usable_cpus());
 	server->fabric = fabric_create(server->main_loop, server->loops, &fixed->fabric);
-	server->nvme = nvme_target_create(server->loops, server->fabric, access);
-	server->iscsi = iscsi_target_create(server->loops, server->fabric, access);
-	rnbd_server_init(&server->rnbd, server->fabric, access, fixed->rtrs_depth);
-	server->catalogs[SERVICE_NVME] = nvme_target_catalog(server->nvme);
-	server->catalogs[SERVICE_ISCSI] = iscsi_target_catalog(server->iscsi);
-	server->catalogs[SERVICE_RNBD] = &server->rnbd.catalog;
-	for (int i = 0; i < SERVICE_COUNT; i++)
-		server->port_numbers[i] =
-			config_serves(fixed, i) ? fixed->services[i].port : PORT_NONE;
-	server->discovery_port =
-		config_serves(fixed, SERVICE_NVME) ? fixed->discovery_port : PORT_NONE;
+
+	struct target_config config = { server->main_loop,	server->loops,
+					server->fabric,		access,
+					fixed->max_connections, fixed->rtrs_depth };
+
+	server->discovery_port = PORT_NONE;
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		bool served = config_serves(fixed, i);
+
+		server->targets[i] = target_create(services[i].ops, &config);
+		server->catalogs[i] = &server->targets[i]->catalog;
+		server->port_numbers[i] = served ? fixed->services[i].port : PORT_NONE;
+		if (served && services[i].has_discovery_port)
+			server->discovery_port = fixed->discovery_port;
+	}
 }
 
 /* The flags and a named file say where the state is, which may hold an applied file. */
@@ -262,16 +271,22 @@ int server_start(struct server *server, const struct serve_options *command_line
 	return 0;
 }
 
+static bool idle(struct server *server)
+{
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		if (!target_idle(server->targets[i]))
+			return false;
+	return fabric_idle(server->fabric);
+}
+
 static void drain(struct server *server)
 {
 	uint64_t complain_ns = sys->now_ns() + DRAIN_PATIENCE_NS;
 
-	nvme_target_stop(server->nvme);
-	iscsi_target_stop(server->iscsi);
-	rtrs_server_stop(&server->rnbd.rtrs);
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		target_stop(server->targets[i]);
 	server_unlisten(server);
-	while (!nvme_target_idle(server->nvme) || !iscsi_target_idle(server->iscsi) ||
-	       !roster_empty(&server->rnbd.rtrs.roster) || !fabric_idle(server->fabric)) {
+	while (!idle(server)) {
 		loop_turn(server->main_loop, DRAIN_POLL_MS);
 		if (server->main_loop->now_ns > complain_ns) {
 			log_line("still waiting for storage to finish its I/O; a second signal "
@@ -298,8 +313,8 @@ int server_stop(struct server *server)
 			served_remove(server, served);
 		code = served_close_removed(server, 0, &err);
 		loop_pool_destroy(server->loops);
-		nvme_target_destroy(server->nvme);
-		iscsi_target_destroy(server->iscsi);
+		for (int i = 0; i < SERVICE_COUNT; i++)
+			target_destroy(server->targets[i]);
 		fabric_destroy(server->fabric);
 	}
 	control_close(server->control);

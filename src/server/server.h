@@ -43,10 +43,8 @@ struct server {
 	struct loop *main_loop;
 	struct loop_pool *loops;
 	struct fabric *fabric;
-	struct nvme_target *nvme;
-	struct iscsi_target *iscsi;
-	struct rnbd_server rnbd;
-	struct catalog *catalogs[SERVICE_COUNT];
+	struct target *targets[SERVICE_COUNT];
+	struct catalog *catalogs[SERVICE_COUNT]; /* Each target's. */
 	struct control *control;   /* NULL if another server has the state directory's. */
 	struct error uncontrolled; /* Why. */
 	struct MHD_Daemon *metrics;
@@ -103,10 +101,6 @@ void server_main_call_done(struct main_call *call);
 /* listeners.c. After a failure they are as they were. */
 int server_listen(struct server *server, const struct server_config *config, struct error *err);
 void server_unlisten(struct server *server);
-
-/* With the lock held: whether a host can reach volumes at this address and port, in that way. */
-bool server_serves(const struct server *server, enum service service, bool rdma,
-		   const struct address *address);
 
 /* volumes.c. All but the first block, and are for changes. */
 extern const char *const path_words[PATH_UNAVAILABLE + 1];

@@ -51,7 +51,7 @@ static int map_volume(struct server *server, struct served_volume *served, enum 
 
 	export_identity.server_number = (uint8_t)served->volume->server_number;
 	text_hex(id, identity->uuid, NAME_ID_BYTES);
-	if (*mapping->name || service == SERVICE_RNBD)
+	if (*mapping->name || service >= NAMED_SERVICES)
 		text_copy(name, sizeof(name), *mapping->name ? mapping->name : served->name);
 	else
 		snprintf(name, sizeof(name), "%s%s-%s", services[service].name_prefix, served->name,

@@ -20,9 +20,7 @@ extern struct rig {
 	struct loop_pool *loops;
 	struct fabric *fabric;
 	struct volume *volume;
-	struct nvme_target *nvme;
-	struct iscsi_target *iscsi;
-	struct rnbd_server rnbd;
+	struct target *targets[RIG_SERVICES];
 	struct access_list access;
 	struct export *exports[RIG_SERVICES];
 	struct port *ports[RIG_SERVICES];

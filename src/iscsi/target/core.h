@@ -1,11 +1,11 @@
 /* The target's objects, and the seam to its transports. A connection is a session, on one loop. */
 #pragma once
 
-#include "base/roster.h"
 #include "iscsi/inbox.h"
 #include "iscsi/keys.h"
 #include "iscsi/target/target.h"
 #include "scsi/scsi.h"
+#include "target/connection.h"
 
 #define ISCSI_WINDOW 128
 #define ISCSI_IMMEDIATE_ROOM 8	  /* For requests beside the window. */
@@ -14,24 +14,9 @@
 struct iscsi_conn;
 struct iscsi_task;
 
-/* One listener. It lasts as long as the target, so connections can point to it. */
-struct iscsi_portal {
-	struct list link;
-	struct iscsi_target *target;
-	struct iscsi_listen_config config;
-	bool open; /* Under the roster's lock. */
-	struct port_service service;
-	struct fabric_listener *listener;
-};
-
 struct iscsi_target {
-	struct loop_pool *loops;
-	struct fabric *fabric;
-	struct catalog catalog;
-
-	struct roster roster; /* Its lock guards the rest, and is never taken for I/O. */
-	struct list portals;
-	uint16_t last_tsih;
+	struct target base;
+	uint16_t last_tsih; /* Protected by the target's lock. */
 };
 
 struct iscsi_transport {
@@ -53,19 +38,17 @@ struct iscsi_transport {
 	void (*logged_in)(struct iscsi_conn *conn);
 	/* Ends the connection. Whatever is being fetched or sent then ends too, now or soon. */
 	void (*close)(struct iscsi_conn *conn);
-	/* No task is left. The transport calls iscsi_conn_finish() and frees the connection. */
+	/* No task is left. The transport calls target_conn_free(), now or later. */
 	void (*drained)(struct iscsi_conn *conn);
 };
 
-/* The transport embeds it. */
+/* The transport's own connection begins with it. */
 struct iscsi_conn {
+	struct target_conn base;
 	const struct iscsi_transport *transport;
-	struct iscsi_portal *portal;
-	struct loop *loop;
-	struct member member;
 
 	/* The transport sets these, and its own terms, before the first PDU. */
-	struct address local, peer;
+
 	unsigned window;
 	uint32_t peer_segment_limit; /* After the login, whatever the peer says; 0 for none. */
 	bool small_receives;	     /* That holds from its second login request on. */
@@ -73,15 +56,15 @@ struct iscsi_conn {
 	struct iscsi_terms terms;
 
 	struct iscsi_inbox inbox;
-	struct buffer_account account;
+
 	struct iscsi_login *login; /* Until it is over. */
 	char initiator[ISCSI_NAME_MAX + 1];
 	struct export *node; /* NULL in a discovery session. */
-	bool has_nexus;	     /* Under the roster's lock. */
+	bool has_nexus;	     /* Protected by the target's lock. */
 	struct scsi_nexus nexus;
 
 	uint32_t stat_sn, exp_cmd_sn, last_transfer_tag;
-	unsigned window_used, task_count;
+	unsigned window_used;
 	struct list tasks, spare;
 	struct list receiving;	     /* The tasks that wait for Data-Out. */
 	struct list managing;	     /* Those that wait for aborted ones to end. */
@@ -92,9 +75,7 @@ struct iscsi_conn {
 	struct iscsi_task
 		*text_reply; /* It waits for a buffer, and still points into `text_out`. */
 
-	bool closing, closed;
-	struct timer deadline;
-	struct task teardown, review;
+	struct task review;
 };
 
 /* One request, of any kind, until its response has left. It belongs to its connection. */
@@ -127,25 +108,22 @@ struct iscsi_task {
 	void *owned; /* Freed with the task. */
 };
 
-/* target.c */
-
-bool iscsi_portal_serves(const struct iscsi_portal *portal,
-			 const struct address *local); /* Locked. */
+/* session.c */
 /* Ends the session that this one replaces, and returns the new one's TSIH. */
 uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6]);
 void iscsi_session_end(struct iscsi_conn *conn);
 void iscsi_node_evict(struct iscsi_conn *conn); /* Every session of its node. */
 
 /* connection.c */
-/* As roster_join(). If it returns false, the connection is not in use. */
-bool iscsi_conn_init(struct iscsi_conn *conn, const struct iscsi_transport *transport,
-		     struct iscsi_portal *portal, struct loop *loop, struct task *first);
-/* The connection is up: the initiator has a limited time to log in. */
-void iscsi_conn_start(struct iscsi_conn *conn, struct pool *pool);
-/* Idempotent, and frees nothing. `why` is logged, unless NULL. */
-void iscsi_conn_close(struct iscsi_conn *conn, const char *why);
-void iscsi_conn_hang_up(struct iscsi_conn *conn); /* After a last response. */
-void iscsi_conn_finish(struct iscsi_conn *conn);
+extern const struct target_conn_ops iscsi_conn_ops;
+void iscsi_conn_init(struct iscsi_conn *conn, const struct iscsi_transport *transport);
+/* After a last response: closes the connection once the initiator has had time to do so. */
+void iscsi_conn_hang_up(struct iscsi_conn *conn);
+
+static inline void iscsi_conn_close(struct iscsi_conn *conn, const char *why)
+{
+	target_conn_close(&conn->base, why);
+}
 
 /* task.c */
 /* NULL, and the connection is closing, if the initiator has too many. */
@@ -193,5 +171,5 @@ void iscsi_command_abort(struct iscsi_task *task);
 void iscsi_management_review(struct task *review);
 
 /* tcp.c and iser.c */
-void iscsi_tcp_listen(struct iscsi_portal *portal);
-int iscsi_iser_listen(struct iscsi_portal *portal, struct error *err);
+extern const struct target_tcp_ops iscsi_tcp_target_ops;
+void iscsi_iser_requested(struct fabric_conn *fabric);

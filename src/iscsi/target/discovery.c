@@ -39,23 +39,23 @@ uint32_t iscsi_text_piece(struct iscsi_task *task, uint32_t limit, const void **
  */
 static void list_portals(struct iscsi_conn *conn, const struct export *node, struct iscsi_text *out)
 {
-	struct iscsi_target *target = conn->portal->target;
+	struct target *target = conn->base.target;
 
 	for (int used = 1; used >= 0; used--) {
 		struct address last = { 0 };
 
-		list_for_each (portal, &target->portals, struct iscsi_portal, link) {
+		list_for_each (portal, &target->portals, struct portal, link) {
 			const struct address *listening = &portal->config.where.address;
-			struct address address = used ? conn->local : *listening;
+			struct address address = used ? conn->base.local : *listening;
 
 			address_set_port(&address, address_port(listening));
 			if (address.any.sa_family == AF_INET6)
 				address.v6.sin6_scope_id = 0;
 			if (!used &&
-			    (address_covers(listening, &conn->local) ||
+			    (address_covers(listening, &conn->base.local) ||
 			     address_is_wildcard(listening) || address_is_loopback(listening)))
 				continue;
-			if (!iscsi_portal_serves(portal, used ? &conn->local : listening) ||
+			if (!portal_serves(portal, used ? &conn->base.local : listening) ||
 			    (address_same_host(&address, &last) &&
 			     address_port(&address) == address_port(&last)))
 				continue;
@@ -74,9 +74,8 @@ static void list_other_servers(struct iscsi_conn *conn, const struct export *nod
 	struct remote_portal *portals = export_remote_portals(node, &count);
 
 	for (size_t i = 0; i < count; i++)
-		if (portal_address(&portals[i],
-				   conn->portal->config.iser ? PROTOCOL_ISER : PROTOCOL_ISCSI_TCP,
-				   &conn->peer, &address))
+		if (portal_address(&portals[i], portal_protocol(conn->base.portal),
+				   &conn->base.peer, &address))
 			iscsi_text_add(out, "TargetAddress=%s,%u", address_text(&address).text,
 				       portals[i].group);
 	free(portals);
@@ -84,7 +83,7 @@ static void list_other_servers(struct iscsi_conn *conn, const struct export *nod
 
 static void send_targets(struct iscsi_conn *conn, const char *which)
 {
-	struct catalog *catalog = &conn->portal->target->catalog;
+	struct catalog *catalog = &conn->base.target->catalog;
 
 	bool all = strcmp(which, "All") == 0;
 
@@ -92,10 +91,10 @@ static void send_targets(struct iscsi_conn *conn, const char *which)
 		iscsi_text_add(&conn->text_out, "SendTargets=Reject");
 		return;
 	}
-	pthread_mutex_lock(&conn->portal->target->roster.lock);
+	pthread_mutex_lock(&conn->base.target->lock);
 	pthread_mutex_lock(&catalog->lock);
 	list_for_each (node, &catalog->exports, struct export, link) {
-		if (!export_admits(node, &conn->peer, conn->initiator))
+		if (!export_admits(node, &conn->base.peer, conn->initiator))
 			continue;
 		if (!all && (*which ? strcasecmp(which, node->name) != 0 : node != conn->node))
 			continue;
@@ -104,7 +103,7 @@ static void send_targets(struct iscsi_conn *conn, const char *which)
 		list_other_servers(conn, node, &conn->text_out);
 	}
 	pthread_mutex_unlock(&catalog->lock);
-	pthread_mutex_unlock(&conn->portal->target->roster.lock);
+	pthread_mutex_unlock(&conn->base.target->lock);
 }
 
 /* Of the login's keys, only the length that the initiator takes can change afterwards. */

@@ -126,8 +126,8 @@ static void probed(struct fabric_op *op, int status)
 {
 	struct iser_conn *conn = container_of(op, struct iser_conn, probe.op);
 
-	if (!conn->core.closing)
-		timer_start(conn->core.loop, &conn->probe_due, PROBE_MS);
+	if (!conn->core.base.closing)
+		timer_start(conn->core.base.loop, &conn->probe_due, PROBE_MS);
 }
 
 static void logged_in(struct iscsi_conn *core)
@@ -166,29 +166,11 @@ static const struct iscsi_transport transport = {
 	.drained = drained,
 };
 
-static void established(struct fabric_conn *fabric)
-{
-	iscsi_conn_start(&((struct iser_conn *)fabric->owner)->core, fabric->pool);
-}
-
 static void received(struct fabric_conn *fabric, struct fabric_message *message)
 {
 	struct iser_conn *conn = fabric->owner;
 
 	iser_deliver(fabric, message, &conn->core.inbox, &conn->keys);
-}
-
-static void closing(struct fabric_conn *fabric)
-{
-	iscsi_conn_close(&((struct iser_conn *)fabric->owner)->core, fabric_failure_text(fabric));
-}
-
-static void closed(struct fabric_conn *fabric)
-{
-	struct iser_conn *conn = fabric->owner;
-
-	iscsi_conn_finish(&conn->core);
-	free(conn);
 }
 
 /* Every receive has to hold a login request, so the window is what locked memory can pay for. */
@@ -198,8 +180,7 @@ static void size_window(struct iser_conn *conn, struct fabric_params *params)
 	unsigned *window = &conn->core.window;
 
 	/* A stranger is told why at its login, and gets nothing more costly. */
-	if (catalog_admit(&conn->core.portal->target->catalog, NULL, &fabric->peer, NULL, NULL,
-			  NULL))
+	if (!target_admits_address(conn->core.base.target, &fabric->peer))
 		*window = 1;
 	for (;; *window /= 2) {
 		params->receive_depth = *window + ISCSI_IMMEDIATE_ROOM;
@@ -212,7 +193,8 @@ static void size_window(struct iser_conn *conn, struct fabric_params *params)
 
 static void accept_request(struct iser_conn *conn, uint8_t flags)
 {
-	static const struct fabric_conn_ops ops = { established, received, closing, closed, NULL };
+	static const struct fabric_conn_ops ops = { target_rdma_established, received,
+						    target_rdma_closing, target_rdma_closed, NULL };
 	struct iscsi_conn *core = &conn->core;
 	struct fabric_conn *fabric = conn->fabric;
 	struct fabric_params params = { .ops = &ops,
@@ -221,8 +203,8 @@ static void accept_request(struct iser_conn *conn, uint8_t flags)
 					.send_depth = SEND_DEPTH,
 					.reads_out = FABRIC_READ_DEPTH_MAX };
 
-	core->local = fabric->local;
-	core->peer = fabric->peer;
+	core->base.local = fabric->local;
+	core->base.peer = fabric->peer;
 	core->linger_ms = LINGER_MS;
 	core->terms.ours[ISCSI_RDMA_EXTENSIONS] = true;
 	core->terms.ours[ISCSI_SEGMENT] = ISCSI_LOGIN_SEGMENT_BYTES;
@@ -242,29 +224,24 @@ static void accept_request(struct iser_conn *conn, uint8_t flags)
 	fabric_accept(fabric, &params);
 }
 
-static void requested(struct fabric_conn *fabric)
+void iscsi_iser_requested(struct fabric_conn *fabric)
 {
-	struct iser_conn *conn = NEW(struct iser_conn);
+	struct target_conn *base =
+		fabric->read_depth
+			? target_conn_admit(fabric->owner, fabric->loop, sizeof(struct iser_conn))
+			: NULL;
 
-	conn->fabric = fabric;
-	if (fabric->read_depth &&
-	    iscsi_conn_init(&conn->core, &transport, fabric->owner, fabric->loop, NULL)) {
+	if (base) {
+		struct iser_conn *conn = container_of(base, struct iser_conn, core.base);
+
+		conn->fabric = fabric;
+		iscsi_conn_init(&conn->core, &transport);
 		accept_request(conn, fabric->greeting.length ? fabric->greeting.data[0]
 							     : ISER_NO_INVALIDATE);
 		return;
 	}
 	log_limited("%s: rejected an iSER connection: %s", address_text(&fabric->peer).text,
-		    fabric->read_depth ? "the target is stopping"
+		    fabric->read_depth ? "the target is stopping, or full"
 				       : "the initiator allows no RDMA Reads");
 	fabric_reject(fabric, NULL, 0);
-	free(conn);
-}
-
-int iscsi_iser_listen(struct iscsi_portal *portal, struct error *err)
-{
-	struct fabric_listen_params params = portal->config.where;
-
-	params.owner = portal;
-	params.request = requested;
-	return fabric_listen(portal->target->fabric, &params, &portal->listener, err);
 }

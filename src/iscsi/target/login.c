@@ -42,7 +42,7 @@ void iscsi_login_refuse(struct iscsi_task *task, enum iscsi_login_status status,
 	struct iscsi_conn *conn = task->conn;
 	struct iscsi_header header = response_to(task);
 
-	log_limited("%s: refused the login of %s: %s%s%s", address_text(&conn->peer).text,
+	log_limited("%s: refused the login of %s: %s%s%s", address_text(&conn->base.peer).text,
 		    *conn->initiator ? conn->initiator : "an initiator",
 		    iscsi_login_status_text(status), why ? ": " : "", why ? why : "");
 	conn->inbox.shut = true;
@@ -61,7 +61,7 @@ static enum iscsi_login_status because(struct iscsi_conn *conn, enum iscsi_login
 static enum iscsi_login_status identify(struct iscsi_conn *conn)
 {
 	static const char *const types[] = { "Normal", "Discovery" };
-	struct iscsi_target *target = conn->portal->target;
+	struct target *target = conn->base.target;
 	const char *initiator = iscsi_text_find(&conn->text_in, "InitiatorName");
 	const char *name = iscsi_text_find(&conn->text_in, "TargetName");
 	const char *type = iscsi_text_find(&conn->text_in, "SessionType");
@@ -74,7 +74,7 @@ static enum iscsi_login_status identify(struct iscsi_conn *conn)
 	if (!iscsi_take_name(conn->initiator, initiator))
 		return because(conn, ISCSI_LOGIN_INITIATOR_ERROR,
 			       "its name is empty, too long or not text");
-	int code = catalog_admit(&target->catalog, discovery ? NULL : name, &conn->peer,
+	int code = catalog_admit(&target->catalog, discovery ? NULL : name, &conn->base.peer,
 				 conn->initiator, &conn->node, &conn->login->credentials);
 
 	if (code == -EACCES)
@@ -83,7 +83,7 @@ static enum iscsi_login_status identify(struct iscsi_conn *conn)
 		return because(conn, ISCSI_LOGIN_NOT_FOUND, name);
 	if (!discovery)
 		iscsi_text_add(&conn->text_out, "TargetPortalGroupTag=%u",
-			       export_port(conn->node, conn->portal->config.listener));
+			       export_port(conn->node, conn->base.portal->config.listener));
 	return ISCSI_LOGIN_OK;
 }
 
@@ -222,7 +222,7 @@ static uint16_t complete(struct iscsi_conn *conn, const struct iscsi_header *req
 		conn->inbox.data_limit = conn->terms.ours[ISCSI_SEGMENT];
 	free(conn->login);
 	conn->login = NULL;
-	timer_stop(&conn->deadline);
+	timer_stop(&conn->base.deadline);
 	return iscsi_session_begin(conn, request->isid);
 }
 

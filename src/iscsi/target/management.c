@@ -86,7 +86,7 @@ static void await_aborted(struct iscsi_task *task)
 {
 	task->state = ISCSI_TASK_IDLE;
 	list_append(&task->conn->managing, &task->queued);
-	loop_defer(task->conn->loop, &task->conn->review);
+	loop_defer(task->conn->base.loop, &task->conn->review);
 }
 
 static bool abort_tasks(struct iscsi_task *manager)
@@ -106,7 +106,7 @@ static void reset_done(struct scsi_reset *scsi)
 {
 	struct iscsi_task *task = container_of(scsi, struct reset, scsi)->task;
 
-	if (task->conn->closing)
+	if (task->conn->base.closing)
 		iscsi_task_end(task);
 	else
 		await_aborted(task);

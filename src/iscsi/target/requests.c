@@ -109,6 +109,7 @@ static void *on_header(struct iscsi_inbox *inbox)
 	const struct kind *kind = kind_of(conn);
 	bool numbered = is_numbered(conn);
 
+	assert(loop_is_current(conn->base.loop));
 	conn->arriving = NULL;
 	if (kind == &kinds[ISCSI_DATA_OUT])
 		return iscsi_data_out_arrives(conn);
@@ -141,7 +142,7 @@ static void on_data(struct iscsi_inbox *inbox, bool digest_matches)
 	}
 	kind_of(conn)->received(task);
 	if (!conn->login && !conn->node && !inbox->shut)
-		timer_start(conn->loop, &conn->deadline, DISCOVERY_IDLE_MS);
+		timer_start(conn->base.loop, &conn->base.deadline, DISCOVERY_IDLE_MS);
 }
 
 const struct iscsi_inbox_ops iscsi_target_inbox = { on_header, on_data, broken };

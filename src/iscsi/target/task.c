@@ -5,7 +5,7 @@ struct iscsi_task *iscsi_task_take(struct iscsi_conn *conn)
 {
 	/* A response opens the window when it is queued, and its task ends only when it has left.
 	 */
-	if (conn->task_count >= 2 * (conn->window + ISCSI_IMMEDIATE_ROOM)) {
+	if (conn->base.outstanding >= 2 * (conn->window + ISCSI_IMMEDIATE_ROOM)) {
 		iscsi_conn_close(conn, "it sends requests and does not take the responses");
 		return NULL;
 	}
@@ -19,7 +19,7 @@ struct iscsi_task *iscsi_task_take(struct iscsi_conn *conn)
 	task->left = NULL;
 	task->scsi.piece.length = task->burst.outcome = task->data_sn = 0;
 	list_append(&conn->tasks, &task->link);
-	conn->task_count++;
+	conn->base.outstanding++;
 	return task;
 }
 
@@ -41,13 +41,10 @@ void iscsi_task_end(struct iscsi_task *task)
 	list_remove(&task->queued);
 	list_remove(&task->link);
 	list_prepend(&conn->spare, &task->link);
-	conn->task_count--;
-	if (conn->closing)
-		loop_defer(conn->loop, &conn->teardown);
-	else if (task->left)
+	if (target_conn_request_ended(&conn->base) && task->left)
 		task->left(conn);
 	if (!list_empty(&conn->managing))
-		loop_defer(conn->loop, &conn->review);
+		loop_defer(conn->base.loop, &conn->review);
 }
 
 void iscsi_stamp(const struct iscsi_conn *conn, struct iscsi_header *header)
@@ -62,7 +59,7 @@ void iscsi_task_respond(struct iscsi_task *task, struct iscsi_header *header, co
 {
 	struct iscsi_conn *conn = task->conn;
 
-	if (conn->closing) {
+	if (conn->base.closing) {
 		iscsi_task_end(task);
 		return;
 	}
@@ -80,7 +77,8 @@ static void send_reply(struct io_buffer *buffer)
 	struct iscsi_task *task = container_of(buffer, struct iscsi_task, scsi.buffer);
 	struct iscsi_conn *conn = task->conn;
 	const struct iscsi_header *reply = &task->reply;
-	bool ends_login = reply->opcode == ISCSI_LOGIN_RESPONSE && !conn->login && !conn->closing;
+	bool ends_login =
+		reply->opcode == ISCSI_LOGIN_RESPONSE && !conn->login && !conn->base.closing;
 
 	if (conn->text_reply == task)
 		conn->text_reply = NULL;
@@ -98,7 +96,8 @@ void iscsi_task_reply(struct iscsi_task *task, struct iscsi_header header, const
 	task->reply = header;
 	task->reply_data = data;
 	task->reply_bytes = length;
-	if (!length || io_buffer_take(&task->scsi.buffer, &task->conn->account, length, send_reply))
+	if (!length ||
+	    io_buffer_take(&task->scsi.buffer, &task->conn->base.account, length, send_reply))
 		send_reply(&task->scsi.buffer);
 }
 

@@ -1,5 +1,5 @@
 /* The target over TCP: data in Data-In PDUs, and asked for with R2T. */
-#include "base/sys.h"
+
 #include "iscsi/target/core.h"
 #include "iscsi/tcp_pdu.h"
 
@@ -12,8 +12,6 @@ struct tcp_task {
 struct tcp_conn {
 	struct iscsi_conn core;
 	struct iscsi_tcp_link link;
-	struct task start;
-	int fd;
 };
 
 static struct iscsi_tcp_link *link_of(struct iscsi_conn *core)
@@ -138,8 +136,7 @@ static void tcp_close(struct iscsi_conn *core)
 
 static void drained(struct iscsi_conn *core)
 {
-	iscsi_conn_finish(core);
-	free(container_of(core, struct tcp_conn, core));
+	target_conn_free(&core->base);
 }
 
 static const struct iscsi_transport transport = {
@@ -158,44 +155,22 @@ static void broken(struct stream *stream, int code)
 			 stream_failure_text(code));
 }
 
-static void start(struct task *task)
+static void start(struct target_conn *base, int fd, bool tls)
 {
 	static const struct stream_ops ops = { .broken = broken };
-	struct tcp_conn *conn = container_of(task, struct tcp_conn, start);
+	struct tcp_conn *conn = container_of(base, struct tcp_conn, core.base);
 	struct iscsi_conn *core = &conn->core;
-	struct stream *stream = &conn->link.stream;
-	int code = stream_adopt(stream, core->loop, conn->fd, &ops);
 
-	core->local = stream->local;
-	core->peer = stream->peer;
+	iscsi_conn_init(core, &transport);
 	core->terms.ours[ISCSI_HEADER_DIGEST] = core->terms.ours[ISCSI_DATA_DIGEST] = true;
 	core->terms.ours[ISCSI_INITIAL_R2T] = false;
-	iscsi_conn_start(core, core->loop->pool);
-	if (code)
-		broken(stream, code);
-	else
+	if (target_conn_start_stream(base, &conn->link.stream, fd, &ops))
 		iscsi_tcp_start(&conn->link, &core->inbox);
 }
 
-static void socket_accepted(struct port_service *service, int fd)
-{
-	struct iscsi_portal *portal = container_of(service, struct iscsi_portal, service);
-	struct loop_pool *loops = portal->target->loops;
-	struct tcp_conn *conn = NEW(struct tcp_conn);
-
-	conn->fd = fd;
-	conn->start.run = start;
-	if (iscsi_conn_init(&conn->core, &transport, portal,
-			    loop_pool_next(loops, loop_pool_size(loops)), &conn->start))
-		return;
-	sys->close(fd);
-	free(conn);
-}
-
-void iscsi_tcp_listen(struct iscsi_portal *portal)
-{
-	portal->service.first_byte = ISCSI_LOGIN | ISCSI_IMMEDIATE;
-	portal->service.ignored_bits = ISCSI_IMMEDIATE;
-	portal->service.accept = socket_accepted;
-	port_add_service(portal->config.where.port, &portal->service);
-}
+const struct target_tcp_ops iscsi_tcp_target_ops = {
+	.first_byte = ISCSI_LOGIN | ISCSI_IMMEDIATE,
+	.ignored_bits = ISCSI_IMMEDIATE,
+	.conn_bytes = sizeof(struct tcp_conn),
+	.start = start,
+};

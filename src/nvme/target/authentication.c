@@ -13,9 +13,9 @@ static int find_credentials(const struct nvme_queue *queue, const char *host_nqn
 {
 	struct export *subsystem = NULL;
 	int code =
-		catalog_admit(&queue->portal->target->catalog,
+		catalog_admit(&queue->base.target->catalog,
 			      strcmp(subsystem_nqn, NVME_DISCOVERY_NQN) == 0 ? NULL : subsystem_nqn,
-			      &queue->peer, host_nqn, &subsystem, credentials);
+			      &queue->base.peer, host_nqn, &subsystem, credentials);
 
 	export_drop(subsystem);
 	return code;
@@ -36,7 +36,7 @@ bool nvme_find_psk(struct nvme_queue *queue, const char *identity, struct tls_ps
 		key_derive_psk(psk, &credentials.tls, version != '0', host_nqn, subsystem_nqn);
 	if (!known || strcmp(psk->identity, identity) != 0) {
 		log_limited("%s: has no TLS key here under the identity '%s'",
-			    address_text(&queue->peer).text, identity);
+			    address_text(&queue->base.peer).text, identity);
 		return false;
 	}
 	free(queue->secured_for);
@@ -91,13 +91,13 @@ static void execute_send(struct nvme_request *request)
 		begin(queue);
 	dhchap_target_take(queue->exchange, message, request->length);
 	if (queue->exchange->failure) {
-		log_limited("%s: refused the host %s: %s", address_text(&queue->peer).text,
+		log_limited("%s: refused the host %s: %s", address_text(&queue->base.peer).text,
 			    queue->controller->hostnqn, queue->exchange->failure);
 		queue->must_authenticate = true;
-		timer_start(queue->loop, &queue->connect_deadline, PARTING_MS);
+		timer_start(queue->base.loop, &queue->base.deadline, PARTING_MS);
 	} else if (queue->exchange->succeeded) {
 		queue->must_authenticate = false;
-		timer_stop(&queue->connect_deadline);
+		timer_stop(&queue->base.deadline);
 	}
 	nvme_request_complete(request, NVME_SUCCESS);
 }

@@ -70,7 +70,7 @@ static void execute_compare(struct nvme_request *request)
 
 	emulated->data = request->length ? request->data : NULL;
 	emulated->read_pi = request->io.request.pi;
-	emulated_io_start(emulated, request->queue->loop);
+	emulated_io_start(emulated, request->queue->base.loop);
 }
 
 const struct nvme_handler nvme_compare_handler = { nvme_prepare_range, execute_compare };
@@ -120,7 +120,7 @@ static void execute_pair(struct nvme_request *first, struct nvme_request *second
 	emulated->fua = nvme_wants_fua(second);
 	emulated->read_pi = expected->pi;
 	emulated->write_pi = written->pi;
-	emulated_io_start(emulated, first->queue->loop);
+	emulated_io_start(emulated, first->queue->base.loop);
 }
 
 static bool is_first(const struct nvme_request *request)
@@ -211,7 +211,7 @@ static void copy_next(struct emulated_io *emulated, int code)
 	struct nvme_request *request = request_of(emulated);
 	struct block_request *block = &request->io.request;
 
-	if (code || request->step == range_count(request) || request->queue->closing) {
+	if (code || request->step == range_count(request) || request->queue->base.closing) {
 		request->completion.result = to_le64(code ? request->step - 1 : 0);
 		nvme_request_complete(request, nvme_status_of(request, &emulated->io, code));
 		return;
@@ -222,7 +222,7 @@ static void copy_next(struct emulated_io *emulated, int code)
 		source_range(request, request->step++, &emulated->source_offset);
 	emulated->fua = (from_le32(request->command.cdw12) & COPY_FUA) ||
 			request->queue->controller->write_through;
-	emulated_io_start(emulated, request->queue->loop);
+	emulated_io_start(emulated, request->queue->base.loop);
 }
 
 static void execute_copy(struct nvme_request *request)

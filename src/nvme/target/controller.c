@@ -11,7 +11,7 @@
 
 static pthread_mutex_t *lock_of(const struct nvme_queue *queue)
 {
-	return &queue->portal->target->roster.lock;
+	return &queue->base.target->lock;
 }
 
 static void keep_alive_expired(struct timer *timer)
@@ -25,7 +25,7 @@ static void keep_alive_expired(struct timer *timer)
 
 void nvme_controller_keep_alive(struct nvme_controller *controller)
 {
-	struct loop *loop = controller->admin->loop;
+	struct loop *loop = controller->admin->base.loop;
 
 	if (controller->keep_alive_ms)
 		timer_start(loop, &controller->keep_alive,
@@ -79,7 +79,7 @@ static void evict_io_queues(struct nvme_controller *controller)
 {
 	controller->takes_io_queues = false;
 	list_for_each (queue, &controller->io_queues, struct nvme_queue, controller_link)
-		roster_evict(&queue->member);
+		target_conn_evict(&queue->base);
 }
 
 /* A reset or shutdown completes only once no write of its I/O queues can still land. */
@@ -106,7 +106,7 @@ void nvme_controller_configure(struct nvme_request *request, uint32_t cc)
 	if (stops) {
 		evict_io_queues(controller);
 		controller->transition = request;
-		loop_post(admin->loop, &controller->wakeup);
+		loop_post(admin->base.loop, &controller->wakeup);
 	}
 	pthread_mutex_unlock(lock_of(admin));
 	if (!stops)
@@ -158,7 +158,7 @@ static void end_predecessors(struct nvme_target *target, const struct nvme_contr
 			view_revoke(&queue->view);
 		evict_io_queues(old);
 		if (old->admin)
-			roster_evict(&old->admin->member);
+			target_conn_evict(&old->admin->base);
 	}
 }
 
@@ -172,13 +172,12 @@ void nvme_controller_attach(struct nvme_queue *queue)
 	struct nvme_controller *controller = queue->controller;
 
 	queue->view = (struct view){
-		queue->loop,
-		queue->transport->trtype == NVME_TRANSPORT_TCP ? PROTOCOL_NVME_TCP
-							       : PROTOCOL_NVME_RDMA,
-		queue->portal->config.listener,
+		queue->base.loop,
+		portal_protocol(queue->base.portal),
+		queue->base.portal->config.listener,
 		.host.protocol = HOST_NVME,
 		.host_name = controller->hostnqn,
-		.peer = queue->peer,
+		.peer = queue->base.peer,
 		.evicted = view_evicted,
 		.on_event = queue->id ? NULL : nvme_events_collect,
 		.changed = queue->id ? NULL : nvme_events_namespace_changed,
@@ -196,7 +195,7 @@ void nvme_controller_attach(struct nvme_queue *queue)
 uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsystem,
 				const struct nvme_connect_data *host, uint32_t keep_alive_ms)
 {
-	struct nvme_target *target = queue->portal->target;
+	struct nvme_target *target = nvme_target_of(queue);
 	struct nvme_controller *controller = NEW(struct nvme_controller);
 
 	controller->subsystem = subsystem;
@@ -250,10 +249,10 @@ void nvme_controller_leave(struct nvme_queue *queue)
 	list_remove(&queue->controller_link);
 	view_close(&queue->view);
 	if (queue == controller->admin) {
-		loop_unpost(queue->loop, &controller->wakeup);
+		loop_unpost(queue->base.loop, &controller->wakeup);
 		controller->admin = NULL;
 	} else if (controller->admin) {
-		loop_post(controller->admin->loop, &controller->wakeup);
+		loop_post(controller->admin->base.loop, &controller->wakeup);
 	}
 	if (!controller->admin && list_empty(&controller->io_queues)) {
 		list_remove(&controller->link);

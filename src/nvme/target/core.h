@@ -15,16 +15,12 @@
 #define NVME_NOTIFICATIONS_MAX 16
 
 struct nvme_target {
-	struct loop_pool *loops;
-	struct fabric *fabric;
-	struct catalog catalog;
+	struct target base;
 
-	/* Its lock is taken to connect, to leave and for admin commands; never for I/O that
-	 * succeeds. */
-	struct roster roster;
+	/* Protected by the target's lock. */
 	struct list controllers, discoverers;
 	uint16_t last_controller_id;
-	struct list portals;
+
 	uint64_t generation; /* Of the discovery log. */
 };
 
@@ -60,7 +56,7 @@ struct nvme_controller {
 	} notifications[NVME_NOTIFICATIONS_MAX];
 	unsigned notifications_unread;
 
-	/* Under `target->roster.lock`. */
+	/* Protected by the target's lock. */
 	struct list link;
 	struct nvme_queue *admin; /* NULL once it has closed. */
 	struct list io_queues;
@@ -84,10 +80,10 @@ static inline uint16_t nvme_final(enum nvme_status status)
 	return status | NVME_DO_NOT_RETRY;
 }
 
-/* target.c */
-
-/* With the lock held: whether the portal hears what is sent to `local`, ports aside. */
-bool nvme_portal_serves(const struct nvme_portal *portal, const struct address *local);
+static inline struct nvme_target *nvme_target_of(const struct nvme_queue *queue)
+{
+	return container_of(queue->base.target, struct nvme_target, base);
+}
 
 /* request.c */
 void nvme_request_complete(struct nvme_request *request, uint16_t status);

@@ -10,16 +10,16 @@
 #define OTHERS_PORTS 0x8000
 
 /* A wildcard stands for the address that the host has just reached us at. */
-static bool address_for(const struct nvme_portal *portal, const struct nvme_queue *asking,
+static bool address_for(const struct portal *portal, const struct nvme_queue *asking,
 			struct address *address)
 {
 	const struct address *listening = &portal->config.where.address;
 
-	*address = address_is_wildcard(listening) ? asking->local : *listening;
+	*address = address_is_wildcard(listening) ? asking->base.local : *listening;
 	address_set_port(address, address_port(listening));
-	if (address_is_loopback(address) && !address_is_loopback(&asking->peer))
+	if (address_is_loopback(address) && !address_is_loopback(&asking->base.peer))
 		return false;
-	return nvme_portal_serves(portal, address);
+	return portal_serves(portal, address);
 }
 
 static void describe_portal(union nvme_discovery_record *record, uint8_t trtype, uint16_t id,
@@ -51,9 +51,9 @@ static bool describe_subsystem(union nvme_discovery_record *record, const struct
 {
 	struct credentials credentials;
 
-	if (!export_admits(subsystem, &asking->peer, asking->controller->hostnqn))
+	if (!export_admits(subsystem, &asking->base.peer, asking->controller->hostnqn))
 		return false;
-	export_credentials(subsystem->catalog, subsystem, &asking->peer,
+	export_credentials(subsystem->catalog, subsystem, &asking->base.peer,
 			   asking->controller->hostnqn, &credentials);
 	if (record->trtype != NVME_TRANSPORT_TCP && credentials.tls.length)
 		return false;
@@ -78,7 +78,7 @@ static uint64_t list_other_servers(struct nvme_request *request, const struct ex
 		bool tcp = portals[i].protocol == PROTOCOL_NVME_TCP;
 
 		if (!portal_address(&portals[i], tcp ? PROTOCOL_NVME_TCP : PROTOCOL_NVME_RDMA,
-				    &request->queue->peer, &address))
+				    &request->queue->base.peer, &address))
 			continue;
 		describe_portal(&record, tcp ? NVME_TRANSPORT_TCP : NVME_TRANSPORT_RDMA,
 				(uint16_t)(OTHERS_PORTS + 2 * portals[i].group + tcp), address);
@@ -91,29 +91,34 @@ static uint64_t list_other_servers(struct nvme_request *request, const struct ex
 
 uint64_t nvme_discovery_log(struct nvme_request *request)
 {
-	struct nvme_target *target = request->queue->portal->target;
+	struct nvme_target *target = nvme_target_of(request->queue);
 	union nvme_discovery_record record;
 	struct address address;
 	uint64_t count = 0;
 
-	pthread_mutex_lock(&target->catalog.lock);
+	pthread_mutex_lock(&target->base.catalog.lock);
 	/* Those of the transport that the host asked over come first. */
 	for (int own = 1; own >= 0; own--) {
-		list_for_each (portal, &target->portals, struct nvme_portal, link) {
-			if (own != (portal->config.trtype == request->queue->transport->trtype) ||
+		list_for_each (portal, &target->base.portals, struct portal, link) {
+			if (own != (portal->config.carrier ==
+				    request->queue->base.portal->config.carrier) ||
 			    !address_for(portal, request->queue, &address))
 				continue;
-			describe_portal(&record, portal->config.trtype, portal->id, address);
-			list_for_each (subsystem, &target->catalog.exports, struct export, link) {
+			describe_portal(&record,
+					portal->config.carrier == OVER_TCP ? NVME_TRANSPORT_TCP
+									   : NVME_TRANSPORT_RDMA,
+					portal->id, address);
+			list_for_each (subsystem, &target->base.catalog.exports, struct export,
+				       link) {
 				if (describe_subsystem(&record, subsystem, request->queue))
 					nvme_log_put(request, ++count * sizeof(record), &record,
 						     sizeof(record));
 			}
 		}
 	}
-	list_for_each (subsystem, &target->catalog.exports, struct export, link)
+	list_for_each (subsystem, &target->base.catalog.exports, struct export, link)
 		count = list_other_servers(request, subsystem, count);
-	pthread_mutex_unlock(&target->catalog.lock);
+	pthread_mutex_unlock(&target->base.catalog.lock);
 	record.header.genctr = to_le64(target->generation);
 	record.header.numrec = to_le64(count);
 	nvme_log_put(request, 0, &record.header, sizeof(record.header));

@@ -17,7 +17,7 @@ void nvme_event_raise(struct nvme_controller *controller, enum nvme_event event)
 {
 	controller->events_pending |= 1U << event;
 	if (controller->admin)
-		loop_post(controller->admin->loop, &controller->wakeup);
+		loop_post(controller->admin->base.loop, &controller->wakeup);
 }
 
 void nvme_events_namespace_changed(struct view *view, unsigned nsid)

@@ -28,7 +28,7 @@ static struct nvme_controller *find_controller(const struct nvme_queue *queue,
 					       const struct export *subsystem,
 					       const struct nvme_connect_data *host)
 {
-	list_for_each (controller, &queue->portal->target->controllers, struct nvme_controller,
+	list_for_each (controller, &nvme_target_of(queue)->controllers, struct nvme_controller,
 		       link)
 		if (controller->subsystem == subsystem &&
 		    controller->id == from_le16(host->cntlid) && controller->admin &&
@@ -90,11 +90,11 @@ static uint16_t attach(struct nvme_request *request, struct export *subsystem,
 	if (!id)
 		return nvme_controller_create(queue, subsystem, host,
 					      from_le32(request->command.connect.kato));
-	pthread_mutex_lock(&queue->portal->target->roster.lock);
+	pthread_mutex_lock(&queue->base.target->lock);
 
 	uint16_t status = join(request, subsystem, host, id);
 
-	pthread_mutex_unlock(&queue->portal->target->roster.lock);
+	pthread_mutex_unlock(&queue->base.target->lock);
 	return status;
 }
 
@@ -111,23 +111,23 @@ static uint16_t admit(struct nvme_request *request, const struct nvme_connect_da
 		return invalid(request, IN_DATA(hostnqn));
 
 	bool discovery = strcmp(host->subnqn, NVME_DISCOVERY_NQN) == 0;
-	int code = catalog_admit(&queue->portal->target->catalog, discovery ? NULL : host->subnqn,
-				 &queue->peer, host->hostnqn, &subsystem, &credentials);
+	int code = catalog_admit(&queue->base.target->catalog, discovery ? NULL : host->subnqn,
+				 &queue->base.peer, host->hostnqn, &subsystem, &credentials);
 	uint16_t status;
 
 	if (code == -EACCES) {
 		log_limited("%s: refused the host %s; --allow would admit it, by address or by NQN",
-			    address_text(&queue->peer).text, host->hostnqn);
+			    address_text(&queue->base.peer).text, host->hostnqn);
 		status = nvme_final(NVME_CONNECT_INVALID_HOST);
-	} else if (code || (queue->portal->config.discovery_only && !discovery)) {
+	} else if (code || (queue->base.portal->config.discovery_only && !discovery)) {
 		log_limited("%s: asked for the subsystem %s, which is not served on port %u",
-			    address_text(&queue->peer).text, host->subnqn,
-			    address_port(&queue->local));
+			    address_text(&queue->base.peer).text, host->subnqn,
+			    address_port(&queue->base.local));
 		status = invalid(request, IN_DATA(subnqn));
 	} else if (!discovery && credentials.tls.length &&
 		   !nvme_queue_secured_for(queue, host->hostnqn, host->subnqn)) {
 		log_limited("%s: refused the host %s, which has to use TLS with its own key",
-			    address_text(&queue->peer).text, host->hostnqn);
+			    address_text(&queue->base.peer).text, host->hostnqn);
 		status = nvme_final(NVME_CONNECT_INVALID_HOST);
 	} else {
 		status = attach(request, subsystem, host);
@@ -154,7 +154,7 @@ static void execute_connect(struct nvme_request *request)
 		status = admit(request, &host);
 	if (!status) {
 		if (!queue->must_authenticate)
-			timer_stop(&queue->connect_deadline);
+			timer_stop(&queue->base.deadline);
 		queue->entries = from_le16(request->command.connect.sqsize) + 1U;
 		queue->head = 0;
 		queue->flow_control =

@@ -29,7 +29,7 @@ static bool is_stored(uint8_t feature)
 
 void nvme_features_reset(struct nvme_controller *controller)
 {
-	pthread_mutex_t *lock = &controller->admin->portal->target->roster.lock;
+	pthread_mutex_t *lock = &controller->admin->base.target->lock;
 
 	memset(controller->features, 0, sizeof(controller->features));
 	controller->events_reported = 0;
@@ -107,7 +107,7 @@ static void get(struct nvme_request *request)
 static uint16_t set_queues(struct nvme_request *request, uint32_t value)
 {
 	struct nvme_controller *controller = request->queue->controller;
-	pthread_mutex_t *lock = &request->queue->portal->target->roster.lock;
+	pthread_mutex_t *lock = &request->queue->base.target->lock;
 	unsigned wanted = MAX(value & 0xffff, value >> 16) + 1;
 
 	if (wanted > 0xffff)

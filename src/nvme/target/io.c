@@ -19,18 +19,18 @@ bool nvme_wants_fua(const struct nvme_request *request)
 
 uint16_t nvme_status_of(struct nvme_request *request, const struct block_io *io, int code)
 {
-	struct nvme_target *target = request->queue->portal->target;
+	struct nvme_target *target = nvme_target_of(request->queue);
 
 	if (!code)
 		return NVME_SUCCESS;
 	if (pi_error(code))
 		request->error_lba = io->bad_block;
 	if (volume_flush_failed(request->volume)) {
-		pthread_mutex_lock(&target->roster.lock);
+		pthread_mutex_lock(&target->base.lock);
 		list_for_each (controller, &target->controllers, struct nvme_controller, link)
 			if (controller->subsystem == request->queue->controller->subsystem)
 				nvme_event_raise(controller, NVME_EVENT_RELIABILITY);
-		pthread_mutex_unlock(&target->roster.lock);
+		pthread_mutex_unlock(&target->base.lock);
 	}
 	return nvme_status_from_errno(code, io->request.op == BLOCK_READ);
 }
@@ -38,7 +38,7 @@ uint16_t nvme_status_of(struct nvme_request *request, const struct block_io *io,
 static void submit(struct nvme_request *request, void (*done)(struct block_io *io, int status))
 {
 	request->io.done = done;
-	volume_submit(request->volume, request->queue->loop, &request->io);
+	volume_submit(request->volume, request->queue->base.loop, &request->io);
 }
 
 static void io_done(struct block_io *io, int code)
@@ -187,7 +187,7 @@ static void discard_next(struct block_io *io, int code)
 	struct nvme_request *request = request_of(io);
 	uint16_t status = nvme_status_of(request, io, code);
 	/* A host that has lost this connection may be writing these blocks over another by now. */
-	bool more = request->step < range_count(request) && !request->queue->closing;
+	bool more = request->step < range_count(request) && !request->queue->base.closing;
 
 	if (!status && more)
 		status = load_range(request, request->step++);

@@ -185,7 +185,7 @@ static uint16_t prepare(struct nvme_request *request)
 
 static void execute(struct nvme_request *request)
 {
-	pthread_mutex_t *lock = &request->queue->portal->target->roster.lock;
+	pthread_mutex_t *lock = &request->queue->base.target->lock;
 	uint8_t page = request->command.log.lid;
 
 	memset(request->data, 0, request->length);

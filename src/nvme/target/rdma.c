@@ -66,7 +66,7 @@ static void start_early(struct task *task)
 	struct rdma_queue *queue = container_of(task, struct rdma_queue, resume);
 	struct nvme_request *request;
 
-	while (!list_empty(&queue->early) && !queue->core.closing &&
+	while (!list_empty(&queue->early) && !queue->core.base.closing &&
 	       (request = nvme_request_take(&queue->core)))
 		start_command(request, list_pop(&queue->early, struct fabric_message, link));
 }
@@ -74,7 +74,7 @@ static void start_early(struct task *task)
 static void room(struct nvme_queue *core)
 {
 	if (!list_empty(&queue_of(core)->early))
-		loop_defer(core->loop, &queue_of(core)->resume);
+		loop_defer(core->base.loop, &queue_of(core)->resume);
 }
 
 static void received(struct fabric_conn *conn, struct fabric_message *message)
@@ -83,7 +83,7 @@ static void received(struct fabric_conn *conn, struct fabric_message *message)
 
 	if (message->length < sizeof(struct nvme_command))
 		nvme_queue_close(&queue->core, "it sent a capsule shorter than a command");
-	if (queue->core.closing) {
+	if (queue->core.base.closing) {
 		fabric_release(conn, message);
 		return;
 	}
@@ -159,7 +159,7 @@ static void drained(struct nvme_queue *core)
 }
 
 static const struct nvme_transport transport = {
-	.trtype = NVME_TRANSPORT_RDMA,
+
 	.sgls = NVME_SGLS_SUPPORTED | NVME_SGLS_KEYED,
 	.request_bytes = sizeof(struct rdma_request),
 	.fetch = fetch,
@@ -169,24 +169,6 @@ static const struct nvme_transport transport = {
 	.room = room,
 };
 
-static void established(struct fabric_conn *conn)
-{
-	nvme_queue_start(&((struct rdma_queue *)conn->owner)->core, conn->pool);
-}
-
-static void closing(struct fabric_conn *conn)
-{
-	nvme_queue_close(&((struct rdma_queue *)conn->owner)->core, fabric_failure_text(conn));
-}
-
-static void closed(struct fabric_conn *conn)
-{
-	struct rdma_queue *queue = conn->owner;
-
-	nvme_queue_finish(&queue->core);
-	free(queue);
-}
-
 static unsigned entries_limit(const struct fabric_conn *conn)
 {
 	return MIN(conn->depth_limit, NVME_ENTRIES_MAX);
@@ -195,7 +177,7 @@ static unsigned entries_limit(const struct fabric_conn *conn)
 static enum nvme_rdma_status check_request(const struct fabric_conn *conn,
 					   const struct nvme_rdma_request *request)
 {
-	struct nvme_target *target = ((const struct nvme_portal *)conn->owner)->target;
+	const struct portal *portal = conn->owner;
 	unsigned id = from_le16(request->qid), entries = from_le16(request->hsqsize) + 1U;
 
 	if (conn->greeting.length < sizeof(*request))
@@ -203,8 +185,7 @@ static enum nvme_rdma_status check_request(const struct fabric_conn *conn,
 	if (from_le16(request->recfmt))
 		return NVME_RDMA_BAD_FORMAT;
 	/* A stranger gets an admin queue, to be told why at Connect, but nothing more costly. */
-	if (id > NVME_IO_QUEUES_MAX ||
-	    (id && catalog_admit(&target->catalog, NULL, &conn->peer, NULL, NULL, NULL)))
+	if (id > NVME_IO_QUEUES_MAX || (id && !target_admits_address(portal->target, &conn->peer)))
 		return NVME_RDMA_BAD_QUEUE_ID;
 	if (entries < 2 || entries > (id ? entries_limit(conn) : NVME_ADMIN_ENTRIES))
 		return NVME_RDMA_BAD_HSQSIZE;
@@ -215,7 +196,8 @@ static enum nvme_rdma_status check_request(const struct fabric_conn *conn,
 
 static struct fabric_params params_for(struct rdma_queue *queue, unsigned entries)
 {
-	static const struct fabric_conn_ops ops = { established, received, closing, closed, NULL };
+	static const struct fabric_conn_ops ops = { target_rdma_established, received,
+						    target_rdma_closing, target_rdma_closed, NULL };
 	struct nvme_rdma_accept accept = { .crqsize = to_le16((uint16_t)entries) };
 	struct nvme_rdma_reject refusal = { .status = to_le16(NVME_RDMA_NO_RESOURCES) };
 	struct fabric_params params = {
@@ -235,14 +217,21 @@ static struct fabric_params params_for(struct rdma_queue *queue, unsigned entrie
 static struct rdma_queue *queue_create(struct fabric_conn *conn,
 				       const struct nvme_rdma_request *request)
 {
-	struct rdma_queue *queue = NEW(struct rdma_queue);
+	struct target_conn *base =
+		target_conn_admit(conn->owner, conn->loop, sizeof(struct rdma_queue));
+
+	if (!base)
+		return NULL;
+
+	struct rdma_queue *queue = container_of(base, struct rdma_queue, core.base);
 	struct nvme_queue *core = &queue->core;
 
+	nvme_queue_init(core, &transport);
 	queue->conn = conn;
 	queue->resume.run = start_early;
 	list_init(&queue->early);
-	core->local = conn->local;
-	core->peer = conn->peer;
+	core->base.local = conn->local;
+	core->base.peer = conn->peer;
 	core->announced_id = from_le16(request->qid);
 	core->entries = from_le16(request->hsqsize) + 1U;
 	core->entries_limit = entries_limit(conn);
@@ -256,13 +245,10 @@ static struct rdma_queue *queue_create(struct fabric_conn *conn,
 		size_t share = fabric_pinned_room(&usual) / SHARE_OF_ONE_HOST;
 		core->io_queues_limit = (unsigned)CLAMP(share, 1, NVME_IO_QUEUES_MAX);
 	}
-	if (nvme_queue_init(core, &transport, conn->owner, conn->loop, NULL))
-		return queue;
-	free(queue);
-	return NULL;
+	return queue;
 }
 
-static void requested(struct fabric_conn *conn)
+void nvme_rdma_requested(struct fabric_conn *conn)
 {
 	struct nvme_rdma_request request;
 
@@ -282,14 +268,4 @@ static void requested(struct fabric_conn *conn)
 	log_limited("%s: rejected an NVMe connection: %s", address_text(&conn->peer).text,
 		    nvme_rdma_status_text(from_le16(reject.status)));
 	fabric_reject(conn, &reject, sizeof(reject));
-}
-
-int nvme_rdma_listen(struct nvme_portal *portal, struct error *err)
-{
-	struct fabric_listen_params params = portal->config.where;
-
-	params.owner = portal;
-	params.request = requested;
-	params.changed = nvme_portal_changed;
-	return fabric_listen(portal->target->fabric, &params, &portal->listener, err);
 }

@@ -9,7 +9,7 @@ static void wait_for_host(struct nvme_request *request, int state)
 
 struct nvme_request *nvme_request_take(struct nvme_queue *queue)
 {
-	if (queue->outstanding >= queue->entries)
+	if (queue->base.outstanding >= queue->entries)
 		return NULL;
 
 	struct nvme_request *request = list_pop(&queue->spare, struct nvme_request, link);
@@ -22,13 +22,13 @@ struct nvme_request *nvme_request_take(struct nvme_queue *queue)
 	request->completion.result = to_le64(0);
 	request->state = NVME_REQUEST_EXECUTING;
 	list_append(&queue->active, &request->link);
-	queue->outstanding++;
+	queue->base.outstanding++;
 	return request;
 }
 
 void *nvme_request_capsule_buffer(struct nvme_request *request, size_t length)
 {
-	io_buffer_take_now(&request->buffer, &request->queue->account, length, length);
+	io_buffer_take_now(&request->buffer, &request->queue->base.account, length, length);
 	wait_for_host(request, NVME_REQUEST_FETCHING);
 	return request->buffer.data;
 }
@@ -90,10 +90,7 @@ void nvme_request_end(struct nvme_request *request)
 	request->partner = NULL;
 	list_remove(&request->link);
 	list_prepend(&queue->spare, &request->link);
-	queue->outstanding--;
-	if (queue->closing)
-		loop_defer(queue->loop, &queue->teardown);
-	else if (queue->transport->room)
+	if (target_conn_request_ended(&queue->base) && queue->transport->room)
 		queue->transport->room(queue);
 }
 
@@ -101,7 +98,7 @@ void nvme_request_complete(struct nvme_request *request, uint16_t status)
 {
 	struct nvme_queue *queue = request->queue;
 
-	if (queue->closing) {
+	if (queue->base.closing) {
 		nvme_request_end(request);
 		return;
 	}
@@ -125,9 +122,9 @@ void nvme_request_fetched(struct nvme_request *request, uint16_t status)
 {
 	request->state = NVME_REQUEST_EXECUTING;
 	io_buffer_peer_done(&request->buffer);
-	if (is_fused(request) && !request->queue->closing)
+	if (is_fused(request) && !request->queue->base.closing)
 		nvme_fused_ready(request, status);
-	else if (status || request->queue->closing)
+	else if (status || request->queue->base.closing)
 		nvme_request_complete(request, status);
 	else
 		request->handler->execute(request);
@@ -138,7 +135,7 @@ static void have_buffer(struct io_buffer *buffer)
 	struct nvme_request *request = container_of(buffer, struct nvme_request, buffer);
 
 	request->data = buffer->data;
-	if (!nvme_command_sends_data(&request->command) || request->queue->closing) {
+	if (!nvme_command_sends_data(&request->command) || request->queue->base.closing) {
 		nvme_request_fetched(request, NVME_SUCCESS);
 		return;
 	}
@@ -201,15 +198,16 @@ void nvme_request_start(struct nvme_request *request, uint16_t status)
 {
 	struct nvme_queue *queue = request->queue;
 
+	assert(loop_is_current(queue->base.loop));
 	if (queue->first_of_pair || is_fused(request))
 		nvme_fused_arrived(request);
-	if (!status && !queue->closing)
+	if (!status && !queue->base.closing)
 		status = prepare(request);
 	if (status || request->data || !request->length) {
 		nvme_request_fetched(request, status);
 		return;
 	}
 	request->state = NVME_REQUEST_CLAIMING;
-	if (io_buffer_take(&request->buffer, &queue->account, request->length, have_buffer))
+	if (io_buffer_take(&request->buffer, &queue->base.account, request->length, have_buffer))
 		have_buffer(&request->buffer);
 }

@@ -51,7 +51,7 @@ static void rule(struct nvme_request *request, const struct reservation_change *
 	*reservation = (struct reservation_request){ RESERVATION_OP_PERSISTENT, *change,
 						     .issuer = request->io.issuer,
 						     .done = reservation_done };
-	volume_submit_reservation(reservation, request->queue->loop);
+	volume_submit_reservation(reservation, request->queue->base.loop);
 }
 
 void nvme_set_persistence(struct nvme_request *request, bool persistent)
@@ -139,19 +139,19 @@ static uint16_t prepare_report(struct nvme_request *request)
 static void identify(struct report_entry *entry, const struct host_id *host,
 		     const struct nvme_queue *asking)
 {
-	struct nvme_target *target = asking->portal->target;
+	struct nvme_target *target = nvme_target_of(asking);
 
 	entry->cntlid = to_le16(NVME_ANY_CONTROLLER);
 	if (host->protocol != HOST_NVME || uuid_parse(host->name, entry->hostid)) {
 		identity_name_uuid(entry->hostid, host->name);
 		return;
 	}
-	pthread_mutex_lock(&target->roster.lock);
+	pthread_mutex_lock(&target->base.lock);
 	list_for_each (controller, &target->controllers, struct nvme_controller, link)
 		if (controller->subsystem == asking->controller->subsystem && controller->admin &&
 		    memcmp(controller->hostid, entry->hostid, sizeof(entry->hostid)) == 0)
 			entry->cntlid = to_le16(controller->id);
-	pthread_mutex_unlock(&target->roster.lock);
+	pthread_mutex_unlock(&target->base.lock);
 }
 
 static void execute_report(struct nvme_request *request)

@@ -1,139 +1,57 @@
-/* The target, and its listeners. */
+/* NVMe's entry in the table of protocols. */
 #include "base/sys.h"
-
 #include "nvme/target/core.h"
+#include "target/shell_word.h"
 
-static void discovery_changed(struct nvme_target *target)
+static void init(struct target *base)
 {
+	struct nvme_target *target = container_of(base, struct nvme_target, base);
+
+	list_init(&target->controllers);
+	list_init(&target->discoverers);
+	/* After a restart, Linux refuses an ID that another of its paths still remembers. */
+	sys->random(&target->last_controller_id, sizeof(target->last_controller_id));
+}
+
+static void discovery_changed(struct target *base)
+{
+	struct nvme_target *target = container_of(base, struct nvme_target, base);
+
 	target->generation++;
 	list_for_each (controller, &target->discoverers, struct nvme_controller, link)
 		nvme_event_raise(controller, NVME_EVENT_DISCOVERY);
 }
 
-static void catalog_changed(struct catalog *catalog)
+static bool authenticates(const struct credentials *credentials)
 {
-	struct nvme_target *target = container_of(catalog, struct nvme_target, catalog);
-
-	pthread_mutex_lock(&target->roster.lock);
-	discovery_changed(target);
-	pthread_mutex_unlock(&target->roster.lock);
+	return credentials->dhchap.host.length || credentials->tls.length;
 }
 
-struct nvme_target *nvme_target_create(struct loop_pool *loops, struct fabric *fabric,
-				       const struct access_list *access)
+static json_t *connect_command(const struct target_endpoint *endpoint)
 {
-	struct nvme_target *target = NEW(struct nvme_target);
+	const struct credentials *credentials = endpoint->credentials;
+	bool rdma = endpoint->carrier == OVER_RDMA;
 
-	target->loops = loops;
-	target->fabric = fabric;
-	catalog_init(&target->catalog, ACCESS_NQN, access);
-	target->catalog.changed = catalog_changed;
-	roster_init(&target->roster);
-	list_init(&target->controllers);
-	list_init(&target->discoverers);
-	list_init(&target->portals);
-	/* After a restart, Linux refuses an ID that another of its paths still remembers. */
-	sys->random(&target->last_controller_id, sizeof(target->last_controller_id));
-	return target;
+	if (rdma && credentials->tls.length)
+		return NULL;
+	return json_sprintf("nvme connect -t %s -a %s -s %u%s%s%s -n %s", rdma ? "rdma" : "tcp",
+			    shell_word(address_host_text(endpoint->address).text).text,
+			    address_port(endpoint->address),
+			    credentials->tls.length ? " --tls" : "",
+			    credentials->dhchap.host.length ? " -S \"$DHCHAP_KEY\"" : "",
+			    credentials->dhchap.target.length ? " -C \"$MUTUAL_DHCHAP_KEY\"" : "",
+			    shell_word(endpoint->export_name).text);
 }
 
-struct catalog *nvme_target_catalog(struct nvme_target *target)
-{
-	return &target->catalog;
-}
-
-void nvme_portal_changed(void *owner)
-{
-	struct nvme_portal *portal = owner;
-
-	if (portal->config.discovery_only)
-		return;
-	pthread_mutex_lock(&portal->target->roster.lock);
-	discovery_changed(portal->target);
-	pthread_mutex_unlock(&portal->target->roster.lock);
-}
-
-int nvme_target_listen(struct nvme_target *target, const struct nvme_listen_config *config,
-		       struct error *err)
-{
-	struct nvme_portal *portal = NEW(struct nvme_portal);
-
-	portal->target = target;
-	portal->config = *config;
-	if (config->trtype == NVME_TRANSPORT_TCP) {
-		nvme_tcp_listen(portal);
-	} else if (nvme_rdma_listen(portal, err)) {
-		free(portal);
-		return err->code;
-	}
-	pthread_mutex_lock(&target->roster.lock);
-	list_for_each (other, &target->portals, struct nvme_portal, link)
-		portal->id = other->id;
-	portal->id++;
-	portal->open = true;
-	list_append(&target->portals, &portal->link);
-	discovery_changed(target);
-	pthread_mutex_unlock(&target->roster.lock);
-	return 0;
-}
-
-bool nvme_portal_serves(const struct nvme_portal *portal, const struct address *local)
-{
-	if (!portal->open || portal->config.discovery_only)
-		return false;
-	return portal->listener ? fabric_listener_serves(portal->listener, local)
-				: address_covers(&portal->config.where.address, local);
-}
-
-bool nvme_target_serves(struct nvme_target *target, uint8_t trtype, const struct address *address)
-{
-	bool serves = false;
-
-	pthread_mutex_lock(&target->roster.lock);
-	list_for_each (portal, &target->portals, struct nvme_portal, link)
-		serves |= portal->config.trtype == trtype &&
-			  address_port(&portal->config.where.address) == address_port(address) &&
-			  nvme_portal_serves(portal, address);
-	pthread_mutex_unlock(&target->roster.lock);
-	return serves;
-}
-
-void nvme_target_unlisten(struct nvme_target *target, unsigned listener)
-{
-	pthread_mutex_lock(&target->roster.lock);
-	list_for_each (portal, &target->portals, struct nvme_portal, link) {
-		if (listener != LISTENERS_MAX && listener != portal->config.listener)
-			continue;
-		list_remove(&portal->tls_service.link);
-		if (portal->open && portal->listener)
-			fabric_listener_close(portal->listener);
-		list_remove(&portal->service.link);
-		portal->open = false;
-	}
-	if (!target->roster.stopping)
-		discovery_changed(target);
-	pthread_mutex_unlock(&target->roster.lock);
-}
-
-void nvme_target_stop(struct nvme_target *target)
-{
-	roster_stop(&target->roster);
-	nvme_target_unlisten(target, LISTENERS_MAX);
-}
-
-bool nvme_target_idle(struct nvme_target *target)
-{
-	return roster_empty(&target->roster);
-}
-
-void nvme_target_destroy(struct nvme_target *target)
-{
-	struct nvme_portal *portal;
-
-	assert(list_empty(&target->catalog.exports) && target->roster.stopping &&
-	       nvme_target_idle(target));
-
-	while ((portal = list_pop(&target->portals, struct nvme_portal, link)))
-		free(portal);
-	free(target);
-}
+const struct target_ops nvme_target_ops = {
+	.protocols = { [OVER_TCP] = PROTOCOL_NVME_TCP, [OVER_RDMA] = PROTOCOL_NVME_RDMA },
+	.host_names = ACCESS_NQN,
+	.target_bytes = sizeof(struct nvme_target),
+	.init = init,
+	.discovery_changed = discovery_changed,
+	.tcp = &nvme_tcp_target_ops,
+	.rdma_requested = nvme_rdma_requested,
+	.conn = &nvme_queue_ops,
+	.authenticates = authenticates,
+	.connect_command = connect_command,
+};

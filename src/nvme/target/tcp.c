@@ -1,5 +1,5 @@
 /* The target over NVMe/TCP. */
-#include "base/sys.h"
+
 #include "nvme/target/core.h"
 #include "nvme/tcp_pdu.h"
 
@@ -16,9 +16,7 @@ struct tcp_request {
 struct tcp_queue {
 	struct nvme_queue core;
 	struct nvme_tcp_link link;
-	struct task start;
-	int fd;
-	bool secure;
+
 	struct tcp_request *in_capsule; /* The command whose data is arriving behind it. */
 	struct tcp_request *solicited;	/* The command that the arriving data PDU is for. */
 	struct list fetching;
@@ -206,12 +204,11 @@ static void tcp_close(struct nvme_queue *core)
 
 static void drained(struct nvme_queue *core)
 {
-	nvme_queue_finish(core);
-	free(queue_of(core));
+	target_conn_free(&core->base);
 }
 
 static const struct nvme_transport transport = {
-	.trtype = NVME_TRANSPORT_TCP,
+
 	.sgls = NVME_SGLS_SUPPORTED | NVME_SGLS_TRANSPORT,
 	.request_bytes = sizeof(struct tcp_request),
 	.fetch = fetch,
@@ -232,61 +229,28 @@ static bool find_psk(struct stream *stream, const char *identity, struct tls_psk
 			     psk);
 }
 
-static void start(struct task *task)
+static void start(struct target_conn *base, int fd, bool tls)
 {
 	static const struct stream_ops stream_ops = { .broken = broken };
 	static const struct nvme_tcp_ops link_ops = { on_header, on_data, on_terminated };
-	struct tcp_queue *queue = container_of(task, struct tcp_queue, start);
-	struct stream *stream = &queue->link.stream;
-	int code = stream_adopt(stream, queue->core.loop, queue->fd, &stream_ops);
+	struct tcp_queue *queue = container_of(base, struct tcp_queue, core.base);
 
-	queue->core.local = stream->local;
-	queue->core.peer = stream->peer;
-	nvme_queue_start(&queue->core, queue->core.loop->pool);
-	if (!code && queue->secure)
-		tls_accept(stream, find_psk);
-	if (code)
-		broken(stream, code);
-	else
-		nvme_tcp_start(&queue->link, &link_ops, false);
-}
-
-static void accept_on(struct nvme_portal *portal, int fd, bool secure)
-{
-	struct loop_pool *loops = portal->target->loops;
-	struct tcp_queue *queue = NEW(struct tcp_queue);
-
-	queue->fd = fd;
-	queue->secure = secure;
-	queue->start.run = start;
+	nvme_queue_init(&queue->core, &transport);
 	list_init(&queue->fetching);
 	queue->core.capsule_data_bytes = NVME_CAPSULE_DATA_BYTES;
 	queue->core.entries = queue->core.entries_limit = NVME_ENTRIES_MAX;
 	queue->core.io_queues_limit = NVME_IO_QUEUES_MAX;
 	queue->core.announced_id = -1;
-	if (nvme_queue_init(&queue->core, &transport, portal,
-			    loop_pool_next(loops, loop_pool_size(loops)), &queue->start))
+	if (!target_conn_start_stream(base, &queue->link.stream, fd, &stream_ops))
 		return;
-	sys->close(fd);
-	free(queue);
+	if (tls)
+		tls_accept(&queue->link.stream, find_psk);
+	nvme_tcp_start(&queue->link, &link_ops, false);
 }
 
-static void socket_accepted(struct port_service *service, int fd)
-{
-	accept_on(container_of(service, struct nvme_portal, service), fd, false);
-}
-
-static void tls_accepted(struct port_service *service, int fd)
-{
-	accept_on(container_of(service, struct nvme_portal, tls_service), fd, true);
-}
-
-void nvme_tcp_listen(struct nvme_portal *portal)
-{
-	portal->tls_service.first_byte = TLS_FIRST_BYTE;
-	portal->tls_service.accept = tls_accepted;
-	port_add_service(portal->config.where.port, &portal->tls_service);
-	portal->service.first_byte = NVME_TCP_IC_REQUEST;
-	portal->service.accept = socket_accepted;
-	port_add_service(portal->config.where.port, &portal->service);
-}
+const struct target_tcp_ops nvme_tcp_target_ops = {
+	.first_byte = NVME_TCP_IC_REQUEST,
+	.takes_tls = true,
+	.conn_bytes = sizeof(struct tcp_queue),
+	.start = start,
+};

@@ -1,10 +1,9 @@
 /* Between the target's one core and its transports. Everything here runs on the queue's loop. */
 #pragma once
 
-#include "base/io_buffer.h"
-#include "base/roster.h"
 #include "export/view.h"
 #include "nvme/target/target.h"
+#include "target/connection.h"
 #include "volume/emulated.h"
 
 #define NVME_MDTS 5
@@ -16,19 +15,8 @@
 struct nvme_queue;
 struct nvme_request;
 
-/* One listener. It lasts as long as the target, so queues can point to it. */
-struct nvme_portal {
-	struct list link;
-	struct nvme_target *target;
-	struct nvme_listen_config config;
-	uint16_t id;
-	bool open; /* Under `target->roster.lock`. */
-	struct port_service service, tls_service;
-	struct fabric_listener *listener;
-};
-
 struct nvme_transport {
-	uint8_t trtype;
+
 	uint32_t sgls;	      /* For Identify. */
 	size_t request_bytes; /* Its own request, which begins with the core's. */
 
@@ -38,21 +26,19 @@ struct nvme_transport {
 	void (*respond)(struct nvme_request *request);
 	/* Ends the connection. Whatever is being fetched or sent then ends too, now or soon. */
 	void (*close)(struct nvme_queue *queue);
-	/* No request is left. The transport calls nvme_queue_finish() and frees the queue. */
+	/* No request is left. The transport calls target_conn_free(), now or later. */
 	void (*drained)(struct nvme_queue *queue);
 	/* A request has ended, so nvme_request_take() may work again. May be NULL. */
 	void (*room)(struct nvme_queue *queue);
 };
 
-/* One connection. The transport embeds it. */
+/* One connection. The transport's own queue begins with it. */
 struct nvme_queue {
+	struct target_conn base;
 	const struct nvme_transport *transport;
-	struct nvme_portal *portal;
-	struct loop *loop;
 
 	/* The transport sets these before the first command. */
-	struct address local, peer;
-	struct buffer_account account;
+
 	uint32_t capsule_data_bytes; /* What an I/O queue on this kind of connection takes. */
 	unsigned entries_limit;	     /* Likewise. */
 	unsigned io_queues_limit;    /* What a controller on it can be granted. */
@@ -67,13 +53,10 @@ struct nvme_queue {
 	struct view view;		    /* Open from then on, but for discovery. */
 	struct nvme_request *first_of_pair; /* A fused command whose second has to come next. */
 	uint16_t id, head;
-	bool flow_control, closing, closed;
-	unsigned outstanding;
+	bool flow_control;
 	struct list active, spare;
-	struct timer connect_deadline;
-	struct task teardown;
-	struct member member;
-	struct list controller_link; /* Under `target->roster.lock`. */
+
+	struct list controller_link; /* Protected by the target's lock. */
 };
 
 struct nvme_work {
@@ -118,25 +101,16 @@ struct nvme_request {
 	void (*then)(struct nvme_request *request, uint16_t status);
 };
 
-void nvme_tcp_listen(struct nvme_portal *portal);
-int nvme_rdma_listen(struct nvme_portal *portal, struct error *err);
+extern const struct target_conn_ops nvme_queue_ops;
+extern const struct target_tcp_ops nvme_tcp_target_ops;
+void nvme_rdma_requested(struct fabric_conn *conn);
 
-/* The set of addresses that a portal serves has changed. */
-void nvme_portal_changed(void *portal);
+void nvme_queue_init(struct nvme_queue *queue, const struct nvme_transport *transport);
 
-/*
- * From any thread. `first`, unless NULL, is posted to `loop` ahead of anything else about the
- * queue. False if the target is stopping; the queue is then not in use.
- */
-bool nvme_queue_init(struct nvme_queue *queue, const struct nvme_transport *transport,
-		     struct nvme_portal *portal, struct loop *loop, struct task *first);
-
-/* The connection is up: the host has a limited time to send its Connect. */
-void nvme_queue_start(struct nvme_queue *queue, struct pool *pool);
-
-/* Idempotent, and frees nothing. `why` is logged, unless NULL. */
-void nvme_queue_close(struct nvme_queue *queue, const char *why);
-void nvme_queue_finish(struct nvme_queue *queue);
+static inline void nvme_queue_close(struct nvme_queue *queue, const char *why)
+{
+	target_conn_close(&queue->base, why);
+}
 
 /* NULL while every entry of the queue is in use. */
 struct nvme_request *nvme_request_take(struct nvme_queue *queue);

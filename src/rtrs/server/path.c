@@ -167,6 +167,6 @@ struct rtrs_path *rtrs_path_create(struct rtrs_session *session, const struct fa
 	path->requests = must(calloc(server->depth, server->service->request_bytes));
 	path->deadline.expired = never_joined;
 	list_append(&session->paths, &path->link);
-	session->users++;
+	session->base.outstanding++;
 	return path;
 }

@@ -50,5 +50,5 @@ struct rtrs_answer rtrs_server_answer(const struct rtrs_server *server, int erro
 /* False if another session has that name, or this one has another. */
 bool rtrs_session_take_name(struct rtrs_session *session, const char *name);
 
-/* Ends it after the last user. */
+/* Counts the end of a path, and frees the session after its last. */
 void rtrs_session_drop(struct rtrs_session *session);

@@ -97,6 +97,7 @@ void rtrs_request_arrived(struct rtrs_path *path, struct fabric_conn *conn, uint
 	unsigned bits = rtrs_offset_bits(server->depth), chunk = payload >> bits;
 	uint32_t offset = payload & ((1U << bits) - 1);
 
+	assert(loop_is_current(path->session->base.loop));
 	if (chunk >= server->depth || offset > RTRS_CHUNK_BYTES - sizeof(struct rtrs_header)) {
 		rtrs_path_close(path, "it named a chunk or an offset that does not exist");
 		return;

@@ -1,13 +1,7 @@
-/* Listeners, and the session and the path that a new connection belongs to. */
+/* The session and the path that a new connection belongs to. */
 #include "base/log.h"
 #include "base/text.h"
 #include "rtrs/server/path.h"
-
-struct portal {
-	struct list link;
-	struct fabric_listener *listener;
-	struct address address;
-};
 
 /* Why a connection is rejected. */
 struct refusal {
@@ -30,33 +24,64 @@ struct rtrs_answer rtrs_server_answer(const struct rtrs_server *server, int erro
 
 bool rtrs_session_take_name(struct rtrs_session *session, const char *name)
 {
-	struct roster *roster = &session->server->roster;
+	struct target *target = session->base.target;
 	bool available = !*session->name || strcmp(session->name, name) == 0;
 
-	pthread_mutex_lock(&roster->lock);
-	list_for_each (other, &roster->members, struct rtrs_session, member.link)
+	pthread_mutex_lock(&target->lock);
+	list_for_each (other, &target->connections, struct rtrs_session, base.link)
 		available &= other == session || strcmp(other->name, name) != 0;
 	if (available)
 		text_copy(session->name, sizeof(session->name), name);
-	pthread_mutex_unlock(&roster->lock);
+	pthread_mutex_unlock(&target->lock);
 	return available;
 }
 
 void rtrs_session_drop(struct rtrs_session *session)
 {
-	if (--session->users)
-		return;
-	session->server->service->ended(session);
-	roster_leave(&session->member);
-	free(session);
+	if (!--session->base.outstanding)
+		target_conn_end(&session->base);
 }
 
-static void evicted(struct task *task)
+static void close_session(struct target_conn *base)
 {
-	struct rtrs_session *session = container_of(task, struct rtrs_session, member.eviction);
+	struct rtrs_session *session = container_of(base, struct rtrs_session, base);
 
 	list_for_each (path, &session->paths, struct rtrs_path, link)
 		rtrs_path_close(path, NULL);
+}
+
+static void release_session(struct target_conn *base)
+{
+	struct rtrs_session *session = container_of(base, struct rtrs_session, base);
+
+	session->server->service->ended(session);
+}
+
+/* A session is never started: each path has its own deadline, and its own chunks for buffers. */
+const struct target_conn_ops rtrs_session_ops = {
+	.noun = "an RTRS session",
+	.close = close_session,
+	.drained = target_conn_free,
+	.release = release_session,
+};
+
+static struct rtrs_session *create_session(struct rtrs_server *server,
+					   const struct fabric_conn *conn,
+					   const struct rtrs_connect *request)
+{
+	struct target_conn *base =
+		target_conn_admit_locked(conn->owner, conn->loop, server->service->session_bytes);
+
+	if (!base)
+		return NULL;
+
+	struct rtrs_session *session = container_of(base, struct rtrs_session, base);
+
+	base->peer = conn->peer;
+	session->server = server;
+	memcpy(session->id, request->session_id, sizeof(session->id));
+	list_init(&session->paths);
+	return session;
 }
 
 /* Returns the session's loop, or NULL. Only if that is the connection's may `*out` be used. */
@@ -65,24 +90,16 @@ static struct loop *find_session(struct rtrs_server *server, const struct fabric
 {
 	struct rtrs_session *found = NULL;
 
-	pthread_mutex_lock(&server->roster.lock);
-	list_for_each (session, &server->roster.members, struct rtrs_session, member.link)
+	pthread_mutex_lock(&server->base.lock);
+	list_for_each (session, &server->base.connections, struct rtrs_session, base.link)
 		if (memcmp(session->id, request->session_id, sizeof(session->id)) == 0)
 			found = session;
-	if (!found && (request->first_conn & 1)) {
-		found = must(calloc(1, server->service->session_bytes));
-		found->server = server;
-		found->peer = conn->peer;
-		memcpy(found->id, request->session_id, sizeof(found->id));
-		list_init(&found->paths);
-		if (!roster_join_locked(&server->roster, &found->member, conn->loop, evicted)) {
-			free(found);
-			found = NULL;
-		}
-	}
-	struct loop *loop = found && !server->roster.stopping ? found->member.loop : NULL;
+	if (!found && (request->first_conn & 1))
+		found = create_session(server, conn, request);
 
-	pthread_mutex_unlock(&server->roster.lock);
+	struct loop *loop = found && !server->base.stopping ? found->base.loop : NULL;
+
+	pthread_mutex_unlock(&server->base.lock);
 	*out = found;
 	return loop;
 }
@@ -144,7 +161,7 @@ static struct refusal admit(struct rtrs_server *server, struct fabric_conn *conn
 	memcpy(&request, conn->greeting.data, sizeof(request));
 	if (conn->greeting.length < sizeof(request) || !rtrs_speaks(request.magic, request.version))
 		return (struct refusal){ -ECONNRESET, "it does not speak RTRS 2" };
-	if (!server->service->admits(server, &conn->peer))
+	if (!target_admits_address(&server->base, &conn->peer))
 		return (struct refusal){ -EACCES, "--allow does not list its address" };
 	if (from_le16(request.cid_num) > RTRS_CONNECTIONS_MAX ||
 	    from_le16(request.cid) >= from_le16(request.cid_num))
@@ -163,16 +180,19 @@ static struct refusal admit(struct rtrs_server *server, struct fabric_conn *conn
 		fabric_move(conn, loop);
 		return (struct refusal){ 0 };
 	}
-	session->users++;
+	if (session->base.closing)
+		return (struct refusal){ -ECONNRESET, "its session is closing" };
+	session->base.outstanding++;
 	struct refusal refusal = join_session(session, conn, &request);
 
 	rtrs_session_drop(session);
 	return refusal;
 }
 
-static void requested(struct fabric_conn *conn)
+void rtrs_server_requested(struct fabric_conn *conn)
 {
-	struct rtrs_server *server = conn->owner;
+	const struct portal *portal = conn->owner;
+	struct rtrs_server *server = container_of(portal->target, struct rtrs_server, base);
 	struct refusal refusal = admit(server, conn);
 
 	if (!refusal.error)
@@ -185,54 +205,10 @@ static void requested(struct fabric_conn *conn)
 	fabric_reject(conn, &answer, sizeof(answer));
 }
 
-void rtrs_server_init(struct rtrs_server *server, const struct rtrs_service *service,
-		      struct fabric *fabric, unsigned depth)
+void rtrs_server_init(struct target *target, const struct rtrs_service *service)
 {
-	*server = (struct rtrs_server){ .service = service, .fabric = fabric, .depth = depth };
-	roster_init(&server->roster);
-	list_init(&server->portals);
-}
+	struct rtrs_server *server = container_of(target, struct rtrs_server, base);
 
-int rtrs_server_listen(struct rtrs_server *server, const struct fabric_listen_params *where,
-		       struct error *err)
-{
-	struct fabric_listen_params params = *where;
-	struct portal *portal = NEW(struct portal);
-
-	params.by_gid = true;
-	params.owner = server;
-	params.request = requested;
-	if (fabric_listen(server->fabric, &params, &portal->listener, err)) {
-		free(portal);
-		return err->code;
-	}
-	portal->address = where->address;
-	list_append(&server->portals, &portal->link);
-	return 0;
-}
-
-bool rtrs_server_serves(const struct rtrs_server *server, const struct address *address)
-{
-	list_for_each (portal, &server->portals, struct portal, link)
-		if (address_port(&portal->address) == address_port(address) &&
-		    fabric_listener_serves(portal->listener, address))
-			return true;
-	return false;
-}
-
-void rtrs_server_unlisten(struct rtrs_server *server, const struct address *address)
-{
-	list_for_each (portal, &server->portals, struct portal, link) {
-		if (address && !address_same_host(address, &portal->address))
-			continue;
-		list_remove(&portal->link);
-		fabric_listener_close(portal->listener);
-		free(portal);
-	}
-}
-
-void rtrs_server_stop(struct rtrs_server *server)
-{
-	roster_stop(&server->roster);
-	rtrs_server_unlisten(server, NULL);
+	server->service = service;
+	server->depth = target->config.session_depth;
 }

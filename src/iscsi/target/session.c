@@ -1,0 +1,74 @@
+/* Sessions: their reinstatement, and their end by a cold reset. */
+#include <stdio.h>
+
+#include "base/text.h"
+#include "iscsi/target/core.h"
+
+static void view_evicted(struct view *view)
+{
+	iscsi_conn_close(container_of(view, struct iscsi_conn, nexus.view), NULL);
+}
+
+/*
+ * The old session is revoked here and now, so the new one need not wait for it: what it has at the
+ * backend already lands before anything that overlaps it.
+ */
+uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
+{
+	struct iscsi_target *target = container_of(conn->base.target, struct iscsi_target, base);
+	struct scsi_nexus *nexus = &conn->nexus;
+	char digits[2 * 6 + 1];
+
+	if (conn->node) {
+		*nexus = (struct scsi_nexus){
+			.transport = &iscsi_scsi_transport,
+			.account = &conn->base.account,
+			.view = { conn->base.loop, portal_protocol(conn->base.portal),
+				  conn->base.portal->config.listener,
+				  .host.port = export_port(conn->node,
+							   conn->base.portal->config.listener),
+				  .host_name = conn->initiator, .peer = conn->base.peer,
+				  .evicted = view_evicted }
+		};
+		text_hex(digits, isid, 6);
+		snprintf(nexus->view.host.name, sizeof(nexus->view.host.name), "%s,i,0x%s",
+			 conn->initiator, digits);
+		snprintf(nexus->port_name, sizeof(nexus->port_name), "%s,t,0x%04x",
+			 conn->node->name, nexus->view.host.port);
+		scsi_nexus_open(nexus);
+		view_open(&nexus->view, conn->node);
+	}
+	pthread_mutex_lock(&target->base.lock);
+	list_for_each (other, &target->base.connections, struct iscsi_conn, base.link) {
+		if (other->has_nexus && other->node == conn->node &&
+		    host_id_equal(&other->nexus.view.host, &nexus->view.host)) {
+			view_revoke(&other->nexus.view);
+			target_conn_evict(&other->base);
+		}
+	}
+	conn->has_nexus = conn->node;
+	uint16_t tsih = target->last_tsih = (uint16_t)(target->last_tsih % UINT16_MAX + 1);
+	pthread_mutex_unlock(&target->base.lock);
+	return tsih;
+}
+
+void iscsi_session_end(struct iscsi_conn *conn)
+{
+	if (!conn->has_nexus)
+		return;
+	pthread_mutex_lock(&conn->base.target->lock);
+	conn->has_nexus = false;
+	pthread_mutex_unlock(&conn->base.target->lock);
+	scsi_nexus_close(&conn->nexus);
+}
+
+void iscsi_node_evict(struct iscsi_conn *conn)
+{
+	struct target *target = conn->base.target;
+
+	pthread_mutex_lock(&target->lock);
+	list_for_each (other, &target->connections, struct iscsi_conn, base.link)
+		if (other->has_nexus && other->node == conn->node)
+			target_conn_evict(&other->base);
+	pthread_mutex_unlock(&target->lock);
+}

@@ -1,0 +1,5 @@
+core_sources += files(
+  'connection.c',
+  'portal.c',
+  'target.c',
+)

@@ -150,9 +150,38 @@ With *--json* it prints one line: *nvme_port*, *discovery_port*, *iscsi_port*,
 *rtrs_port* and *metrics_port*, each null if it is not in use, and *volumes*, each
 with *name*, *source*, *origin*, *state* (serving or waiting), *problem*,
 *size_bytes*, *block_size*, *read_only*, *protection*, *iops_limit*,
-*bandwidth_limit*, *reserved*, *flush_failed*, *uuid*, *nqn*, *nsid*, *iqn*, *lun*,
+*bandwidth_limit*, *reserved*, *flush_failed*, *backing_store*, *uuid*, *nqn*, *nsid*, *iqn*, *lun*,
 *paths*, *urls* and *commands*. A Ceph volume also has *role* (active, standby or
 transitioning), *gateway*, *active_gateway*, *cluster_health* and *cluster_problem*.
+
+# BACKING STORE
+
+The server watches the file or device under each volume. *backing_store* is null
+while the volume is waiting, and otherwise one of these words. Unless it is *ok*,
+*problem* gives the cause and the remedy, which *ctl list* and *doctor* print.
+
+*ok*
+	Nothing has happened to it.
+
+*renamed*
+	The file has another name on the same file system. Hosts are still served, but
+	a restart will not find it. Move it back, or change the volume's source.
+
+*replaced*
+	Another file has its path, so writes and flushes fail. Put the file back, or
+	remove the volume and add it again.
+
+*deleted*
+	The file has been deleted or moved to another file system, so writes and flushes
+	fail. *ferry copy* can still save the data. Then remove the volume and add it again.
+
+*gone*
+	Its device or file system has left, so all I/O fails. Bring it back, then remove
+	the volume and add it again.
+
+*cut*
+	It has been made shorter than the volume, so all I/O fails. Restore it, then
+	remove the volume and add it again.
 
 # CEPH
 
@@ -301,7 +330,7 @@ else the system's in /var/lib/ferry. A change is on disk before the command ends
 and repeating it does no harm. *--json* prints the server's reply.
 
 *list*
-	The volumes. JSON: as for *serve*.
+	The volumes, and what is wrong with any of them. JSON: as for *serve*.
 
 *add* [_NAME_=]_SOURCE_
 	Serves a volume, now and at every start. It takes the options of *serve* that
@@ -347,7 +376,8 @@ Shows each host's I/O on each volume, the busiest first. It finds the server as
 Checks RDMA devices, their links, GIDs, MTU and permissions, and locked memory; then
 the running server's volumes, or else the ports and the state directory. With a URL
 it takes each step to that disk, and stops at the first that fails. It exits with 1
-if a check has failed. JSON: *ok*, and *checks*, each with *name*, *status* (ok,
+if a check has failed; a backing store that is only *renamed* is a warning.
+JSON: *ok*, and *checks*, each with *name*, *status* (ok,
 warning or failed), *detail* and *remedy*.
 
 # IMPORT

@@ -150,6 +150,28 @@ static void show_added(const json_t *reply)
 	print_volume(json_object_get(reply, "volume"));
 }
 
+static json_t *remarks_on(const json_t *volume)
+{
+	json_t *remarks = json_array(), *problem = json_object_get(volume, "problem");
+
+	if (json_object_get(volume, "role"))
+		json_array_append_new(remarks, json_sprintf("this is %s; active on %s; Ceph: %s",
+							    text_in(volume, "gateway"),
+							    text_in(volume, "active_gateway"),
+							    text_in(volume, "cluster_health")));
+	else if (json_is_true(json_object_get(volume, "flush_failed")))
+		json_array_append_new(remarks, json_string("a flush has failed"));
+	else if (json_is_true(json_object_get(volume, "reserved")))
+		json_array_append_new(remarks, json_string("reserved"));
+	if (json_is_string(problem))
+		json_array_append(remarks, problem);
+
+	json_t *text = json_array_size(remarks) ? joined(remarks, "; ") : json_string("-");
+
+	json_decref(remarks);
+	return text;
+}
+
 static void show_list(const json_t *reply)
 {
 	json_t *rows = json_pack("[[ssssss]]", "NAME", "STATE", "SIZE", "SOURCE", "NQN", "NOTE"),
@@ -157,18 +179,7 @@ static void show_list(const json_t *reply)
 	size_t i;
 
 	json_array_foreach (json_object_get(reply, "volumes"), i, volume) {
-		const char *note = json_is_true(json_object_get(volume, "flush_failed"))
-					   ? "a flush has failed"
-				   : json_is_true(json_object_get(volume, "reserved"))
-					   ? "reserved"
-					   : text_in(volume, "problem");
-
 		bool shared = json_object_get(volume, "role");
-		json_t *remark = !shared ? json_string(note)
-					 : json_sprintf("this is %s; active on %s; Ceph: %s",
-							text_in(volume, "gateway"),
-							text_in(volume, "active_gateway"),
-							text_in(volume, "cluster_health"));
 
 		json_array_append_new(
 			rows, json_pack("[ssssso]", text_in(volume, "name"),
@@ -176,7 +187,8 @@ static void show_list(const json_t *reply)
 					text_size((uint64_t)json_integer_value(
 							  json_object_get(volume, "size_bytes")))
 						.text,
-					text_in(volume, "source"), text_in(volume, "nqn"), remark));
+					text_in(volume, "source"), text_in(volume, "nqn"),
+					remarks_on(volume)));
 	}
 	print_table(rows);
 }

@@ -89,6 +89,18 @@ static void check_ceph(json_t *checks, const json_t *volume)
 		   troubled ? text_in(volume, "cluster_problem") : "");
 }
 
+/* A waiting volume has no backing store, and a serving one has no other kind of problem. */
+static void check_problem(json_t *checks, const json_t *volume)
+{
+	const char *cause = json_string_value(json_object_get(volume, "backing_store"));
+	bool harmless = cause && strcmp(cause, backing_state_texts[BACKING_RENAMED].word) == 0;
+
+	check_note(checks, "volume", harmless ? VERDICT_WARNING : VERDICT_FAILED,
+		   cause ? "see BACKING STORE in ferry(1)"
+			 : "it is served by itself once that is mended",
+		   "%s: %s", text_in(volume, "name"), text_in(volume, "problem"));
+}
+
 static void check_server(json_t *checks, const json_t *list)
 {
 	const json_t *volumes = json_object_get(list, "volumes"), *volume;
@@ -98,9 +110,7 @@ static void check_server(json_t *checks, const json_t *list)
 		   json_array_size(volumes));
 	json_array_foreach (volumes, i, volume) {
 		if (json_is_string(json_object_get(volume, "problem")))
-			check_note(checks, "volume", VERDICT_FAILED,
-				   "it is served by itself once that is mended", "%s: %s",
-				   text_in(volume, "name"), text_in(volume, "problem"));
+			check_problem(checks, volume);
 		if (json_object_get(volume, "role"))
 			check_ceph(checks, volume);
 		if (json_is_true(json_object_get(volume, "flush_failed")))

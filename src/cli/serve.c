@@ -9,6 +9,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "cli/serving.h"
+#include "server/listing.h"
 #include "server/reports.h"
 
 #define BANNER_VOLUMES_MAX 16
@@ -55,12 +56,21 @@ static void signalled(struct watch *watch, uint32_t events)
 		signals->stop = true;
 }
 
+static json_t *make_banner(struct server *server)
+{
+	struct listing volumes = { .kind = LISTING_VOLUMES };
+	json_t *banner = report_ports(server);
+
+	json_object_set_new(banner, "volumes", listing_collect(&volumes, server));
+	return banner;
+}
+
 static void print_banner(struct server *server, bool as_json)
 {
 	size_t count = server->volume_count;
 	bool brief = !as_json && (!count || (count > BANNER_VOLUMES_MAX &&
 					     (size_t)server->command_line->operand_count < count));
-	json_t *banner = brief ? NULL : report_volumes(server);
+	json_t *banner = brief ? NULL : make_banner(server);
 
 	if (brief)
 		printf("Serving %zu volumes; 'ferry ctl list' shows them\n", count);

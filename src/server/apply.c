@@ -4,12 +4,13 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "server/changes.h"
 #include "server/reports.h"
 #include "volume/nexus.h"
 
 struct step {
 	struct volume_spec *spec;
-	struct served_volume *served; /* The one that stays for it, or NULL. */
+	struct served_volume *served; /* The running volume that is kept for it, or NULL. */
 	struct volume *opened;
 };
 
@@ -18,7 +19,8 @@ struct plan {
 	struct server_config *config;
 	const struct application *how;
 	json_t *claims;
-	json_t *staying, *freed_sources; /* Sets: of volumes that stay open, and of sources. */
+	json_t *staying;       /* The set of the names of volumes that stay open. */
+	json_t *freed_sources; /* The set of the sources of volumes that are to be closed. */
 	struct step *steps;
 	size_t step_count;
 };
@@ -51,8 +53,11 @@ static int claim(struct plan *plan, struct volume_spec *spec, enum claim_pass pa
 	return blame(plan, spec, err);
 }
 
-/* An added volume that no longer fits holds up a change, and never a start. */
-static int gather_added(struct plan *plan, const json_t *described, struct error *err)
+/*
+ * Adds the volumes of earlier `add` requests to the configuration. One that conflicts with it fails
+ * the change if it is being served, and is otherwise left out, so that it never prevents a start.
+ */
+static int include_added(struct plan *plan, const json_t *described, struct error *err)
 {
 	struct server *server = plan->server;
 	const char *name;
@@ -91,7 +96,7 @@ static int assign_mappings(struct plan *plan, struct error *err)
 		if (!(code = claim(plan, config->volumes[i], CLAIM_GIVEN, err)))
 			json_object_set(described, config->volumes[i]->config.name, json_true());
 	if (!code)
-		code = gather_added(plan, described, err);
+		code = include_added(plan, described, err);
 	json_decref(described);
 	if (code)
 		return code;
@@ -102,7 +107,7 @@ static int assign_mappings(struct plan *plan, struct error *err)
 	return 0;
 }
 
-static void note_if(json_t *what, bool differs, const char *name)
+static void add_if(json_t *what, bool differs, const char *name)
 {
 	if (differs)
 		json_array_append_new(what, json_string(name));
@@ -112,19 +117,26 @@ static json_t *reasons_to_reopen(const struct volume_spec *old, const struct vol
 {
 	json_t *what = json_array();
 
-	note_if(what, strcmp(old->config.source, new->config.source) != 0, "source");
-	note_if(what, old->config.block_size != new->config.block_size, "block-size");
-	note_if(what, old->config.read_only != new->config.read_only, "read-only");
-	note_if(what, new->config.protection && old->config.protection != new->config.protection,
-		"protection");
-	note_if(what,
-		memcmp(&old->identity, &new->identity, sizeof(old->identity)) != 0 ||
-			memcmp(&old->identity_mask, &new->identity_mask, sizeof(old->identity)) !=
-				0 ||
-			(!uuid_is_null(new->config.adopt) &&
-			 uuid_compare(old->config.adopt, new->config.adopt) != 0),
-		"identity");
+	add_if(what, strcmp(old->config.source, new->config.source) != 0, "source");
+	add_if(what, old->config.block_size != new->config.block_size, "block-size");
+	add_if(what, old->config.read_only != new->config.read_only, "read-only");
+	add_if(what, new->config.protection && old->config.protection != new->config.protection,
+	       "protection");
+	add_if(what,
+	       memcmp(&old->identity, &new->identity, sizeof(old->identity)) != 0 ||
+		       memcmp(&old->identity_mask, &new->identity_mask, sizeof(old->identity)) !=
+			       0 ||
+		       (!uuid_is_null(new->config.adopt) &&
+			uuid_compare(old->config.adopt, new->config.adopt) != 0),
+	       "identity");
 	return what;
+}
+
+static bool must_grow(const struct served_volume *served, const struct volume_spec *new)
+{
+	const struct volume_config *wanted = &new->config;
+
+	return served->volume && wanted->grows && wanted->create_bytes > served->volume->size_bytes;
 }
 
 static json_t *differences(const struct served_volume *served, const struct volume_spec *new)
@@ -134,17 +146,14 @@ static json_t *differences(const struct served_volume *served, const struct volu
 	bool access_differs = false;
 
 	for (int i = 0; i < SERVICE_COUNT; i++) {
-		note_if(what, !mapping_same(&old->mappings[i], &new->mappings[i]),
-			i < NAMED_SERVICES ? services[i].group_key : "rnbd");
+		add_if(what, !mapping_same(&old->mappings[i], &new->mappings[i]),
+		       i < NAMED_SERVICES ? services[i].group_key : "rnbd");
 		access_differs |= !access_equal(old->mappings[i].access, new->mappings[i].access);
 	}
-	note_if(what, access_differs, "allow");
-	note_if(what, old->iops_limit != new->iops_limit, "iops-limit");
-	note_if(what, old->bandwidth_limit != new->bandwidth_limit, "bandwidth-limit");
-	note_if(what,
-		served->volume &&
-			new->config.grows &&new->config.create_bytes > served->volume->size_bytes,
-		"size");
+	add_if(what, access_differs, "allow");
+	add_if(what, old->iops_limit != new->iops_limit, "iops-limit");
+	add_if(what, old->bandwidth_limit != new->bandwidth_limit, "bandwidth-limit");
+	add_if(what, must_grow(served, new), "size");
 	return what;
 }
 
@@ -209,7 +218,22 @@ static void compare_volumes(struct plan *plan)
 	json_decref(named);
 }
 
-/* At a start, what the file or a request describes may come later. So may one record's repair. */
+/* A volume cannot be grown from two threads, and the other one may be stuck on its disk. */
+static int check_resizes(const struct plan *plan, struct error *err)
+{
+	for (const struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
+		if (step->served && must_grow(step->served, step->spec) &&
+		    change_is_resizing(step->served->volume))
+			return error_set(err, -EBUSY,
+					 "%s is being resized; try again when that has finished",
+					 step->served->name);
+	return 0;
+}
+
+/*
+ * Whether a volume that cannot be opened waits instead of failing the start. That holds for one
+ * from the file or a request, and for one of several on the command line whose record is unusable.
+ */
 static bool may_wait(const struct plan *plan, const struct volume_spec *spec, int code)
 {
 	return !plan->server->running &&
@@ -217,7 +241,7 @@ static bool may_wait(const struct plan *plan, const struct volume_spec *spec, in
 		(plan->step_count > 1 && (code == -EBADMSG || code == -ENOTSUP)));
 }
 
-/* Whatever can be opened while the old volumes still are, so that a mistake changes nothing. */
+/* Opens new volumes before any old one is closed, if it can, so that a mistake changes nothing. */
 static int open_new(struct plan *plan, struct error *err)
 {
 	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
@@ -262,9 +286,10 @@ static void adopt_config(struct plan *plan)
 static void carry_out(struct plan *plan)
 {
 	struct server *server = plan->server;
+	bool removed_any = false;
 	struct error err;
 
-	/* First, so that a wider list for the server does not open a volume that is to go. */
+	/* Removals come first, so that a wider access list never exposes a volume that is to go. */
 	list_for_each (served, &server->volumes, struct served_volume, link) {
 		if (json_object_get(plan->staying, served->name))
 			continue;
@@ -272,6 +297,7 @@ static void carry_out(struct plan *plan)
 		    saved_exports_forget(&server->saved_exports, served->name, &err))
 			warn(plan, err.text);
 		served_remove(server, served);
+		removed_any = true;
 	}
 	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
 		if (step->served)
@@ -280,7 +306,7 @@ static void carry_out(struct plan *plan)
 		if (step->served && served_change(server, step->served, step->spec, &err))
 			warn(plan, err.text);
 	adopt_config(plan);
-	if (served_close_removed(server, REMOVAL_PATIENCE_MS, &err))
+	if (removed_any && served_close_removed(server, REMOVAL_PATIENCE_MS, &err))
 		warn(plan, err.text);
 	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
 		struct served_volume *served =
@@ -318,7 +344,7 @@ static int prepare(struct plan *plan, struct error *err)
 	if (server->config)
 		compare_servers(plan);
 	compare_volumes(plan);
-	if (open_new(plan, err))
+	if (check_resizes(plan, err) || open_new(plan, err))
 		return err->code;
 	if (plan->how->dry_run)
 		return 0;

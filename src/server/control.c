@@ -8,36 +8,22 @@
 #include <unistd.h>
 
 #include "base/files.h"
-#include "base/log.h"
 #include "base/sys.h"
+#include "server/control_connections.h"
 
 #define SOCKET_NAME "control"
-#define READ_BYTES (64 * KIB)
 #define ACCEPT_PAUSE_MS 100
 
-/* On the main loop. */
+/* It belongs to the main loop. */
 struct control {
 	struct server *server;
-	int folder; /* Its lock says that the socket is ours. */
+	int folder; /* The state directory. Whoever holds its flock() owns the socket. */
 	struct watch listener;
 	struct timer pause;
-	struct list callers;
-	struct work_queue questions;
+	struct control_connections connections;
 };
 
-/* A worker has it from job_submit() on; meanwhile its socket is not watched. */
-struct caller {
-	struct list link;
-	struct control *control;
-	struct watch watch;
-	struct job job;
-	bool busy;
-	char *input, *output;
-	size_t input_bytes, searched_bytes, output_bytes, sent_bytes;
-	json_t *request;
-};
-
-/* Through the folder's descriptor, since a socket's path is much shorter than a folder's. */
+/* Goes through the folder's descriptor, because a socket's path has only 108 bytes. */
 static struct sockaddr_un address_in(int folder)
 {
 	struct sockaddr_un address = { AF_UNIX, "" };
@@ -47,116 +33,6 @@ static struct sockaddr_un address_in(int folder)
 	return address;
 }
 
-static char *line_of(const json_t *document, size_t *length)
-{
-	char *text = must(json_dumps(document, JSON_COMPACT));
-
-	*length = strlen(text) + 1;
-	text[*length - 1] = '\n';
-	return text;
-}
-
-static void hang_up(struct caller *caller)
-{
-	loop_watch(caller->control->server->main_loop, &caller->watch, 0);
-	close(caller->watch.fd);
-	list_remove(&caller->link);
-	free(caller->input);
-	free(caller->output);
-	free(caller);
-}
-
-static void await(struct caller *caller, uint32_t events)
-{
-	if (loop_watch(caller->control->server->main_loop, &caller->watch, events))
-		hang_up(caller);
-}
-
-static void answer(struct job *job)
-{
-	struct caller *caller = container_of(job, struct caller, job);
-	json_t *reply = server_answer(caller->control->server, caller->request);
-
-	caller->output = line_of(reply, &caller->output_bytes);
-	caller->sent_bytes = 0;
-	json_decref(reply);
-	json_decref(caller->request);
-}
-
-static void answered(struct job *job)
-{
-	struct caller *caller = container_of(job, struct caller, job);
-
-	caller->busy = false;
-	server_changed(caller->control->server);
-	await(caller, EPOLLOUT);
-}
-
-static void take_request(struct caller *caller)
-{
-	struct control *control = caller->control;
-	const char *end = memchr(caller->input + caller->searched_bytes, '\n',
-				 caller->input_bytes - caller->searched_bytes);
-
-	caller->searched_bytes = end ? 0 : caller->input_bytes;
-	if (!end) {
-		await(caller, EPOLLIN);
-		return;
-	}
-
-	size_t length = (size_t)(end + 1 - caller->input);
-
-	caller->request = json_loadb(caller->input, length, JSON_REJECT_DUPLICATES, NULL);
-	memmove(caller->input, end + 1, caller->input_bytes -= length);
-	caller->busy = true;
-	loop_watch(control->server->main_loop, &caller->watch, 0);
-	job_submit(&caller->job,
-		   server_request_changes(caller->request) ? &control->server->changes
-							   : &control->questions,
-		   control->server->main_loop, answer, answered);
-}
-
-static ssize_t send_reply(struct caller *caller)
-{
-	struct iovec piece = { caller->output + caller->sent_bytes,
-			       caller->output_bytes - caller->sent_bytes };
-	ssize_t count = sys->send(caller->watch.fd, &piece, 1, 0);
-
-	if (count > 0 && (caller->sent_bytes += (size_t)count) == caller->output_bytes) {
-		free(caller->output);
-		caller->output = NULL;
-	}
-	return count;
-}
-
-static ssize_t receive_request(struct caller *caller)
-{
-	if (caller->input_bytes >= CONTROL_LINE_MAX) {
-		log_limited("dropped a control request of more than %zu MiB",
-			    CONTROL_LINE_MAX / MIB);
-		return -EMSGSIZE;
-	}
-	caller->input = must(realloc(caller->input, caller->input_bytes + READ_BYTES));
-
-	ssize_t count = sys->receive(
-		caller->watch.fd,
-		&(struct iovec){ caller->input + caller->input_bytes, READ_BYTES }, 1, 0);
-
-	caller->input_bytes += (size_t)MAX(count, 0);
-	return count;
-}
-
-static void caller_ready(struct watch *watch, uint32_t events)
-{
-	struct caller *caller = container_of(watch, struct caller, watch);
-	ssize_t count = caller->output ? send_reply(caller) : receive_request(caller);
-
-	if (count <= 0 && count != -EAGAIN)
-		hang_up(caller);
-	else if (!caller->output)
-		take_request(caller);
-}
-
 static void resume(struct timer *timer)
 {
 	struct control *control = container_of(timer, struct control, pause);
@@ -164,23 +40,19 @@ static void resume(struct timer *timer)
 	loop_watch(control->server->main_loop, &control->listener, EPOLLIN);
 }
 
-static void called(struct watch *watch, uint32_t events)
+static void accept_client(struct watch *watch, uint32_t events)
 {
 	struct control *control = container_of(watch, struct control, listener);
 	int fd = sys->accept(watch->fd);
 
-	if (fd < 0) { /* Out of descriptors, most likely. */
+	if (fd == -EMFILE || fd == -ENFILE)
+		control_connections_evict_oldest(&control->connections);
+	if (fd < 0) {
 		loop_watch(control->server->main_loop, watch, 0);
 		timer_start(control->server->main_loop, &control->pause, ACCEPT_PAUSE_MS);
 		return;
 	}
-
-	struct caller *caller = NEW(struct caller);
-
-	caller->control = control;
-	caller->watch = (struct watch){ .ready = caller_ready, .fd = fd };
-	list_append(&control->callers, &caller->link);
-	await(caller, EPOLLIN);
+	control_connections_add(&control->connections, fd);
 }
 
 static int listen_in(struct control *control, const char *state_dir, struct error *err)
@@ -225,11 +97,10 @@ struct control *control_open(struct server *server, struct error *err)
 	struct control *control = NEW(struct control);
 
 	*control = (struct control){
-		server, -1, { .ready = called, .fd = -1 }, .pause.expired = resume
+		server, -1, { .ready = accept_client, .fd = -1 }, .pause.expired = resume
 	};
-	list_init(&control->callers);
+	control_connections_init(&control->connections, server);
 	error_format(err, -ENOENT, "there is no home folder");
-	work_queue_init(&control->questions, 1);
 	if (*server->fixed.state_dir && listen_in(control, server->fixed.state_dir, err) == 0)
 		return control;
 	control_close(control);
@@ -242,16 +113,16 @@ void control_quiesce(struct control *control)
 		return;
 	timer_stop(&control->pause);
 	loop_watch(control->server->main_loop, &control->listener, 0);
-	while (!list_empty(&control->callers)) {
-		// NOLINTNEXTLINE(clang-analyzer-unix.Malloc): hang_up unlinks what it frees.
-		list_for_each (caller, &control->callers, struct caller, link) {
-			if (!caller->busy && caller->output)
-				send_reply(caller);
-			if (!caller->busy)
-				hang_up(caller);
-		}
-		loop_turn(control->server->main_loop, list_empty(&control->callers) ? 0 : -1);
-	}
+	control_connections_close(&control->connections);
+}
+
+static char *line_of(const json_t *document, size_t *length)
+{
+	char *text = must(json_dumps(document, JSON_COMPACT));
+
+	*length = strlen(text) + 1;
+	text[*length - 1] = '\n';
+	return text;
 }
 
 static json_t *exchange(int fd, const json_t *request, struct error *err)

@@ -5,12 +5,17 @@
 
 #define CONTROL_LINE_MAX (16 * MIB)
 
-/* NULL if the state directory cannot have one. While it is open, the directory is this server's. */
+/*
+ * Listens in the state directory, and locks that against other servers until control_close().
+ * Returns NULL if the directory cannot have a socket.
+ */
 struct control *control_open(struct server *server, struct error *err);
 
-/* Both take NULL. The first turns the main loop until the requests under way are done. */
+/* Turns the main loop until the requests under way are done. Does nothing if control is NULL. */
 void control_quiesce(struct control *control);
+
+/* Does nothing if control is NULL. */
 void control_close(struct control *control);
 
-/* For a client. It blocks. The caller owns the reply, which is NULL after a failure of any kind. */
+/* A client's call, which blocks. The caller owns the reply. Returns NULL after any failure. */
 json_t *control_ask(const char *state_dir, const json_t *request, struct error *err);

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "base/text.h"
-#include "export/view.h"
+#include "volume/nexus.h"
 
 json_t *report_text(const char *text)
 {
@@ -13,19 +13,42 @@ json_t *report_text(const char *text)
 	return must(json_string(escaped));
 }
 
-static json_t *describe(const struct served_volume *served)
+void volume_status_copy(struct volume_status *status, const struct served_volume *served,
+			bool with_usage)
 {
-	const struct volume *volume = served->problem ? NULL : served->volume;
+	struct volume *volume = served->problem ? NULL : served->volume;
 
-	json_t *entry = must(json_pack("{s:s, s:s, s:I, s:b, s:b}", "name", served->name, "state",
-				       volume ? "serving" : "waiting", "size_bytes",
-				       (json_int_t)(volume ? volume->size_bytes : 0),
-				       "flush_failed", volume && volume_flush_failed(volume),
-				       "reserved", volume && volume_denied(served->volume, NULL)));
+	*status = (struct volume_status){ .serving = volume };
+	memcpy(status->name, served->name, sizeof(status->name));
+	if (!volume)
+		return;
+	status->flush_failed = volume_flush_failed(volume);
+	status->reserved = volume_denied(volume, NULL);
+	status->backing = volume_backing_state(volume);
+	status->size_bytes = volume->size_bytes;
+	if (volume_availability_ops(volume))
+		status->availability = volume_availability_ops(volume)->describe(volume);
+	if (with_usage)
+		status->usages = volume_usage(volume, &status->usage_count);
+}
 
-	if (volume && volume_availability_ops(volume))
-		json_object_update_new(entry,
-				       volume_availability_ops(volume)->describe(served->volume));
+void volume_status_free(struct volume_status *status)
+{
+	json_decref(status->availability);
+	free(status->usages);
+}
+
+static json_t *describe(const struct volume_status *status)
+{
+	json_t *entry =
+		must(json_pack("{s:s, s:s, s:I, s:b, s:b, s:s?}", "name", status->name, "state",
+			       status->serving ? "serving" : "waiting", "size_bytes",
+			       (json_int_t)status->size_bytes, "flush_failed", status->flush_failed,
+			       "reserved", status->reserved, "backing_store",
+			       status->serving ? backing_state_texts[status->backing].word : NULL));
+
+	if (status->availability)
+		json_object_update(entry, status->availability);
 	return entry;
 }
 
@@ -35,9 +58,16 @@ json_t *report_volume(const struct server *server, const struct served_volume *s
 	static const char *const origins[] = { "flags", "file", "added" };
 	const struct volume_spec *spec = served->spec;
 	const struct volume *volume = served->volume;
-	json_t *entry = describe(served), *paths = json_object();
+	struct volume_status status;
 	char uuid[UUID_STR_LEN];
 
+	volume_status_copy(&status, served, false);
+
+	json_t *entry = describe(&status), *paths = json_object();
+	const char *problem =
+		served->problem ? served->problem : backing_state_texts[status.backing].sentence;
+
+	volume_status_free(&status);
 	if (volume)
 		uuid_unparse_lower(volume->identity.uuid, uuid);
 	for (unsigned i = 0; volume && i < server->config->address_count; i++)
@@ -49,8 +79,8 @@ json_t *report_volume(const struct server *server, const struct served_volume *s
 		must(json_pack(
 			"{s:o, s:s, s:o?, s:i, s:b, s:i, s:I, s:I, s:s?, s:o, s:[], s:[]}",
 			"source", report_text(spec->config.source), "origin", origins[spec->origin],
-			"problem", served->problem ? report_text(served->problem) : NULL,
-			"block_size", (int)spec->config.block_size, "read_only",
+			"problem", problem ? report_text(problem) : NULL, "block_size",
+			(int)spec->config.block_size, "read_only",
 			volume ? volume->read_only : spec->config.read_only, "protection",
 			volume ? volume->protection : 0, "iops_limit", (json_int_t)spec->iops_limit,
 			"bandwidth_limit", (json_int_t)spec->bandwidth_limit, "uuid",
@@ -73,25 +103,17 @@ static json_t *port_json(int port)
 	return port == PORT_NONE ? json_null() : json_integer(port);
 }
 
-json_t *report_volumes(struct server *server)
+json_t *report_ports(struct server *server)
 {
-	json_t *volumes = json_array();
-	size_t local_count;
-	struct address *local = address_list_local(&local_count);
+	json_t *report = json_object();
 
 	pthread_mutex_lock(&server->lock);
-	list_for_each (served, &server->volumes, struct served_volume, link)
-		json_array_append_new(volumes, report_volume(server, served, local, local_count));
-
-	json_t *report = must(json_pack("{s:o, s:o, s:o}", "discovery_port",
-					port_json(server->discovery_port), "metrics_port",
-					port_json(server->metrics_port), "volumes", volumes));
-
+	json_object_set_new(report, "discovery_port", port_json(server->discovery_port));
+	json_object_set_new(report, "metrics_port", port_json(server->metrics_port));
 	for (int i = 0; i < SERVICE_COUNT; i++)
 		json_object_set_new(report, services[i].port_key,
 				    port_json(server->port_numbers[i]));
 	pthread_mutex_unlock(&server->lock);
-	free(local);
 	return report;
 }
 
@@ -117,92 +139,17 @@ static json_t *describe_host_usage(const struct host_usage *host_usage)
 	return entry;
 }
 
-json_t *report_usage(struct server *server)
+json_t *report_usage(const struct volume_status *status)
 {
-	json_t *volumes = json_array();
+	json_t *entry = describe(status), *hosts = json_array();
 
-	usage_timed = true;
-	pthread_mutex_lock(&server->lock);
-	list_for_each (served, &server->volumes, struct served_volume, link) {
-		json_t *entry = describe(served), *hosts = json_array();
-		size_t count = 0;
-		struct host_usage *usages =
-			served->volume ? volume_usage(served->volume, &count) : NULL;
-
-		for (size_t i = 0; i < count; i++)
-			json_array_append_new(hosts, describe_host_usage(&usages[i]));
-		free(usages);
-		json_object_set_new(entry, "usage", hosts);
-		json_array_append_new(volumes, entry);
-	}
-	pthread_mutex_unlock(&server->lock);
-	return volumes;
+	for (size_t i = 0; i < status->usage_count; i++)
+		json_array_append_new(hosts, describe_host_usage(&status->usages[i]));
+	json_object_set_new(entry, "usage", hosts);
+	return entry;
 }
 
-static bool is_of(const struct view *view, const char *who)
-{
-	struct address address;
-	char name[EXPORT_NAME_BYTES];
-
-	return address_parse(&address, who) ? address_same_host(&address, &view->peer)
-					    : text_trim(name, sizeof(name), who) &&
-						      strcasecmp(view_label(view), name) == 0;
-}
-
-/* A host's connections to one export, from one address and in one protocol, are one session. */
-static void count_connection(json_t *sessions, const struct view *view)
-{
-	char key[3 * EXPORT_NAME_BYTES];
-
-	snprintf(key, sizeof(key), "%d %s %s\n%s", view->protocol, view->peer_text.text,
-		 view->export->name, view_label(view));
-
-	json_t *session = json_object_get(sessions, key);
-
-	if (!session) {
-		json_t *volumes = json_array();
-
-		for (size_t i = 0; i < view->export->mapping_count; i++)
-			json_array_append_new(volumes,
-					      json_string(view->export->mappings[i]->volume->name));
-		session = must(json_pack(
-			"{s:s, s:o, s:s, s:o, s:o, s:i}", "protocol",
-			protocol_names[view->protocol], "host", report_text(view_label(view)),
-			"address", view->peer_text.text, "export", report_text(view->export->name),
-			"volumes", volumes, "connections", 0));
-		json_object_set_new_nocheck(sessions, key, session);
-	}
-
-	json_t *connections = json_object_get(session, "connections");
-
-	json_integer_set(connections, json_integer_value(connections) + 1);
-}
-
-json_t *report_sessions(struct server *server, const char *drop)
-{
-	json_t *sessions = json_object(), *list = json_array(), *session;
-	const char *key;
-
-	for (int i = 0; i < SERVICE_COUNT; i++) {
-		pthread_mutex_lock(&server->catalogs[i]->lock);
-		list_for_each (export, &server->catalogs[i]->exports, struct export, link) {
-			list_for_each (view, &export->views, struct view, link) {
-				if (view->evict || (drop && !is_of(view, drop)))
-					continue;
-				count_connection(sessions, view);
-				if (drop)
-					view_evict(view);
-			}
-		}
-		pthread_mutex_unlock(&server->catalogs[i]->lock);
-	}
-	json_object_foreach (sessions, key, session)
-		json_array_append(list, session);
-	json_decref(sessions);
-	return list;
-}
-
-json_t *report_reservations(struct volume *volume)
+json_t *report_reservations(const struct reservations *state)
 {
 	static const char *const types[] = {
 		[RESERVATION_WRITE_EXCLUSIVE] = "write-exclusive",
@@ -212,7 +159,6 @@ json_t *report_reservations(struct volume *volume)
 		[RESERVATION_WRITE_EXCLUSIVE_ALL] = "write-exclusive-all-registrants",
 		[RESERVATION_EXCLUSIVE_ALL] = "exclusive-access-all-registrants",
 	};
-	struct reservations *state = volume_reservations(volume);
 	json_t *registrants = json_array();
 
 	for (int i = 0; state && i < state->count; i++) {
@@ -226,11 +172,7 @@ json_t *report_reservations(struct volume *volume)
 				       json_sprintf("0x%" PRIx64, state->registrants[i].key),
 				       "holds", reservations_held_by(state, host))));
 	}
-
-	json_t *report = must(json_pack("{s:s?, s:b, s:o}", "type",
-					state ? types[state->type] : "scsi-reserve", "persistent",
-					state && state->persistent, "registrants", registrants));
-
-	free(state);
-	return report;
+	return must(json_pack("{s:s?, s:b, s:o}", "type",
+			      state ? types[state->type] : "scsi-reserve", "persistent",
+			      state && state->persistent, "registrants", registrants));
 }

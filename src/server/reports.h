@@ -1,26 +1,49 @@
-/* What a server says of itself, as JSON that the caller owns. Any thread may ask. */
+/*
+ * What a server says of itself. Any thread may ask, and the caller owns the JSON that is returned.
+ * No report touches storage.
+ */
 #pragma once
 
 #include "server/server.h"
 
-/* With \xNN for what JSON or a terminal could not take. */
+/* Returns a JSON string with \xNN in place of what JSON or a terminal could not take. */
 json_t *report_text(const char *text);
 
-/* The ports, and each volume with its URLs and the commands that connect to it. */
-json_t *report_volumes(struct server *server);
-json_t *report_usage(struct server *server);
+/* A copy of a volume's state, which stays valid after server->lock has been released. */
+struct volume_status {
+	char name[VOLUME_NAME_BYTES];
+	bool serving; /* If false, the volume is waiting and the fields below are zero. */
+	bool flush_failed, reserved;
+	enum backing_state backing;
+	uint64_t size_bytes;
+	json_t *availability; /* The role and cluster health of a shared volume; otherwise NULL. */
+	struct host_usage *usages;
+	size_t usage_count;
+};
 
-/* With `drop` not NULL, only the sessions of that host or address, which are ended. */
-json_t *report_sessions(struct server *server, const char *drop);
+/* The caller holds server->lock, and later passes the copy to volume_status_free(). */
+void volume_status_copy(struct volume_status *status, const struct served_volume *served,
+			bool with_usage);
+void volume_status_free(struct volume_status *status);
 
-/* These two with the lock held. */
+/* Returns a volume's state and the counters of each of its hosts. */
+json_t *report_usage(const struct volume_status *status);
+
+/*
+ * Returns a volume's settings, its URLs and the commands that connect to it. The caller holds
+ * server->lock. `local` has the machine's addresses.
+ */
 json_t *report_volume(const struct server *server, const struct served_volume *served,
 		      const struct address *local, size_t local_count);
-json_t *report_reservations(struct volume *volume);
 
-/* ways.c: adds to an entry's "urls" and "commands". `local` has the machine's addresses. */
+json_t *report_ports(struct server *server);
+
+/* `state` comes from volume_reservations(), so NULL stands for a SCSI RESERVE(6). */
+json_t *report_reservations(const struct reservations *state);
+
+/* endpoints.c: adds to an entry's "urls" and "commands". `local` has the machine's addresses. */
 void endpoints_add(json_t *entry, const struct server *server, const struct served_volume *served,
 		   const struct address *local, size_t local_count);
 
-/* For a change: tells a volume's other gateways of this one's ways to it. */
+/* Tells the other servers of a shared volume how hosts reach it here. Only a change calls it. */
 void endpoints_announce(struct server *server, const struct served_volume *served);

@@ -8,16 +8,29 @@ import pytest
 
 import iscsi_peer as scsi
 import rnbd_peer
-from harness import MIB, ferry_json, refusal
+from harness import MIB, PATIENCE_S, ferry_json, refusal
 from peer import Host
 from test_scsi import designators
 
 LISTENERS = ["--listen", "127.0.0.1", "--listen", "127.0.0.2"]
 
 
+def connect():
+    client = socket.socket(socket.AF_UNIX)
+    client.connect("state/ferry/control")
+    client.settimeout(PATIENCE_S)
+    return client
+
+
+def send(**request):
+    """Returns the socket on which the reply will come."""
+    client = connect()
+    client.sendall(json.dumps(request).encode() + b"\n")
+    return client
+
+
 def ask(*lines):
-    with socket.socket(socket.AF_UNIX) as caller:
-        caller.connect("state/ferry/control")
+    with connect() as caller:
         caller.sendall(b"".join(line + b"\n" for line in lines))
         answers = caller.makefile("rb")
         return [json.loads(answers.readline()) for _ in lines]

@@ -1,0 +1,78 @@
+/*
+ * One request on the control socket, from its line to its reply. docs/control.md lists them.
+ *
+ * A request is a series of steps, each of which runs on a worker. What a step may wait for decides
+ * which work queue runs it, so that a request that is stuck holds up no request of another kind.
+ */
+#pragma once
+
+#include "server/listing.h"
+
+enum request_stage {
+	REQUEST_READING,  /* Parses the line, and answers a short question. Waits for nothing. */
+	REQUEST_LISTING,  /* Makes the next piece of a long reply. Waits for nothing. */
+	REQUEST_CHANGING, /* Alters the configuration, in turn with all changes: server->changes. */
+	REQUEST_STORAGE,  /* Waits for one volume's storage, on a work queue of its own. */
+	REQUEST_DONE,
+};
+
+struct request;
+
+/* Returns 0 or the code of request->err. The request ends unless it has called request_then(). */
+typedef int request_step_fn(struct request *request);
+
+/* It belongs to the main loop, except while a worker is in request_run(). */
+struct request {
+	struct server *server;
+	enum request_stage stage;
+	request_step_fn *step;
+	char name[VOLUME_NAME_BYTES]; /* Of the volume that it changes; otherwise empty. */
+	char *line;
+	size_t line_bytes;
+	char *output; /* The reply or a piece of it. The main loop sends it, frees it and clears it.
+		       */
+	size_t output_bytes;
+
+	json_t *arguments, *reply, *warnings;
+	struct error err;
+
+	/* A long reply ends with an array of the listing's entries. */
+	struct listing listing;
+	const char *listing_key;
+	size_t listed;
+
+	/* What the steps of a change pass on to each other. */
+	struct volume *volume;	       /* Held, so that it stays open even if it is removed. */
+	struct served_volume *removed; /* Taken off server->removed to be closed. */
+	struct list resize_link;
+	int status;
+};
+
+/* Takes ownership of `line`. */
+struct request *request_create(struct server *server, char *line, size_t line_bytes);
+
+/* Runs the next step. Afterwards `stage` says where the following one runs. */
+void request_run(struct request *request);
+
+/* Makes the next step refuse a change that has not begun, because too many are waiting. */
+void request_refuse(struct request *request);
+
+/* A change must have reached REQUEST_DONE. A listing may be abandoned between two steps. */
+void request_destroy(struct request *request);
+
+/* The calls below are for steps. */
+
+/* Makes `step` the next one, and returns 0. */
+int request_then(struct request *request, enum request_stage stage, request_step_fn *step);
+
+/* Adds a key to the reply, takes ownership of the value, and returns 0. */
+int request_put(struct request *request, const char *key, json_t *value);
+
+/* Reads the arguments as json_unpack() does, and refuses unknown keys. Returns 0 or -EINVAL. */
+int request_unpack(struct request *request, const char *format, ...);
+
+/*
+ * Finds a volume that is open, by its name as typed, or sets request->err and returns NULL. The
+ * caller holds server->lock or is in REQUEST_CHANGING.
+ */
+struct served_volume *request_find_open(struct request *request, const char *text);

@@ -66,7 +66,7 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 	its number in later runs.
 
 *--iqn* _IQN_
-	Likewise names the target of the one volume.
+	Names the iSCSI target of the one volume. The default is made as for *--nqn*.
 
 *--target* _IQN_
 	Makes the volumes LUNs 0, 1, ... of one target, up to 1024.
@@ -82,8 +82,8 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 
 *--protection* *1*|*2*|*3*
 	Gives a volume T10 protection information of that type, for good, and checks
-	it on every read. A file's tags are kept beside it, in _FILE_.tags. Writes are
-	then synced before they are acknowledged.
+	it on every read. A file's protection information is kept beside it, in
+	_FILE_.tags. Writes are then synced before they are acknowledged.
 
 *--iops-limit* _N_, *--bandwidth-limit* _SIZE_
 	Reads and writes, and their bytes, a second, for each volume.
@@ -119,10 +119,10 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 	port, so it needs this to serve beside NVMe/TCP.
 
 *--iscsi-port* _PORT_, *--iscsi-verbs-port* _PORT_
-	The same two for iSER and iSCSI. Default: 3260.
+	The port for iSER and iSCSI, and a separate one for RDMA devices. Default: 3260.
 
 *--rtrs-port* _PORT_, *--rtrs-verbs-port* _PORT_
-	The same two for RNBD. Default: 1234.
+	The port for RNBD, and a separate one for RDMA devices. Default: 1234.
 
 *--rtrs-depth* _N_
 	Requests at once in an RNBD session, up to 2048. Default: 32. On a device,

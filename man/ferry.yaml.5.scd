@@ -94,8 +94,8 @@ A shared one needs an entry only for a list of its own, or to set *serial* and
 *model*, which only a subsystem has. An entry has *nqn* or *iqn*, and can have
 *allow* and the secrets.
 
-A volume in a subsystem or a target that has its own list is offered in no other
-way, unless the volume names that way or has *allow* too.
+A volume in a subsystem or a target that has its own list is exported over no
+other protocol, unless the volume has a name for that protocol, or *allow* too.
 
 # HOSTS
 

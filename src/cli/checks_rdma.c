@@ -42,12 +42,12 @@ static void check_roce(json_t *checks, const char *port, const char *name)
 
 		routable += gid.text[strspn(gid.text, "0:")] && strncmp(gid.text, "fe80", 4) != 0;
 	}
-	check_note(checks, "gids", routable ? VERDICT_OK : VERDICT_WARNING,
-		   "give its network interface an IP address", "%s has %d for IP addresses, on %s",
-		   name, routable, interface.text);
-	check_note(checks, "mtu", mtu >= ROCE_LARGEST_PACKET_BYTES ? VERDICT_OK : VERDICT_WARNING,
-		   "RoCE is faster with 4200 or more, if every host and switch has the same",
-		   "%s has %ld", interface.text, mtu);
+	check_add(checks, "gids", routable ? VERDICT_OK : VERDICT_WARNING,
+		  "give its network interface an IP address", "%s has %d for IP addresses, on %s",
+		  name, routable, interface.text);
+	check_add(checks, "mtu", mtu >= ROCE_LARGEST_PACKET_BYTES ? VERDICT_OK : VERDICT_WARNING,
+		  "RoCE is faster with 4200 or more, if every host and switch has the same",
+		  "%s has %ld", interface.text, mtu);
 }
 
 static void check_port(json_t *checks, const char *port)
@@ -56,16 +56,16 @@ static void check_port(json_t *checks, const char *port)
 	struct fact state = fact("%s/state", port), layer = fact("%s/link_layer", port);
 	bool is_infiniband = strcmp(layer.text, "InfiniBand") == 0;
 
-	check_note(checks, "link", strstr(state.text, "ACTIVE") ? VERDICT_OK : VERDICT_FAILED,
-		   is_infiniband ? "check the cable, and that a subnet manager runs"
-				 : "check the cable, and set its network interface up",
-		   "%s is %s, on %s", name, state.text + strspn(state.text, "0123456789: "),
-		   layer.text);
+	check_add(checks, "link", strstr(state.text, "ACTIVE") ? VERDICT_OK : VERDICT_FAILED,
+		  is_infiniband ? "check the cable, and that a subnet manager runs"
+				: "check the cable, and set its network interface up",
+		  "%s is %s, on %s", name, state.text + strspn(state.text, "0123456789: "),
+		  layer.text);
 	if (strstr(fact("%s/../../node_type", port).text, "RNIC"))
-		check_note(checks, "iwarp", VERDICT_OK, NULL,
-			   "%s takes real TCP ports, so it needs --fabric verbs or a "
-			   "--nvme-verbs-port",
-			   name);
+		check_add(checks, "iwarp", VERDICT_OK, NULL,
+			  "%s takes real TCP ports, so it needs --fabric verbs or a "
+			  "--nvme-verbs-port",
+			  name);
 	else if (!is_infiniband)
 		check_roce(checks, port, name);
 }
@@ -75,14 +75,14 @@ static void check_nodes(json_t *checks, const char *pattern, const char *remedy_
 	glob_t nodes = { 0 };
 
 	if (glob(pattern, 0, NULL, &nodes))
-		check_note(checks, "permissions", VERDICT_FAILED, remedy_if_missing,
-			   "there is no %s", pattern);
+		check_add(checks, "permissions", VERDICT_FAILED, remedy_if_missing,
+			  "there is no %s", pattern);
 	for (size_t i = 0; i < nodes.gl_pathc; i++) {
 		bool usable = access(nodes.gl_pathv[i], R_OK | W_OK) == 0;
 
-		check_note(checks, "permissions", usable ? VERDICT_OK : VERDICT_FAILED,
-			   "install rdma-core, whose udev rules open it to all",
-			   "this user %s use %s", usable ? "can" : "cannot", nodes.gl_pathv[i]);
+		check_add(checks, "permissions", usable ? VERDICT_OK : VERDICT_FAILED,
+			  "install rdma-core, whose udev rules open it to all",
+			  "this user %s use %s", usable ? "can" : "cannot", nodes.gl_pathv[i]);
 	}
 	globfree(&nodes);
 }
@@ -93,13 +93,13 @@ void check_rdma(json_t *checks)
 	struct rlimit limit;
 
 	if (glob(DEVICES "/*/ports/*", 0, NULL, &ports)) {
-		check_note(checks, "devices", VERDICT_WARNING,
-			   "RoCE and InfiniBand hosts need one: load its driver, or try 'rdma link "
-			   "add rxe0 type rxe netdev eth0'",
-			   "there is no RDMA device, so RDMA is the embedded iWARP");
+		check_add(checks, "devices", VERDICT_WARNING,
+			  "RoCE and InfiniBand hosts need one: load its driver, or try 'rdma link "
+			  "add rxe0 type rxe netdev eth0'",
+			  "there is no RDMA device, so RDMA is the embedded iWARP");
 		return;
 	}
-	check_note(checks, "devices", VERDICT_OK, NULL, "RDMA ports: %zu", ports.gl_pathc);
+	check_add(checks, "devices", VERDICT_OK, NULL, "RDMA ports: %zu", ports.gl_pathc);
 	for (size_t i = 0; i < ports.gl_pathc; i++)
 		check_port(checks, ports.gl_pathv[i]);
 	globfree(&ports);
@@ -108,9 +108,9 @@ void check_rdma(json_t *checks)
 	check_nodes(checks, "/dev/infiniband/uverbs*",
 		    "modprobe ib_uverbs; give a container /dev/infiniband");
 	getrlimit(RLIMIT_MEMLOCK, &limit);
-	check_note(checks, "locked memory",
-		   limit.rlim_max >= COMFORTABLE_LOCKED_BYTES ? VERDICT_OK : VERDICT_WARNING,
-		   "queues shrink to fit it, so raise LimitMEMLOCK= (ulimit -l) to 64 MiB or more",
-		   "the limit is %s",
-		   limit.rlim_max == RLIM_INFINITY ? "none" : text_size(limit.rlim_max).text);
+	check_add(checks, "locked memory",
+		  limit.rlim_max >= COMFORTABLE_LOCKED_BYTES ? VERDICT_OK : VERDICT_WARNING,
+		  "queues shrink to fit it, so raise LimitMEMLOCK= (ulimit -l) to 64 MiB or more",
+		  "the limit is %s",
+		  limit.rlim_max == RLIM_INFINITY ? "none" : text_size(limit.rlim_max).text);
 }

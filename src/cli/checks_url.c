@@ -11,13 +11,13 @@
 #define CONNECT_MS 5000
 #define ADDRESSES_MAX 8
 
-/* The library's messages end with their remedy. */
+/* The library's messages end with their remedy, which a finding shows separately. */
 static bool fail_as(json_t *checks, const char *name, const char *message, const char *otherwise)
 {
 	const char *remedy = strstr(message, "; ");
 
-	check_note(checks, name, VERDICT_FAILED, remedy ? remedy + 2 : otherwise, "%.*s",
-		   (int)(remedy ? (size_t)(remedy - message) : strlen(message)), message);
+	check_add(checks, name, VERDICT_FAILED, remedy ? remedy + 2 : otherwise, "%.*s",
+		  (int)(remedy ? (size_t)(remedy - message) : strlen(message)), message);
 	return false;
 }
 
@@ -30,8 +30,8 @@ static bool check_route(json_t *checks, const struct address *peer)
 		     getsockname(fd, &local.any, &length) == 0;
 
 	if (found)
-		check_note(checks, "route", VERDICT_OK, NULL, "the target sees this host as %s",
-			   address_host_text(&local).text);
+		check_add(checks, "route", VERDICT_OK, NULL, "the target sees this host as %s",
+			  address_host_text(&local).text);
 	else
 		fail_as(checks, "route", strerror(errno),
 			"see 'ip route', and that the interface is up");
@@ -59,16 +59,16 @@ static bool check_port(json_t *checks, const struct address *peers, int count, b
 
 	while (code && tried < count)
 		code = try_port(&peers[tried++]);
-	check_note(checks, "tcp port",
-		   !code  ? VERDICT_OK
-		   : rdma ? VERDICT_WARNING
-			  : VERDICT_FAILED,
-		   code == -ECONNREFUSED
-			   ? "start the target, and give it --listen with this address"
-			   : "open the port in the firewalls, and check that the machine is up",
-		   "%s: %s%s", address_text(&peers[tried - 1]).text,
-		   code ? strerror(-code) : "it answers",
-		   code && rdma ? ", so only RoCE or InfiniBand can work" : "");
+	check_add(checks, "tcp port",
+		  !code	 ? VERDICT_OK
+		  : rdma ? VERDICT_WARNING
+			 : VERDICT_FAILED,
+		  code == -ECONNREFUSED
+			  ? "start the target, and give it --listen with this address"
+			  : "open the port in the firewalls, and check that the machine is up",
+		  "%s: %s%s", address_text(&peers[tried - 1]).text,
+		  code ? strerror(-code) : "it answers",
+		  code && rdma ? ", so only RoCE or InfiniBand can work" : "");
 	return !code || rdma;
 }
 
@@ -95,8 +95,8 @@ static void check_disk(json_t *checks, const char *url, const char *const *optio
 			ferry_error(), "see the target's log");
 		return;
 	}
-	check_note(checks, "connection", VERDICT_OK, NULL, "the target admits this host, over %s",
-		   ferry_property(disk, "carrier"));
+	check_add(checks, "connection", VERDICT_OK, NULL, "the target admits this host, over %s",
+		  ferry_property(disk, "carrier"));
 
 	void *block = must(malloc(ferry_block_size(disk)));
 
@@ -104,12 +104,12 @@ static void check_disk(json_t *checks, const char *url, const char *const *optio
 	while (code >= 0 && outcome > 0)
 		code = ferry_poll(disk, -1);
 	code = outcome > 0 ? code : outcome;
-	check_note(checks, "read", code ? VERDICT_FAILED : VERDICT_OK,
-		   code == -EBUSY ? "another host holds a reservation; see 'ferry ctl reservations'"
-		   : code == -ENOLINK ? "this path is on standby; see 'ferry ctl list'"
-				      : "see the target's log",
-		   "the first block of %s: %s", text_size(ferry_size(disk)).text,
-		   code ? strerror(-code) : "it came");
+	check_add(checks, "read", code ? VERDICT_FAILED : VERDICT_OK,
+		  code == -EBUSY ? "another host holds a reservation; see 'ferry ctl reservations'"
+		  : code == -ENOLINK ? "this path is on standby; see 'ferry ctl list'"
+				     : "see the target's log",
+		  "the first block of %s: %s", text_size(ferry_size(disk)).text,
+		  code ? strerror(-code) : "it came");
 	ferry_close(disk);
 	free(block);
 }
@@ -134,7 +134,7 @@ static bool reach(json_t *checks, const struct url *url)
 	for (int i = 0; i < count; i++)
 		address_set_port(&peers[i],
 				 url->port ? url->port : (uint16_t)services[service].default_port);
-	check_note(checks, "address", VERDICT_OK, NULL, "%s", address_text(peers).text);
+	check_add(checks, "address", VERDICT_OK, NULL, "%s", address_text(peers).text);
 	if (carrier == OVER_RDMA)
 		check_rdma(checks);
 	return check_route(checks, peers) && check_port(checks, peers, count, carrier == OVER_RDMA);
@@ -154,7 +154,7 @@ void check_url(json_t *checks, const char *text, const char *const *options)
 	else if (ferry_discover(text, options, count_disk, &count))
 		fail_as(checks, "discovery", ferry_error(), "see the target's log");
 	else
-		check_note(checks, "discovery", count ? VERDICT_OK : VERDICT_WARNING,
-			   "add a volume, or admit this host to one",
-			   "disks offered to this host: %d", count);
+		check_add(checks, "discovery", count ? VERDICT_OK : VERDICT_WARNING,
+			  "add a volume, or admit this host to one",
+			  "disks offered to this host: %d", count);
 }

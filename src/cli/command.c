@@ -12,7 +12,7 @@
 #define COLUMNS_MAX 10
 #define SPEC_OF(name, value, is_file, help) { name, value, help },
 
-/* Each is the library's option of the same name. */
+/* A client command passes each of these to the library, as the option of the same name. */
 static const struct option_spec remote_specs[] = {
 	{ "fabric", "auto|verbs|iwarp",
 	  "RDMA by device, embedded, or whichever answers (default)" },
@@ -124,7 +124,7 @@ void arguments_parse(struct arguments *arguments, const struct command *command,
 	bool options_ended = false;
 	struct error err = { 0 };
 
-	/* The operands gather at the front of argv, behind what has been read. */
+	/* The operands are moved to the front of argv, over words that have been read. */
 	*arguments = (struct arguments){ .operands = argv };
 	if (command->is_client) {
 		arguments->remote = NEW_ARRAY(char *, argc + 2);
@@ -137,7 +137,7 @@ void arguments_parse(struct arguments *arguments, const struct command *command,
 			options_ended = true;
 		else if (!options_ended && word[0] == '-' && word[1])
 			parse_option(&parser, word, &err);
-		else if (strcmp(word, "\r") != 0) /* What a space before a CRLF leaves. */
+		else if (strcmp(word, "\r") != 0) /* A space before a CRLF leaves this word. */
 			argv[arguments->operand_count++] = word;
 		options_ended |= command->takes_program && arguments->operand_count;
 	}

@@ -13,7 +13,7 @@ enum {
 
 struct option_spec {
 	const char *name;
-	const char *value; /* How the help calls it; NULL for a flag. */
+	const char *value; /* The value's name in the help; NULL for a flag. */
 	const char *help;
 };
 
@@ -21,16 +21,16 @@ struct arguments {
 	char **operands;
 	int operand_count;
 	bool json;
-	char **remote; /* For ferry_open(), behind one that makes it read-only. */
+	char **remote; /* Options for ferry_open(). The first is access-mode=ro. */
 	size_t remote_count;
 };
 
 struct command {
 	const char *name, *synopsis, *summary, *examples;
-	const struct option_spec *options; /* Without --json and --help; ends with a zeroed one. */
+	const struct option_spec *options; /* Omits --json and --help; a zeroed entry ends it. */
 	bool is_client;			   /* It takes the library's options too. */
 	bool takes_program;		   /* Its options end at the first operand. */
-	int operands;			   /* Exactly so many; -1 for any number. */
+	int operands;			   /* How many it requires; -1 for any number. */
 	int (*run)(const struct command *command, int argc, char **argv);
 };
 
@@ -47,12 +47,13 @@ void arguments_parse(struct arguments *arguments, const struct command *command,
 		     char **argv, option_fn *take, void *context);
 void arguments_free(struct arguments *arguments);
 
+/* The library's options as the user gave them. */
 static inline const char *const *remote_options(const struct arguments *arguments)
 {
 	return (const char *const *)arguments->remote + 1;
 }
 
-/* The same for a disk that is only read, so that it keeps no writer out. */
+/* The library's options for a disk that is only read, so that opening it keeps no writer out. */
 static inline const char *const *reading_options(const struct arguments *arguments)
 {
 	return (const char *const *)arguments->remote;
@@ -61,11 +62,11 @@ static inline const char *const *reading_options(const struct arguments *argumen
 /* Logs why a call of the library failed, and returns the exit status for that. */
 int library_failed(int code);
 
-/* A key's text, or "-" if it has none. */
+/* Returns a key's text, or "-" if it has none. */
 const char *text_in(const json_t *object, const char *key);
 
-/* Prints rows, each an array of texts, in columns. It drops the reference. */
+/* Prints rows, each an array of texts, in columns, and drops the reference to them. */
 void print_table(json_t *rows);
 
-/* Prints it on one line, and drops the reference. */
+/* Prints the document on one line, and drops the reference to it. */
 void print_json(json_t *document);

@@ -33,7 +33,7 @@ struct copy {
 	bool verify;
 	struct chunk chunks[CHUNKS];
 	uint64_t zero_bytes;
-	/* The destination's block in which the source ends, whose rest has to stay. */
+	/* The destination's block in which the source ends. Its remaining bytes are preserved. */
 	uint8_t last_block[GRAIN_BYTES];
 	struct error error;
 	uint64_t shown_ns;
@@ -166,7 +166,7 @@ static void show_progress(struct copy *copy, const char *doing, uint64_t done, u
 		text_size(total).text, 100.0 * (double)done / (double)MAX(total, 1));
 }
 
-/* Has `begin` start on chunks, each of which sets its length, until they have covered `total`. */
+/* Calls `begin` on free chunks until they cover `total` bytes. `begin` sets each one's length. */
 static void sweep(struct copy *copy, const char *doing, uint64_t total,
 		  void (*begin)(struct chunk *chunk))
 {

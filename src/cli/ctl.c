@@ -22,7 +22,7 @@ static const struct option_spec own_options[] = {
 
 static struct setting_options options;
 
-struct wish {
+struct ctl_options {
 	char state_dir[PATH_MAX], here[PATH_MAX];
 	bool dry_run;
 	json_t *volume;
@@ -37,14 +37,14 @@ static json_t *utf8(const char *text, size_t length, const char *what, struct er
 	return value;
 }
 
-static int describe(struct wish *wish, int index, const char *value, struct error *err)
+static int describe(struct ctl_options *given, int index, const char *value, struct error *err)
 {
 	const struct setting *setting = &settings[index];
 	bool is_path = (setting->traits & IS_PATH) &&
 		       !(index == SETTING_SOURCE && volume_source_has_scheme(value));
 	char path[PATH_MAX];
 
-	if (is_path && !file_path_within(path, sizeof(path), wish->here, value))
+	if (is_path && !file_path_within(path, sizeof(path), given->here, value))
 		return error_set(err, -EINVAL, "a path is empty, or too long");
 	value = is_path ? path : value;
 
@@ -53,46 +53,47 @@ static int describe(struct wish *wish, int index, const char *value, struct erro
 	if (!text)
 		return err->code;
 	if (!(setting->traits & IS_LIST))
-		return json_object_set_new(wish->volume, setting->name, text);
-	if (!json_object_get(wish->volume, setting->name))
-		json_object_set_new(wish->volume, setting->name, json_array());
-	return json_array_append_new(json_object_get(wish->volume, setting->name), text);
+		return json_object_set_new(given->volume, setting->name, text);
+	if (!json_object_get(given->volume, setting->name))
+		json_object_set_new(given->volume, setting->name, json_array());
+	return json_array_append_new(json_object_get(given->volume, setting->name), text);
 }
 
 static int take_option(void *context, int index, const char *value, struct error *err)
 {
-	struct wish *wish = context;
+	struct ctl_options *given = context;
 
 	if (index == STATE_DIR)
-		return take_state_dir(wish->state_dir, value, err);
-	wish->dry_run |= index == DRY_RUN;
+		return take_state_dir(given->state_dir, value, err);
+	given->dry_run |= index == DRY_RUN;
 	return index == DRY_RUN
 		       ? 0
-		       : describe(wish, options.settings[index], value ? value : "on", err);
+		       : describe(given, options.settings[index], value ? value : "on", err);
 }
 
-static int put_volume(struct wish *wish, json_t *request, const char *text, struct error *err)
+static int put_volume(struct ctl_options *given, json_t *request, const char *text,
+		      struct error *err)
 {
 	size_t name_length;
 	const char *source = spec_split(text, &name_length);
 	char name[256];
 
 	text_copy(name, MIN(sizeof(name), name_length + 1), text);
-	if (describe(wish, SETTING_SOURCE, source, err) ||
-	    (name_length && describe(wish, SETTING_NAME, name, err)))
+	if (describe(given, SETTING_SOURCE, source, err) ||
+	    (name_length && describe(given, SETTING_NAME, name, err)))
 		return err->code;
-	json_object_set_new(request, "volume", wish->volume);
-	wish->volume = NULL;
+	json_object_set_new(request, "volume", given->volume);
+	given->volume = NULL;
 	return 0;
 }
 
-/* The server may have no right to read the file. */
-static int put_file(struct wish *wish, json_t *request, const char *text, struct error *err)
+/* Sends the file's text, because the server may have no right to read it. */
+static int put_file(struct ctl_options *given, json_t *request, const char *text, struct error *err)
 {
 	char path[PATH_MAX], *content;
 	size_t length;
 
-	if (!file_path_within(path, sizeof(path), wish->here, text))
+	if (!file_path_within(path, sizeof(path), given->here, text))
 		return error_set(err, -EINVAL, "a path is empty, or too long");
 	if (file_read_whole(path, CONFIG_BYTES_MAX, &content, &length, err))
 		return err->code;
@@ -106,20 +107,20 @@ static int put_file(struct wish *wish, json_t *request, const char *text, struct
 	if (sound && memchr(content, 0, length))
 		sound = !error_set(err, -EINVAL, "%s is not UTF-8", path);
 	free(content);
-	json_object_set_new(request, "dry_run", json_boolean(wish->dry_run));
-	wish->dry_run = false;
+	json_object_set_new(request, "dry_run", json_boolean(given->dry_run));
+	given->dry_run = false;
 	return sound ? 0 : err->code;
 }
 
-static int put_operand(struct wish *wish, json_t *request, const char *key, const char *text,
-		       struct error *err)
+static int put_operand(struct ctl_options *given, json_t *request, const char *key,
+		       const char *text, struct error *err)
 {
 	uint64_t bytes;
 
 	if (strcmp(key, "volume") == 0)
-		return put_volume(wish, request, text, err);
+		return put_volume(given, request, text, err);
 	if (strcmp(key, "path") == 0)
-		return put_file(wish, request, text, err);
+		return put_file(given, request, text, err);
 	if (strcmp(key, "size_bytes") == 0)
 		return text_parse_size(text, &bytes, err)
 			       ? err->code
@@ -263,7 +264,7 @@ static const struct verb {
 	{ "apply", "[--dry-run] FILE", { "path" }, show_changes },
 };
 
-static int make_request(struct wish *wish, json_t *request, const struct verb *verb,
+static int make_request(struct ctl_options *given, json_t *request, const struct verb *verb,
 			const struct arguments *arguments, struct error *err)
 {
 	int count = 0;
@@ -275,34 +276,34 @@ static int make_request(struct wish *wish, json_t *request, const struct verb *v
 	count -= count == 2 && arguments->operand_count == 2 && strchr(verb->usage, ']');
 	json_object_set_new(request, "command", json_string(verb->name));
 	for (int i = 0; i < count && arguments->operand_count == count + 1; i++)
-		if (put_operand(wish, request, verb->keys[i], arguments->operands[i + 1], err))
+		if (put_operand(given, request, verb->keys[i], arguments->operands[i + 1], err))
 			return err->code;
 	/* An option that is left over, --dry-run above all, must not be ignored. */
-	if (arguments->operand_count != count + 1 || wish->dry_run ||
-	    json_object_size(wish->volume))
+	if (arguments->operand_count != count + 1 || given->dry_run ||
+	    json_object_size(given->volume))
 		return error_set(err, -EINVAL, "usage: ferry ctl %s %s", verb->name, verb->usage);
 	return 0;
 }
 
 static int run(const struct command *command, int argc, char **argv)
 {
-	struct wish wish = { .volume = json_object() };
+	struct ctl_options given = { .volume = json_object() };
 	json_t *request = json_object(), *reply = NULL;
 	const struct verb *verb = NULL;
 	struct arguments arguments;
 	struct error err;
 
-	if (!getcwd(wish.here, sizeof(wish.here)))
-		*wish.here = '\0';
+	if (!getcwd(given.here, sizeof(given.here)))
+		*given.here = '\0';
 	setting_options_make(&options, own_options, IN_VOLUME);
-	arguments_parse(&arguments, command, argc, argv, take_option, &wish);
+	arguments_parse(&arguments, command, argc, argv, take_option, &given);
 	for (size_t i = 0; i < ARRAY_SIZE(verbs) && arguments.operand_count; i++)
 		if (text_choice(arguments.operands[0], &verbs[i].name, 1) == 0)
 			verb = &verbs[i];
-	if (make_request(&wish, request, verb, &arguments, &err) == 0)
-		reply = ask_server(wish.state_dir, json_incref(request), &err);
+	if (make_request(&given, request, verb, &arguments, &err) == 0)
+		reply = ask_server(given.state_dir, json_incref(request), &err);
 	json_decref(request);
-	json_decref(wish.volume);
+	json_decref(given.volume);
 	if (!reply) {
 		log_line("%s", err.text);
 		return err.code == -EINVAL ? EXIT_MISUSED : EXIT_FAILED;
@@ -332,7 +333,7 @@ const struct command ctl_command = {
 		"  sessions                   the hosts that are connected\n"
 		"  drop HOST                  end the sessions of an NQN, an IQN or an address\n"
 		"  reservations NAME          who has registered, and who holds the volume\n"
-		"  clear-reservations NAME    end all of that\n"
+		"  clear-reservations NAME    end its registrations and its reservation\n"
 		"  apply FILE                 change what differs from a configuration file",
 	.examples = "  ferry ctl add --size 10G vm=/srv/vm.img\n"
 		    "  ferry ctl path vm 192.0.2.1 standby\n"

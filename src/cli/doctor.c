@@ -21,8 +21,8 @@ static int take_option(void *state_dir, int index, const char *value, struct err
 	return take_state_dir(state_dir, value, err);
 }
 
-void check_note(json_t *checks, const char *name, enum verdict verdict, const char *remedy,
-		const char *format, ...)
+void check_add(json_t *checks, const char *name, enum verdict verdict, const char *remedy,
+	       const char *format, ...)
 {
 	char detail[2048];
 	va_list arguments;
@@ -47,11 +47,11 @@ static void check_ports(json_t *checks)
 
 		int fd = sys->listen(&address.any, address_length(&address));
 
-		check_note(checks, "ports", fd < 0 ? VERDICT_WARNING : VERDICT_OK,
-			   "stop what listens there (ss -ltnp shows it), or move ferry's port",
-			   "%u, for %s: %s", address_port(&address),
-			   i < SERVICE_COUNT ? services[i].port_option : "--discovery-port",
-			   fd < 0 ? strerror(-fd) : "it is free");
+		check_add(checks, "ports", fd < 0 ? VERDICT_WARNING : VERDICT_OK,
+			  "stop what listens there (ss -ltnp shows it), or move ferry's port",
+			  "%u, for %s: %s", address_port(&address),
+			  i < SERVICE_COUNT ? services[i].port_option : "--discovery-port",
+			  fd < 0 ? strerror(-fd) : "it is free");
 		if (fd >= 0)
 			close(fd);
 	}
@@ -68,9 +68,9 @@ static void check_state_dir(json_t *checks, const char *given)
 
 	bool usable = access(nearest, W_OK | X_OK) == 0;
 
-	check_note(checks, "state", usable ? VERDICT_OK : VERDICT_FAILED,
-		   "give another --state-dir", "%s: %s", *given ? given : path,
-		   usable ? "this user can write there" : strerror(errno));
+	check_add(checks, "state", usable ? VERDICT_OK : VERDICT_FAILED, "give another --state-dir",
+		  "%s: %s", *given ? given : path,
+		  usable ? "this user can write there" : strerror(errno));
 }
 
 static void check_ceph(json_t *checks, const json_t *volume)
@@ -78,15 +78,14 @@ static void check_ceph(json_t *checks, const json_t *volume)
 	const char *health = text_in(volume, "cluster_health");
 	bool troubled = json_is_string(json_object_get(volume, "cluster_problem"));
 
-	check_note(checks, "ceph",
-		   troubled || strcmp(health, "HEALTH_ERR") == 0 ? VERDICT_FAILED
-		   : strcmp(health, "HEALTH_OK") == 0		 ? VERDICT_OK
-								 : VERDICT_WARNING,
-		   "see 'ceph health detail'",
-		   "%s is %s here, and active on %s; the cluster is %s%s%s",
-		   text_in(volume, "name"), text_in(volume, "role"),
-		   text_in(volume, "active_gateway"), health, troubled ? ": " : "",
-		   troubled ? text_in(volume, "cluster_problem") : "");
+	check_add(checks, "ceph",
+		  troubled || strcmp(health, "HEALTH_ERR") == 0 ? VERDICT_FAILED
+		  : strcmp(health, "HEALTH_OK") == 0		? VERDICT_OK
+								: VERDICT_WARNING,
+		  "see 'ceph health detail'",
+		  "%s is %s here, and active on %s; the cluster is %s%s%s", text_in(volume, "name"),
+		  text_in(volume, "role"), text_in(volume, "active_gateway"), health,
+		  troubled ? ": " : "", troubled ? text_in(volume, "cluster_problem") : "");
 }
 
 /* A waiting volume has no backing store, and a serving one has no other kind of problem. */
@@ -95,10 +94,10 @@ static void check_problem(json_t *checks, const json_t *volume)
 	const char *cause = json_string_value(json_object_get(volume, "backing_store"));
 	bool harmless = cause && strcmp(cause, backing_state_texts[BACKING_RENAMED].word) == 0;
 
-	check_note(checks, "volume", harmless ? VERDICT_WARNING : VERDICT_FAILED,
-		   cause ? "see BACKING STORE in ferry(1)"
-			 : "it is served by itself once that is mended",
-		   "%s: %s", text_in(volume, "name"), text_in(volume, "problem"));
+	check_add(checks, "volume", harmless ? VERDICT_WARNING : VERDICT_FAILED,
+		  cause ? "see BACKING STORE in ferry(1)"
+			: "it is served by itself once that is mended",
+		  "%s: %s", text_in(volume, "name"), text_in(volume, "problem"));
 }
 
 static void check_server(json_t *checks, const json_t *list)
@@ -106,17 +105,17 @@ static void check_server(json_t *checks, const json_t *list)
 	const json_t *volumes = json_object_get(list, "volumes"), *volume;
 	size_t i;
 
-	check_note(checks, "server", VERDICT_OK, NULL, "it is running; volumes: %zu",
-		   json_array_size(volumes));
+	check_add(checks, "server", VERDICT_OK, NULL, "it is running; volumes: %zu",
+		  json_array_size(volumes));
 	json_array_foreach (volumes, i, volume) {
 		if (json_is_string(json_object_get(volume, "problem")))
 			check_problem(checks, volume);
 		if (json_object_get(volume, "role"))
 			check_ceph(checks, volume);
 		if (json_is_true(json_object_get(volume, "flush_failed")))
-			check_note(checks, "volume", VERDICT_FAILED,
-				   "repair the storage, then restart ferry",
-				   "%s: a flush has failed", text_in(volume, "name"));
+			check_add(checks, "volume", VERDICT_FAILED,
+				  "repair the storage, then restart ferry",
+				  "%s: a flush has failed", text_in(volume, "name"));
 	}
 }
 

@@ -147,7 +147,7 @@ void endpoint_flush(struct endpoint *endpoint, ferry_done_fn *done, void *contex
 
 	if (!code && endpoint->is_blank)
 		code = file_sync_entry(endpoint->name);
-	if (!endpoint->disk) /* So that verifying reads the medium. */
+	if (!endpoint->disk) /* Drops the cache, so that verifying reads the medium. */
 		posix_fadvise(endpoint->fd, 0, 0, POSIX_FADV_DONTNEED);
 	conclude(endpoint, code, done, context);
 }

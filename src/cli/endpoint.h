@@ -8,19 +8,22 @@
 
 struct endpoint {
 	char name[PATH_MAX];
-	struct ferry_disk *disk; /* NULL for a local one. */
+	struct ferry_disk *disk; /* NULL for a local file or device. */
 	int fd;
 	uint64_t size_bytes;
-	uint32_t block_size; /* 1 for a local one. */
+	uint32_t block_size; /* 1 for a local file or device. */
 	bool is_blank;	     /* It is one hole, so zeros need not be written. */
 	bool can_zero;
 };
 
-/* Whatever these return, endpoint_close() is due. -EINVAL means a wrong URL or option. */
+/* The caller calls endpoint_close() even after a failure. -EINVAL means a wrong URL or option. */
 int endpoint_open_source(struct endpoint *endpoint, const char *name, const char *const *options,
 			 struct error *err);
 
-/* A file is made or cut to `size_bytes`. A disk or device has to hold as many. */
+/*
+ * Opens as endpoint_open_source() does, but for writing. A file is created or cut to `size_bytes`;
+ * a disk or device has to be at least that large.
+ */
 int endpoint_open_destination(struct endpoint *endpoint, const char *name, uint64_t size_bytes,
 			      const char *const *options, struct error *err);
 void endpoint_close(struct endpoint *endpoint);
@@ -34,10 +37,10 @@ void endpoint_zero(struct endpoint *endpoint, uint64_t length, uint64_t offset, 
 		   void *context);
 void endpoint_flush(struct endpoint *endpoint, ferry_done_fn *done, void *context);
 
-/* Where the hole at `offset` ends; `offset` itself if none is known to be there. */
+/* Returns where the hole at `offset` ends, or `offset` if no hole is known to be there. */
 uint64_t endpoint_hole_end(const struct endpoint *endpoint, uint64_t offset);
 
 uint64_t endpoint_reconnects(const struct endpoint *endpoint);
 
-/* Works on both for a moment, or until a request completes. Fails once either is lost. */
+/* Runs both endpoints' I/O for a moment, or until a request completes. Fails if either is lost. */
 int endpoint_wait(struct endpoint *a, struct endpoint *b, struct error *err);

@@ -5,7 +5,7 @@
 
 #define HISTOGRAM_FINE_BITS 7
 
-/* A zeroed one is empty. */
+/* A zeroed histogram is empty. */
 struct histogram {
 	uint64_t counts[64 << HISTOGRAM_FINE_BITS];
 	uint64_t total, sum, largest;
@@ -13,5 +13,5 @@ struct histogram {
 
 void histogram_add(struct histogram *histogram, uint64_t value);
 
-/* The value that this fraction of all were at or below. */
+/* Returns the value that this fraction of all samples do not exceed. */
 uint64_t histogram_quantile(const struct histogram *histogram, double fraction);

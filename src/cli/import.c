@@ -25,7 +25,7 @@ static int take_option(void *folder, int index, const char *value, struct error 
 		       : error_set(err, -EINVAL, "'%s' is not a folder's path in UTF-8", value);
 }
 
-/* It replaces no other secret, which another configuration may be using. */
+/* Never overwrites a different secret, because another configuration may be using it. */
 static int write_secret(const char *path, const char *secret, struct error *err)
 {
 	char *old;

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #define LIBRARY "libferry-preload.so"
-#define EXIT_CANNOT_RUN 126 /* As a shell says it. */
+#define EXIT_CANNOT_RUN 126 /* The status with which a shell reports this. */
 #define EXIT_NOT_FOUND 127
 
 enum {
@@ -52,7 +52,7 @@ static void add_to(const char *variable, const char *item)
 	free(value);
 }
 
-/* Beside the program in a build, and else where it is installed, wherever that has been moved. */
+/* Looks beside the program, as in a build, and then in the installation, which may have moved. */
 static bool find_library(char path[PATH_MAX])
 {
 	static const char *const places[] = { ".", FERRY_MODULES_FROM_BIN };
@@ -89,7 +89,7 @@ static int run(const struct command *command, int argc, char **argv)
 		return EXIT_FAILED;
 	}
 
-	bool spaced = strchr(path, ' '); /* That separates the entries of LD_PRELOAD. */
+	bool spaced = strchr(path, ' '); /* A space separates the entries of LD_PRELOAD. */
 
 	add_to("LD_PRELOAD", spaced ? LIBRARY : path);
 	if (spaced)

@@ -4,10 +4,10 @@
 #include "cli/command.h"
 #include "server/settings.h"
 
-/* A command's own options, and behind them the settings that it takes as flags. */
+/* A command's own options, followed by the settings that it takes as flags. */
 struct setting_options {
 	struct option_spec specs[SETTINGS_MAX + 4];
-	int settings[SETTINGS_MAX + 4]; /* -1 for its own. */
+	int settings[SETTINGS_MAX + 4]; /* Indexes of settings[]; -1 for the command's own. */
 };
 
 void setting_options_make(struct setting_options *options, const struct option_spec *own,
@@ -16,10 +16,10 @@ void setting_options_make(struct setting_options *options, const struct option_s
 int take_state_dir(char state_dir[PATH_MAX], const char *value, struct error *err);
 
 /*
- * As control_ask(), and it drops the request. With an empty `state_dir` it asks the user's own
- * server, and else the system's.
+ * Calls control_ask(), and drops the reference to the request. With an empty `state_dir` it asks
+ * the user's own server, or the system's if the user has none.
  */
 json_t *ask_server(const char *state_dir, json_t *request, struct error *err);
 
-/* An entry of a list of volumes, with its URLs and the commands that connect to it. */
+/* Prints an entry of a list of volumes, with its URLs and the commands that connect to it. */
 void print_volume(const json_t *entry);

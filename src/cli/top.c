@@ -22,46 +22,45 @@ static const struct option_spec options[] = {
 	{ 0 },
 };
 
-struct watching {
+struct top_options {
 	char state_dir[PATH_MAX];
 	uint64_t interval_ms, count;
 };
 
 static int take_option(void *context, int index, const char *value, struct error *err)
 {
-	struct watching *watching = context;
+	struct top_options *top = context;
 
 	if (index == STATE_DIR)
-		return take_state_dir(watching->state_dir, value, err);
+		return take_state_dir(top->state_dir, value, err);
 	if (index == COUNT)
-		return text_parse_number(value, 1, UINT32_MAX, &watching->count, err);
-	if (text_parse_seconds(value, &watching->interval_ms, err))
+		return text_parse_number(value, 1, UINT32_MAX, &top->count, err);
+	if (text_parse_seconds(value, &top->interval_ms, err))
 		return err->code;
-	return watching->interval_ms ? 0 : error_set(err, -EINVAL, "it has to be more than 0");
+	return top->interval_ms ? 0 : error_set(err, -EINVAL, "it has to be more than 0");
 }
 
-/* Each host's counters on each volume, under a key of their own. */
-static json_t *sample(const struct watching *watching, struct error *err)
+/* Returns each host's counters on each volume, keyed by volume, protocol and host. */
+static json_t *sample(const struct top_options *top, struct error *err)
 {
-	json_t *reply =
-		       ask_server(watching->state_dir, json_pack("{s:s}", "command", "usage"), err),
-	       *volume, *tally;
-	json_t *tallies = reply ? json_object() : NULL;
+	json_t *reply = ask_server(top->state_dir, json_pack("{s:s}", "command", "usage"), err),
+	       *volume, *usage;
+	json_t *usages = reply ? json_object() : NULL;
 	size_t i, j;
 
 	json_array_foreach (json_object_get(reply, "volumes"), i, volume) {
-		json_array_foreach (json_object_get(volume, "usage"), j, tally) {
+		json_array_foreach (json_object_get(volume, "usage"), j, usage) {
 			json_t *key =
 				json_sprintf("%s %s %s", text_in(volume, "name"),
-					     text_in(tally, "protocol"), text_in(tally, "host"));
+					     text_in(usage, "protocol"), text_in(usage, "host"));
 
-			json_object_set(tally, "volume", json_object_get(volume, "name"));
-			json_object_set(tallies, json_string_value(key), tally);
+			json_object_set(usage, "volume", json_object_get(volume, "name"));
+			json_object_set(usages, json_string_value(key), usage);
 			json_decref(key);
 		}
 	}
 	json_decref(reply);
-	return tallies;
+	return usages;
 }
 
 static double number_in(const json_t *object, const char *key)
@@ -74,13 +73,13 @@ static double growth(const json_t *now, const json_t *before, const char *key)
 	return MAX(number_in(now, key) - number_in(before, key), 0);
 }
 
-static double timed(const json_t *tally)
+static double timed(const json_t *usage)
 {
 	double total = 0;
 
 	for (size_t i = 0; i < USAGE_BUCKETS; i++)
 		total += json_number_value(
-			json_array_get(json_object_get(tally, "latency_buckets"), i));
+			json_array_get(json_object_get(usage, "latency_buckets"), i));
 	return total;
 }
 
@@ -97,21 +96,21 @@ static json_t *rates_between(json_t *now, const json_t *before, double seconds)
 {
 	static const char *const keys[] = { "reads", "writes", "bytes_read", "bytes_written",
 					    "errors" };
-	json_t **rates = NEW_ARRAY(json_t *, json_object_size(now)), *sorted = json_array(), *tally;
+	json_t **rates = NEW_ARRAY(json_t *, json_object_size(now)), *sorted = json_array(), *usage;
 	const char *key;
 	size_t count = 0;
 
-	json_object_foreach (now, key, tally) {
+	json_object_foreach (now, key, usage) {
 		const json_t *earlier = json_object_get(before, key);
 		json_t *rate = rates[count++] = must(json_pack(
-			"{s:s, s:s, s:s, s:f}", "volume", text_in(tally, "volume"), "protocol",
-			text_in(tally, "protocol"), "host", text_in(tally, "host"), "latency_us",
-			growth(tally, earlier, "latency_ns") / 1000 /
-				MAX(timed(tally) - timed(earlier), 1)));
+			"{s:s, s:s, s:s, s:f}", "volume", text_in(usage, "volume"), "protocol",
+			text_in(usage, "protocol"), "host", text_in(usage, "host"), "latency_us",
+			growth(usage, earlier, "latency_ns") / 1000 /
+				MAX(timed(usage) - timed(earlier), 1)));
 
 		for (size_t i = 0; i < ARRAY_SIZE(keys); i++)
 			json_object_set_new(rate, keys[i],
-					    json_real(growth(tally, earlier, keys[i]) / seconds));
+					    json_real(growth(usage, earlier, keys[i]) / seconds));
 	}
 	qsort(rates, count, sizeof(json_t *), busiest_first);
 	for (size_t i = 0; i < count; i++)
@@ -149,22 +148,22 @@ static void show(const json_t *rates)
 
 static int run(const struct command *command, int argc, char **argv)
 {
-	struct watching watching = { .interval_ms = 1000, .count = UINT64_MAX };
+	struct top_options top = { .interval_ms = 1000, .count = UINT64_MAX };
 	struct arguments arguments;
 	struct error err;
 
-	arguments_parse(&arguments, command, argc, argv, take_option, &watching);
+	arguments_parse(&arguments, command, argc, argv, take_option, &top);
 
-	json_t *before = sample(&watching, &err);
+	json_t *before = sample(&top, &err);
 
-	while (before && watching.count-- && !ferror(stdout)) {
+	while (before && top.count-- && !ferror(stdout)) {
 		uint64_t began_ns = sys->now_ns();
 
-		nanosleep(&(struct timespec){ (time_t)(watching.interval_ms / 1000),
-					      (long)(watching.interval_ms % 1000 * NS_PER_MS) },
+		nanosleep(&(struct timespec){ (time_t)(top.interval_ms / 1000),
+					      (long)(top.interval_ms % 1000 * NS_PER_MS) },
 			  NULL);
 
-		json_t *now = sample(&watching, &err),
+		json_t *now = sample(&top, &err),
 		       *rates = rates_between(now, before,
 					      (double)(sys->now_ns() - began_ns) / NS_PER_S);
 

@@ -9,7 +9,7 @@ import urllib.request
 
 import pytest
 
-from harness import FERRY, NQN, each_way, ferry, ferry_json, run
+from harness import FERRY, NQN, PATIENCE_S, each_way, ferry, ferry_json, run
 from iscsi_peer import Session
 from peer import WRITE, Host, blocks
 from test_cluster import registered
@@ -17,7 +17,8 @@ from test_cluster import registered
 
 def scrape(server, path="/metrics"):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    return opener.open(f"http://127.0.0.1:{server.banner['metrics_port']}{path}").read().decode()
+    url = f"http://127.0.0.1:{server.banner['metrics_port']}{path}"
+    return opener.open(url, timeout=PATIENCE_S).read().decode()
 
 
 def test_metrics_count_by_volume_protocol_and_host_and_satisfy_promtool(serve):

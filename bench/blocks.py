@@ -21,6 +21,10 @@ from rig import (FERRY, LAB_CLOCKS, ROOT, SPDK, Figures, Load, Rig, Target, cpu_
 
 CEILING = ROOT / "build/bench/ceiling"
 COLD_MIB = 8192
+WAYS = {"NVMe/TCP": "nvme+tcp", "NVMe/RDMA": "nvme+rdma", "iSER": "iser", "RNBD": "rnbd",
+        "iSCSI": "iscsi"}
+LOADS = {"4 KiB reads": Load(), "4 KiB writes": Load("randwrite"),
+         "128 KiB reads": Load(size=128 << 10), "depth 1": Load(depth=1)}
 
 Start = Callable[[], AbstractContextManager[Target]]
 
@@ -40,6 +44,10 @@ def driven(start: Start, drive: Callable[[Target], Figures], seconds: float) -> 
         busy = min(cpu_ns(target.pid) - before, 1e9 * min(time.monotonic() - began, seconds))
         return {**figures, "cpu_us": busy / 1000 / (figures["iops"] * seconds),
                 "mib": resident_mib(target.pid)}
+
+
+def by_ferry_bench(rig: Rig, start: Start, scheme: str, load: Load) -> Callable[[], Figures]:
+    return partial(driven, start, partial(rig.ferry_bench, scheme=scheme, load=load), rig.seconds)
 
 
 def in_memory(rig: Rig, drive: Callable[[Target], Figures]) -> Callable[[Target], Figures]:
@@ -102,11 +110,9 @@ def against_spdk(rig: Rig) -> list[Case]:
     def light(*groups: str) -> Callable[[Target], Figures]:
         return lambda target: rig.hosts(target, *groups)
 
-    works = {
-        "4 KiB reads": stock(Load()), "4 KiB writes": stock(Load("randwrite")),
-        "4 KiB reads from memory": stock(Load()),
-        "4 KiB writes to memory": stock(Load("randwrite")),
-        "128 KiB reads": stock(Load(size=128 << 10)), "depth 1": stock(Load(depth=1))}
+    works = {**{work: stock(load) for work, load in LOADS.items()},
+             "4 KiB reads from memory": stock(Load()),
+             "4 KiB writes to memory": stock(Load("randwrite"))}
     if not rig.rdma:
         works.update({
             "4 KiB reads, light client": light("1:32:4096:r"),
@@ -126,14 +132,9 @@ def against_spdk(rig: Rig) -> list[Case]:
 
 
 def other_cases(rig: Rig, cold: Path) -> list[Case]:
-    def ours(start: Start, scheme: str) -> Callable[[], Figures]:
-        return partial(driven, start, partial(rig.ferry_bench, scheme=scheme, load=Load()),
-                       rig.seconds)
-
+    ours = partial(by_ferry_bench, rig, load=Load())
     ferry: Start = partial(rig.ferry, rig.disk)
-    cases = [Case(f"protocols: {name}", ours(ferry, scheme)) for name, scheme in (
-        ("NVMe/TCP", "nvme+tcp"), ("NVMe/RDMA", "nvme+rdma"), ("iSER", "iser"), ("RNBD", "rnbd"),
-        ("iSCSI", "iscsi"))]
+    cases = [Case(f"protocols: {name}", ours(ferry, scheme)) for name, scheme in WAYS.items()]
     if os.geteuid() == 0 and shutil.which("tgtd"):
         cases += [Case(f"protocols: tgt, {backend}",
                        ours(partial(rig.tgt, rig.disk, backend), "iscsi"))

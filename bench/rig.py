@@ -86,6 +86,7 @@ class Rig:
     address: str = "127.0.0.1"
     remote: list[str] = field(default_factory=list)  # Put before a client, to run it elsewhere.
     rdma: bool = False
+    server: Path = FERRY  # The ferry that serves. Clients are always this tree's.
 
     @property
     def disk(self) -> Path:
@@ -114,10 +115,12 @@ class Rig:
     @contextlib.contextmanager
     def ferry(self, source: object, *options: object,
               prefix: tuple[object, ...] = ()) -> Iterator[Target]:
-        with self.start(*prefix, FERRY, "serve", "--json", "--listen", self.address, "--allow",
-                        "any", "--nvme-port", 0, "--discovery-port", "none", "--iscsi-port", 0,
-                        "--rtrs-port", 0, "--nqn", NQN, "--iqn", IQN, "--state-dir", self.folder,
-                        *options, f"disk={source}") as (pid, line):
+        with self.start(*prefix, self.server, "serve", "--json", "--listen", self.address,
+                        "--allow", "any", "--nvme-port", 0, "--discovery-port", "none",
+                        "--iscsi-port", 0, "--rtrs-port", 0, "--nqn", NQN, "--iqn", IQN,
+                        "--state-dir", self.folder, *options, f"disk={source}") as (pid, line):
+            if not line:
+                raise SystemExit(f"{self.server} cannot serve {source}")
             banner = json.loads(line)
             yield Target(pid, {"nv": banner["nvme_port"], "is": banner["iscsi_port"],
                                "rn": banner["rtrs_port"]})

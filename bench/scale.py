@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rig import FERRY, resident_mib
+from rig import FERRY, Figures, resident_mib
 
 
 def ask(folder: Path, **request: object) -> Any:
@@ -25,10 +25,10 @@ def ask(folder: Path, **request: object) -> Any:
 
 
 @contextlib.contextmanager
-def serve(folder: Path) -> Iterator[tuple[int, float]]:
+def serve(program: Path, folder: Path) -> Iterator[tuple[int, float]]:
     """Gives the process ID, and the seconds until it listened."""
     began = time.monotonic()
-    with subprocess.Popen([FERRY, "serve", "--config", folder / "ferry.yaml"],
+    with subprocess.Popen([program, "serve", "--config", folder / "ferry.yaml"],
                           stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         try:
             assert server.stdout and server.stdout.readline()
@@ -56,24 +56,32 @@ def read_beside_scrapes(folder: Path, scrapes_a_second: float) -> Any:
         scraper.join()
 
 
-def report(count: int) -> None:
+@contextlib.contextmanager
+def many_volumes(program: Path, count: int) -> Iterator[tuple[Path, Figures]]:
+    """Gives the state directory of a server of `count` volumes, and what they have cost it."""
     with tempfile.TemporaryDirectory(dir=FERRY.parent) as name:
         folder = Path(name)
         (folder / "ferry.yaml").write_text(
             "{nvme-port: 0, discovery-port: 0, iscsi-port: 0, rtrs-port: 0, state-dir: ., "
             "metrics: '127.0.0.1:0', volumes: [\n"
             + "".join(f"{{source: v{n}.img, size: 1M}},\n" for n in range(count)) + "]}")
-        with serve(folder) as (_, first):
+        with serve(program, folder) as (_, first):
             pass
-        with serve(folder) as (pid, again):
+        with serve(program, folder) as (pid, again):
             resident, adding = resident_mib(pid), []
             for n in range(21):
                 began = time.monotonic()
                 ask(folder, command="add", volume={"source": f"{folder}/more{n}.img", "size": "1M"})
                 adding.append(time.monotonic() - began)
-            quiet, scraped = (read_beside_scrapes(folder, rate) for rate in (0.01, 2))
-    print(f"{count:7}{first:13.2f}{again:9.3f}{resident:7.1f}"
-          f"{1000 * statistics.median(adding):8.1f}{quiet['p99']:10.0f}{scraped['p99']:10.0f}")
+            yield folder, {"create_s": first, "start_s": again, "mib": resident,
+                           "add_ms": 1000 * statistics.median(adding)}
+
+
+def report(count: int) -> None:
+    with many_volumes(FERRY, count) as (folder, cost):
+        quiet, scraped = (read_beside_scrapes(folder, rate) for rate in (0.01, 2))
+    print(f"{count:7}{cost['create_s']:13.2f}{cost['start_s']:9.3f}{cost['mib']:7.1f}"
+          f"{cost['add_ms']:8.1f}{quiet['p99']:10.0f}{scraped['p99']:10.0f}")
 
 
 if __name__ == "__main__":

@@ -16,9 +16,12 @@ jobs=()
 
 # add NAME DEVICE
 add() {
-  await blockdev --getsz "$2" >/dev/null 2>&1
+  await usable "$2"
   jobs+=(--name="$1" --filename="$2" --stonewall)
 }
+
+# tgt_lun NUMBER: Linux probes a target's LUNs in parallel, so their letters come in any order.
+tgt_lun() { echo "/dev/$(basename "$(await compgen -G "/sys/class/scsi_disk/*:$1/device/block/sd*")")"; }
 
 # iser PORT
 iser() {
@@ -43,8 +46,8 @@ add ib_isert /dev/sda
 iser 3261
 add 'ferry iSER' /dev/sdb
 iser 3260
-add 'tgt, rdwr' /dev/sdc
-add 'tgt, aio' /dev/sdd
+add 'tgt, rdwr' "$(tgt_lun 1)"
+add 'tgt, aio' "$(tgt_lun 2)"
 map disk dest_port=1235
 add 'ferry RNBD' /dev/rnbd0
 map /dev/ram0 sessname=linux

@@ -29,14 +29,14 @@ test_nvme_multipath_rides_out_a_killed_and_a_stopped_gateway() {
   connect rdma $host --keep-alive-tmo=5
   connect tcp $second_host --keep-alive-tmo=5
   start_load
-  fails_over nvme0c0n1 nvme0c1n1
+  fails_over "$(nvme_path $host)" "$(nvme_path $second_host)"
 }
 
 test_dm_multipath_rides_out_a_killed_and_a_stopped_gateway() {
   start_gateways
   start_multipath iser:$host default:$second_host
   start_load /dev/dm-0
-  fails_over sda sdb
+  fails_over "$(scsi_path $host)" "$(scsi_path $second_host)"
 }
 
 run_tests

@@ -39,14 +39,14 @@ test_native_multipath_follows_path_states_and_a_resize() {
   connect rdma $guest
   connect tcp 127.0.0.1
   start_load
-  device_carries nvme0c0n1
+  device_carries "$(nvme_path $guest)"
   ctl path disk $guest standby
-  await grep -x inaccessible /sys/block/nvme0c0n1/ana_state
+  await grep -x inaccessible "/sys/block/$(nvme_path $guest)/ana_state"
   ctl path disk 127.0.0.1 optimized
-  device_carries nvme0c1n1
+  device_carries "$(nvme_path 127.0.0.1)"
   ctl path disk $guest optimized
   ctl path disk 127.0.0.1 non-optimized
-  device_carries nvme0c0n1
+  device_carries "$(nvme_path $guest)"
   ctl resize disk 96M
   await has_size "$(disk)" $((96 << 20))
   stop_load
@@ -57,18 +57,21 @@ test_dm_multipath_follows_path_states_and_a_resize() {
   serve "$ferry" -- --listen $guest --listen 127.0.0.1
   ctl path disk 127.0.0.1 standby
   start_multipath iser:$guest default:127.0.0.1
+  local iser tcp
+  iser=$(scsi_path $guest)
+  tcp=$(scsi_path 127.0.0.1)
   start_load /dev/dm-0
-  device_carries sda
+  device_carries "$iser"
   ctl path disk $guest standby
   ctl path disk 127.0.0.1 optimized
-  device_carries sdb
+  device_carries "$tcp"
   ctl path disk $guest optimized
   ctl path disk 127.0.0.1 non-optimized
-  device_carries sda
+  device_carries "$iser"
   ctl resize disk 96M
   await eval 'dmesg | grep "Capacity data has changed"'
-  echo 1 >/sys/block/sda/device/rescan
-  await has_size /dev/sda $((96 << 20))
+  echo 1 >"/sys/block/$iser/device/rescan"
+  await has_size "/dev/$iser" $((96 << 20))
   stop_load
   stop_multipath
   stop_server

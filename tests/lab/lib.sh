@@ -47,7 +47,11 @@ ctl() { "$ferry" ctl --state-dir "$scratch/state" "$@"; }
 has_size() { [[ $(blockdev --getsize64 "$1" 2>/dev/null) == "$2" ]]; }
 server_pid() { cat "$scratch/server.pid"; }
 printed_commands() { cat "$scratch/server.out"; }
-logged() { grep -q "$1" "$scratch/server.log"; }
+# A line may reach the log after a host has seen its effect.
+logged() { await grep -q "$1" "$scratch/server.log"; }
+
+# A device's node appears before the device can be opened, and dm's before it has a size.
+usable() { [[ -b $1 && $(blockdev --getsz "$1" 2>/dev/null) -gt 0 ]]; }
 
 # serve PROGRAM... -- OPTION...: in the guest.
 serve() {
@@ -76,10 +80,27 @@ clean_scratch() {
   rm -rf "${scratch:?}"/*
 }
 
-# The block device of the only connected subsystem.
+# The block device of the only connected subsystem, if that has one namespace.
 disk() {
   local devices
   devices=$(compgen -G "/dev/nvme[0-9]*n1") && [[ ! -f $devices ]] && echo "$devices"
+}
+
+# namespace NSID: its block device. Linux scans namespaces in parallel and numbers their devices as
+# they finish, so nvme0n1 need not be namespace 1.
+namespace() {
+  local file
+  for file in /sys/class/nvme-subsystem/*/nvme*n*/nsid; do
+    grep -qsx "$1" "$file" && echo "/dev/$(basename "${file%/nsid}")" && return
+  done
+  return 1
+}
+
+# nvme_path ADDRESS: the name in /sys/block of the path through that address to the one namespace.
+nvme_path() {
+  local file path
+  file=$(grep -ls "^traddr=$1," /sys/class/nvme/nvme*/address) &&
+    path=$(compgen -G "${file%/address}/nvme*n1") && basename "$path"
 }
 
 controller() { basename "$(compgen -G '/sys/class/nvme/nvme*' | head -n 1)"; }
@@ -88,7 +109,17 @@ all_live() { ! grep -sqvx live /sys/class/nvme/nvme*/state; }
 # connect TRANSPORT ADDRESS [OPTION]...
 connect() {
   nvme connect -t "$1" -a "$2" -s 4420 -n "$nqn" --reconnect-delay=1 --keep-alive-tmo=30 "${@:3}"
-  await disk >/dev/null
+  await scanned
+}
+
+# The scan for namespaces goes on after nvme connect has returned.
+scanned() {
+  local folder path
+  for folder in /sys/class/nvme/nvme*; do
+    grep -qsxF "$nqn" "$folder/subsysnqn" || continue
+    path=$(compgen -G "$folder/nvme*n*") && [[ -e /sys/block/${path##*/} ]] || return
+  done
+  usable "$(disk)"
 }
 
 # nvme-cli declines a second connection to the same place, whatever it is told.
@@ -100,7 +131,16 @@ disconnect() { nvme disconnect-all; }
 
 scsi_disk() {
   local device
-  device=$(compgen -G '/dev/sd?') && [[ -b $device ]] && blockdev --getsz "$device" >/dev/null 2>&1 && echo "$device"
+  device=$(compgen -G '/dev/sd?') && usable "$device" && echo "$device"
+}
+
+# scsi_path ADDRESS: the name in /sys/block of the one LUN behind that address. Disks are probed in
+# parallel, so their letters need not follow the order of the logins.
+scsi_path() {
+  local file path
+  file=$(grep -lsxF "$1" /sys/class/iscsi_connection/*/persistent_address) &&
+    path=$(compgen -G "${file%/*}/device/../target*/*/block/sd*") &&
+    usable "/dev/${path##*/}" && echo "${path##*/}"
 }
 
 start_iscsid() {
@@ -199,7 +239,7 @@ verify() {
     --allow_file_create=0 "${@:2}" >/dev/null
 }
 
-ios() { cat /sys/block/{nvme*c*n1,sd?,rnbd0}/stat 2>/dev/null | awk '{ sum += $1 + $5 } END { print sum + 0 }' || true; }
+ios() { cat /sys/block/{nvme*c*n*,sd?,rnbd0}/stat 2>/dev/null | awk '{ sum += $1 + $5 } END { print sum + 0 }' || true; }
 busier() { (($(ios) > $1 + 50)); }
 flowing() { await all_live && await busier "$(ios)"; }
 
@@ -207,16 +247,18 @@ flowing() { await all_live && await busier "$(ios)"; }
 # Verifying I/O in the background until stop_load, which any error fails. Each round has a pattern
 # of its own, so that a lost write cannot pass for the one before.
 start_load() {
-  rm -f "$scratch/enough"
-  while [[ ! -e $scratch/enough ]]; do
-    verify "${1:-$(disk || scsi_disk || rnbd_disk)}" --size=4M --bssplit=4k/50:64k/50 --blockalign=4k \
+  local device
+  device=${1:-$(disk || scsi_disk || rnbd_disk)}
+  touch "$scratch/loading"
+  while [[ -e $scratch/loading ]]; do
+    verify "$device" --size=4M --bssplit=4k/50:64k/50 --blockalign=4k \
       --verify=pattern --verify_pattern="0x$(printf %08x $SRANDOM)%o" || exit 1
-  done &
+  done 2>>"$scratch/load.log" &
   load=$!
   flowing
 }
 
-stop_load() { touch "$scratch/enough" && wait "$load"; }
+stop_load() { rm "$scratch/loading" && wait "$load"; }
 
 device_ios() { awk '{ print $1 + $5 }' "/sys/block/$1/stat"; }
 device_busier() { (($(device_ios "$1") > $2 + 50)); }
@@ -234,10 +276,11 @@ start_multipath() {
   for way; do
     iscsiadm -m node -T $iqn -p "${way#*:}" -I "${way%%:*}" -o new
     iscsiadm -m node -T $iqn -p "${way#*:}" -I "${way%%:*}" --login
+    await scsi_path "${way#*:}"
     udevadm settle
   done
   multipathd
-  await test -b /dev/dm-0
+  await usable /dev/dm-0
 }
 
 stop_multipath() {
@@ -389,7 +432,9 @@ run_tests() {
     ) 2>&1
     # shellcheck disable=SC2181 # As a condition, the test would run without set -e.
     if (($? == 0)); then result=ok; else result='not ok' failures=$((failures + 1)) && dmesg | tail -n 20; fi
-    touch $scratch/enough
+    # What a load says after this point is only that its device has been taken away.
+    [[ $result == ok ]] || cat $scratch/load.log 2>/dev/null
+    rm -f $scratch/loading
     mountpoint -q /mnt/disk && umount -l /mnt/disk
     stop_multipath
     disconnect

@@ -5,7 +5,7 @@ source tests/lab/lib.sh
 
 hostnqn=nqn.2026-01.test:host
 new_key() { nvme gen-dhchap-key --hmac="${2:-1}" --nqn=$hostnqn >"$scratch/$1"; }
-namespace() { echo "/dev/$(grep -lx "$1" /sys/block/nvme0n*/nsid | cut -d/ -f4)"; }
+in_sysfs() { echo "/sys/block/$(basename "$("$1")")"; }
 namespace_has() { has_size "$(namespace "$1")" $(($2 << 20)); }
 # shellcheck disable=SC2016 # targetcli needs a system bus, if only to find it empty.
 targetcli() { dbus-run-session sh -c 'DBUS_SYSTEM_BUS_ADDRESS=$DBUS_SESSION_BUS_ADDRESS targetcli "$@"' - "$@"; }
@@ -35,10 +35,10 @@ test_volumes_change_and_a_key_is_rotated_under_load() {
   new_key key 3
   describe a:16M c:2M >"$scratch/ferry.yaml"
   kill -HUP "$(server_pid)"
+  logged 'reloaded the configuration' # The namespace goes before the new key is in force.
+  await eval '! namespace 2 >/dev/null'
+  tr -d '\n' <"$scratch/key" >"/sys/class/nvme/$(controller)/dhchap_secret"
   # shellcheck disable=SC2016 # await evaluates it again and again.
-  await eval '[[ ! -b $(namespace 2) ]]'
-  tr -d '\n' <"$scratch/key" >/sys/class/nvme/nvme0/dhchap_secret
-  # shellcheck disable=SC2016
   await eval '(($(dmesg | grep -c "qid 0: authenticated with") == 2))'
   ctl drop $hostnqn
   await eval 'dmesg | grep "Successfully reconnected"'
@@ -95,7 +95,7 @@ test_a_host_of_nvmet_carries_on_after_an_import() {
       subsystems: [{nqn: $nqn, attr: {allow_any_host: "1", serial: $serial},
         namespaces: [{nsid: 1, enable: 1, device: {path: "/dev/ram0", uuid: $uuid, nguid: $nguid}}]}]}' >"$scratch/saved.json"
   connect rdma $guest
-  before=$(cat /sys/block/nvme0n1/{wwid,size})
+  before=$(cat "$(in_sysfs disk)"/{wwid,size})
   start_load
   rm /sys/kernel/config/nvmet/ports/1/subsystems/*
   stop_nvmet
@@ -103,7 +103,7 @@ test_a_host_of_nvmet_carries_on_after_an_import() {
   await eval 'dmesg | grep "Successfully reconnected"'
   flowing
   stop_load
-  [[ $(cat /sys/block/nvme0n1/{wwid,size}) == "$before" ]]
+  [[ $(cat "$(in_sysfs disk)"/{wwid,size}) == "$before" ]]
   stop_server
 }
 
@@ -126,7 +126,7 @@ acls/$initiator set auth userid=alice password=secret-of-alice mutual_userid=fer
 / saveconfig $scratch/saved.json
 COMMANDS
   log_in iser $guest "${chap[@]}"
-  before=$(cat /sys/block/sda/device/{wwid,vendor,model} /sys/block/sda/size)
+  before=$(cat "$(in_sysfs scsi_disk)"/{device/{wwid,vendor,model},size})
   start_load
   echo 0 >"$lio/iscsi/$iqn/tpgt_1/enable"
   targetcli clearconfig confirm=true
@@ -134,8 +134,8 @@ COMMANDS
   await eval 'ctl sessions | grep iser'
   flowing
   stop_load
-  echo 1 >/sys/block/sda/device/rescan
-  [[ $(cat /sys/block/sda/device/{wwid,vendor,model} /sys/block/sda/size) == "$before" ]]
+  echo 1 >"$(in_sysfs scsi_disk)/device/rescan"
+  [[ $(cat "$(in_sysfs scsi_disk)"/{device/{wwid,vendor,model},size}) == "$before" ]]
   stop_server
 }
 

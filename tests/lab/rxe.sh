@@ -202,15 +202,19 @@ test_sdp_reaches_a_plain_server_and_falls_back_without_locked_memory() {
   stop_server
 }
 
+# captured MID...: dumpcap gets its packets in batches, some time after they were sent.
+captured() {
+  local kind
+  on_host sdp_messages >"$scratch/kinds" || return
+  for kind; do grep -qx "$kind" "$scratch/kinds" || return; done
+}
+
 test_tshark_decodes_sdp_on_rxe() {
   add_distant_device
   listening=File: start_server sh -c "exec dumpcap -q -s 400 -i near -f 'udp port 4791' -w - 2>&1 >$LAB/capture"
   scene checksum 2
-  sleep 1
+  await captured 0x01 0x02 0x06 0xfe 0xff
   stop_server
-  on_host sdp_messages >"$scratch/kinds"
-  cat "$scratch/kinds"
-  for kind in 0x01 0x02 0x06 0xfe 0xff; do grep -qx $kind "$scratch/kinds"; done
 }
 
 test_shared_receive_queue() {
@@ -279,15 +283,19 @@ test_64_kib_of_locked_memory_leaves_tcp() {
   stop_server
 }
 
+# Whether a socket of NETLINK_KOBJECT_UEVENT (15) has joined a group.
+hears_uevents() { awk '$2 == 15 && $4 !~ /^0+$/ { found = 1 } END { exit !found }' /proc/net/netlink; }
+
 test_listener_follows_its_address() {
   serve "$checked_ferry" -- --listen '*'
   nvme discover -t tcp -a $guest -s 8009 --persistent >/dev/null
   timeout 90 busybox uevent sh -c "env >>$scratch/events" &
+  await hears_uevents # Only the first change is announced, since nobody reads the log page.
   ip addr add 192.0.2.7/24 dev eth0
-  await logged '192.0.2.7:4420: listening for RDMA'
+  logged '192.0.2.7:4420: listening for RDMA'
   "$ferry" info --fabric verbs nvme+rdma://192.0.2.7/$nqn
   ip addr del 192.0.2.7/24 dev eth0
-  await logged '192.0.2.7:4420: no longer listening'
+  logged '192.0.2.7:4420: no longer listening'
   await grep -qs NVME_AEN=0x70f002 "$scratch/events" # The discovery log has changed.
   kill $!
   stop_server
@@ -317,12 +325,12 @@ test_device_removal_under_load() {
 address_changes() {
   touch "$scratch/address-change"
   "$ferry" ls --fabric verbs nvme+rdma://$guest >/dev/null 2>&1 || true
-  await logged 'the address moved to another device'
+  logged 'the address moved to another device'
 }
 
 device_fails() {
   echo >"$scratch/device-failure"
-  await logged 'because the device failed'
+  logged 'because the device failed'
 }
 
 listens_again_after() {
@@ -347,7 +355,7 @@ test_device_failure_then_address_change() { listens_again_after device_fails add
 test_link_down_and_up() {
   serve "$ferry" -- --listen $guest
   ip link set eth0 down
-  await logged 'the address is gone'
+  logged 'the address is gone'
   ip link set eth0 up
   await listens 2
   # After that, rxe (Linux 6.12) carries nothing to any local target, nvmet included.

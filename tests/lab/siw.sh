@@ -55,7 +55,6 @@ test_multipath_sees_one_disk_and_fails_over() {
   serve
   connect rdma $host
   connect tcp $host
-  await compgen -G '/sys/block/nvme*c1n1'
   [[ $(disk | wc -l) == 1 && $(compgen -G '/sys/block/nvme*c*n1' | wc -l) == 2 ]]
   start_load
   nvme disconnect -d "$(controller)"

@@ -12,8 +12,9 @@
 #define SCRAPERS_MAX 128
 #define SCRAPER_PATIENCE_S 10
 
-/* Also the most that the kernel may hold unsent, which would otherwise grow to megabytes. */
-#define PIECE_BYTES (16 * KIB)
+#define PIECE_BYTES (4 * KIB) /* One scrape's turn. */
+#define UNSENT_BYTES_MAX \
+	(16 * KIB) /* The kernel would otherwise take megabytes that nobody reads. */
 
 /* One connection. libmicrohttpd says when to make and free it. */
 struct scraper {
@@ -158,7 +159,7 @@ int metrics_start(struct server *server, struct error *err)
 	sys->socket_names(fd, &address.any, &none.any, sizeof(none));
 	server->metrics_port = address_port(&address);
 	usage_timed = true;
-	setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){ PIECE_BYTES }, sizeof(int));
+	setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){ UNSENT_BYTES_MAX }, sizeof(int));
 	server->metrics = MHD_start_daemon(
 		MHD_USE_EPOLL_INTERNAL_THREAD, 0, NULL, NULL, answer, server,
 		MHD_OPTION_LISTEN_SOCKET, fd, MHD_OPTION_CONNECTION_LIMIT, 2 * SCRAPERS_MAX,

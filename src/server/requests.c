@@ -7,6 +7,8 @@
 #include "server/reports.h"
 #include "volume/nexus.h"
 
+/* Long replies take turns. A first piece is small, so that a burst of them delays others little. */
+#define FIRST_PIECE_BYTES (2 * KIB)
 #define PIECE_BYTES (32 * KIB)
 
 int request_then(struct request *request, enum request_stage stage, request_step_fn *step)
@@ -66,6 +68,7 @@ static int write_piece(struct request *request)
 {
 	static const char ending[] = "]}";
 	FILE *out = must(open_memstream(&request->output, &request->output_bytes));
+	size_t wanted_bytes = request->listed ? PIECE_BYTES : FIRST_PIECE_BYTES;
 	json_t *entry;
 
 	if (request->reply) {
@@ -77,7 +80,7 @@ static int write_piece(struct request *request)
 		if (request->listed++)
 			fputc(',', out);
 		write_json(out, entry, 0);
-		if (ftell(out) >= (long)PIECE_BYTES)
+		if (ftell(out) >= (long)wanted_bytes)
 			break;
 	}
 	if (entry)

@@ -4,34 +4,105 @@
 #define LARGE_BYTES (64 * KIB)
 /* How long a host may sit on a buffer: as long as it waits itself, or less if others need one. */
 #define STALL_NS (30 * NS_PER_S)
-#define STALL_WHILE_STARVING_NS (5 * NS_PER_S)
+#define STALL_WHILE_CONTENDED_NS (5 * NS_PER_S)
+
+static bool has_stalled(const struct buffer_account *account)
+{
+	list_for_each (buffer, &account->on_peer, struct io_buffer, on_peer) {
+		uint64_t waited_ns = account->loop->now_ns - buffer->since_ns;
+
+		if (waited_ns <= STALL_WHILE_CONTENDED_NS)
+			break;
+		if (waited_ns > STALL_NS || pool_account_contended(&buffer->account->pool_account))
+			return true;
+	}
+	return false;
+}
 
 static void check(struct timer *timer)
 {
 	struct buffer_account *account = container_of(timer, struct buffer_account, watch);
-	const struct io_buffer *oldest = list_first(&account->on_peer, struct io_buffer, on_peer);
-	uint64_t patience_ns =
-		pool_starving(account->pool_account.pool) ? STALL_WHILE_STARVING_NS : STALL_NS;
 
-	if (oldest && oldest->since_ns + patience_ns < account->loop->now_ns)
+	if (has_stalled(account))
 		account->stalled(account);
-	else if (oldest)
+	else if (!list_empty(&account->on_peer))
 		timer_start(account->loop, timer, CHECK_MS);
 }
 
-void buffer_account_start(struct buffer_account *account, struct loop *loop, struct pool *pool,
-			  void (*stalled)(struct buffer_account *account))
+static struct buffer_subaccount *subaccount_create(struct buffer_account *account,
+						   const void *volume)
 {
-	assert(loop_is_current(loop));
+	struct buffer_subaccount *subaccount = NEW(struct buffer_subaccount);
+
+	subaccount->owner = account;
+	subaccount->volume = volume;
+	pool_account_init(&subaccount->pool_account, account->pool);
+	pool_account_join(&subaccount->pool_account, account->host, volume);
+	return subaccount;
+}
+
+static void subaccount_free(struct buffer_subaccount *subaccount)
+{
+	if (subaccount)
+		pool_account_leave(&subaccount->pool_account);
+	free(subaccount);
+}
+
+/* FNV-1a. Two hosts that collide only share their limits. */
+static uint64_t hash(const char *text)
+{
+	uint64_t value = UINT64_C(0xcbf29ce484222325);
+
+	while (*text)
+		value = (value ^ (uint8_t)*text++) * UINT64_C(0x100000001b3);
+	return value;
+}
+
+void buffer_account_start(struct buffer_account *account, struct loop *loop, struct pool *pool,
+			  const char *host, void (*stalled)(struct buffer_account *account))
+{
 	*account =
-		(struct buffer_account){ .loop = loop, .watch.expired = check, .stalled = stalled };
-	pool_account_init(&account->pool_account, pool);
+		(struct buffer_account){ loop, pool, .watch.expired = check, .stalled = stalled };
 	list_init(&account->on_peer);
+	buffer_account_set_host(account, host);
+}
+
+void buffer_account_set_host(struct buffer_account *account, const char *host)
+{
+	assert(loop_is_current(account->loop) && !account->before_login && !account->number_count);
+	account->host = hash(host);
+	account->before_login = account->general;
+	account->general = subaccount_create(account, NULL);
 }
 
 void buffer_account_stop(struct buffer_account *account)
 {
 	timer_stop(&account->watch);
+	subaccount_free(account->general);
+	subaccount_free(account->before_login);
+	for (unsigned i = 0; i < account->number_count; i++)
+		subaccount_free(account->by_number[i]);
+	free(account->by_number);
+}
+
+struct buffer_subaccount *buffer_account_bind(struct buffer_account *account, unsigned number,
+					      const void *volume)
+{
+	if (number >= account->number_count) {
+		account->by_number = must(reallocarray(account->by_number, number + 1,
+						       sizeof(struct buffer_subaccount *)));
+		while (account->number_count <= number)
+			account->by_number[account->number_count++] = NULL;
+	}
+
+	struct buffer_subaccount **slot = &account->by_number[number];
+
+	/* A number that has passed to another volume changes shares when its buffers are back. */
+	if (!*slot || pool_account_unused(&(*slot)->pool_account)) {
+		subaccount_free(*slot);
+		*slot = subaccount_create(account, volume);
+	}
+	return *slot;
 }
 
 static void claim_granted(struct pool_claim *claim, void *data)
@@ -42,26 +113,19 @@ static void claim_granted(struct pool_claim *claim, void *data)
 	buffer->granted(buffer);
 }
 
-static bool try_pool(struct io_buffer *buffer, struct buffer_account *account, size_t length)
-{
-	buffer->account = account;
-	buffer->claim.length = length;
-	buffer->data = pool_take(&account->pool_account, length);
-	return buffer->data;
-}
-
-bool io_buffer_take(struct io_buffer *buffer, struct buffer_account *account, size_t length,
+bool io_buffer_take(struct io_buffer *buffer, struct buffer_subaccount *account, size_t length,
 		    void (*granted)(struct io_buffer *buffer))
 {
-	/* In line, it is served once the one before has been sent, and so gets a buffer that is
-	 * warm. */
+	/* By waiting in line, it is served once the one before has been sent, with a warm buffer.
+	 */
 	bool takes_its_turn =
 		length >= LARGE_BYTES && account->pool_account.held_bytes >= LARGE_BYTES;
 
-	assert(loop_is_current(account->loop));
+	assert(loop_is_current(account->owner->loop));
 	buffer->account = account;
 	buffer->claim.length = length;
-	if (!takes_its_turn && try_pool(buffer, account, length))
+	buffer->from_heap = false;
+	if (!takes_its_turn && (buffer->data = pool_take(&account->pool_account, length)))
 		return true;
 	buffer->granted = granted;
 	buffer->claim.granted = claim_granted;
@@ -69,15 +133,16 @@ bool io_buffer_take(struct io_buffer *buffer, struct buffer_account *account, si
 	return false;
 }
 
-void io_buffer_take_now(struct io_buffer *buffer, struct buffer_account *account, size_t wanted,
+void io_buffer_take_now(struct io_buffer *buffer, struct buffer_subaccount *account, size_t wanted,
 			size_t needed)
 {
-	assert(loop_is_current(account->loop));
+	assert(loop_is_current(account->owner->loop));
 	buffer->account = account;
-	if (wanted && try_pool(buffer, account, wanted))
-		return;
-	buffer->claim.length = 0;
-	buffer->data = must(malloc(needed));
+	buffer->data = wanted ? pool_take(&account->pool_account, wanted) : NULL;
+	buffer->from_heap = !buffer->data;
+	buffer->claim.length = buffer->from_heap ? needed : wanted;
+	if (buffer->from_heap)
+		buffer->data = pool_take_heap(&account->pool_account, needed);
 }
 
 void io_buffer_end(struct io_buffer *buffer)
@@ -85,19 +150,20 @@ void io_buffer_end(struct io_buffer *buffer)
 	io_buffer_peer_done(buffer);
 	if (list_linked(&buffer->claim.link))
 		pool_cancel(&buffer->account->pool_account, &buffer->claim);
-	else if (buffer->data && buffer->claim.length)
+	else if (buffer->data && !buffer->from_heap)
 		pool_give(&buffer->account->pool_account, buffer->data, buffer->claim.length);
 	else if (buffer->data)
-		free(buffer->data);
+		pool_give_heap(&buffer->account->pool_account, buffer->data, buffer->claim.length);
 	buffer->data = NULL;
 }
 
 void io_buffer_await_peer(struct io_buffer *buffer)
 {
-	struct buffer_account *account = buffer->account;
-
 	if (!buffer->data)
 		return;
+
+	struct buffer_account *account = buffer->account->owner;
+
 	io_buffer_peer_done(buffer);
 	buffer->since_ns = account->loop->now_ns;
 	list_append(&account->on_peer, &buffer->on_peer);

@@ -6,6 +6,7 @@ core_sources += files(
   'loop.c',
   'loop_pool.c',
   'pool.c',
+  'pool_share.c',
   'ring.c',
   'sys_linux.c',
   'text.c',

@@ -4,6 +4,9 @@
 #include <sys/mman.h>
 
 #define QUOTA_MAX (4 * MIB)
+#define UNIT_MAX (8 * MIB)
+#define HEAP_BYTES (512 * MIB)
+#define HEAP_UNIT_MAX (32 * MIB)
 #define REST_MS 2000
 
 /*
@@ -18,9 +21,12 @@ struct pool {
 	size_t first_open; /* Every slab below is full. */
 	size_t touched;	   /* No slab from here on has been used since the last rest. */
 	size_t ever_touched;
-	size_t quota_bytes;
+	size_t quota_bytes, held_bytes, heap_bytes;
+	size_t calm_bytes; /* While less than this is held, no share can be full. */
 	bool pinned, active;
-	struct list turns;
+	struct list turns;   /* The accounts that wait for nothing but the pool. */
+	struct list crowded; /* The shares that have waiters. */
+	void *shares;
 	struct task grant;
 	struct timer rest;
 };
@@ -64,6 +70,18 @@ static void rest(struct timer *timer)
 		pool->touched--;
 }
 
+/* Adds to what is held. For a buffer that comes back, `bytes` is negated. */
+static inline void charge(struct pool_account *account, size_t bytes)
+{
+	account->pool->held_bytes += bytes;
+	account->held_bytes += bytes;
+	if (!account->shares[SHARE_PAIR])
+		return;
+	account->shares[SHARE_PAIR]->held_bytes += bytes;
+	account->shares[SHARE_HOST]->held_bytes += bytes;
+	account->shares[SHARE_VOLUME]->held_bytes += bytes;
+}
+
 static void *allocate(struct pool_account *account, size_t length)
 {
 	struct pool *pool = account->pool;
@@ -80,7 +98,7 @@ static void *allocate(struct pool_account *account, size_t length)
 		uint8_t *buffer = pool->base + slab * POOL_BUFFER_MAX + page * POOL_PAGE;
 		pool->used[slab] |= page_mask(pages) << page;
 		pool->touched = MAX(pool->touched, slab + 1);
-		account->held_bytes += pages * POOL_PAGE;
+		charge(account, pages * POOL_PAGE);
 		ASAN_UNPOISON_MEMORY_REGION(buffer, pages * POOL_PAGE);
 		return buffer;
 	}
@@ -92,14 +110,80 @@ static bool within_quota(const struct pool_account *account, size_t length)
 	return account->held_bytes + length <= account->pool->quota_bytes;
 }
 
+static enum waiter_kind waiter_kind(const struct pool_account *account)
+{
+	return account->held_bytes ? WAITER_BUSY : WAITER_IDLE;
+}
+
+/* The claim's length does not count, so that short claims cannot keep a long one waiting. */
+static bool is_full(const struct pool *pool, const struct pool_share *share, enum waiter_kind kind)
+{
+	size_t unit = MIN((pool_bytes(pool) - pool->held_bytes) / 2, UNIT_MAX);
+
+	return share->held_bytes &&
+	       share->held_bytes >= (share->weight + (kind == WAITER_IDLE)) * unit;
+}
+
+static inline struct pool_share *full_share(const struct pool_account *account)
+{
+	if (account->pool->held_bytes < account->pool->calm_bytes)
+		return NULL;
+	for (int kind = 0; kind < SHARE_KINDS && account->shares[kind]; kind++)
+		if (is_full(account->pool, account->shares[kind], waiter_kind(account)))
+			return account->shares[kind];
+	return NULL;
+}
+
+/* An account that the share has let go too early gets its place back. */
+static void wait_at_share(struct pool_account *account, struct pool_share *share)
+{
+	struct list *waiters = &share->waiters[waiter_kind(account)];
+
+	list_remove(&account->turn);
+	if (account->blocker == share)
+		list_prepend(waiters, &account->turn);
+	else
+		list_append(waiters, &account->turn);
+	account->blocker = share;
+	if (!list_linked(&share->link))
+		list_append(&account->pool->crowded, &share->link);
+}
+
+/* Moves the first waiter of each share that has room into the pool's line. */
+static void wake_waiters(struct pool *pool)
+{
+	list_for_each (share, &pool->crowded, struct pool_share, link) {
+		bool has_waiters = false;
+
+		for (int kind = WAITER_IDLE; kind >= WAITER_BUSY; kind--) {
+			struct list *waiters = &share->waiters[kind];
+
+			if (!list_empty(waiters) && !is_full(pool, share, kind))
+				list_append(&pool->turns,
+					    &list_pop(waiters, struct pool_account, turn)->turn);
+			has_waiters |= !list_empty(waiters);
+		}
+		if (!has_waiters)
+			list_remove(&share->link);
+	}
+}
+
+static void leave_line(struct pool_account *account)
+{
+	list_remove(&account->turn);
+	account->blocker = NULL;
+}
+
 /* Gives the account a place in line exactly if its first claim is within its quota. */
-static void line_up(struct pool_account *account)
+static inline void line_up(struct pool_account *account)
 {
 	struct pool *pool = account->pool;
 	struct pool_claim *claim = list_first(&account->claims, struct pool_claim, link);
 
+	if (!list_empty(&pool->crowded))
+		wake_waiters(pool);
 	if (!claim || !within_quota(account, claim->length))
-		list_remove(&account->turn);
+		leave_line(account);
 	else if (!list_linked(&account->turn))
 		list_append(&pool->turns, &account->turn);
 	if (!list_empty(&pool->turns))
@@ -113,12 +197,22 @@ static void grant(struct task *task)
 
 	if (!account)
 		return;
+
 	struct pool_claim *claim = container_of(account->claims.next, struct pool_claim, link);
+	struct pool_share *full = full_share(account);
+
+	if (full) {
+		wait_at_share(account, full);
+		line_up(account);
+		return;
+	}
+
 	void *buffer = allocate(account, claim->length);
+
 	if (!buffer)
 		return;
 	list_remove(&claim->link);
-	list_remove(&account->turn);
+	leave_line(account);
 	line_up(account);
 	claim->granted(claim, buffer);
 }
@@ -137,16 +231,18 @@ struct pool *pool_create(struct loop *loop, size_t bytes, bool pinned)
 	pool->slab_count = bytes / POOL_BUFFER_MAX;
 	pool->used = NEW_ARRAY(uint64_t, pool->slab_count);
 	pool->quota_bytes = CLAMP(bytes / 2, POOL_BUFFER_MAX, QUOTA_MAX);
+	pool->calm_bytes = MIN(bytes / 2, 2 * UNIT_MAX);
 	pool->pinned = pinned;
 	pool->grant.run = grant;
 	pool->rest.expired = rest;
 	list_init(&pool->turns);
+	list_init(&pool->crowded);
 	return pool;
 }
 
 void pool_destroy(struct pool *pool)
 {
-	assert(list_empty(&pool->turns) &&
+	assert(list_empty(&pool->turns) && !pool->shares &&
 	       all_zero(pool->used, pool->slab_count * sizeof(uint64_t)));
 	task_cancel(&pool->grant);
 	timer_stop(&pool->rest);
@@ -178,11 +274,35 @@ void pool_account_init(struct pool_account *account, struct pool *pool)
 	list_init(&account->claims);
 }
 
+void pool_account_join(struct pool_account *account, uint64_t host, const void *volume)
+{
+	assert(pool_account_unused(account) && !account->shares[SHARE_PAIR]);
+	for (int kind = 0; kind < SHARE_KINDS; kind++)
+		account->shares[kind] = pool_share_get(&account->pool->shares, kind, host, volume);
+}
+
+void pool_account_leave(struct pool_account *account)
+{
+	assert(pool_account_unused(account));
+	for (int kind = 0; kind < SHARE_KINDS; kind++) {
+		pool_share_put(&account->pool->shares, account->shares[kind]);
+		account->shares[kind] = NULL;
+	}
+}
+
+bool pool_account_contended(const struct pool_account *account)
+{
+	for (int kind = 0; kind < SHARE_KINDS && account->shares[kind]; kind++)
+		if (!list_empty(&account->shares[kind]->waiters[WAITER_IDLE]))
+			return true;
+	return pool_starving(account->pool);
+}
+
 void *pool_take(struct pool_account *account, size_t length)
 {
 	assert(length && length <= POOL_BUFFER_MAX);
 	if (pool_starving(account->pool) || !list_empty(&account->claims) ||
-	    !within_quota(account, length))
+	    !within_quota(account, length) || full_share(account))
 		return NULL;
 	return allocate(account, length);
 }
@@ -213,9 +333,39 @@ void pool_give(struct pool_account *account, void *buffer, size_t length)
 	ASAN_POISON_MEMORY_REGION(buffer, pages * POOL_PAGE);
 	pool->used[slab] &= ~mask;
 	pool->first_open = MIN(pool->first_open, slab);
-	account->held_bytes -= pages * POOL_PAGE;
+	charge(account, -(pages * POOL_PAGE));
+	if (account->blocker && !account->held_bytes)
+		leave_line(account); /* As an idle account, it has higher limits. */
 	pool->active = true;
 	if (!pool->pinned && !timer_running(&pool->rest))
 		timer_start(pool->loop, &pool->rest, REST_MS);
 	line_up(account);
+}
+
+static void charge_heap(struct pool_account *account, size_t bytes)
+{
+	account->pool->heap_bytes += bytes;
+	account->heap_bytes += bytes;
+	for (int kind = 0; kind < SHARE_KINDS; kind++)
+		account->shares[kind]->heap_bytes += bytes;
+}
+
+void *pool_take_heap(struct pool_account *account, size_t length)
+{
+	size_t free_bytes = HEAP_BYTES - account->pool->heap_bytes;
+	size_t unit = MIN(free_bytes / 2, HEAP_UNIT_MAX);
+
+	if (length > free_bytes)
+		return NULL;
+	for (int kind = 0; kind < SHARE_KINDS; kind++)
+		if (account->shares[kind]->heap_bytes >= account->shares[kind]->weight * unit)
+			return NULL;
+	charge_heap(account, length);
+	return must(malloc(length));
+}
+
+void pool_give_heap(struct pool_account *account, void *buffer, size_t length)
+{
+	charge_heap(account, -length);
+	free(buffer);
 }

@@ -1,14 +1,29 @@
 /*
  * Page-aligned, contiguous transfer buffers, shared by the connections of one loop.
  *
- * Progress: a claim gets its whole buffer or nothing, and a holder never needs a second one to
- * finish. Accounts that wait are served in turn, and none may hold more than its quota. So every
- * claim is granted provided that holders finish, which the protocols ensure by closing a peer that
- * stalls while pool_starving().
+ * Limits. An account is one connection's use of one volume, and has a quota of up to 4 MiB. It also
+ * counts against three shares: its host's, its volume's, and that of the pair. A share is full when
+ * it holds 2 (pair), 6 (host) or 7 (volume) units, where a unit is half of the pool's free bytes
+ * and at most 8 MiB. An account that holds nothing is allowed one unit more. Hence:
+ *
+ * - A host that stops reading, however many connections it has, fills its pair before the volume's
+ *   share, so the volume's other hosts go on. A volume that stalls or is throttled likewise fills
+ *   each pair before that host's share, so its hosts go on with their other volumes.
+ * - The limits shrink with the free bytes, so no one host or volume can fill a pool that has room
+ *   for more than eight of the largest buffers. A share that holds nothing is never full.
+ * - An account that a full share holds back waits at that share, and so is in nobody else's way.
+ *
+ * Progress. A claim gets its whole buffer or nothing, and a holder never needs a second one to
+ * finish. An account waits only for holders: its own, those of a full share, or, with the pool out
+ * of room, anyone's. Each of these waits is first come, first served, and is looked at again
+ * whenever a buffer comes back. So every claim is granted provided that holders finish. For those
+ * that wait on a peer, io_buffer.h ensures it, by closing the connection; those that wait on a
+ * volume finish when it does.
  */
 #pragma once
 
 #include "base/loop.h"
+#include "base/pool_share.h"
 
 #define POOL_PAGE (4 * KIB)
 #define POOL_BUFFER_MAX (256 * KIB) /* A pool's size is a multiple of this. */
@@ -19,12 +34,14 @@ struct pool_claim {
 	void (*granted)(struct pool_claim *claim, void *buffer);
 };
 
-/* One connection's share. */
+/* Embedded by its owner, on the pool's loop. */
 struct pool_account {
 	struct pool *pool;
 	struct list claims;
-	struct list turn;
-	size_t held_bytes;
+	struct list turn;	    /* In the pool's line, or among the waiters of `blocker`. */
+	struct pool_share *blocker; /* The share that last held its first claim back, or NULL. */
+	struct pool_share *shares[SHARE_KINDS]; /* All NULL until pool_account_join(). */
+	size_t held_bytes, heap_bytes;
 };
 
 /* A pool that is not `pinned` returns its pages to the system when it rests. NULL: no memory. */
@@ -33,10 +50,23 @@ void pool_destroy(struct pool *pool);
 void *pool_base(const struct pool *pool);
 size_t pool_bytes(const struct pool *pool);
 
-/* Whether an account within its quota is waiting. */
+/* Whether an account within its quota and its shares is waiting. */
 bool pool_starving(const struct pool *pool);
 
+/* The account has only its quota, and needs no closing, until it joins its shares. */
 void pool_account_init(struct pool_account *account, struct pool *pool);
+
+static inline bool pool_account_unused(const struct pool_account *account)
+{
+	return !account->held_bytes && !account->heap_bytes && list_empty(&account->claims);
+}
+
+/* Both need an unused account. `host` and `volume` are only compared. */
+void pool_account_join(struct pool_account *account, uint64_t host, const void *volume);
+void pool_account_leave(struct pool_account *account);
+
+/* Whether what the account holds keeps the pool's line waiting, or an account that has nothing. */
+bool pool_account_contended(const struct pool_account *account);
 
 /* NULL if the caller would have to wait. */
 void *pool_take(struct pool_account *account, size_t length);
@@ -46,3 +76,11 @@ void pool_wait(struct pool_account *account, struct pool_claim *claim);
 void pool_cancel(struct pool_account *account, struct pool_claim *claim);
 
 void pool_give(struct pool_account *account, void *buffer, size_t length);
+
+/*
+ * Memory from the heap, for data that cannot wait for the pool. The account has joined its shares,
+ * which limit it as if the heap were a second pool, of 512 MiB and with units of up to 32 MiB. NULL
+ * if one of them is full.
+ */
+void *pool_take_heap(struct pool_account *account, size_t length);
+void pool_give_heap(struct pool_account *account, void *buffer, size_t length);

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "base/io_buffer.h"
 #include "export/catalog.h"
 #include "volume/nexus.h"
 
@@ -61,6 +62,14 @@ static inline struct view_link *view_hold(struct view_link *link)
 }
 
 void view_drop(struct view *view, struct view_link *link);
+
+/* What a command's buffer is charged to. `link` is NULL for one that addresses no volume. */
+static inline struct buffer_subaccount *view_buffers(struct buffer_account *account,
+						     const struct view_link *link)
+{
+	return link ? buffer_account_for(account, link->mapping->number, link->mapping->volume)
+		    : account->general;
+}
 
 static inline const char *view_label(const struct view *view)
 {

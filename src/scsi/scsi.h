@@ -81,7 +81,7 @@ struct scsi_task {
 		SCSI_TASK_EMULATED, /* Waits for one of those. */
 		SCSI_TASK_DONE,
 	} state;
-	uint8_t *early; /* That data, while it lies outside the lease. */
+	struct io_buffer early; /* The unsolicited data, on the heap, while `buffer` is awaited. */
 	uint32_t early_bytes;
 	uint32_t limit, buffer_bytes;
 	uint32_t chunk_offset, chunk_bytes;
@@ -119,7 +119,8 @@ struct view_link *scsi_nexus_find(const struct scsi_nexus *nexus, int lun);
 void scsi_nexus_reset(struct scsi_nexus *nexus, struct view_link *only, struct scsi_reset *reset,
 		      void (*done)(struct scsi_reset *reset));
 
-/* When a command arrives. If `early_room` is not 0, returns where that much of its data can go. */
+/* When a command arrives. If `early_room` is not 0, returns where that much of its data can go; or
+ * NULL if there is no room, and the transport then fails the task with SCSI_BUSY. */
 uint8_t *scsi_task_arrive(struct scsi_task *task, struct scsi_nexus *nexus, uint32_t early_room);
 
 /* Any callback may run inside these three. An `outcome` other than good fails the task. */

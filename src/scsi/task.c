@@ -23,7 +23,7 @@ uint8_t *scsi_task_arrive(struct scsi_task *task, struct scsi_nexus *nexus, uint
 	if (!early_room)
 		return NULL;
 	/* One that may have to wait for others must not hold what they need to finish. */
-	io_buffer_take_now(&task->buffer, nexus->account,
+	io_buffer_take_now(&task->buffer, view_buffers(nexus->account, task->at),
 			   nexus->ordered_count ? 0 : MIN(task->expected_out, SCSI_CHUNK_BYTES),
 			   early_room);
 	io_buffer_await_peer(&task->buffer);
@@ -44,9 +44,8 @@ void scsi_task_finish(struct scsi_task *task, uint32_t outcome)
 		io_buffer_await_peer(&task->buffer);
 	else
 		io_buffer_end(&task->buffer);
-	if (task->early)
-		free(task->early);
-	task->early = NULL;
+	if (task->early.data)
+		io_buffer_end(&task->early);
 	list_remove(&task->link);
 	if (nexus->ordered_count)
 		loop_defer(loop_of(task), &nexus->wake);
@@ -155,8 +154,10 @@ static void have_buffer(struct io_buffer *buffer)
 {
 	struct scsi_task *task = container_of(buffer, struct scsi_task, buffer);
 
-	if (task->early)
-		memcpy(buffer->data, task->early, task->early_bytes);
+	if (task->early.data) {
+		memcpy(buffer->data, task->early.data, task->early_bytes);
+		io_buffer_end(&task->early);
+	}
 	next_chunk(task);
 }
 
@@ -166,16 +167,17 @@ static void claim(struct scsi_task *task)
 
 	if (buffer->data && task->inbound) {
 		io_buffer_end(buffer);
-	} else if (buffer->data && (buffer->claim.length || task->early_bytes >= task->limit)) {
+	} else if (buffer->data && (!buffer->from_heap || task->early_bytes >= task->limit)) {
 		next_chunk(task);
 		return;
-	} else if (buffer->data) { /* It is from the heap, so too small, and no device can fill it.
-				    */
-		task->early = buffer->data;
+	} else if (buffer->data) {
+		/* It is from the heap, so it is too small, and no device can fill it. */
+		task->early = *buffer;
 		buffer->data = NULL;
 	}
 	task->state = SCSI_TASK_CLAIMING;
-	if (io_buffer_take(buffer, task->nexus->account, task->buffer_bytes, have_buffer))
+	if (io_buffer_take(buffer, view_buffers(task->nexus->account, task->at), task->buffer_bytes,
+			   have_buffer))
 		have_buffer(buffer);
 }
 

@@ -1,5 +1,7 @@
 #include "target/connection.h"
 
+#include <stdio.h>
+
 #include "base/log.h"
 
 static const struct target_conn_ops *ops_of(const struct target_conn *conn)
@@ -98,9 +100,18 @@ struct target_conn *target_conn_admit(struct portal *portal, struct loop *loop, 
 void target_conn_start(struct target_conn *conn, struct pool *pool)
 {
 	assert(loop_is_current(conn->loop));
-	buffer_account_start(&conn->account, conn->loop, pool, stalled);
+	buffer_account_start(&conn->account, conn->loop, pool, address_host_text(&conn->peer).text,
+			     stalled);
 	if (!conn->closing)
 		timer_start(conn->loop, &conn->deadline, ops_of(conn)->setup_ms);
+}
+
+void target_conn_identify(struct target_conn *conn, const char *name, const char *id)
+{
+	char host[sizeof(struct address_text) + EXPORT_NAME_BYTES + HOST_NAME_BYTES];
+
+	snprintf(host, sizeof(host), "%s %s %s", address_host_text(&conn->peer).text, name, id);
+	buffer_account_set_host(&conn->account, host);
 }
 
 bool target_conn_start_stream(struct target_conn *conn, struct stream *stream, int fd,

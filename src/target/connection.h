@@ -72,6 +72,12 @@ void target_conn_start(struct target_conn *conn, struct pool *pool);
 bool target_conn_start_stream(struct target_conn *conn, struct stream *stream, int fd,
 			      const struct stream_ops *ops);
 
+/*
+ * The host has logged in. To the buffer pool, a host is its address together with these two texts,
+ * so neither hosts behind one address nor the paths of one host hold each other up.
+ */
+void target_conn_identify(struct target_conn *conn, const char *name, const char *id);
+
 /* Idempotent, and frees nothing. `why` is logged, unless NULL. */
 void target_conn_close(struct target_conn *conn, const char *why);
 

@@ -226,9 +226,109 @@ static void waiting_accounts_take_turns(void **state)
 	pool_destroy(pool);
 }
 
+/* A connection that asks for buffers of 128 KiB, and keeps those that it gets. */
+struct hog {
+	struct pool_account account;
+	struct hog_claim {
+		struct pool_claim claim;
+		void *buffer;
+	} claims[40];
+};
+
+static const char volumes[8]; /* The pool only compares their addresses. */
+
+static void keep(struct pool_claim *claim, void *buffer)
+{
+	container_of(claim, struct hog_claim, claim)->buffer = buffer;
+}
+
+static void hog_start(struct hog *hog, struct pool *pool, uint64_t host, unsigned volume)
+{
+	pool_account_init(&hog->account, pool);
+	pool_account_join(&hog->account, host, &volumes[volume]);
+	for (size_t i = 0; i < ARRAY_SIZE(hog->claims); i++) {
+		hog->claims[i] =
+			(struct hog_claim){ .claim = { .length = 128 * KIB, .granted = keep } };
+		pool_wait(&hog->account, &hog->claims[i].claim);
+	}
+	loop_run_tasks(test_loop);
+}
+
+/* Returns how many it gave back. */
+static unsigned hog_give(struct hog *hog)
+{
+	unsigned count = 0;
+
+	for (size_t i = 0; i < ARRAY_SIZE(hog->claims); i++) {
+		if (hog->claims[i].buffer) {
+			pool_give(&hog->account, hog->claims[i].buffer, 128 * KIB);
+			hog->claims[i].buffer = NULL;
+			count++;
+		}
+	}
+	return count;
+}
+
+static bool gets_a_buffer(struct pool *pool, uint64_t host, unsigned volume)
+{
+	struct pool_account account;
+
+	pool_account_init(&account, pool);
+	pool_account_join(&account, host, &volumes[volume]);
+
+	void *buffer = pool_take(&account, POOL_BUFFER_MAX);
+
+	if (buffer)
+		pool_give(&account, buffer, POOL_BUFFER_MAX);
+	pool_account_leave(&account);
+	return buffer;
+}
+
+/* At the sizes of a loop's pool, and of the largest and a small registered one. */
+static void no_host_and_no_volume_takes_a_whole_pool(void **state)
+{
+	static const size_t sizes[] = { 256 * MIB, 16 * MIB, 4 * MIB };
+	static struct hog hogs[600];
+	enum {
+		ONE_PAIR,
+		ONE_HOST,
+		ONE_VOLUME,
+		CASES
+	};
+
+	for (size_t round = 0; round < CASES * ARRAY_SIZE(sizes); round++) {
+		struct pool *pool = pool_create(test_loop, sizes[round / CASES], true);
+		size_t which = round % CASES, left = ARRAY_SIZE(hogs) * ARRAY_SIZE(hogs[0].claims);
+
+		for (unsigned i = 0; i < ARRAY_SIZE(hogs); i++)
+			hog_start(&hogs[i], pool, which == ONE_VOLUME ? 10 + i : 10,
+				  which == ONE_HOST ? 1 + i % 7 : 1);
+		assert_false(pool_starving(pool));
+		assert_true(pool_account_contended(&hogs[0].account));
+		assert_true(gets_a_buffer(pool, 1, 0));
+		assert_true(which == ONE_HOST || gets_a_buffer(pool, 10, 0));
+		assert_true(which == ONE_VOLUME || gets_a_buffer(pool, 1, 1));
+
+		/* Once holders finish, every claim is granted. */
+		while (left) {
+			size_t before = left;
+
+			for (size_t i = 0; i < ARRAY_SIZE(hogs); i++) {
+				left -= hog_give(&hogs[i]);
+				loop_run_tasks(test_loop);
+			}
+			assert_true(left < before);
+		}
+		for (size_t i = 0; i < ARRAY_SIZE(hogs); i++)
+			pool_account_leave(&hogs[i].account);
+		pool_destroy(pool);
+	}
+}
+
 TEST_MAIN(TEST(timers_fire_in_order_and_stopped_ones_never),
 	  TEST(a_loop_with_nothing_to_do_may_sleep_for_ever),
 	  TEST(mail_runs_on_the_thread_of_the_loop_it_was_posted_to),
 	  TEST(a_stuck_work_queue_keeps_to_its_width_and_holds_up_no_other),
 	  TEST(a_bulky_descriptor_is_served_after_the_others),
-	  TEST(pool_buffers_never_overlap_and_all_come_back), TEST(waiting_accounts_take_turns))
+	  TEST(pool_buffers_never_overlap_and_all_come_back), TEST(waiting_accounts_take_turns),
+	  TEST(no_host_and_no_volume_takes_a_whole_pool))

@@ -47,6 +47,8 @@ void *iscsi_command_arrives(struct iscsi_task *task)
 	uint32_t room = task->early_bytes = early_room(task);
 	void *place = scsi_task_arrive(scsi, &conn->nexus, room);
 	task->state = ISCSI_TASK_AT_DISK;
+	if (room && !place)
+		task->burst.outcome = SCSI_BUSY;
 	if (conn->inbox.data_bytes <= room)
 		return place;
 	task->burst.outcome = SCSI_UNEXPECTED_DATA;
@@ -62,10 +64,11 @@ static void early_data_received(struct iscsi_task *task)
 void iscsi_command_received(struct iscsi_task *task)
 {
 	uint32_t immediate = task->conn->inbox.data_bytes;
+	uint8_t *data = task->scsi.buffer.data;
 
 	task->burst.offset = immediate;
 	if (immediate < task->early_bytes)
-		iscsi_expect_burst(task, task->scsi.buffer.data + immediate, immediate,
+		iscsi_expect_burst(task, data ? data + immediate : NULL, immediate,
 				   task->early_bytes - immediate, ISCSI_NO_TAG,
 				   early_data_received);
 	else

@@ -19,6 +19,7 @@ uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
 	struct scsi_nexus *nexus = &conn->nexus;
 	char digits[2 * 6 + 1];
 
+	target_conn_identify(&conn->base, conn->initiator, "");
 	if (conn->node) {
 		*nexus = (struct scsi_nexus){
 			.transport = &iscsi_scsi_transport,

@@ -96,8 +96,8 @@ void iscsi_task_reply(struct iscsi_task *task, struct iscsi_header header, const
 	task->reply = header;
 	task->reply_data = data;
 	task->reply_bytes = length;
-	if (!length ||
-	    io_buffer_take(&task->scsi.buffer, &task->conn->base.account, length, send_reply))
+	if (!length || io_buffer_take(&task->scsi.buffer, task->conn->base.account.general, length,
+				      send_reply))
 		send_reply(&task->scsi.buffer);
 }
 

@@ -188,6 +188,7 @@ void nvme_controller_attach(struct nvme_queue *queue)
 			  controller->hostnqn);
 	else
 		uuid_unparse_lower(controller->hostid, queue->view.host.name);
+	target_conn_identify(&queue->base, controller->hostnqn, queue->view.host.name);
 	if (controller->subsystem)
 		view_open(&queue->view, controller->subsystem);
 }

@@ -28,7 +28,12 @@ struct nvme_request *nvme_request_take(struct nvme_queue *queue)
 
 void *nvme_request_capsule_buffer(struct nvme_request *request, size_t length)
 {
-	io_buffer_take_now(&request->buffer, &request->queue->base.account, length, length);
+	struct nvme_queue *queue = request->queue;
+	const struct view_link *link =
+		queue->id ? view_find(&queue->view, from_le32(request->command.nsid)) : NULL;
+
+	io_buffer_take_now(&request->buffer, view_buffers(&queue->base.account, link), length,
+			   length);
 	wait_for_host(request, NVME_REQUEST_FETCHING);
 	return request->buffer.data;
 }
@@ -208,6 +213,7 @@ void nvme_request_start(struct nvme_request *request, uint16_t status)
 		return;
 	}
 	request->state = NVME_REQUEST_CLAIMING;
-	if (io_buffer_take(&request->buffer, &queue->base.account, request->length, have_buffer))
+	if (io_buffer_take(&request->buffer, view_buffers(&queue->base.account, request->at),
+			   request->length, have_buffer))
 		have_buffer(&request->buffer);
 }

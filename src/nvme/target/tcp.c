@@ -21,6 +21,7 @@ struct tcp_queue {
 	struct tcp_request *solicited;	/* The command that the arriving data PDU is for. */
 	struct list fetching;
 	uint16_t last_tag;
+	uint8_t *sink; /* For capsule data that there is no room to keep. NULL until then. */
 };
 
 static struct tcp_queue *queue_of(struct nvme_queue *core)
@@ -53,6 +54,8 @@ static void start_command(struct nvme_request *request, uint32_t capsule_bytes, 
 
 	if (!sound)
 		status = NVME_TRANSIENT_TRANSPORT_ERROR;
+	else if (capsule_bytes && !request->buffer.data)
+		status = NVME_NOT_READY;
 	else if (sgl->type == NVME_SGL_IN_CAPSULE)
 		status = nvme_request_use_capsule(request, request->buffer.data, capsule_bytes);
 	else if (!capsule_bytes && (sgl->type == NVME_SGL_TRANSPORT || !from_le32(sgl->length)))
@@ -78,7 +81,14 @@ static void *command_arrived(struct tcp_queue *queue)
 		return NULL;
 	}
 	queue->in_capsule = request_of(request);
-	return nvme_request_capsule_buffer(request, link->data_bytes);
+
+	void *place = nvme_request_capsule_buffer(request, link->data_bytes);
+
+	if (place)
+		return place;
+	if (!queue->sink)
+		queue->sink = must(malloc(NVME_CAPSULE_DATA_BYTES));
+	return queue->sink;
 }
 
 static void *data_arrived(struct tcp_queue *queue)
@@ -204,6 +214,7 @@ static void tcp_close(struct nvme_queue *core)
 
 static void drained(struct nvme_queue *core)
 {
+	free(queue_of(core)->sink);
 	target_conn_free(&core->base);
 }
 

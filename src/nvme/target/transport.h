@@ -115,7 +115,7 @@ static inline void nvme_queue_close(struct nvme_queue *queue, const char *why)
 /* NULL while every entry of the queue is in use. */
 struct nvme_request *nvme_request_take(struct nvme_queue *queue);
 
-/* For data that is arriving in the capsule, and so cannot wait for the pool. */
+/* For data that is arriving in the capsule, and so cannot wait. NULL if there is no room. */
 void *nvme_request_capsule_buffer(struct nvme_request *request, size_t length);
 
 /* With a `status` other than success, the command fails with it unseen. */

@@ -30,9 +30,10 @@ test-builds:
 	@scripts/packages test
 	@$(MAKE) --no-print-directory build/build.ninja build/asan/build.ninja build/tsan/build.ninja
 	@meson configure build -Dwerror=true -Dtests=true
+	@meson configure build/tsan -Dtests=true
 	ninja -C build
 	ninja -C build/asan
-	ninja -C build/tsan ferry
+	ninja -C build/tsan ferry tests/faulty_ferry
 
 test: test-builds
 	@$(PYTHON) -m pytest -q tests $(TESTS)

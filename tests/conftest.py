@@ -1,5 +1,6 @@
 """Fixtures, and the closing count. Under CI=true a skip is a failure."""
 import os
+from contextlib import ExitStack
 
 import pytest
 
@@ -15,7 +16,14 @@ def private_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def serve(private_folder):
+def keep(private_folder):
+    """Enters a context, such as a mount, that ends after the test's servers have stopped."""
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def serve(keep):
     """Starts servers. Any that is left must then exit 0, which means no sanitizer spoke."""
     servers = []
 

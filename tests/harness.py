@@ -5,6 +5,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -19,10 +20,11 @@ SOAK = bool(os.environ.get("SOAK"))
 KIB = 1024
 MIB = 1024 * KIB
 PATIENCE_S = int(os.environ.get("PATIENCE_S", 60))
+WAYS = ["rdma", "tcp", "iser", "iscsi", "rnbd"]
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 each_transport = pytest.mark.parametrize("transport", ["rdma", "tcp"])
-each_way = pytest.mark.parametrize("transport", ["rdma", "tcp", "iser", "iscsi", "rnbd"])
+each_way = pytest.mark.parametrize("transport", WAYS)
 
 
 def run(*command, status=0, timeout=PATIENCE_S, **options):
@@ -47,11 +49,28 @@ def refusal(*arguments, status):
     return done.stderr
 
 
-def await_true(condition):
+def await_true(condition, interval_s=0.005):
     deadline = time.monotonic() + PATIENCE_S
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
+        time.sleep(interval_s)
+
+
+def await_taken(stream):
+    """Waits until the peer of a loopback IPv4 socket has read all that was sent to it."""
+    near, far = (f":{port:04X}" for _, port in (stream.getsockname(), stream.getpeername()))
+
+    def queued():
+        for line in Path("/proc/net/tcp").read_text().splitlines()[1:]:
+            _, local, remote, _, queues = line.split()[:5]
+            unsent, unread = (int(count, 16) for count in queues.split(":"))
+            yield {(near, far): unsent, (far, near): unread}.get((local[-5:], remote[-5:]))
+
+    await_true(lambda: not any(queued()))
+
+
+def cached_bytes(path):
+    return int(run("fincore", "--bytes", "--noheadings", "--output", "RES", path).stdout)
 
 
 class Server:
@@ -64,11 +83,12 @@ class Server:
         environment = dict(os.environ)
         self.faults = Path(tempfile.mkdtemp(dir=".")).resolve()
         if faults is not None:
-            program = CHECKED / "tests/faulty_ferry"
+            program = Path(program).parent / "tests/faulty_ferry"
             environment.update(faults, FAULTS=str(self.faults))
         self.log_path = self.faults / "log"
         self.stopped = False
         self.admin_queues = []
+        self.disks = []  # Kept here, because a host that is collected disconnects.
         ports = [word for service in ("nvme", "iscsi", "rtrs") for word in (
             f"--{service}-port", after.banner[f"{service}_port"] if after else 0)]
         command = [*prefix, program, "serve", "--json", *ports, "--threads", 2, "--discovery-port",
@@ -111,8 +131,25 @@ class Server:
         (self.faults / "stalled").unlink(missing_ok=True)
         (self.faults / f"stall-{what}").touch()
 
-    def await_stall(self):
-        await_true((self.faults / "stalled").exists)
+    def stall_one_write(self):
+        """Later writes pass, so whatever holds one of them back is the server itself."""
+        (self.faults / "stalled").unlink(missing_ok=True)
+        (self.faults / "catch-write").touch()
+
+    def await_stall(self, calls=1):
+        stalled = self.faults / "stalled"
+        await_true(lambda: stalled.exists() and stalled.stat().st_size >= calls)
+
+    @contextmanager
+    def fault(self, name):
+        """Switches on a fault of faulty_sys.c, and requires that some call meets it."""
+        (self.faults / "struck").unlink(missing_ok=True)
+        (self.faults / name).touch()
+        try:
+            yield
+        finally:
+            (self.faults / name).unlink(missing_ok=True)
+        assert (self.faults / "struck").exists(), f"no call met {name}"
 
     def release(self):
         for path in self.faults.glob("stall-*"):
@@ -133,3 +170,10 @@ class Server:
             self.process.kill()
             self.process.stdout.close()
             self.admin_queues.clear()
+            self.disks.clear()
+
+    def stop_damaged(self):
+        """Stops a server whose last flush may fail, so that only its log can show a bug."""
+        status = self.stop()
+        assert status in (0, 1) and "Sanitizer" not in self.log, self.log
+        return status

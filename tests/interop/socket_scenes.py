@@ -18,7 +18,6 @@ import subprocess
 import sys
 import termios
 import threading
-import time
 
 HOST = os.environ.get("SCENE_HOST", "127.0.0.1")
 MIB = 1 << 20
@@ -190,10 +189,10 @@ def scene_half_close_then_sigpipe():
     assert rest(a) == b"answer"
     caught = []
     signal.signal(signal.SIGPIPE, lambda *_: caught.append(1))
-    assert fails(a.send, b"x", socket.MSG_NOSIGNAL) == errno.EPIPE and not caught
-    assert fails(a.send, b"x") == errno.EPIPE
-    time.sleep(0.001)  # Python runs handlers only between its own steps.
-    assert caught
+    for flags in (socket.MSG_NOSIGNAL, 0):
+        assert fails(a.send, b"x", flags) == errno.EPIPE
+        signal.pthread_sigmask(signal.SIG_BLOCK, [])  # This has Python run its pending handlers.
+        assert bool(caught) == (not flags)
 
 
 def scene_resets():
@@ -213,7 +212,7 @@ def scene_resets():
     assert fails(a.send, b"x") == errno.EPIPE
     listener = listening()
     a = socket.create_connection(listener.getsockname())
-    time.sleep(0.05)
+    awaits(listener, IN)
     listener.close()
     assert fails(a.recv, 1) == errno.ECONNRESET
 
@@ -407,10 +406,12 @@ def from_another_process(work):
 def dying_peer():
     def child(stream):
         stream.sendall(b"last words")
-        time.sleep(0.1)
+        os.read(reader, 1)
         os.kill(os.getpid(), signal.SIGKILL)
 
+    reader, writer = os.pipe()
     stream = from_another_process(child)
+    os.write(writer, b"!")  # It has been accepted.
     assert exactly(stream, 10) == b"last words"
     return stream
 

@@ -70,7 +70,7 @@ def role(server):
 
 
 def await_role(server, wanted):
-    await_true(lambda: role(server) == wanted or time.sleep(0.1))
+    await_true(lambda: role(server) == wanted, interval_s=0.1)
 
 
 def exported(image):
@@ -272,12 +272,12 @@ def test_a_full_cluster_is_out_of_space_until_it_is_not(gateway):
     for level in ("nearfull", "backfillfull", "full"):
         as_admin("osd", f"set-{level}-ratio", "0.00001")
     try:
-        await_true(lambda: host.write(next(places), b"b" * 4096) == 0x81 or time.sleep(0.1))
+        await_true(lambda: host.write(next(places), b"b" * 4096) == 0x81, interval_s=0.1)
         time.sleep(4)  # Longer than a lease.
         assert host.read(0, 1) == b"a" * 512
     finally:
         as_admin("osd", "set-full-ratio", "0.95")
-    await_true(lambda: host.write(next(places), b"b" * 4096) == 0 or time.sleep(0.1))
+    await_true(lambda: host.write(next(places), b"b" * 4096) == 0, interval_s=0.1)
 
 
 def test_soak_of_failovers_loses_nothing(gateway, image):

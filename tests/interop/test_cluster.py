@@ -184,13 +184,13 @@ def test_a_slow_swap_holds_up_only_its_own_blocks(serve):
 def test_a_stalled_write_that_was_retried_does_not_land_on_a_later_one(serve):
     server = serve("--size", "1M", "disk.img", faults={})
     old = Host(server)
-    server.stall("io")
+    server.stall_one_write()
     old.io.submit(blocks(WRITE, 0, 1, 1 << 30), b"a" * 512, in_capsule=True)
     server.await_stall()
     old.close()
     new = Host(server, "rdma")
     ids = [new.io.submit(blocks(WRITE, 0, 1), data * 512, in_capsule=True) for data in (b"a", b"b")]
-    assert new.flush() == 0 and not new.io.replies
+    assert new.write(1, b"c" * 512, 1 << 30) == 0 and not new.io.replies
     server.release()
     assert [new.io.wait(cid).status for cid in ids] == [0, 0] and new.read(0, 1) == b"b" * 512
 

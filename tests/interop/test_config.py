@@ -1,12 +1,17 @@
 """The configuration file, and changes to a running server."""
 import json
 import os
+import re
+import select
 import shutil
 import signal
 import socket
 import struct
 import time
+import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,7 +19,8 @@ import yaml
 
 import iscsi_peer as scsi
 import rnbd_peer
-from harness import IQN, MIB, NQN, ROOT, await_true, ferry, ferry_json, refusal
+from disks import attach
+from harness import IQN, MIB, NQN, ROOT, await_true, ferry, refusal
 from peer import HOST_NQN, READ, WRITE, Closed, Host, TcpQueue, blocks
 from test_cluster import registered
 from test_control import ask
@@ -59,8 +65,8 @@ def test_the_sample_gives_what_it_says_however_it_is_saved(serve, save):
     assert designators(session)[3].hex() == "6001405" + "a" * 25 and len(session.vpd(0x80)) == 40
     # Its subsystem and its target have lists of their own, so there is no third way in.
     assert TcpQueue(server.port).connect(host_nqn="nqn.2026-01.test:other").status == 0x184
-    assert rnbd_peer.Path(server).open(b"one") == 2 and \
-        not any("rnbd" in url for url in one["urls"])
+    assert rnbd_peer.Path(server).open(one["name"].encode()) == 2
+    assert one["urls"] and not any("rnbd" in url for url in one["urls"])
 
 
 @pytest.mark.parametrize("text, line, cause", [
@@ -114,7 +120,10 @@ def test_apply_changes_only_what_differs_and_hosts_hear_of_it(serve):
     assert plan(server, "--dry-run", "ferry.yaml") == expected and not os.path.exists("d.img")
     assert plan(server, "ferry.yaml") == expected and plan(server, "ferry.yaml") == []
     assert host.admin.wait(event).result == 0x040002
-    await_true(lambda: namespaces(host) == [1, 2, 3])
+    added = server.listed()["d"]
+    await_true(lambda: added["nsid"] in namespaces(host))
+    assert uuid.UUID(added["uuid"]).bytes in host.identify(3, added["nsid"])
+    assert namespaces(host) == sorted([1, 3, added["nsid"]])
     assert host.write(0, b"a" * 512) == 0 and host.write(4000, b"c" * 512, nsid=3) == 0
     assert session.outcome(scsi.TEST_UNIT_READY) == scsi.check(0x063F0E)
     assert session.read(0, 1) == Host(server, host="127.0.0.2").read(0, 1) == b"a" * 512
@@ -128,6 +137,7 @@ def test_apply_changes_only_what_differs_and_hosts_hear_of_it(serve):
     Path("ferry.yaml").write_text("")
     server.process.send_signal(signal.SIGHUP)
     await_true(lambda: "nothing has changed" in server.log)
+    assert list(server.listed()) == ["a"]
 
 
 def test_a_host_that_is_no_longer_allowed_is_turned_out(serve):
@@ -160,7 +170,7 @@ def test_a_volume_that_is_absent_at_the_start_comes_up_by_itself(serve):
     host = Host(server)
     assert namespaces(host) == [2] and not os.path.exists("a.img") and \
         not os.path.exists("/dev/none")
-    assert "a: " in ferry("doctor", status=1).stdout
+    assert re.search(r"\ba: .*a\.img", ferry("doctor", status=1).stdout)
     os.rename("away", "a.img")
     await_true(lambda: namespaces(host) == [1, 2])
     assert server.log.count("is not being served") == 2
@@ -221,22 +231,28 @@ def test_stored_notes_of_version_1_open_and_bad_ones_are_kept(serve):
 
 
 def test_a_removal_does_not_wait_for_peers_and_leaves_no_descriptor(serve):
-    server = serve("--threads", 1, "other=mem:1M", nqn=None)
+    def open_files():
+        """By name, so that a socket which is about to close cannot stand in for a leaked one."""
+        names = Counter()
+        for link in Path(f"/proc/{server.process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                names[os.readlink(link)] += 1
+        return names
+
+    server = serve("--threads", 1, "--size", "1M", "other.img", nqn=None)
     ferry("info", server.url())
-    time.sleep(0.2)
-    before = server.descriptors()
+    before = open_files()
     server.ctl("add", "--size", "1M", "--nqn", NQN, "--iqn", IQN, "disk.img")
     silent, half, path = Host(server), scsi.Session(server, login=False), rnbd_peer.Path(server)
     silent.io.submit(blocks(WRITE, 0, 8), bytes(4096))
     assert half.login(0x01, **half.names).login_status == 0 and path.open() == 0
     assert server.ctl("remove", "disk")["removed"] and serve("disk.img").stop() == 0
     assert path.write(0, bytes(512)) != 0
-    with pytest.raises((Closed, AssertionError)):
-        half.finish_login()
-        half.read(0, 1)
+    with suppress(Closed, ConnectionError):
+        assert half.login().login_status != 0
     for conn in path.conns:
         conn.socket.close()
-    await_true(lambda: server.descriptors() <= before)
+    await_true(lambda: not open_files() - before)
 
 
 def test_a_stuck_disk_holds_up_neither_reports_nor_other_hosts(serve):
@@ -250,6 +266,7 @@ def test_a_stuck_disk_holds_up_neither_reports_nor_other_hosts(serve):
         caller.sendall(b'{"command": "remove", "name": "disk"}\n')
         await_true(lambda: list(server.listed()) == ["mem"])
         assert Host(server).write(0, bytes(512), nsid=2) == 0
+        assert not select.select([caller], [], [], 0)[0], "the removal waits for the write"
         server.release()
         assert json.loads(caller.makefile().readline())["ok"]
 
@@ -276,16 +293,14 @@ def test_sessions_and_reservations_are_shown_and_ended(serve):
     assert serve("disk.img").ctl("reservations", "disk")["registrants"] == []
 
 
-@pytest.mark.parametrize("limit, most",
-                         [(["--iops-limit", 200], 200), (["--bandwidth-limit", "1M"], 256)])
-def test_a_limit_binds_all_hosts_together(serve, limit, most):
-    """No machine is too fast for this, and a slow one only does less."""
-    server = serve(*limit, "mem:1M")
-    with ThreadPoolExecutor() as pool:
-        began = time.monotonic()
-        done = sum(report["ios"] for report in pool.map(lambda way: ferry_json(
-            "bench", "--depth", 4, "--seconds", 0.5, server.url(way)), ["tcp", "iser", "rnbd"]))
-    assert 12 <= done <= most * (time.monotonic() - began + 0.1)
+@pytest.mark.parametrize("limit", [["--iops-limit", 100], ["--bandwidth-limit", "400K"]])
+def test_a_limit_binds_all_hosts_together(serve, limit):
+    """A limit for each host would let these through in 0.2 s. A slow machine only takes longer."""
+    server = serve(*limit, "disk=mem:1M")
+    disks, began = [attach(server, way) for way in ("tcp", "iser", "rnbd")], time.monotonic()
+    reads = [(disk, disk.start_read(0, 8)) for disk in disks for _ in range(20)]
+    assert [disk.wait(tag).status for disk, tag in reads] == [0] * 60
+    assert time.monotonic() - began >= 0.5
 
 
 def test_connections_past_the_limit_are_refused(serve):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import KIB, MIB
+from harness import KIB, MIB, cached_bytes
 from peer import READ, ZEROES, Host, blocks
 
 
@@ -54,3 +54,4 @@ def test_reads_that_go_round_the_cache_see_every_write(serve):
             assert host.write(lba + 1, b"w" * 512) == 0
             data = data[:512] + b"w" * 512 + data[1024:]
         assert host.read(lba, 8) == data
+    assert cached_bytes("disk.img") < 4096 * len(expected) * 2 / 3, "the reads filled the cache"

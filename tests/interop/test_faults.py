@@ -1,16 +1,15 @@
 """Storage that forgets, fails, fills and stalls, and hosts that vanish or stall."""
 import errno
 import os
-import signal
 import socket
 import struct
 from pathlib import Path
 
 import pytest
 
-from harness import KIB, MIB, await_true, each_transport, needs_root
-from peer import (CSTS, DSM, EVENT, FLUSH, FUA, KEEP_ALIVE, READ, SET, WRITE, ZEROES, Closed, Host,
-                  blocks, command)
+from harness import KIB, MIB, await_taken, await_true, cached_bytes, each_transport, needs_root
+from peer import (CSTS, DSM, EVENT, FLUSH, FUA, KEEP_ALIVE, READ, SET, WRITE, ZEROES, Host, blocks,
+                  command)
 
 pytestmark = each_transport
 
@@ -109,6 +108,7 @@ def test_cold_reads_with_and_without_io_uring(serve, transport, refusal):
         os.fsync(file.fileno())
         server = serve("disk.img", faults=refusal and {"FAULT_RING": str(refusal)})
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert cached_bytes("disk.img") < MIB
     queue = Host(server, transport).io
     reads = [queue.submit(blocks(READ, lba, 128), length=64 * KIB) for lba in range(3968, -1, -128)]
     assert b"".join(queue.wait(cid).data for cid in reversed(reads)) == data
@@ -129,8 +129,8 @@ def leave_half_a_capsule(server, host):
     host.io.socket = whole
 
 
-def stall_sync_under(server, submit):
-    server.stall("sync")
+def stall_under(server, call, submit):
+    server.stall(call)
     submit()
     server.await_stall()
 
@@ -158,15 +158,15 @@ STATES = {
                                       host.io.receive(1)),
     "waiting for buffers": wait_for_buffers,
     "writing": lambda server, host: stall_a_write(server, host, bytes(512)),
-    "flushing": lambda server, host: stall_sync_under(
-        server, lambda: host.io.submit(command(FLUSH, 0xFFFFFFFF))),
-    "discarding": lambda server, host: host.io.submit(
-        command(DSM, 1, 255, 4), struct.pack("<4xIQ", 8, 0) * 256, in_capsule=True),
+    "flushing": lambda server, host: stall_under(
+        server, "sync", lambda: host.io.submit(command(FLUSH, 0xFFFFFFFF))),
+    "discarding": lambda server, host: stall_under(server, "allocate", lambda: host.io.submit(
+        command(DSM, 1, 255, 4), struct.pack("<4xIQ", 8, 0) * 256, in_capsule=True)),
     "responding": leave_responses_unread,
     "holding an event": lambda server, host: host.admin.submit(command(EVENT)),
     "resetting": reset_under_a_write,
-    "shutting down": lambda server, host: stall_sync_under(
-        server, lambda: host.admin.set_cc(0x464001)),
+    "shutting down": lambda server, host: stall_under(
+        server, "sync", lambda: host.admin.set_cc(0x464001)),
 }
 
 
@@ -177,6 +177,8 @@ def test_disconnect_in_every_state_of_a_request(faulty, transport, state):
     for ending in ("io", "admin", "sigterm"):
         host = Host(faulty, transport)
         STATES[state](faulty, host)
+        await_taken(host.io.socket)
+        await_taken(host.admin.socket)
         if ending == "sigterm":
             bystander.admin.ok(command(KEEP_ALIVE))
             assert faulty.stop() == 0
@@ -203,11 +205,13 @@ def test_a_reset_waits_for_its_writes(faulty, transport):
 
 def test_a_lost_connections_write_never_lands_on_a_later_one(faulty, transport):
     old = Host(faulty, transport)
-    stall_a_write(faulty, old, b"a" * 512)
+    faulty.stall_one_write()
+    old.io.submit(blocks(WRITE, 0, 1, FUA), b"a" * 512, in_capsule=True)
+    faulty.await_stall()
     old.close()
     new = Host(faulty, transport)
     later = new.io.submit(blocks(WRITE, 0, 1), b"b" * 512, in_capsule=True)
-    assert new.flush() == 0 and not new.io.replies
+    assert new.write(1, b"c" * 512, FUA) == 0 and not new.io.replies
     faulty.release()
     assert new.io.wait(later).status == 0
     assert faulty.stop() == 0 and Path("disk.img").read_bytes()[:512] == b"b" * 512
@@ -220,14 +224,11 @@ def test_a_slow_reader_gets_only_right_data_while_the_server_stops(serve, transp
     slow, busy = Host(server, transport).io, [Host(server, transport), Host(server, transport)]
     reads = {slow.submit(blocks(READ, lba, 256), length=128 * KIB): lba * 512
              for lba in range(0, 30720, 256)}
-    with pytest.raises(Closed):
-        for turn in range(1000):
-            if turn < 40:
-                assert busy[turn % 2].read(turn, 256) == data[turn * 512:][:128 * KIB]
-            elif turn == 40:
-                server.process.send_signal(signal.SIGTERM)
-                server.process.wait(60)
-            slow.step()
+    for turn in range(40):
+        assert busy[turn % 2].read(turn, 256) == data[turn * 512:][:128 * KIB]
+        slow.step()
+    assert server.stop() == 0
+    slow.ending()
     assert len(slow.replies) >= 10
     for cid, reply in slow.replies.items():
         assert reply.status == 0 and reply.data == data[reads[cid]:][:128 * KIB]
@@ -241,6 +242,11 @@ def test_hosts_that_sit_on_every_buffer_are_closed_for_one_that_works(serve, tra
         for _ in range(32):
             queue.submit(blocks(WRITE, 0, 256), length=128 * KIB)
     stalled[0].step = lambda: stalled[0].receive(1)
-    while "stopped sending or taking" not in server.log:
-        assert host.read(0, 256) == bytes(128 * KIB)
+    data = os.urandom(128 * KIB)
+
+    def is_logged():
+        assert host.write(256, data) == 0 and host.read(256, 256) == data
+        return "stopped sending or taking" in server.log
+
+    await_true(is_logged)
     assert stalled[0].ending() is None and host.flush() == 0

@@ -2,12 +2,11 @@
 import os
 import signal
 import struct
-import time
 from pathlib import Path
 
 import pytest
 
-from harness import KIB, MIB, await_true, needs_root
+from harness import KIB, MIB, await_taken, await_true, needs_root
 from iscsi_peer import (COMMAND, FINAL, FUA, GOOD, IMMEDIATE, NO_TAG, NOP, READ, SYNCHRONIZE,
                         TASK_ABORTED, TEST_UNIT_READY, WRITE, WRITE_SAME, IserWire, Session, blocks,
                         check, each_carrier)
@@ -339,7 +338,7 @@ def test_disconnect_in_every_state_of_a_task(faulty, carrier, state):
 
     session = Session(faulty, carrier)
     STATES[state](faulty, session)
-    time.sleep(0.02)
+    await_taken(session.wire.socket)
     assert faulty.stop(signal.SIGTERM) == 0
 
 

@@ -1,7 +1,17 @@
 cmocka = dependency('cmocka')
 support = static_library('support', 'unit/support.c', dependencies: [core_dep, cmocka])
 
-foreach name : ['fabric_contract', 'gather',  'lifecycle', 'loop', 'text', 'volume']
+foreach name : [
+  'fabric_contract',
+  'file_backend',
+  'lifecycle',
+  'loop',
+  'loop_thread',
+  'range_lock',
+  'stack',
+  'text',
+  'write_merging',
+]
   executable(
     'test_' + name,
     'unit/test_' + name + '.c',
@@ -31,7 +41,7 @@ shared_module('verbs_shim', 'lab/verbs_shim.c', name_prefix: '', dependencies: l
 
 rig = static_library('rig', 'sim/network.c', 'sim/rig.c', dependencies: core_dep)
 planted = []
-foreach call : ['nvme_controller_create', 'order_enter', 'store_save', 'volume_denied', 'volume_submit']
+foreach call : ['nvme_controller_create', 'file_sync', 'range_lock_take', 'store_save', 'volume_denied', 'volume_submit']
   planted += '-Wl,--wrap=' + call
 endforeach
 executable(

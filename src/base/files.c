@@ -128,6 +128,8 @@ int file_read_all(int fd, void *data, size_t length, uint64_t offset)
 
 		if (count <= 0)
 			return count ? (int)count : -ENODATA;
+		if ((size_t)count > length - done) /* Only a broken file system says so. */
+			return -EIO;
 		done += (size_t)count;
 	}
 	return 0;
@@ -141,6 +143,8 @@ int file_write_all(int fd, const void *data, size_t length, uint64_t offset)
 
 		if (count <= 0)
 			return count ? (int)count : -ENOSPC;
+		if ((size_t)count > length - done) /* Only a broken file system says so. */
+			return -EIO;
 		done += (size_t)count;
 	}
 	return 0;

@@ -1,4 +1,4 @@
-/* Whole-file chores outside the I/O path. They block. */
+/* Operations on whole files and ranges of files. All of them block. */
 #pragma once
 
 #include "base/error.h"
@@ -15,7 +15,8 @@ bool file_read_line(const char *path, char *out, size_t size);
 /* The caller frees `*text`, which has a NUL behind it. -EFBIG past the limit. */
 int file_read_whole(const char *path, size_t limit, char **text, size_t *length, struct error *err);
 
-/* Puts `folder` before a path that is relative, and cleans it as above. False if it is too long. */
+/* Puts `folder` before a path that is relative, and cleans it as file_clean_path() does. False if
+ * it is too long. */
 bool file_path_within(char *out, size_t size, const char *folder, const char *text);
 
 /* Makes a folder and its parents, for the owner only, durably. */
@@ -30,7 +31,7 @@ int file_replace(const char *path, const char *text, struct error *err);
 /* Keeps ferry and QEMU from writing the file, and for a `writer` from reading it too. */
 int file_lock(int fd, bool writer, struct error *err);
 
-/* Both finish short transfers. Reading past the end gives -ENODATA. */
+/* Reading and writing go on after a short transfer. Reading past the end gives -ENODATA. */
 int file_read_all(int fd, void *data, size_t length, uint64_t offset);
 int file_write_all(int fd, const void *data, size_t length, uint64_t offset);
 

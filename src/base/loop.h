@@ -1,6 +1,7 @@
 /*
- * The event loop. One thread turns it, and everything attached to it belongs to that thread. Only
- * loop_post() and loop_unpost() may be called from another.
+ * The event loop. One thread at a time turns it, and only that thread may touch what is attached to
+ * it. Any thread may call loop_post() and loop_unpost(). A loop can change threads (loop_thread.h),
+ * so state that belongs to a loop cannot be thread-local.
  */
 #pragma once
 
@@ -14,6 +15,7 @@
 #define LOOP_BATCH 64
 #define LOOP_SCRATCH_BYTES (256 * KIB)
 
+struct loop_thread;
 struct pool;
 struct ring;
 
@@ -45,6 +47,7 @@ struct loop {
 	uint8_t *scratch;  /* LOOP_SCRATCH_BYTES, free for the length of one callback. */
 	struct ring *ring; /* See ring.h. */
 
+	struct loop_thread *thread; /* NULL if the thread that made the loop turns it. */
 	pthread_t creator;
 	int poll_fd;
 	struct epoll_event batch[LOOP_BATCH];
@@ -52,8 +55,8 @@ struct loop {
 	struct list tasks, late_tasks, pollers;
 	struct timer *timers;
 	uint64_t worked_ns, spin_ns, spin_limit_ns;
-	unsigned with_threads; /* Requests that a library's threads have, which spinning would slow.
-				*/
+	/* Requests that a library's threads are working on, which spinning would slow down. */
+	unsigned with_threads;
 
 	pthread_mutex_t mailbox_lock;
 	struct list mailbox;
@@ -65,12 +68,12 @@ extern _Thread_local const struct loop *loop_running;
 
 /*
  * Whether the caller may touch what belongs to `loop`: it runs in one of that loop's callbacks, or
- * outside every loop on the thread that made this one. Entry points assert it.
+ * outside every loop on the thread that turns this one. Entry points assert it.
  */
 static inline bool loop_is_current(const struct loop *loop)
 {
 	return loop_running == loop ||
-	       (!loop_running && pthread_equal(loop->creator, pthread_self()));
+	       (!loop_running && !loop->thread && pthread_equal(loop->creator, pthread_self()));
 }
 
 int loop_create(struct loop **loop, struct error *err);
@@ -104,14 +107,14 @@ static inline void loop_defer(struct loop *loop, struct task *task)
 		list_append(&loop->tasks, &task->link);
 }
 
-/* Likewise, after all ordinary tasks: for sending as one batch what they have produced. */
+/* Defers a task until after all ordinary ones, to send what they produce as one batch. */
 static inline void loop_defer_late(struct loop *loop, struct task *task)
 {
 	if (!list_linked(&task->link))
 		list_append(&loop->late_tasks, &task->link);
 }
 
-/* Likewise, ahead of every other task, even if it was deferred already. */
+/* Defers a task ahead of every other, even if it was deferred already. */
 static inline void loop_defer_next(struct loop *loop, struct task *task)
 {
 	list_remove(&task->link);

@@ -3,28 +3,21 @@
 #include <sched.h>
 
 #include "base/log.h"
-#include "base/threads.h"
-
-struct io_thread {
-	struct loop *loop; /* NULL until started. */
-	pthread_t thread;
-	struct task stop;
-	bool stopped;
-};
+#include "base/loop_thread.h"
 
 /* Owned by the main loop. */
 struct loop_pool {
 	struct loop *main_loop;
 	unsigned size, assigned;
-	struct io_thread *threads;
+	struct loop **loops; /* Each is NULL until it has started. */
 };
 
 struct loop_pool *loop_pool_create(struct loop *main_loop, unsigned size)
 {
-	struct loop_pool *loops = NEW(struct loop_pool);
+	struct loop_pool *pool = NEW(struct loop_pool);
 
-	*loops = (struct loop_pool){ main_loop, size, 0, NEW_ARRAY(struct io_thread, size) };
-	return loops;
+	*pool = (struct loop_pool){ main_loop, size, 0, NEW_ARRAY(struct loop *, size) };
+	return pool;
 }
 
 struct loop_pool *loop_pool_create_single(struct loop *main_loop)
@@ -32,66 +25,33 @@ struct loop_pool *loop_pool_create_single(struct loop *main_loop)
 	return loop_pool_create(main_loop, 0);
 }
 
-static void io_thread_stop(struct task *task)
-{
-	container_of(task, struct io_thread, stop)->stopped = true;
-}
-
-static void *io_thread_main(void *argument)
-{
-	struct io_thread *io = argument;
-
-	while (!io->stopped)
-		loop_turn(io->loop, -1);
-	return NULL;
-}
-
-static int io_thread_start(struct io_thread *io, struct error *err)
-{
-	int code = loop_create(&io->loop, err);
-
-	if (code)
-		return code;
-	io->stop.run = io_thread_stop;
-	code = thread_start(&io->thread, "ferry-loop", io_thread_main, io);
-	if (!code)
-		return 0;
-	loop_destroy(io->loop);
-	io->loop = NULL;
-	return error_set(err, code, "cannot start a thread: %s; check ulimit -u", strerror(-code));
-}
-
-struct loop *loop_pool_next(struct loop_pool *loops, unsigned among)
+struct loop *loop_pool_next(struct loop_pool *pool, unsigned among)
 {
 	struct error err;
 
-	if (!loops->size)
-		return loops->main_loop;
-	struct io_thread *io = &loops->threads[loops->assigned++ % CLAMP(among, 1, loops->size)];
-	if (io->loop || io_thread_start(io, &err) == 0)
-		return io->loop;
+	if (!pool->size)
+		return pool->main_loop;
+
+	struct loop **loop = &pool->loops[pool->assigned++ % CLAMP(among, 1, pool->size)];
+
+	if (*loop || loop_thread_start(loop, &err) == 0)
+		return *loop;
 	log_limited("%s; the connection shares the listeners' loop", err.text);
-	return loops->main_loop;
+	return pool->main_loop;
 }
 
-void loop_pool_destroy(struct loop_pool *loops)
+void loop_pool_destroy(struct loop_pool *pool)
 {
-	for (unsigned i = 0; i < loops->size; i++) {
-		struct io_thread *io = &loops->threads[i];
-
-		if (!io->loop)
-			continue;
-		loop_post(io->loop, &io->stop);
-		pthread_join(io->thread, NULL);
-		loop_destroy(io->loop);
-	}
-	free(loops->threads);
-	free(loops);
+	for (unsigned i = 0; i < pool->size; i++)
+		if (pool->loops[i])
+			loop_thread_stop(pool->loops[i]);
+	free(pool->loops);
+	free(pool);
 }
 
-unsigned loop_pool_size(const struct loop_pool *loops)
+unsigned loop_pool_size(const struct loop_pool *pool)
 {
-	return MAX(loops->size, 1);
+	return MAX(pool->size, 1);
 }
 
 unsigned loop_pool_usable_cpus(void)

@@ -1,23 +1,23 @@
-/* A set of I/O loops, each on its own thread, that new connections are dealt to. */
+/* The I/O loops, each on its own thread, among which new connections are spread. */
 #pragma once
 
 #include "base/loop.h"
 
 struct loop_pool;
 
-/* At most `size` loops. Each starts when it is first dealt a connection. */
+/* A pool of at most `size` loops. Each starts when it gets its first connection. */
 struct loop_pool *loop_pool_create(struct loop *main_loop, unsigned size);
 
-/* A loop pool of one: `main_loop` itself, with no thread. For clients, tests and the simulator. */
+/* A pool whose only loop is `main_loop`, with no thread. For clients and tests. */
 struct loop_pool *loop_pool_create_single(struct loop *main_loop);
 
 /* Nothing may be left on the loops. */
-void loop_pool_destroy(struct loop_pool *loops);
+void loop_pool_destroy(struct loop_pool *pool);
 
-unsigned loop_pool_size(const struct loop_pool *loops);
+unsigned loop_pool_size(const struct loop_pool *pool);
 
-/* The next of the first `among` loops. Call it on `main_loop`. */
-struct loop *loop_pool_next(struct loop_pool *loops, unsigned among);
+/* Returns each of the first `among` loops in turn. Call it on the main loop. */
+struct loop *loop_pool_next(struct loop_pool *pool, unsigned among);
 
-/* The CPUs that this process may use. */
+/* The number of CPUs that this process may use. */
 unsigned loop_pool_usable_cpus(void);

@@ -4,9 +4,10 @@
 #include <stdatomic.h>
 
 #include "base/log.h"
+#include "base/loop_thread.h"
 #include "base/sys.h"
 
-#define ENTRIES 256
+#define ENTRIES 1024
 #define EAGER_ENTRIES 4 /* The device works on these while the rest of a batch is prepared. */
 
 struct ring {
@@ -16,6 +17,10 @@ struct ring {
 	struct task submit;
 	struct timer retry;
 	unsigned in_flight;
+	/* Submitting can block too: ext4 reads a file's extent tree from the disk right there. */
+	struct inline_job enter;
+	struct inline_pace pace;
+	bool entering;
 };
 
 static atomic_bool refused;
@@ -56,18 +61,34 @@ static void reap(struct watch *watch, uint32_t events)
 	}
 }
 
-static void submit(struct task *task)
+static void enter(struct job *job)
 {
-	struct ring *ring = container_of(task, struct ring, submit);
+	io_uring_submit(&container_of(job, struct ring, enter.job)->uring);
+}
 
-	io_uring_submit(&ring->uring);
+static void entered(struct job *job)
+{
+	struct ring *ring = container_of(job, struct ring, enter.job);
+
+	ring->entering = false;
 	if (io_uring_sq_ready(&ring->uring)) /* The kernel was short of memory. */
 		timer_start(ring->loop, &ring->retry, 1);
 }
 
+static void submit(struct task *task)
+{
+	struct ring *ring = container_of(task, struct ring, submit);
+
+	timer_stop(&ring->retry);
+	ring->entering = true;
+	inline_job_run(&ring->enter, ring->loop, 0);
+}
+
 static void retry(struct timer *timer)
 {
-	submit(&container_of(timer, struct ring, retry)->submit);
+	struct ring *ring = container_of(timer, struct ring, retry);
+
+	loop_defer(ring->loop, &ring->submit);
 }
 
 static struct ring *ring_create(struct loop *loop)
@@ -82,10 +103,16 @@ static struct ring *ring_create(struct loop *loop)
 	ring->watch = (struct watch){ .ready = reap, .fd = uring.ring_fd };
 	ring->submit.run = submit;
 	ring->retry.expired = retry;
+	ring->enter = (struct inline_job){ { .work = enter, .done = entered }, &ring->pace };
 	loop->ring = ring;
 	if (loop_watch(loop, &ring->watch, EPOLLIN))
 		ring_destroy(loop);
 	return loop->ring;
+}
+
+unsigned ring_in_flight(const struct loop *loop)
+{
+	return loop->ring ? loop->ring->in_flight : 0;
 }
 
 bool ring_submit(struct loop *loop, struct ring_io *io, bool write, int fd, void *data,
@@ -93,7 +120,8 @@ bool ring_submit(struct loop *loop, struct ring_io *io, bool write, int fd, void
 {
 	struct ring *ring = loop->ring ? loop->ring : ring_create(loop);
 
-	if (!ring || ring->in_flight == ENTRIES)
+	if (!ring || ring->in_flight == ENTRIES || ring->entering ||
+	    (loop->thread && !inline_job_allowed(loop, &ring->pace)))
 		return false;
 	struct io_uring_sqe *sqe = io_uring_get_sqe(&ring->uring);
 	io_uring_prep_rw(write ? IORING_OP_WRITE : IORING_OP_READ, sqe, fd, data, (unsigned)length,

@@ -11,7 +11,13 @@ struct ring_io {
 /* Whether this process may use io_uring. The first refusal is logged. */
 bool ring_available(void);
 
-/* Returns false, having done nothing, if there is no ring or it is full: use a job instead. */
+/*
+ * How many requests the loop's ring has. The kernel completes each on the thread that submitted it,
+ * so they cannot complete while that thread is blocked in another call.
+ */
+unsigned ring_in_flight(const struct loop *loop);
+
+/* Returns false, having done nothing, if the ring is missing, full or stuck: use a job instead. */
 bool ring_submit(struct loop *loop, struct ring_io *io, bool write, int fd, void *data,
 		 size_t length, uint64_t offset);
 

@@ -22,7 +22,7 @@ struct sys_ops {
 	int (*poll_open)(void);
 	int (*poll_control)(int poll_fd, int op, int fd, uint32_t events, void *tag);
 	int (*poll_wait)(int poll_fd, struct epoll_event *events, int count, int timeout_ms);
-	int (*doorbell_open)(void); /* Readable from a ring until it is cleared. */
+	int (*doorbell_open)(void); /* Once rung, it is readable until it is cleared. */
 	void (*doorbell_ring)(int fd);
 	void (*doorbell_clear)(int fd);
 	void (*close)(int fd);
@@ -48,6 +48,11 @@ struct sys_ops {
 	/* Has job_execute() called away from the caller's loop. */
 	void (*offload)(struct job *job);
 };
+
+static inline struct timespec timespec_of_ns(uint64_t ns)
+{
+	return (struct timespec){ (time_t)(ns / NS_PER_S), (long)(ns % NS_PER_S) };
+}
 
 extern const struct sys_ops sys_linux;
 extern const struct sys_ops *sys;

@@ -8,6 +8,6 @@ struct job;
 /* Starts a thread that receives no signals. Returns 0 or a negative errno. */
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
-/* Threads are made when none is free, and end after a quiet while. Work queues bound their number.
+/* Makes a worker when none is free. Workers end when idle, and work queues bound their number.
  */
 void threads_offload(struct job *job);

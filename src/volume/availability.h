@@ -1,33 +1,45 @@
-/* A volume that several servers offer, of which one serves it at a time. */
+/*
+ * "Can this volume be served here, now, and where else?" Targets ask volume_path(), and hear of a
+ * change through VOLUME_EVENT_PATH. The operator answers for each listener. A source that several
+ * servers share, one at a time, answers for the whole server.
+ */
 #pragma once
 
 #include <jansson.h>
 
 #include "volume/volume.h"
 
+#define SERVERS_MAX 16
 #define SERVER_NAME_BYTES VOLUME_NAME_BYTES
 
-/* Where a gateway listens. */
+/* Where a server offers a shared volume. */
 struct remote_portal {
 	enum protocol protocol;
 	uint16_t port, group;
 	char host[48];
 };
 
+/* What a source that several servers share implements. */
 struct availability_ops {
-	json_t *(*describe)(
-		struct volume *volume); /* Its role and its cluster's health. It is quick. */
+	/* Reports this server's role and the cluster's health. It does not block. */
+	json_t *(*describe)(struct volume *volume);
+	/* Tells the other servers where this one offers the volume. It does not block. */
 	void (*announce)(struct volume *volume, const struct remote_portal *portals, size_t count);
-	/* Blocks until that gateway has it; with NULL, this one. */
-	int (*move)(struct volume *volume, const char *gateway, struct error *err);
+	/* Blocks until the server of that name serves the volume. NULL names this server. */
+	int (*move)(struct volume *volume, const char *server_name, struct error *err);
 };
 
-/* NULL for a volume of one server. */
+/* NULL for a volume that only this server has. */
 const struct availability_ops *volume_availability_ops(const struct volume *volume);
 
-/* Those of the other gateways. The caller frees the copy; the second takes its array. */
+/* A copy of the other servers' portals, for the caller to free. */
 struct remote_portal *volume_remote_portals(struct volume *volume, size_t *count);
+
+/* Takes over the array. */
 void volume_set_portals(struct volume *volume, struct remote_portal *portals, size_t count);
 
-/* From any thread, and tells the hosts. */
+/* Sets the state through one listener, from any thread, and tells the hosts of a change. */
+void volume_set_path(struct volume *volume, unsigned listener, enum path_state state);
+
+/* Sets the state of this whole server, from any thread, and tells the hosts of a change. */
 void volume_set_role(struct volume *volume, enum path_state role);

@@ -1,39 +1,40 @@
-/* What a kind of storage implements. */
+/* A device at the bottom of a stack. It knows only bytes: no hosts, identities or records. */
 #pragma once
 
-#include "volume/availability.h"
+#include <stdatomic.h>
 
-/* What `attempt` returns for a request that would block. */
-#define VOLUME_LATER 1
+#include "volume/device.h"
+#include "volume/health.h"
 
-/* The core has checked range, alignment and write protection. Empty ranges do not get here. */
-struct volume_backend {
-	const char *scheme; /* With its colon; "" for whatever no other claims. */
-	/* Sets `size_bytes`, `identity`, `discard_zeroes` and `state`. */
-	int (*open)(struct volume *volume, const char *location, const struct volume_config *config,
-		    struct error *err);
-	/* Does it now, if that is quick: 0 or a negative errno. Else VOLUME_LATER. */
-	int (*attempt)(struct volume *volume, struct block_io *io);
-	/* After VOLUME_LATER. Ends with volume_io_complete() on the I/O's loop. NULL: never needed.
-	 */
-	void (*start)(struct volume *volume, struct block_io *io);
-	/* Blocks until they are durable. NULL: the volume does not outlive the process. -ESTALE:
-	 * rule again. */
-	int (*save)(struct volume *volume, const struct reservations *reservations);
-	/* Flushes and frees. No I/O is in flight. */
-	int (*close)(struct volume *volume);
-	/* Blocks until it has durably grown. I/O goes on meanwhile. */
-	int (*grow)(struct volume *volume, uint64_t size_bytes, struct error *err);
-	const struct availability_ops *gateway; /* May be NULL. */
+#define BACKEND_NAME_BYTES 96
+
+struct block_backend {
+	struct block_device device;
+
+	/* Set at open and constant afterwards. */
+	char name[BACKEND_NAME_BYTES]; /* For the log. */
+	uint64_t opened_bytes;	       /* Its size then. */
+	bool discard_zeroes;	       /* What was discarded reads as zeros. */
+	uint8_t *mapping;	       /* Its first `mapped_bytes`, if it has them in memory. */
+	uint64_t mapped_bytes;
+	/* Blocks, and brings `state` up to date. NULL: nothing can happen to this storage. */
+	void (*inspect)(struct block_backend *backend);
+
+	/* Any thread may read these. */
+	atomic_uchar state;	  /* An enum backing_state. */
+	atomic_bool flush_failed; /* Writes may have been lost. That is final until it is closed. */
 };
 
-extern const struct volume_backend file_backend, memory_backend, null_backend, rbd_backend;
+/* A size has to be whole blocks. In the message, `remedy` is followed by a size that would do. */
+int block_check_size(uint64_t size_bytes, uint32_t block_size, const char *remedy,
+		     struct error *err);
 
-/* With the storage's own errno, which is logged; and with one of those that `done` is given. */
-void volume_io_complete(struct block_io *io, int status);
-void volume_io_finish(struct block_io *io, int status);
-void volume_log_bad_block(const struct volume *volume, uint64_t block);
+/* Completes a request with the storage's own errno, which is logged and made -EIO or -ENOSPC. */
+void backend_complete(struct block_channel *channel, struct block_io *io, int code);
 
-/* For `open`: a size has to be whole blocks. `remedy` is followed by one that would do. */
-int volume_check_size(uint64_t size_bytes, uint32_t block_size, const char *remedy,
-		      struct error *err);
+/* Logs a change of state. From any thread. Storage that has gone or been cut stays so. */
+void backend_set_state(struct block_backend *backend, enum backing_state state);
+
+/* backends/memory.c. A null backend reads as zeros, and drops what is written. */
+int memory_backend_open(struct block_backend **backend, uint64_t size_bytes, struct error *err);
+struct block_backend *null_backend_create(uint64_t size_bytes);

@@ -9,7 +9,11 @@ enum block_op {
 	BLOCK_FLUSH,   /* Makes durable every write that had completed. It has no range. */
 	BLOCK_DISCARD, /* A hint: the range may read as anything afterwards. */
 	BLOCK_ZERO,
-	BLOCK_MAP, /* Fills in the struct block_extent at `data`. Only for local volumes. */
+	/* The following are only for local volumes. */
+	BLOCK_MAP,     /* Fills in the struct block_extent at `data`. */
+	BLOCK_UPDATE,  /* An atomic read-modify-write, as the struct block_update at `data` says. */
+	BLOCK_RESERVE, /* Carries the struct reservation_request at `data`. It covers every block.
+			*/
 };
 
 /* The run of blocks that a range begins with. */
@@ -22,9 +26,16 @@ struct block_request {
 	enum block_op op;
 	bool fua;		 /* Durable before it completes. */
 	bool may_deallocate;	 /* For BLOCK_ZERO. */
-	uint64_t offset, length; /* Without tags. */
+	uint64_t offset, length; /* In bytes, without protection information. */
 	void *data;
 	struct pi_params pi; /* On a disk with protection information. */
+};
+
+/* The two steps of a BLOCK_UPDATE. Both cover its range, and no other change comes between them. */
+struct block_update {
+	struct block_request read, write;
+	/* Called after the read. Returns 0 to go on to the write, or else the request's status. */
+	int (*modify)(struct block_update *update);
 };
 
 /* How many bytes lie at `data`, for a read or a write. */
@@ -36,14 +47,14 @@ static inline uint64_t block_data_bytes(const struct block_request *request, uin
 
 static inline bool block_op_changes_data(enum block_op op)
 {
-	return op == BLOCK_WRITE || op == BLOCK_DISCARD || op == BLOCK_ZERO;
+	return op == BLOCK_WRITE || op == BLOCK_DISCARD || op == BLOCK_ZERO || op == BLOCK_UPDATE;
 }
 
-/* 0, -EROFS, -ERANGE or -EINVAL (not whole blocks). */
+/* Returns 0, -EROFS, -ERANGE or -EINVAL (not whole blocks). */
 static inline int block_request_check(const struct block_request *request, uint64_t size_bytes,
 				      uint32_t block_size, bool read_only)
 {
-	if (request->op == BLOCK_FLUSH)
+	if (request->op == BLOCK_FLUSH || request->op == BLOCK_RESERVE)
 		return 0;
 	if (read_only && block_op_changes_data(request->op))
 		return -EROFS;

@@ -1,7 +1,5 @@
-/* What has gone wrong with a volume's storage. Backends report it, and any thread may read it. */
+/* What can become of the storage under a volume, and how that is put to the operator. */
 #pragma once
-
-#include <stdatomic.h>
 
 #include "base/util.h"
 
@@ -20,13 +18,6 @@ extern const struct backing_state_text {
 	const char *word;     /* For JSON and metrics. */
 	const char *sentence; /* The cause, its effect and the remedy. NULL for BACKING_OK. */
 } backing_state_texts[BACKING_STATE_COUNT];
-
-/* A volume owns it, and all of the volume's devices share it. */
-struct block_health {
-	const char *name;	  /* The volume's, for the log. */
-	atomic_bool flush_failed; /* Final until the volume is opened again. */
-	atomic_uchar backing;	  /* The worst enum backing_state among the devices. */
-};
 
 static inline bool backing_fails_changes(enum backing_state state)
 {

@@ -1,28 +1,52 @@
 core_sources += files(
+  '../base/loop_thread.c',
   'availability.c',
+  'backend.c',
+  'backends/file_calls.c',
   'backends/file_io.c',
   'backends/file_map.c',
   'backends/file_open.c',
+  'backends/file_watch.c',
+  'backends/mapping.c',
   'backends/memory.c',
+  'backends/write_merging.c',
+  'device.c',
   'emulated.c',
   'fingerprint.c',
-  'gather.c',
   'health.c',
   'identity.c',
+  'layers/ordering.c',
+  'layers/protection.c',
+  'layers/quiesce.c',
+  'layers/reservations.c',
+  'layers/throttle.c',
+  'layers/update.c',
   'nexus.c',
-  'order.c',
   'pi.c',
   'pi_store.c',
-  'protection.c',
+  'range_lock.c',
   'record.c',
+  'reservation_state.c',
   'reservations.c',
+  'sources/file.c',
+  'sources/memory.c',
   'store.c',
+  'submit.c',
   'usage.c',
   'volume.c',
+  'watcher.c',
 )
 
 # Only the headers: the library is loaded when it is first needed.
-with_ceph = meson.get_compiler('c').has_header('rbd/librbd.h')
-foreach name : with_ceph ? ['backend', 'client', 'gateway', 'library', 'state'] : ['absent']
-  core_sources += files('backends/rbd' / name + '.c')
-endforeach
+if meson.get_compiler('c').has_header('rbd/librbd.h')
+  core_sources += files(
+    'backends/rbd/backend.c',
+    'backends/rbd/client.c',
+    'backends/rbd/library.c',
+    'sources/ceph/gateway.c',
+    'sources/ceph/source.c',
+    'sources/ceph/state.c',
+  )
+else
+  core_sources += files('sources/ceph/absent.c')
+endif

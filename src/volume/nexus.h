@@ -1,62 +1,45 @@
-/* The hosts that use a volume: what each may do, what it is told, and how that changes. */
+/*
+ * A nexus is one connection's relation to one volume, like SCSI's I_T_L nexus. It says whose a
+ * request is, collects the events that its host has to be told of, and counts what the host does.
+ *
+ * A request carries the generation that its nexus had when the command arrived. A preemption, a
+ * reset or a disconnect moves the generation on, which aborts the older requests on every loop.
+ */
 #pragma once
 
 #include "volume/volume.h"
 
-/* One host's hold on one volume. Its owner sets the first group. One loop submits in its name. */
+#define GENERATION_REVOKED 1U /* Set in the generation of a nexus that has left. */
+
+/* Its owner embeds it zeroed, and sets the fields up to `on_event`. Only `loop` submits for it. */
 struct volume_nexus {
-	struct list link;
-	struct volume *volume;
-	const struct host_id *host;
-	const char *label; /* How the operator knows the host. */
+	const struct host_id *host; /* It outlives the nexus. */
+	const char *label;	    /* How the operator knows the host. */
 	enum protocol protocol;
 	unsigned listener;
 	struct loop *loop;
-	struct task *on_event; /* Posted there with each notice. May be NULL. */
+	struct task *on_event; /* Posted to `loop` with each event. May be NULL. */
 
+	struct list link; /* Under the volume's lock. */
+	struct volume *volume;
+	struct block_channel
+		*channel; /* The volume's, for `loop`. NULL before the first request. */
+	uint32_t flow;
+	atomic_uint events; /* VOLUME_EVENT_ bits, which its owner takes. */
+	atomic_uint generation;
+	_Atomic uint64_t denials; /* A cache; see reservation_state.c. */
 	struct usage usage;
-	atomic_uint events;
-	atomic_uint generation; /* When it moves on, requests with the earlier one are cancelled. */
-	_Atomic uint64_t verdict; /* What it is denied, and under which of the volume's policies. */
 };
 
-/* Whatever changes who may do what. The caller embeds it, and sets the first group. */
-struct reservation_request {
-	enum {
-		RESERVATION_OP_PERSISTENT, /* A change to the persistent ones. */
-		RESERVATION_OP_RESERVE6,   /* SCSI's RESERVE: it lasts no longer than its user. */
-		RESERVATION_OP_RELEASE6,   /* And RELEASE. */
-		RESERVATION_OP_RESET,	  /* Ends that, and the requests of this user's protocol. */
-		RESERVATION_OP_CLEAR_ALL, /* The operator's, with no user: ends reservations of both
-					     kinds. */
-	} kind;
-	struct reservation_change change;
-	unsigned event; /* Of a reset. */
-	struct nexus_ref issuer;
-	struct volume *volume; /* If the pass has no user. */
-	/* As reservations_apply(), or -ECANCELED, -EIO, or -ENOTSUP if nothing can persist. */
-	void (*done)(struct reservation_request *reservation, int status);
-
-	struct volume_barrier barrier;
-	struct reservations *next;
-	struct reservation_effects *effects;
-	struct job job;
-	int status;
-	unsigned tries;
-};
-
-/* The rest of it is zeroed, and its host outlives it. */
 void nexus_join(struct volume_nexus *nexus, struct volume *volume);
 
 /*
- * From any thread, and idempotent. No further request of this user reaches the backend; its memory
- * stays until those in flight are done.
+ * From any thread, and idempotent. No further request of this nexus reaches the backend. Its memory
+ * has to stay until the requests in flight are done.
  */
 void nexus_leave(struct volume_nexus *nexus);
 
-#define GENERATION_REVOKED 1U
-
-/* To be taken when a command arrives. */
+/* To be called when a command arrives. */
 static inline struct nexus_ref nexus_ref_take(struct volume_nexus *nexus)
 {
 	unsigned generation = atomic_load_explicit(&nexus->generation, memory_order_relaxed);
@@ -69,35 +52,26 @@ static inline bool nexus_ref_aborted(struct nexus_ref issuer)
 	return issuer.nexus && atomic_load(&issuer.nexus->generation) != issuer.generation;
 }
 
-/* The DENY_ bits for a user, or with NULL for a host that cannot register. */
-unsigned volume_denied(struct volume *volume, struct volume_nexus *nexus);
+/* On the request's own loop. */
+static inline bool block_io_aborted(const struct block_io *io)
+{
+	return io->cancelled || nexus_ref_aborted(io->issuer);
+}
 
-/* Tells every user. */
+/* Aborts the requests that the nexus has now, but not its later ones. */
+static inline void nexus_abort_requests(struct volume_nexus *nexus)
+{
+	atomic_fetch_add(&nexus->generation, 2 * GENERATION_REVOKED);
+}
+
+/* Gives the nexus these VOLUME_EVENT_ bits. The caller holds the volume's lock. */
+void nexus_notify(struct volume_nexus *nexus, unsigned events);
+
+/* Gives an event to every nexus of the volume. */
 void volume_announce(struct volume *volume, unsigned event);
 
-/* What all users, past and present, have done, by protocol and host. The caller frees it. */
-struct host_usage *volume_usage(struct volume *volume, size_t *count);
-
-/* Tells the other users of the same protocol. */
+/* Gives an event to the volume's other nexuses of the same command set. */
 void nexus_announce(struct volume_nexus *nexus, unsigned event);
 
-/*
- * It takes effect, and is stored, once every change that was under way has finished. `done` runs
- * exactly once, on `loop`, never inside this call.
- */
-void volume_submit_reservation(struct reservation_request *reservation, struct loop *loop);
-
-bool volume_can_persist(const struct volume *volume);
-
-/* A copy for the caller to free, or NULL while someone has seized the volume. */
-struct reservations *volume_reservations(struct volume *volume);
-
-/*
- * Takes on what other gateways have stored, and returns whether that differed. Only a ruling's own
- * `save` can do so while the ruling is under way.
- */
-bool volume_follow_reservations(struct volume *volume, const struct reservations *state,
-				bool saving);
-
-/* For a backend's `open`. Those that a reboot has ended are dropped by then. */
-void volume_restore_reservations(struct volume *volume, const struct reservations *state);
+/* What all hosts, past and present, have done, by protocol and host. The caller frees it. */
+struct host_usage *volume_usage(struct volume *volume, size_t *count);

@@ -1,14 +1,15 @@
-/* Makes and opens the file of a volume's tags. */
-#include "base/files.h"
-#include "base/pool.h"
-#include "base/sys.h"
+/* Makes and opens the store of a volume's protection information. */
 #include "volume/protection.h"
 
 #include <fcntl.h>
-#include <inttypes.h>
-#include <limits.h>
 #include <stdio.h>
 #include <unistd.h>
+
+#include "base/files.h"
+#include "base/pool.h"
+#include "base/sys.h"
+#include "volume/backends/file.h"
+#include "volume/source.h"
 
 #define MAGIC "ferry-pi"
 #define SCAN_BYTES (1 * MIB)
@@ -37,8 +38,8 @@ int pi_check_header(const uint8_t *bytes, size_t length, unsigned type, uint32_t
 }
 
 /* Blocks of zeros keep their holes. */
-static int tag_piece(const struct volume *volume, int fd, const uint8_t *data, uint64_t offset,
-		     size_t length)
+static int protect_piece(const struct volume *volume, int fd, const uint8_t *data, uint64_t offset,
+			 size_t length)
 {
 	struct pi_run run = { volume->protection, volume->block_size,
 			      .first_block = offset / volume->block_size };
@@ -50,10 +51,11 @@ static int tag_piece(const struct volume *volume, int fd, const uint8_t *data, u
 	for (size_t i = 0; i < count; i++)
 		entries[i].now = entries[i].before = pi_inverted(pi_make(
 			&run, i, pi_guard(data + i * volume->block_size, volume->block_size)));
-	return file_write_all(fd, entries, count * sizeof(entries[0]), pi_offset(volume, offset));
+	return file_write_all(fd, entries, count * sizeof(entries[0]),
+			      pi_offset(offset, volume->block_size));
 }
 
-static int tag_all(const struct volume *volume, int fd, int data_fd)
+static int protect_all(const struct volume *volume, int fd, int data_fd)
 {
 	uint8_t *data = must(aligned_alloc(POOL_PAGE, SCAN_BYTES));
 	int code = 0;
@@ -63,14 +65,14 @@ static int tag_all(const struct volume *volume, int fd, int data_fd)
 
 		if (next == -ENXIO)
 			break;
-		if (next > 0)
+		if (next > (int64_t)offset && (uint64_t)next < volume->size_bytes)
 			offset = (uint64_t)next / SCAN_BYTES * SCAN_BYTES;
 
 		size_t length = MIN(SCAN_BYTES, volume->size_bytes - offset);
 
 		code = file_read_all(data_fd, data, length, offset);
 		if (!code)
-			code = tag_piece(volume, fd, data, offset, length);
+			code = protect_piece(volume, fd, data, offset, length);
 	}
 	free(data);
 	return code ? code : sys->file_sync(data_fd);
@@ -82,12 +84,12 @@ static int make_file(const struct volume *volume, const char *path, int data_fd)
 	struct header header = { MAGIC, to_le32(PI_FILE_VERSION), to_le32(volume->protection),
 				 to_le32(volume->block_size) };
 	int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
-	int code = fd < 0 || ftruncate(fd, (off_t)pi_offset(volume, volume->size_bytes))
+	int code = fd < 0 || ftruncate(fd, (off_t)pi_offset(volume->size_bytes, volume->block_size))
 			   ? -errno
 			   : file_write_all(fd, &header, sizeof(header), 0);
 
 	if (!code)
-		code = tag_all(volume, fd, data_fd);
+		code = protect_all(volume, fd, data_fd);
 	if (!code)
 		code = sys->file_sync(fd);
 	if (fd >= 0)
@@ -112,38 +114,32 @@ static int check_file(const struct volume *volume, const char *path, struct erro
 			       volume->block_size, err);
 }
 
-static int open_inner(struct volume *volume, const char *source, struct error *err)
-{
-	struct volume_config config = { .source = source,
-					.block_size = sizeof(struct pi_entry),
-					.read_only = volume->read_only,
-					.is_inner = true };
-
-	snprintf(config.name, sizeof(config.name), "%.50s's tags", volume->name);
-	return volume_open(&volume->pi, &config, err);
-}
-
 int pi_open_file(struct volume *volume, const char *path, int data_fd, bool make, struct error *err)
 {
+	char name[BACKEND_NAME_BYTES];
+	struct file_options options = { name, sizeof(struct pi_entry), volume->read_only };
+	uint64_t needed = pi_offset(volume->size_bytes, volume->block_size);
+	struct file_backend *file;
 	int code = make ? make_file(volume, path, data_fd) : 0;
 
 	if (code)
 		return error_set(err, code, "cannot make %s: %s", path, strerror(-code));
-	if (check_file(volume, path, err))
+	snprintf(name, sizeof(name), "%s's tags", volume->name);
+	if (check_file(volume, path, err) || file_backend_open(&file, path, &options, err))
 		return error_prefix(err, path);
-	if (open_inner(volume, path, err))
-		return err->code;
-
-	uint64_t needed = pi_offset(volume, volume->size_bytes);
-
-	/* The file has been grown meanwhile. Its new blocks count as unwritten. */
-	return volume->pi->size_bytes < needed ? volume_resize(volume->pi, needed, err) : 0;
+	volume_protect(volume, &file->backend);
+	/* If the data file has been grown meanwhile, its new blocks count as unwritten. */
+	return file->backend.opened_bytes < needed
+		       ? block_device_grow(&file->backend.device, needed, err)
+		       : 0;
 }
 
 int pi_open_memory(struct volume *volume, struct error *err)
 {
-	char source[32];
+	struct block_backend *memory;
 
-	snprintf(source, sizeof(source), "mem:%" PRIu64, pi_offset(volume, volume->size_bytes));
-	return open_inner(volume, source, err);
+	if (memory_backend_open(&memory, pi_offset(volume->size_bytes, volume->block_size), err))
+		return err->code;
+	volume_protect(volume, memory);
+	return 0;
 }

@@ -1,10 +1,14 @@
-/* A volume's stored tags. docs/volumes.md describes the format, and why it survives a crash. */
+/* Stored protection information (PI). docs/volumes.md has the format, and why it survives a crash.
+ */
 #pragma once
 
-#include "volume/volume.h"
+#include "base/error.h"
+#include "volume/pi.h"
 
 #define PI_FILE_HEADER_BYTES 4096
 #define PI_FILE_VERSION 1
+
+struct volume;
 
 /*
  * One for each block. The two differ only while the block is being written, or after a crash then.
@@ -14,25 +18,27 @@ struct pi_entry {
 	struct pi_tuple now, before;
 };
 
-static inline struct pi_tuple pi_inverted(struct pi_tuple tag)
+static inline struct pi_tuple pi_inverted(struct pi_tuple tuple)
 {
-	return (struct pi_tuple){ tag.guard, to_be16((uint16_t)~from_be16(tag.application)),
-				  to_be32(~from_be32(tag.reference)) };
+	return (struct pi_tuple){ tuple.guard, to_be16((uint16_t)~from_be16(tuple.application)),
+				  to_be32(~from_be32(tuple.reference)) };
 }
 
-static inline uint64_t pi_offset(const struct volume *volume, uint64_t offset)
+/* Where the entry of the block at `offset` lies. For a volume's size, that is the store's size. */
+static inline uint64_t pi_offset(uint64_t offset, uint32_t block_size)
 {
-	return PI_FILE_HEADER_BYTES + offset / volume->block_size * sizeof(struct pi_entry);
+	return PI_FILE_HEADER_BYTES + offset / block_size * sizeof(struct pi_entry);
 }
 
-/* tag_store.c. They block. */
-
-/* Opens `volume->tags` at `path`. If `make`, it is first made for what the file `data_fd` holds. */
+/*
+ * Blocks, and protects the volume with the store at `path`. If `make`, that is first made for what
+ * the file `data_fd` holds.
+ */
 int pi_open_file(struct volume *volume, const char *path, int data_fd, bool make,
 		 struct error *err);
+
+/* Protects a volume that starts empty with a store in memory. */
 int pi_open_memory(struct volume *volume, struct error *err);
+
 int pi_check_header(const uint8_t *header, size_t length, unsigned type, uint32_t block_size,
 		    struct error *err);
-
-/* protection.c: in place of the backend's `start`. */
-void protection_start(struct block_io *io);

@@ -1,5 +1,7 @@
 #include "volume/usage.h"
 
+#include "base/text.h"
+
 const char *const protocol_names[PROTOCOL_COUNT] = { "nvme-rdma", "nvme-tcp", "iser", "iscsi",
 						     "rnbd" };
 
@@ -35,4 +37,46 @@ void usage_add(struct usage *sum, const struct usage *usage)
 {
 	for (unsigned i = 0; i < COUNTERS; i++)
 		add(sum, i, atomic_load_explicit(&usage->counts[i], memory_order_relaxed));
+}
+
+bool usage_is_empty(const struct usage *usage)
+{
+	for (unsigned i = 0; i < COUNTERS; i++)
+		if (atomic_load_explicit(&usage->counts[i], memory_order_relaxed))
+			return false;
+	return true;
+}
+
+static struct host_usage *find(const struct usage_table *table, enum protocol protocol,
+			       const char *host)
+{
+	for (size_t i = 0; i < table->count; i++)
+		if (table->hosts[i].protocol == protocol && strcmp(table->hosts[i].host, host) == 0)
+			return &table->hosts[i];
+	return NULL;
+}
+
+struct host_usage *usage_table_entry(struct usage_table *table, enum protocol protocol,
+				     const char *host)
+{
+	struct host_usage *entry = find(table, protocol, host);
+
+	if (!entry && table->count >= HOST_USAGES_MAX) {
+		host = "";
+		entry = find(table, protocol, host);
+	}
+	if (entry)
+		return entry;
+	table->hosts = must(reallocarray(table->hosts, table->count + 1, sizeof(*entry)));
+	entry = &table->hosts[table->count++];
+	*entry = (struct host_usage){ .protocol = protocol };
+	text_copy(entry->host, sizeof(entry->host), host);
+	return entry;
+}
+
+void usage_table_add(struct usage_table *table, enum protocol protocol, const char *host,
+		     const struct usage *usage)
+{
+	if (!usage_is_empty(usage))
+		usage_add(&usage_table_entry(table, protocol, host)->usage, usage);
 }

@@ -1,5 +1,4 @@
-/* What hosts have done to a volume. Each connection counts for itself, so no loop waits for
- * another. */
+/* What hosts have done to a volume. Each nexus counts for itself, so loops share no counter. */
 #pragma once
 
 #include "volume/block.h"
@@ -23,8 +22,8 @@ extern const char *const protocol_names[PROTOCOL_COUNT];
 extern atomic_bool usage_timed;
 
 enum counter {
-	COUNT_REQUESTS,				       /* And the next four, by enum block_op. */
-	COUNT_BYTES = COUNT_REQUESTS + BLOCK_ZERO + 1, /* Read, and written. */
+	COUNT_REQUESTS, /* The first of five, indexed by enum block_op. */
+	COUNT_BYTES = COUNT_REQUESTS + BLOCK_ZERO + 1, /* Two: bytes read, and written. */
 	COUNT_ERRORS = COUNT_BYTES + 2,
 	COUNT_LATENCY_NS,
 	COUNT_BUCKETS,
@@ -36,12 +35,17 @@ struct usage {
 	_Atomic uint64_t counts[COUNTERS];
 };
 
-#define HOST_USAGES_MAX 64 /* Of a volume. Further hosts count as one, with an empty name. */
+#define HOST_USAGES_MAX 64 /* For each volume. Further hosts count as one, with no name. */
 
 struct host_usage {
 	enum protocol protocol;
 	char host[224];
 	struct usage usage;
+};
+
+struct usage_table {
+	struct host_usage *hosts;
+	size_t count;
 };
 
 /* A bucket's upper bound. The last has none. */
@@ -54,3 +58,12 @@ static inline uint64_t usage_bucket_ns(unsigned bucket)
 void usage_count(struct usage *usage, const struct block_request *request, int status,
 		 uint64_t latency_ns);
 void usage_add(struct usage *sum, const struct usage *usage);
+bool usage_is_empty(const struct usage *usage);
+
+/* Finds or makes a host's entry. The pointer is good until the next entry is made. */
+struct host_usage *usage_table_entry(struct usage_table *table, enum protocol protocol,
+				     const char *host);
+
+/* Adds to a host's entry. A host that has done nothing gets none. */
+void usage_table_add(struct usage_table *table, enum protocol protocol, const char *host,
+		     const struct usage *usage);

@@ -1,187 +1,125 @@
-/* A disk that ferry serves. Any loop may submit to it. */
+/* A disk that ferry serves: a name, an identity, a record, and the top of a stack of devices. */
 #pragma once
 
 #include <stdatomic.h>
 
 #include "base/ring.h"
 #include "base/work_queue.h"
-#include "volume/block.h"
+#include "volume/device.h"
 #include "volume/health.h"
 #include "volume/identity.h"
-#include "volume/order.h"
-#include "volume/reservations.h"
+#include "volume/paths.h"
+#include "volume/reservation_state.h"
 #include "volume/usage.h"
 
 #define VOLUME_NAME_BYTES 65
-#define VOLUME_WHOLE (UINT64_C(1) << 63) /* A length that covers any volume. */
 
-#define LISTENERS_MAX 64
-#define SERVERS_MAX 16
-
-struct volume_nexus;
-
-/* How a volume can be reached through one listener. With ALUA's numbers. */
-enum path_state {
-	PATH_OPTIMIZED,
-	PATH_NON_OPTIMIZED,
-	PATH_STANDBY,
-	PATH_UNAVAILABLE,
-	PATH_TRANSITIONING = 0xf, /* No gateway is known to serve it just now. */
-};
-
-/* A rate that requests are held to. */
-struct volume_limit {
-	_Atomic uint64_t per_second; /* 0 for none. */
-	_Atomic uint64_t free_ns;    /* When all that has been let through is paid for. */
-};
+struct block_backend;
+struct volume_channel;
+struct volume_watch;
+struct volume_watcher;
 
 struct volume_config {
 	char name[VOLUME_NAME_BYTES];
 	const char *source;
 	const char *state_dir;	 /* NULL if there is none; then only mem: and null: can open. */
-	const char *server_name; /* This server's name among others. */
+	const char *server_name; /* This server's name among those that share the source. */
 	uint64_t create_bytes;	 /* If not 0, a missing file is made with this size. */
-	bool create_once;	 /* But not where one has been served before. */
-	bool grows;		 /* The caller will bring a smaller one up to that size. */
+	bool create_once;	 /* No file is made where one has been served before. */
+	bool grows;		 /* The caller will grow a smaller source to `create_bytes`. */
 	uint32_t block_size;
 	bool read_only;
-	uint8_t protection; /* The type to give it, unless it has one. */
-	bool is_inner;	    /* A part of another volume, so it has no identity. */
-	uuid_t adopt;	    /* The identity to take over, unless null. */
+	uint8_t protection;		/* The protection type to give it, unless it has one. */
+	uuid_t adopt;			/* The identity to take over, unless null. */
+	struct volume_watcher *watcher; /* Inspects the storage while it is idle. May be NULL. */
 };
 
-/* Owned by whoever opened it. Of the first group of fields, only the atomic ones change. */
+/* Owned by whoever opened it. Any loop may submit to it. */
 struct volume {
+	/* Set at open and constant afterwards. */
 	char name[VOLUME_NAME_BYTES];
 	struct identity identity;
-	_Atomic uint64_t size_bytes; /* It only grows. */
-	uint8_t protection;	     /* The type, or 0. */
 	uint32_t block_size;
+	uint8_t protection; /* The protection type, or 0. */
 	bool read_only;
-	bool discard_zeroes; /* What was discarded reads as zeros. */
-	struct block_health health;
+	bool discard_zeroes;	/* What was discarded reads as zeros. */
+	unsigned server_number; /* This server's number among those that share it, from 1; or 0. */
+	const struct source_ops *source;
+	void *source_state;
+	struct volume_watch *watch;
 
-	atomic_uchar path_states[LISTENERS_MAX];
-	atomic_uchar role; /* Unless optimized, the state through every listener. See gateways.h. */
-	unsigned server_number; /* This server's number among the volume's, from 1; or 0. */
-	struct volume_limit request_limit, byte_limit;
+	/* The stack, and those of its devices that the volume talks to. */
+	struct block_device top;
+	struct block_device *throttle, *quiesce, *admission;
+	struct block_backend *backend, *pi_backend; /* The second is NULL without protection. */
+	struct volume_channel *_Atomic channels;    /* One for each loop that has used it. */
+
+	_Atomic uint64_t size_bytes;
 	atomic_uint holds; /* By exports. It is not closed while it has any. */
+	struct availability availability;
 
-	uint8_t *mapping; /* Where the backend has the first bytes in memory; else NULL and 0. */
-	uint64_t mapped_bytes;
-
-	struct volume *pi;
-	const struct volume_backend *backend;
-	void *state;
-	struct order order;
-	struct work_queue record_queue;
-	_Atomic uint64_t policy; /* See users.c. */
-
-	pthread_mutex_t lock; /* For the rest. */
+	pthread_mutex_t lock; /* Protects `nexuses`, `past_usage` and `reservations`. */
 	struct list nexuses;
-	struct reservations *reservations; /* NULL until there have been any. */
-	const struct volume_nexus *seized_by;
-	bool reservation; /* The reservations are being changed. */
-	struct remote_portal *portals;
-	size_t portal_count;
-	struct host_usage *tallies; /* What users that have left had done. */
-	size_t tally_count;
-};
-
-/* In whose name a request is made; see users.h. Zeroed, it is a host that cannot register. */
-struct nexus_ref {
-	struct volume_nexus *nexus;
-	unsigned generation;
-};
-
-/* Keeps every other change out of a range. The caller embeds it. */
-struct volume_barrier {
-	struct volume *volume;
-	void (*drained)(struct volume_barrier *barrier);
-	struct order_turn turn;
-	struct task task;
-};
-
-/* The caller embeds it, sets the first group, and leaves it alone until `done`. */
-struct block_io {
-	struct block_request request;
-	struct nexus_ref issuer;
-	bool behind_barrier; /* The caller has one up over this range. */
-	bool is_inner;	     /* A step of a request that has been admitted. */
-			     /*
-			      * 0, -EROFS, -ERANGE, -EINVAL, -ENOSPC, -EIO, -EBUSY (reserved), -ECANCELED (the pass),
-			      * -ENOLINK		      (not through this listener), -EAGAIN (try later), or a tag's
-			      * error, with		      `bad_block` set.
-			      */
-	void (*done)(struct block_io *io, int status);
-
-	struct volume *volume;
-	struct loop *loop;
-	struct task task;
-	struct order_turn turn;
-	bool ordered;
-	uint64_t bad_block, submitted_ns, due_ns;
-	struct timer delay;
-
-	/* The backend's. */
-	struct job job;
-	struct ring_io ring;
-	void *bounce;
-	struct block_io *behind; /* See gather.h. */
-	bool direct;
-	uint64_t ticket;
-	int status;
+	struct usage_table past_usage; /* What hosts did on nexuses that have left. */
+	struct reservation_state reservations;
 };
 
 /* Blocks. The error begins with the source. */
 int volume_open(struct volume **volume, const struct volume_config *config, struct error *err);
 
-/* Blocks to flush, and returns how that went. Nothing is in flight. */
+/* Blocks to flush, and returns how that went. No request may be in flight. */
 int volume_close(struct volume *volume);
 
+/* Whether `source` begins with a prefix such as "mem:", and so is not a path. */
+bool volume_source_has_scheme(const char *source);
+
 /*
- * `done` runs exactly once, on `loop`, never inside this call. The request cannot be cancelled.
- * Changes that overlap land in the order submitted, so a slow one never lands on a later one.
+ * The request's `done` runs exactly once, on `loop`, never inside this call. Changes that overlap
+ * land in the order in which they pass the rate limit, which for one loop is the order submitted.
  */
 void volume_submit(struct volume *volume, struct loop *loop, struct block_io *io);
 
 /*
- * `drained` runs on `loop`, never inside this call, once every earlier change to the range has
- * finished. That waits for the backend and never for a peer; nor may the caller, until it lowers
- * it.
+ * On the request's loop, before its `done` has run. Unless it has reached the storage, it ends with
+ * -ECANCELED; at once if it waits for the rate limit, though never inside this call.
  */
-void volume_barrier_raise(struct volume_barrier *barrier, struct volume *volume, struct loop *loop,
-			  uint64_t offset, uint64_t length,
-			  void (*drained)(struct volume_barrier *));
-void volume_barrier_lower(struct volume_barrier *barrier);
+void volume_cancel(struct block_io *io);
 
 /* Blocks, and then tells the hosts. A volume only grows. Not from two threads at once. */
 int volume_resize(struct volume *volume, uint64_t size_bytes, struct error *err);
 
-/* From any thread, and tells the hosts. Listeners count from 0. */
-void volume_set_path(struct volume *volume, unsigned listener, enum path_state state);
-
-static inline enum path_state volume_path(const struct volume *volume, unsigned listener)
-{
-	uint8_t role = volume->role;
-
-	return role			  ? role
-	       : listener < LISTENERS_MAX ? volume->path_states[listener]
-					  : PATH_OPTIMIZED;
-}
-
-/* From any thread. A rate of 0 is no limit. */
+/* From any thread. A rate of 0 is no limit. It applies at once to requests that wait. */
 void volume_set_limits(struct volume *volume, uint64_t requests_per_s, uint64_t bytes_per_s);
 
-static inline bool volume_flush_failed(const struct volume *volume)
-{
-	return volume->health.flush_failed;
-}
+/*
+ * Keeps new requests waiting, reads too, and posts `done` to `loop` once none is in flight. The
+ * caller then has the stack to itself until volume_resume(), which posts its own `done` when every
+ * loop serves again. The caller sees that neither a second pause nor a resize overlaps this one.
+ */
+void volume_quiesce(struct volume *volume, struct loop *loop, struct task *done);
+void volume_resume(struct volume *volume, struct loop *loop, struct task *done);
 
-static inline enum backing_state volume_backing_state(const struct volume *volume)
-{
-	return volume->health.backing;
-}
+/*
+ * While quiesced: puts a layer under the reservations, above any that was inserted before. The
+ * volume then owns it. -E2BIG if requests have no room left for its context.
+ */
+int volume_insert_layer(struct volume *volume, struct block_device *layer);
 
-/* Whether `source` begins with a backend's prefix, such as "mem:". */
-bool volume_source_has_scheme(const char *source);
+/* While quiesced: takes an inserted layer out and hands it back, with nothing below it. */
+void volume_remove_layer(struct volume *volume, struct block_device *layer);
+
+/* Whether a flush has failed, so that writes may have been lost. */
+bool volume_flush_failed(const struct volume *volume);
+
+/* The worst that is known of the files or devices under the volume. It does not block. */
+enum backing_state volume_backing_state(const struct volume *volume);
+
+/* How the volume can be reached through a listener. LISTENERS_MAX stands for no one listener. */
+static inline enum path_state volume_path(const struct volume *volume, unsigned listener)
+{
+	uint8_t role = volume->availability.role;
+
+	if (role != PATH_OPTIMIZED || listener >= LISTENERS_MAX)
+		return role;
+	return volume->availability.path_states[listener];
+}

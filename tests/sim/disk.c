@@ -36,8 +36,6 @@ static ssize_t faulty_write(int fd, const void *data, size_t length, uint64_t of
 		length = (size_t)BLOCK_BYTES * (1 + draw((uint32_t)length / BLOCK_BYTES));
 	if (fd == images[0].fd)
 		model_landing(data, length);
-	if (one_in(30)) /* Which sends the next ones to the workers. */
-		network_clock_ns += 3 * NS_PER_MS;
 	return sys_linux.file_write(fd, data, length, offset);
 }
 
@@ -107,15 +105,15 @@ void disk_create(void)
 
 void disk_opened(void)
 {
-	struct volume *volumes[] = { rig.volume, rig.volume->pi };
+	struct block_backend *backends[] = { rig.volume->backend, rig.volume->pi_backend };
 
-	for (size_t i = 0; i < ARRAY_SIZE(volumes) && volumes[i]; i++) {
-		struct file_volume *file = volumes[i]->state;
+	for (size_t i = 0; i < ARRAY_SIZE(backends) && backends[i]; i++) {
+		struct file_backend *file = file_of(&backends[i]->device);
 
-		file->in_memory = one_in(4);
+		file->in_memory = one_in(2);
 		file->reads_nowait = one_in(2);
 		images[i].fd = file->fd;
-		images[i].bytes = volumes[i]->size_bytes;
+		images[i].bytes = backends[i]->opened_bytes;
 		images[i].forgetful = false;
 		faulty_sync(file->fd);
 	}

@@ -3,6 +3,8 @@
 #include "base/text.h"
 #include "nvme/target/core.h"
 #include "sim.h"
+#include "volume/backends/file.h"
+#include "volume/range_lock.h"
 #include "volume/store.h"
 
 static const char *const names[] = { "skipped-flush", "ignored-fua",  "late-write",
@@ -36,18 +38,26 @@ WRAP(void, volume_submit, struct volume *volume, struct loop *loop, struct block
 {
 	if (planted == SKIPPED_FLUSH && io->request.op == BLOCK_FLUSH)
 		io->request = (struct block_request){ .op = BLOCK_READ };
-	/* The second lets a protected block's data overtake its tags. */
-	if (planted == IGNORED_FUA || (planted == EARLY_DATA && volume == rig.volume->pi))
+	if (planted == IGNORED_FUA)
 		io->request.fua = false;
 	__real_volume_submit(volume, loop, io);
 }
 
-WRAP(bool, order_enter, struct order *order, struct order_turn *turn)
+WRAP(bool, range_lock_take, struct range_lock *lock, struct range_hold *hold, uint64_t offset,
+     uint64_t length, struct loop *loop, struct task *granted)
 {
 	if (planted != LATE_WRITE)
-		return __real_order_enter(order, turn);
-	turn->stripes = turn->listed = turn->waiting = false;
+		return __real_range_lock_take(lock, hold, offset, length, loop, granted);
+	*hold = (struct range_hold){ .places = hold->own_places };
 	return true;
+}
+
+/* Skipping the sync of the protection information lets a block's data overtake it. */
+WRAP(int, file_sync, struct file_backend *file)
+{
+	return planted == EARLY_DATA && &file->backend == rig.volume->pi_backend
+		       ? 0
+		       : __real_file_sync(file);
 }
 
 WRAP(uint16_t, nvme_controller_create, struct nvme_queue *queue, struct export *subsystem,

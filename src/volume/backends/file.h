@@ -1,35 +1,86 @@
-/* A file or a block device. */
+/* A file or a block device as a backend. */
 #pragma once
 
-#include "volume/backend.h"
-#include "volume/fingerprint.h"
+#include <sys/types.h>
 
-struct file_volume {
+#include "base/loop_thread.h"
+#include "volume/backend.h"
+
+#define FILE_SHARES 16 /* Hosts are spread over this many shares of a file's workers. */
+
+/* How the backend tells that its file is still whole and in its place; see file_watch.c. */
+struct file_watch {
+	char *path; /* A file's real path, or a device's folder in sysfs. NULL if it has none. */
+	dev_t device_number;
+	uint64_t inode;
+	_Atomic uint64_t least_bytes; /* The size below which it has been cut. */
+	uint8_t *canary;	      /* NULL where the file cannot be mapped. */
+};
+
+struct file_backend {
+	struct block_backend backend;
+
+	/* Set at open and constant afterwards. */
 	int fd;
 	int direct_fd; /* For reads of a large file that go round the page cache; else -1. */
-	bool is_device;
+	uint32_t block_size;
+	bool read_only, is_device;
 	bool in_memory;	      /* On tmpfs, where nothing blocks. */
 	bool reads_nowait;    /* The file system can say that a read would block. */
 	uint32_t direct_unit; /* The alignment that O_DIRECT needs; 0 through the page cache. */
-	struct work_queue io_queue, sync_queue;
+
+	struct file_watch watch;
 	atomic_uchar *stretches; /* See file_map.c. */
 	atomic_bool map_failed;
 	atomic_uint coldness; /* Rises as reads miss the page cache. */
-	/* Until then, reads and writes stay off the loops because one of their kind was slow. */
-	_Atomic uint64_t slow_until_ns[BLOCK_WRITE + 1];
+	struct inline_pace paces[BLOCK_WRITE + 1];
+	struct work_queue io_queue, sync_queue;
+	struct work_share shares[FILE_SHARES];
 	_Atomic uint64_t syncs_begun;
-	int sync_failure; /* The sync work queue's. */
-
-	struct fingerprint *source; /* Only as long as its place. */
-	char *record_path;
+	int sync_failure; /* Only jobs of `sync_queue` touch it. */
 };
 
-int file_volume_open(struct volume *volume, const char *path, const struct volume_config *config,
-		     struct error *err);
-int file_volume_grow(struct volume *volume, uint64_t size_bytes, struct error *err);
-void file_map_open(struct volume *volume);
-void file_map_close(struct volume *volume);
-bool file_map_read(struct volume *volume,
-		   const struct block_request *request); /* False: read the file. */
-void file_map_changed(struct volume *volume, const struct block_request *request);
-int file_volume_save(struct volume *volume, const struct reservations *reservations);
+struct file_options {
+	const char *name; /* For the log. */
+	uint32_t block_size;
+	bool read_only;
+};
+
+static inline struct file_backend *file_of(struct block_device *device)
+{
+	return container_of(device, struct file_backend, backend.device);
+}
+
+/* file_open.c: opens, locks and probes it. It blocks. block_device_close() frees the backend. */
+int file_backend_open(struct file_backend **file, const char *path,
+		      const struct file_options *options, struct error *err);
+int file_backend_grow(struct block_device *device, uint64_t size_bytes, struct error *err);
+int file_backend_close(struct block_device *device);
+
+/* file_io.c */
+extern const struct block_ops file_backend_ops;
+
+/* file_calls.c has the system calls behind each request. They block, and return 0 or an errno. */
+int file_execute(struct file_backend *file, const struct block_request *request, void *data);
+int file_sync(struct file_backend *file);
+
+/* file_map.c */
+void file_map_open(struct file_backend *file);
+void file_map_close(struct file_backend *file);
+/* Returns false if the caller has to read the file instead. */
+bool file_map_read(struct file_backend *file, const struct block_request *request);
+void file_map_changed(struct file_backend *file, const struct block_request *request);
+
+/* file_watch.c */
+void file_watch_open(struct file_backend *file, const char *path);
+void file_watch_grown(struct file_backend *file, uint64_t size_bytes);
+void file_watch_close(struct file_backend *file);
+/* Blocks, and brings the backend's state up to date. */
+void file_inspect(struct block_backend *backend);
+/* Returns the backend's state, having first looked for a cut. It makes no system call. */
+enum backing_state file_glance(struct file_backend *file);
+
+/* mapping.c: copies to or from a file's mapping. Returns false if that raised SIGBUS. */
+bool mapping_copy(void *to, const void *from, size_t length);
+/* Has to be called before the first mapping_copy(). */
+void mapping_catch_faults(void);

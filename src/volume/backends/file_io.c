@@ -1,55 +1,60 @@
 /*
- * A cached read or write costs a microsecond as a plain call, and tens through a worker. So they
- * run on the loop while they are quick. What would block goes to io_uring where the kernel can do
- * it without a thread, and otherwise to the volume's own work queues.
+ * Chooses where each request to a file runs, so that the loop never waits for the disk.
+ *
+ *   tmpfs                    reads and writes are plain calls on the loop
+ *   the page cache           inline under the standby's watch (loop_thread.h), while that is quick
+ *   O_DIRECT, cache misses   io_uring, where the kernel needs no thread for them
+ *   everything else          the file's own workers
  */
 #include <fcntl.h>
-#include <unistd.h>
 
-#include "base/files.h"
-#include "base/log.h"
 #include "base/pool.h"
+#include "base/ring.h"
 #include "base/sys.h"
 #include "volume/backends/file.h"
 
-#define SLOW_NS (2 * NS_PER_MS)
-#define SLOW_FOR_NS (1 * NS_PER_S)
+#define STUCK_NS \
+	(2 * NS_PER_MS) /* If workers get nowhere for this long, no call is tried inline. */
+#define CALL_NS (50 * NS_PER_US) /* What an inline call is expected to take at most, */
+#define BYTE_NS 2		 /* and in addition for each byte. */
+#define RING_SHARE 256		 /* Of the entries of a loop's ring. */
 #define COLDNESS_MAX 64
 #define HIT_WEIGHT 2
 #define COLD_TRIES_ONE_IN 16
 
-static struct block_io *io_of(struct job *job)
+struct file_channel {
+	struct block_channel channel;
+	unsigned in_ring;
+	uint64_t cold_reads, last_read_end;
+};
+
+struct file_io {
+	struct block_io *io;
+	struct inline_job call;
+	struct ring_io ring;
+	void *bounce;	 /* An aligned copy of the data, for O_DIRECT; or NULL. */
+	uint64_t ticket; /* How many syncs had begun when this request asked for one. */
+	int status;
+};
+
+static struct file_io *context_of(struct job *job)
 {
-	return container_of(job, struct block_io, job);
+	return container_of(job, struct file_io, call.job);
 }
 
-static void *buffer_of(const struct block_io *io)
+static struct file_backend *file_for(const struct file_io *context)
 {
-	return io->bounce ? io->bounce : io->request.data;
+	return file_of(context->io->holder->device);
 }
 
-static int transfer(const struct file_volume *file, const struct block_io *io)
+static struct file_channel *channel_for(const struct file_io *context)
 {
-	const struct block_request *request = &io->request;
-
-	if (request->op == BLOCK_READ)
-		return file_read_all(file->fd, buffer_of(io), request->length, request->offset);
-
-	int status = file_write_all(file->fd, buffer_of(io), request->length, request->offset);
-
-	file_map_changed(io->volume, request);
-	return status;
+	return container_of(context->io->holder, struct file_channel, channel);
 }
 
-static int timed_transfer(struct file_volume *file, const struct block_io *io, uint64_t start_ns)
+static void *data_of(const struct file_io *context)
 {
-	int status = transfer(file, io);
-	uint64_t end_ns = sys->now_ns();
-
-	if (end_ns - start_ns > SLOW_NS)
-		atomic_store_explicit(&file->slow_until_ns[io->request.op], end_ns + SLOW_FOR_NS,
-				      memory_order_relaxed);
-	return status;
+	return context->bounce ? context->bounce : context->io->request.data;
 }
 
 static bool wants_sync(const struct block_request *request)
@@ -58,233 +63,253 @@ static bool wants_sync(const struct block_request *request)
 }
 
 /*
- * Filling the page cache costs more than the read itself. So while nearly all reads of a large file
- * miss, most go round the cache, and the rest still let it learn what is wanted. A read that
- * follows on from the last always tries it, for the read-ahead. The counts are hints, and may be
- * raced on.
+ * A read is believed only if the file is still uncut afterwards. A change is checked beforehand, so
+ * that it does not land in a file that someone is restoring, and a sync's own look counts too. The
+ * cause is in the log already.
  */
-static int try_cache(struct file_volume *file, struct block_io *io)
+static void finish(struct block_channel *channel, struct block_io *io, int code)
 {
-	static _Thread_local uint64_t reads, last_end;
-	const struct block_request *request = &io->request;
+	struct file_backend *file = file_of(channel->device);
+	bool reads = io->request.op == BLOCK_READ || io->request.op == BLOCK_MAP;
+
+	if (reads ? backing_fails_reads(file_glance(file))
+		  : backing_fails_changes(file->backend.state))
+		block_complete(channel, io, -EIO);
+	else
+		backend_complete(channel, io, code);
+}
+
+static void sync_work(struct job *job)
+{
+	struct file_io *context = context_of(job);
+	struct file_backend *file = file_for(context);
+
+	/* Any sync that began after this request asked for one has covered it. */
+	context->status =
+		file->syncs_begun > context->ticket ? file->sync_failure : file_sync(file);
+}
+
+static void synced(struct job *job)
+{
+	struct file_io *context = context_of(job);
+
+	finish(context->io->holder, context->io, context->status);
+}
+
+static void start_sync(struct file_io *context)
+{
+	struct file_backend *file = file_for(context);
+
+	context->ticket = file->syncs_begun;
+	job_submit(&context->call.job, &file->sync_queue, context->io->holder->loop, sync_work,
+		   synced);
+}
+
+static void work(struct job *job)
+{
+	struct file_io *context = context_of(job);
+
+	context->status = file_execute(file_for(context), &context->io->request, data_of(context));
+}
+
+static void worked(struct job *job)
+{
+	struct file_io *context = context_of(job);
+	const struct block_request *request = &context->io->request;
+
+	if (context->bounce) {
+		if (!context->status && request->op == BLOCK_READ)
+			memcpy(request->data, context->bounce, request->length);
+		free(context->bounce);
+	}
+	if (!context->status && wants_sync(request))
+		start_sync(context);
+	else
+		finish(context->io->holder, context->io, context->status);
+}
+
+static void start_worker(struct file_io *context)
+{
+	struct file_backend *file = file_for(context);
+
+	job_submit_in_share(&context->call.job, &file->io_queue,
+			    &file->shares[context->io->flow % FILE_SHARES],
+			    context->io->holder->loop, work, worked);
+}
+
+static void ring_done(struct ring_io *ring, int result)
+{
+	struct file_io *context = container_of(ring, struct file_io, ring);
+	/* The last two come when the thread that submitted it has lost its loop and ended. */
+	bool unfinished = result >= 0 ? (uint64_t)result != context->io->request.length
+				      : result == -EAGAIN || result == -EINTR ||
+						result == -EINVAL || result == -ENOSPC ||
+						result == -ECANCELED || result == -EFAULT;
+
+	channel_for(context)->in_ring--;
+	context->status = MIN(result, 0);
+	if (unfinished)
+		start_worker(context); /* It does it again, and finds out what is wrong. */
+	else
+		worked(&context->call.job);
+}
+
+static void start_ring(struct file_io *context, int fd)
+{
+	struct file_channel *own = channel_for(context);
+	const struct block_request *request = &context->io->request;
+
+	context->ring.done = ring_done;
+	if (own->in_ring < RING_SHARE &&
+	    ring_submit(own->channel.loop, &context->ring, request->op == BLOCK_WRITE, fd,
+			data_of(context), request->length, request->offset))
+		own->in_ring++;
+	else
+		start_worker(context);
+}
+
+static void start_direct(struct file_io *context)
+{
+	const struct file_backend *file = file_for(context);
+	const struct block_request *request = &context->io->request;
+
+	if ((uintptr_t)request->data % file->direct_unit) {
+		context->bounce =
+			must(aligned_alloc(POOL_PAGE, round_up(request->length, POOL_PAGE)));
+		if (request->op == BLOCK_WRITE)
+			memcpy(context->bounce, request->data, request->length);
+	}
+	start_ring(context, file->fd);
+}
+
+static void read_cache(struct job *job)
+{
+	struct file_io *context = context_of(job);
+	const struct block_request *request = &context->io->request;
+	ssize_t count = sys->file_read(file_for(context)->fd, request->data, request->length,
+				       request->offset, RWF_NOWAIT);
+
+	context->status = (uint64_t)count == request->length ? 0 : -EAGAIN;
+}
+
+/* Loops may race on `coldness`, which is only a hint. */
+static void cache_read(struct job *job)
+{
+	struct file_io *context = context_of(job);
+	struct file_backend *file = file_for(context);
 	unsigned coldness = atomic_load_explicit(&file->coldness, memory_order_relaxed);
-	bool follows_on = request->offset == last_end;
-
-	last_end = request->offset + request->length;
-	io->direct =
-		coldness > COLDNESS_MAX / 2 && file->direct_fd >= 0 && !follows_on &&
-		(request->offset | request->length | (uintptr_t)request->data) % POOL_PAGE == 0 &&
-		++reads % COLD_TRIES_ONE_IN;
-	if (io->direct)
-		return VOLUME_LATER;
-
-	bool hit = (uint64_t)sys->file_read(file->fd, request->data, request->length,
-					    request->offset, RWF_NOWAIT) == request->length;
+	bool hit = !context->status;
 
 	if (coldness || !hit)
 		atomic_store_explicit(&file->coldness,
 				      hit ? coldness - MIN(coldness, HIT_WEIGHT)
 					  : MIN(coldness + 1, COLDNESS_MAX),
 				      memory_order_relaxed);
-	return hit ? 0 : VOLUME_LATER;
-}
-
-static int attempt(struct volume *volume, struct block_io *io)
-{
-	struct file_volume *file = volume->state;
-	const struct block_request *request = &io->request;
-
-	io->direct = false;
-	io->bounce = NULL;
-	if (request->op == BLOCK_FLUSH && volume->read_only)
-		return 0;
-	if (request->op > BLOCK_WRITE || wants_sync(request) || file->direct_unit)
-		return VOLUME_LATER;
-	if (file->in_memory)
-		return request->op == BLOCK_READ && file_map_read(volume, request)
-			       ? 0
-			       : transfer(file, io);
-	if (request->op == BLOCK_READ && file->reads_nowait)
-		return try_cache(file, io);
-	uint64_t now_ns = sys->now_ns();
-	if (now_ns <
-		    atomic_load_explicit(&file->slow_until_ns[request->op], memory_order_relaxed) ||
-	    work_queue_stuck(&file->io_queue, now_ns, SLOW_NS))
-		return VOLUME_LATER;
-	return timed_transfer(file, io, now_ns);
-}
-
-/* After a failure the kernel forgets the pages that it could not write, so none may succeed. */
-static int sync_now(struct volume *volume)
-{
-	struct file_volume *file = volume->state;
-
-	if (file->sync_failure)
-		return file->sync_failure;
-	atomic_fetch_add(&file->syncs_begun, 1);
-	file->sync_failure = sys->file_sync(file->fd);
-	if (file->sync_failure) {
-		atomic_store(&volume->health.flush_failed, true);
-		log_line("%s: cannot flush: %s; writes since the last flush may be lost, and every "
-			 "flush fails from now on; repair the storage, then restart ferry",
-			 volume->name, strerror(-file->sync_failure));
-	}
-	return file->sync_failure;
-}
-
-static void sync_work(struct job *job)
-{
-	struct block_io *io = io_of(job);
-	struct file_volume *file = io->volume->state;
-
-	/* Any sync that began after this request did has covered it. */
-	io->status = atomic_load(&file->syncs_begun) > io->ticket ? file->sync_failure
-								  : sync_now(io->volume);
-}
-
-static void synced(struct job *job)
-{
-	volume_io_complete(io_of(job), io_of(job)->status);
-}
-
-static void start_sync(struct block_io *io)
-{
-	struct file_volume *file = io->volume->state;
-
-	io->ticket = atomic_load(&file->syncs_begun);
-	job_submit(&io->job, &file->sync_queue, io->loop, sync_work, synced);
-}
-
-static int discard(const struct volume *volume, uint64_t offset, uint64_t length)
-{
-	const struct file_volume *file = volume->state;
-
-	if (volume->discard_zeroes)
-		return file_zero(file->fd, offset, length, true);
-	int status = file->is_device ? sys->device_discard(file->fd, offset, length) : 0;
-	return status == -EOPNOTSUPP || status == -EINVAL ? 0 : status; /* It is only a hint. */
-}
-
-/* A block is a hole only if all of it is. Where the file system cannot say, nothing is. */
-static struct block_extent map(const struct volume *volume, const struct block_request *request)
-{
-	const struct file_volume *file = volume->state;
-	int64_t data =
-		file->is_device ? -EINVAL : sys->file_seek(file->fd, request->offset, SEEK_DATA);
-
-	if (data < 0)
-		return (struct block_extent){ request->length, data == -ENXIO };
-
-	uint64_t gap = ((uint64_t)data - request->offset) & ~(uint64_t)(volume->block_size - 1);
-	if (gap)
-		return (struct block_extent){ MIN(gap, request->length), true };
-
-	int64_t hole = sys->file_seek(file->fd, (uint64_t)data, SEEK_HOLE);
-	uint64_t run = hole > data ? round_up((uint64_t)hole - request->offset, volume->block_size)
-				   : request->length;
-	return (struct block_extent){ MIN(run, request->length), false };
-}
-
-static void work(struct job *job)
-{
-	struct block_io *io = io_of(job);
-	struct file_volume *file = io->volume->state;
-	const struct block_request *request = &io->request;
-
-	if (request->op == BLOCK_MAP) {
-		*(struct block_extent *)request->data = map(io->volume, request);
-		io->status = 0;
-	} else if (request->op == BLOCK_DISCARD) {
-		io->status = discard(io->volume, request->offset, request->length);
-	} else if (request->op == BLOCK_ZERO) {
-		io->status = file_zero(file->fd, request->offset, request->length,
-				       request->may_deallocate);
-	} else {
-		io->status = timed_transfer(file, io, sys->now_ns());
-	}
-	if (request->op == BLOCK_DISCARD || request->op == BLOCK_ZERO)
-		file_map_changed(io->volume, request);
-}
-
-static void worked(struct job *job)
-{
-	struct block_io *io = io_of(job);
-
-	if (io->bounce && !io->status && io->request.op == BLOCK_READ)
-		memcpy(io->request.data, io->bounce, io->request.length);
-	free(io->bounce);
-	io->bounce = NULL;
-	if (!io->status && wants_sync(&io->request))
-		start_sync(io);
+	if (hit)
+		finish(context->io->holder, context->io, 0);
 	else
-		volume_io_complete(io, io->status);
+		start_ring(context, file->fd);
 }
 
-static void start_work(struct block_io *io)
+/*
+ * Filling the page cache costs more than the read itself. So while nearly all reads of a large file
+ * miss, most go round the cache, and the rest still let it learn what is wanted. A read that
+ * follows on from the last always tries the cache, for the read-ahead.
+ */
+static bool bypasses_cache(struct file_io *context)
 {
-	job_submit(&io->job, &((struct file_volume *)io->volume->state)->io_queue, io->loop, work,
-		   worked);
+	const struct block_request *request = &context->io->request;
+	struct file_backend *file = file_for(context);
+	struct file_channel *own = channel_for(context);
+	bool follows_on = request->offset == own->last_read_end;
+
+	own->last_read_end = request->offset + request->length;
+	return atomic_load_explicit(&file->coldness, memory_order_relaxed) > COLDNESS_MAX / 2 &&
+	       file->direct_fd >= 0 && !follows_on &&
+	       (request->offset | request->length | (uintptr_t)request->data) % POOL_PAGE == 0 &&
+	       ++own->cold_reads % COLD_TRIES_ONE_IN;
 }
 
-static void ring_done(struct ring_io *ring, int result)
+/* RWF_NOWAIT is watched too: the read-ahead that it starts can block on the file's metadata. */
+static void try_cache(struct task *task)
 {
-	struct block_io *io = container_of(ring, struct block_io, ring);
+	struct block_io *io = block_io_of_task(task);
+	struct file_io *context = block_io_context(io->holder, io);
+	struct loop *loop = io->holder->loop;
 
-	io->status = MIN(result, 0);
-	/* A worker does again what was cut short, and finds out why. */
-	if (result >= 0 ? (uint64_t)result != io->request.length
-			: result == -EAGAIN || result == -EINTR || result == -EINVAL)
-		start_work(io);
+	context->call.pace = &file_for(context)->paces[BLOCK_READ];
+	context->call.job.work = read_cache;
+	context->call.job.done = cache_read;
+	if (loop->thread && !inline_job_allowed(loop, context->call.pace))
+		start_worker(context);
 	else
-		worked(&io->job);
+		inline_job_run(&context->call, loop, 0);
 }
 
-static void start(struct volume *volume, struct block_io *io)
+static void try_inline(struct task *task)
 {
-	struct file_volume *file = volume->state;
-	const struct block_request *request = &io->request;
-	bool write = request->op == BLOCK_WRITE;
+	struct block_io *io = block_io_of_task(task);
+	struct file_io *context = block_io_context(io->holder, io);
+	struct file_backend *file = file_for(context);
+	struct loop *loop = io->holder->loop;
 
-	if (request->op == BLOCK_FLUSH) {
-		start_sync(io);
+	context->call.pace = &file->paces[io->request.op];
+	context->call.job.work = work;
+	context->call.job.done = worked;
+	/* If this thread blocked, other files' requests in the ring would wait for it. */
+	if (ring_in_flight(loop) > channel_for(context)->in_ring ||
+	    work_queue_stuck(&file->io_queue, loop->now_ns, STUCK_NS) ||
+	    !inline_job_allowed(loop, context->call.pace))
+		start_worker(context);
+	else
+		inline_job_run(&context->call, loop, CALL_NS + BYTE_NS * io->request.length);
+}
+
+static void submit(struct block_channel *channel, struct block_io *io)
+{
+	struct file_backend *file = file_of(channel->device);
+	const struct block_request *request = &io->request;
+	bool plain = request->op <= BLOCK_WRITE && !wants_sync(request);
+
+	if (request->op == BLOCK_FLUSH && file->read_only) {
+		block_complete(channel, io, 0);
 		return;
 	}
-	if (request->op <= BLOCK_WRITE && (file->direct_unit || (!write && file->reads_nowait))) {
-		if (file->direct_unit && (uintptr_t)request->data % file->direct_unit) {
-			io->bounce = must(
-				aligned_alloc(POOL_PAGE, round_up(request->length, POOL_PAGE)));
-			if (write)
-				memcpy(io->bounce, request->data, request->length);
-		}
-		io->ring.done = ring_done;
-		if (ring_submit(io->loop, &io->ring, write, io->direct ? file->direct_fd : file->fd,
-				buffer_of(io), request->length, request->offset))
-			return;
+	if (block_op_changes_data(request->op) ? backing_fails_changes(file_glance(file))
+					       : backing_fails_reads(file->backend.state)) {
+		block_complete(channel, io, -EIO);
+		return;
 	}
-	start_work(io);
+	if (plain && file->in_memory) {
+		bool mapped = request->op == BLOCK_READ && file_map_read(file, request);
+
+		finish(channel, io, mapped ? 0 : file_execute(file, request, request->data));
+		return;
+	}
+
+	struct file_io *context = block_io_context(channel, io);
+
+	context->io = io;
+	context->bounce = NULL;
+	io->holder = channel;
+	if (request->op == BLOCK_FLUSH)
+		start_sync(context);
+	else if (request->op <= BLOCK_WRITE && file->direct_unit)
+		start_direct(context);
+	else if (!plain)
+		start_worker(context);
+	else if (request->op == BLOCK_WRITE || !file->reads_nowait)
+		block_defer(channel, io, try_inline);
+	else if (bypasses_cache(context))
+		start_ring(context, file->direct_fd);
+	else
+		block_defer(channel, io, try_cache);
 }
 
-static int file_close(struct volume *volume)
-{
-	struct file_volume *file = volume->state;
-	int status = volume->read_only ? 0 : sync_now(volume);
-
-	file_map_close(volume);
-	if (file->direct_fd >= 0)
-		close(file->direct_fd);
-	close(file->fd);
-	free(file->record_path);
-	free(file->source);
-	free(file);
-	return status;
-}
-
-const struct volume_backend file_backend = {
-	.scheme = "",
-	.open = file_volume_open,
-	.attempt = attempt,
-	.start = start,
-	.save = file_volume_save,
-	.close = file_close,
-	.grow = file_volume_grow,
+const struct block_ops file_backend_ops = {
+	.io_context_bytes = sizeof(struct file_io),
+	.channel_bytes = sizeof(struct file_channel),
+	.submit = submit,
+	.grow = file_backend_grow,
+	.close = file_backend_close,
 };

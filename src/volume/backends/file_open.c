@@ -1,4 +1,4 @@
-/* Opens, checks, locks and identifies a file or a device. */
+/* Opens, checks, locks, grows and closes a file or a device. */
 #include <fcntl.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
@@ -9,54 +9,12 @@
 #include <unistd.h>
 
 #include "base/files.h"
-#include "base/log.h"
 #include "base/sys.h"
 #include "base/text.h"
 #include "volume/backends/file.h"
-#include "volume/nexus.h"
-#include "volume/protection.h"
-#include "volume/store.h"
 
-#define WORKERS_PER_VOLUME 16
+#define WORKERS_PER_FILE 24			/* One host's share is 16. */
 #define LARGE_FILE_BYTES (2048 * (uint64_t)MIB) /* A smaller one is soon all in the cache. */
-
-static int create(const char *path, const struct volume_config *config, struct error *err)
-{
-	if (volume_check_size(config->create_bytes, config->block_size, "try --size", err))
-		return err->code;
-	int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-	int code = fd < 0 || ftruncate(fd, (off_t)config->create_bytes) || fsync(fd)
-			   ? -errno
-			   : file_sync_entry(path);
-
-	if (fd >= 0)
-		close(fd);
-	if (fd >= 0 && code)
-		unlink(path);
-	if (code)
-		return error_set(err, code,
-				 "cannot create it with %s: %s; check its folder and --size",
-				 text_size(config->create_bytes).text, strerror(-code));
-	return 0;
-}
-
-/* A device that is not there yet, or a file whose file system is not mounted, must not be replaced.
- */
-static bool may_create(const char *path, const struct volume_config *config)
-{
-	char folder[PATH_MAX], real[PATH_MAX], place[PATH_MAX];
-	const char *slash = strrchr(path, '/');
-
-	if (strncmp(path, "/dev/", 5) == 0 && strncmp(path, "/dev/shm/", 9) != 0)
-		return false;
-	text_copy(folder, MIN(sizeof(folder), slash ? (size_t)(slash - path) + 2 : 1), path);
-	if (!config->create_once || !config->state_dir || !realpath(*folder ? folder : ".", real))
-		return true;
-	snprintf(folder, sizeof(folder), "%.3000s/%s", real + (real[1] == '\0'),
-		 slash ? slash + 1 : path);
-	text_escape(place, sizeof(place), folder);
-	return !store_knows_place(config->state_dir, place);
-}
 
 static int cannot_open(int code, bool read_only, struct error *err)
 {
@@ -72,57 +30,48 @@ static int cannot_open(int code, bool read_only, struct error *err)
 	return error_set(err, code, "%s; %s", strerror(-code), remedy);
 }
 
-static int open_source(struct file_volume *file, const char *path,
-		       const struct volume_config *config, struct error *err)
+static int open_and_lock(struct file_backend *file, const char *path, struct error *err)
 {
 	struct stat about;
 
-	bool missing = config->create_bytes && access(path, F_OK) && errno == ENOENT;
-
-	if (missing && !may_create(path, config))
-		return error_set(err, -ENOENT,
-				 "it is missing, and an empty disk is not made in its place");
-	if (missing && create(path, config, err))
-		return err->code;
 	if (stat(path, &about))
-		return cannot_open(-errno, config->read_only, err);
+		return cannot_open(-errno, file->read_only, err);
 	if (!S_ISREG(about.st_mode) && !S_ISBLK(about.st_mode))
 		return error_set(err, -EINVAL, "it is %s; name a file or a block device",
 				 S_ISDIR(about.st_mode) ? "a folder" : "not a disk");
 	file->is_device = S_ISBLK(about.st_mode);
 	/* On a device, O_EXCL keeps out a mount and every other exclusive user. */
-	int access_mode = config->read_only ? O_RDONLY : O_RDWR | (file->is_device ? O_EXCL : 0);
+	int access_mode = file->read_only ? O_RDONLY : O_RDWR | (file->is_device ? O_EXCL : 0);
 	file->fd = open(path, access_mode | O_CLOEXEC);
 	if (file->fd < 0)
-		return cannot_open(-errno, config->read_only, err);
-	return file_lock(file->fd, !config->read_only, err);
+		return cannot_open(-errno, file->read_only, err);
+	return file_lock(file->fd, !file->read_only, err);
 }
 
-static int probe_device(struct volume *volume, struct file_volume *file, struct error *err)
+static int probe_device(struct file_backend *file, struct error *err)
 {
 	int sector = 0, locked = 0;
 
-	if (ioctl(file->fd, BLKROGET, &locked) == 0 && locked && !volume->read_only)
+	if (ioctl(file->fd, BLKROGET, &locked) == 0 && locked && !file->read_only)
 		return cannot_open(-EROFS, false, err);
 	/* Blocks smaller than a sector need the page cache, which merges neighbouring writes. */
-	if (ioctl(file->fd, BLKSSZGET, &sector) == 0 && (uint32_t)sector <= volume->block_size &&
+	if (ioctl(file->fd, BLKSSZGET, &sector) == 0 && (uint32_t)sector <= file->block_size &&
 	    fcntl(file->fd, F_SETFL, O_DIRECT) == 0)
 		file->direct_unit = (uint32_t)sector;
 	return 0;
 }
 
-static void probe_file(struct volume *volume, struct file_volume *file)
+static void probe_file(struct file_backend *file)
 {
 	struct statfs file_system;
 	uint8_t byte;
 
 	file->in_memory = fstatfs(file->fd, &file_system) == 0 && file_system.f_type == TMPFS_MAGIC;
-	/* A discard becomes a hole where it can. Past the end there is nothing to lose by trying.
-	 */
-	volume->discard_zeroes =
-		!volume->read_only &&
+	/* Whether holes can be punched is tried past the end, where there is nothing to lose. */
+	file->backend.discard_zeroes =
+		!file->read_only &&
 		sys->file_allocate(file->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-				   volume->size_bytes, 1) == 0;
+				   file->backend.opened_bytes, 1) == 0;
 	if (!file->in_memory) {
 		ssize_t count = sys->file_read(file->fd, &byte, 1, 0, RWF_NOWAIT);
 
@@ -130,7 +79,7 @@ static void probe_file(struct volume *volume, struct file_volume *file)
 	}
 }
 
-static int open_again(const struct file_volume *file, int flags)
+static int open_again(const struct file_backend *file, int flags)
 {
 	char path[32];
 
@@ -138,91 +87,68 @@ static int open_again(const struct file_volume *file, int flags)
 	return open(path, flags | O_CLOEXEC);
 }
 
-static size_t used_bytes(const struct fingerprint *source)
+static int prepare(struct file_backend *file, const char *path, struct error *err)
 {
-	return offsetof(struct fingerprint, place) + strlen(source->place) + 1;
-}
+	if (open_and_lock(file, path, err))
+		return err->code;
 
-/* A file's tags lie beside it, and a device's beside its record. */
-static int protect(struct volume *volume, struct file_volume *file, const char *path,
-		   const struct volume_config *config, struct record *record, struct error *err)
-{
-	char tags[PATH_MAX + UUID_STR_LEN + 16], uuid[UUID_STR_LEN];
-	bool make = !record->protection;
+	off_t end = lseek(file->fd, 0, SEEK_END);
 
-	if (!make && config->protection && config->protection != record->protection)
-		return error_set(err, -EINVAL, "it has protection type %u, which cannot be changed",
-				 record->protection);
-	if (make && volume->read_only)
-		return error_set(err, -EROFS,
-				 "it has no tags yet; serve it writable once to make them");
-	uuid_unparse_lower(volume->identity.uuid, uuid);
-	if (file->is_device)
-		snprintf(tags, sizeof(tags), "%s/volumes/%s.tags", config->state_dir, uuid);
-	else if (realpath(path, tags))
-		text_copy(tags + strlen(tags), sizeof(".tags"), ".tags");
-	else
+	if (end < 0)
 		return cannot_open(-errno, true, err);
-	volume->protection = record->protection = make ? config->protection : record->protection;
-	if (pi_open_file(volume, tags, file->fd, make, err))
+	file->backend.opened_bytes = (uint64_t)end;
+	if (block_check_size((uint64_t)end, file->block_size,
+			     file->is_device ? "try --block-size 512, or resize it to"
+					     : "grow it with truncate -s",
+			     err))
 		return err->code;
-	return make ? store_save(file->record_path, record, err) : 0;
+	if (file->is_device)
+		return probe_device(file, err);
+	probe_file(file);
+	return 0;
 }
 
-static int identify(struct volume *volume, struct file_volume *file, const char *path,
-		    const struct volume_config *config, struct error *err)
+int file_backend_open(struct file_backend **out, const char *path,
+		      const struct file_options *options, struct error *err)
 {
-	struct record record = { .block_size = volume->block_size };
+	struct file_backend *file = NEW(struct file_backend);
 
-	if (!config->state_dir)
-		return error_set(
-			err, -ENOENT,
-			"there is no home folder to keep its identity in; give --state-dir");
-	if (!fingerprint_take(&record.source, file->fd, path))
-		log_line("%s has no serial number or UUID, so its identity goes with that path",
-			 path);
-	if (store_identify(config->state_dir, &record, config->adopt, path, &file->record_path,
-			   err))
+	file->backend.device.ops = &file_backend_ops;
+	file->backend.inspect = file_inspect;
+	text_copy(file->backend.name, sizeof(file->backend.name), options->name);
+	file->block_size = options->block_size;
+	file->read_only = options->read_only;
+	file->fd = -1;
+	work_queue_init(&file->io_queue, WORKERS_PER_FILE);
+	/* The kernel reports a failed write-back to only one of two syncs that run at once. */
+	work_queue_init(&file->sync_queue, 1);
+	if (prepare(file, path, err)) {
+		if (file->fd >= 0)
+			close(file->fd);
+		free(file);
 		return err->code;
-	volume->identity = record.identity;
-	file->source = memcpy(must(malloc(used_bytes(&record.source))), &record.source,
-			      used_bytes(&record.source));
-	volume_restore_reservations(volume, &record.reservations);
-	return record.protection || config->protection
-		       ? protect(volume, file, path, config, &record, err)
-		       : 0;
+	}
+	file->direct_fd = file->reads_nowait && file->backend.opened_bytes >= LARGE_FILE_BYTES
+				  ? open_again(file, O_RDONLY | O_DIRECT)
+				  : -1;
+	file_watch_open(file, path);
+	file_map_open(file);
+	*out = file;
+	return 0;
 }
 
-int file_volume_save(struct volume *volume, const struct reservations *reservations)
+/* A device, or a file that ferry may only read, has to have been grown by its owner. */
+static int extend(const struct file_backend *file, uint64_t size_bytes, struct error *err)
 {
-	const struct file_volume *file = volume->state;
-	struct record record = { volume->identity, .block_size = volume->block_size,
-				 volume->protection, *reservations };
-	struct error err;
-
-	memcpy(&record.source, file->source, used_bytes(file->source));
-
-	int code = store_save(file->record_path, &record, &err);
-
-	if (code)
-		log_limited("%s: refused a change of reservations: %s", volume->name, err.text);
-	return code;
-}
-
-/* A device, or a file that we may only read, has to have been grown by its owner. */
-int file_volume_grow(struct volume *volume, uint64_t size_bytes, struct error *err)
-{
-	const struct file_volume *file = volume->state;
 	int64_t end = sys->file_seek(file->fd, 0, SEEK_END);
 
 	if (end >= (int64_t)size_bytes)
 		return 0;
-	if (file->is_device || volume->read_only)
+	if (file->is_device || file->read_only)
 		return error_set(err, -ENOSPC, "its source has only %s; grow that first",
 				 text_size((uint64_t)MAX(end, 0)).text);
 
-	/* On a descriptor of its own, so that a failed write-back is still reported to the next
-	 * flush. */
+	/* With a descriptor of its own, a failed write-back is still reported to the next flush. */
 	int fd = open_again(file, O_WRONLY);
 	int code = fd < 0 || ftruncate(fd, (off_t)size_bytes) || fsync(fd) ? -errno : 0;
 
@@ -231,53 +157,31 @@ int file_volume_grow(struct volume *volume, uint64_t size_bytes, struct error *e
 	return code ? error_set(err, code, "cannot grow its file: %s", strerror(-code)) : 0;
 }
 
-static int prepare(struct volume *volume, struct file_volume *file, const char *path,
-		   const struct volume_config *config, struct error *err)
+int file_backend_grow(struct block_device *device, uint64_t size_bytes, struct error *err)
 {
-	if (open_source(file, path, config, err))
+	struct file_backend *file = file_of(device);
+
+	file_inspect(&file->backend);
+
+	enum backing_state state = file->backend.state;
+
+	if (backing_fails_changes(state))
+		return error_set(err, -EIO, "%s", backing_state_texts[state].sentence);
+	if (extend(file, size_bytes, err))
 		return err->code;
-	off_t end = lseek(file->fd, 0, SEEK_END);
-	if (end < 0)
-		return cannot_open(-errno, true, err);
-	volume->size_bytes = (uint64_t)end;
-	if (volume_check_size(volume->size_bytes, volume->block_size,
-			      file->is_device ? "try --block-size 512, or resize it to"
-					      : "grow it with truncate -s",
-			      err))
-		return err->code;
-	if (config->create_bytes && config->create_bytes != volume->size_bytes && !config->grows)
-		log_line("%s exists with %s; --size does not change that", path,
-			 text_size(volume->size_bytes).text);
-	if (!file->is_device)
-		probe_file(volume, file);
-	else if (probe_device(volume, file, err))
-		return err->code;
-	return config->is_inner ? 0 : identify(volume, file, path, config, err);
+	file_watch_grown(file, size_bytes);
+	return 0;
 }
 
-int file_volume_open(struct volume *volume, const char *path, const struct volume_config *config,
-		     struct error *err)
+int file_backend_close(struct block_device *device)
 {
-	struct file_volume *file = NEW(struct file_volume);
+	struct file_backend *file = file_of(device);
+	int code = file->read_only ? 0 : file_sync(file);
 
-	file->fd = -1;
-	work_queue_init(&file->io_queue, WORKERS_PER_VOLUME);
-	/* One at a time: the kernel reports a failed write-back to only one of two syncs at once.
-	 */
-	work_queue_init(&file->sync_queue, 1);
-	int code = prepare(volume, file, path, config, err);
-	if (code) {
-		if (file->fd >= 0)
-			close(file->fd);
-		free(file->record_path);
-		free(file->source);
-		free(file);
-		return code;
-	}
-	volume->state = file;
-	file->direct_fd = file->reads_nowait && volume->size_bytes >= LARGE_FILE_BYTES
-				  ? open_again(file, O_RDONLY | O_DIRECT)
-				  : -1;
-	file_map_open(volume);
-	return 0;
+	file_map_close(file);
+	file_watch_close(file);
+	if (file->direct_fd >= 0)
+		close(file->direct_fd);
+	close(file->fd);
+	return code;
 }

@@ -1,57 +1,32 @@
-/* mem:SIZE keeps its data in memory. null:SIZE reads as zeros and drops what is written. */
+/* The memory backend, and the null backend, which keeps nothing. */
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/text.h"
+#include "base/work_queue.h"
 #include "volume/backend.h"
-#include "volume/protection.h"
 
-#define QUICK_ZERO_BYTES (1 * MIB)
+#define QUICK_ZERO_BYTES (128 * KIB) /* A longer range is zeroed by a worker. */
 #define HUGE_PAGES_FROM_BYTES (64 * MIB)
 
-#define GROWTH_MAX 64 /* Readers take no lock, so it cannot move: it has addresses set aside. */
+/* Readers take no lock, so the data cannot move. Addresses are set aside for it to grow into. */
+#define GROWTH_MAX 64
 #define RESERVED_MAX (UINT64_C(1) << 38)
 
 struct memory {
-	uint8_t *data;
+	struct block_backend backend; /* Its `mapping` is the data. */
 	size_t reserved_bytes;
-	struct work_queue work_queue;
+	struct work_queue queue;
 };
 
-static int null_open(struct volume *volume, const char *location,
-		     const struct volume_config *config, struct error *err)
-{
-	uint64_t size_bytes;
+struct memory_io {
+	struct job job;
+	struct block_io *io;
+};
 
-	if (text_parse_size(location, &size_bytes, err) ||
-	    volume_check_size(size_bytes, volume->block_size, "try", err))
-		return err->code;
-	volume->size_bytes = size_bytes;
-	if (!uuid_is_null(config->adopt))
-		return error_set(err, -EINVAL, "it starts empty, so it cannot adopt an identity");
-	identity_generate(&volume->identity);
-	volume->discard_zeroes = true;
-	return 0;
-}
-
-static int null_attempt(struct volume *volume, struct block_io *io)
+static struct memory *memory_of(struct block_device *device)
 {
-	if (io->request.op == BLOCK_READ)
-		memset(io->request.data, 0, io->request.length);
-	if (io->request.op == BLOCK_MAP)
-		*(struct block_extent *)io->request.data =
-			(struct block_extent){ io->request.length, true };
-	return 0;
-}
-
-static int null_close(struct volume *volume)
-{
-	return 0;
-}
-
-static int null_grow(struct volume *volume, uint64_t size_bytes, struct error *err)
-{
-	return 0;
+	return container_of(device, struct memory, backend.device);
 }
 
 static int no_memory(uint64_t size_bytes, struct error *err)
@@ -61,65 +36,30 @@ static int no_memory(uint64_t size_bytes, struct error *err)
 			 text_size(size_bytes).text);
 }
 
-/* Here the kernel refuses a size that it could never provide. */
-static int memory_grow(struct volume *volume, uint64_t size_bytes, struct error *err)
+/* It is in mprotect() that the kernel refuses a size which it could never provide. */
+static int memory_grow(struct block_device *device, uint64_t size_bytes, struct error *err)
 {
-	struct memory *memory = volume->state;
+	struct memory *memory = memory_of(device);
 
 	if (size_bytes > memory->reserved_bytes)
 		return error_set(err, -ENOMEM, "it can grow only to %s",
 				 text_size(memory->reserved_bytes).text);
-	return mprotect(memory->data, size_bytes, PROT_READ | PROT_WRITE)
+	return mprotect(memory->backend.mapping, size_bytes, PROT_READ | PROT_WRITE)
 		       ? no_memory(size_bytes, err)
 		       : 0;
 }
 
-static int memory_close(struct volume *volume)
+static int memory_close(struct block_device *device)
 {
-	struct memory *memory = volume->state;
-
-	munmap(memory->data, memory->reserved_bytes);
-	free(memory);
+	munmap(memory_of(device)->backend.mapping, memory_of(device)->reserved_bytes);
 	return 0;
 }
 
-static int memory_open(struct volume *volume, const char *location,
-		       const struct volume_config *config, struct error *err)
+/* Whole pages are given back to the system. */
+static void zero(uint8_t *data, const struct block_request *request)
 {
-	if (null_open(volume, location, config, err))
-		return err->code;
-
-	uint64_t size_bytes = volume->size_bytes;
-	size_t reserved_bytes =
-		MAX(size_bytes, MIN(size_bytes, RESERVED_MAX / GROWTH_MAX) * GROWTH_MAX);
-	void *data = mmap(NULL, reserved_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	if (data == MAP_FAILED)
-		return no_memory(size_bytes, err);
-
-	struct memory *memory = volume->state = NEW(struct memory);
-
-	memory->data = volume->mapping = data;
-	volume->mapped_bytes = size_bytes;
-	if (size_bytes >= HUGE_PAGES_FROM_BYTES)
-		madvise(data, reserved_bytes, MADV_HUGEPAGE);
-	memory->reserved_bytes = reserved_bytes;
-	work_queue_init(&memory->work_queue, 2);
-	volume->protection = config->protection;
-	if (memory_grow(volume, size_bytes, err) ||
-	    (volume->protection && pi_open_memory(volume, err))) {
-		memory_close(volume);
-		return err->code;
-	}
-	return 0;
-}
-
-static void zero(struct job *job)
-{
-	struct block_io *io = container_of(job, struct block_io, job);
-	uint8_t *data = ((struct memory *)io->volume->state)->data;
 	size_t page = (size_t)getpagesize();
-	size_t start = io->request.offset, end = start + io->request.length;
+	size_t start = request->offset, end = start + request->length;
 	size_t head_end = MIN(round_up(start, page), end);
 	size_t tail = MAX(end / page * page, head_end);
 
@@ -129,51 +69,96 @@ static void zero(struct job *job)
 	memset(data + tail, 0, end - tail);
 }
 
-static int memory_attempt(struct volume *volume, struct block_io *io)
+static void zero_work(struct job *job)
 {
-	const struct block_request *request = &io->request;
-	uint8_t *data = ((struct memory *)volume->state)->data;
+	const struct block_io *io = container_of(job, struct memory_io, job)->io;
 
-	if (request->op == BLOCK_FLUSH)
-		return 0;
-	if (request->op == BLOCK_READ)
-		memcpy(request->data, data + request->offset, request->length);
-	else if (request->op == BLOCK_WRITE)
-		memcpy(data + request->offset, request->data, request->length);
-	else if (request->op ==
-		 BLOCK_MAP) /* Linux cannot tell an untouched page from one in swap. */
-		*(struct block_extent *)request->data =
-			(struct block_extent){ request->length, false };
-	else if (request->length <= QUICK_ZERO_BYTES)
-		zero(&io->job);
-	else
-		return VOLUME_LATER;
-	return 0;
+	zero(memory_of(io->holder->device)->backend.mapping, &io->request);
 }
 
 static void zeroed(struct job *job)
 {
-	volume_io_complete(container_of(job, struct block_io, job), 0);
+	struct block_io *io = container_of(job, struct memory_io, job)->io;
+
+	block_complete(io->holder, io, 0);
 }
 
-static void memory_start(struct volume *volume, struct block_io *io)
+static void memory_submit(struct block_channel *channel, struct block_io *io)
 {
-	job_submit(&io->job, &((struct memory *)volume->state)->work_queue, io->loop, zero, zeroed);
+	struct memory *memory = memory_of(channel->device);
+	const struct block_request *request = &io->request;
+	uint8_t *data = memory->backend.mapping;
+
+	if (request->op == BLOCK_READ) {
+		memcpy(request->data, data + request->offset, request->length);
+	} else if (request->op == BLOCK_WRITE) {
+		memcpy(data + request->offset, request->data, request->length);
+	} else if (request->op == BLOCK_MAP) {
+		/* Linux cannot tell an untouched page from one in swap, so there are no holes. */
+		*(struct block_extent *)request->data =
+			(struct block_extent){ request->length, false };
+	} else if (request->op != BLOCK_FLUSH && request->length <= QUICK_ZERO_BYTES) {
+		zero(data, request);
+	} else if (request->op != BLOCK_FLUSH) {
+		struct memory_io *context = block_io_context(channel, io);
+
+		context->io = io;
+		io->holder = channel;
+		job_submit(&context->job, &memory->queue, channel->loop, zero_work, zeroed);
+		return;
+	}
+	block_complete(channel, io, 0);
 }
 
-const struct volume_backend memory_backend = {
-	.scheme = "mem:",
-	.open = memory_open,
-	.attempt = memory_attempt,
-	.start = memory_start,
-	.close = memory_close,
-	.grow = memory_grow,
-};
+int memory_backend_open(struct block_backend **out, uint64_t size_bytes, struct error *err)
+{
+	static const struct block_ops ops = { .io_context_bytes = sizeof(struct memory_io),
+					      .submit = memory_submit,
+					      .grow = memory_grow,
+					      .close = memory_close };
+	size_t reserved_bytes =
+		MAX(size_bytes, MIN(size_bytes, RESERVED_MAX / GROWTH_MAX) * GROWTH_MAX);
+	void *data = mmap(NULL, reserved_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-const struct volume_backend null_backend = {
-	.scheme = "null:",
-	.open = null_open,
-	.attempt = null_attempt,
-	.close = null_close,
-	.grow = null_grow,
-};
+	if (data == MAP_FAILED)
+		return no_memory(size_bytes, err);
+
+	struct memory *memory = NEW(struct memory);
+
+	memory->backend = (struct block_backend){ .device.ops = &ops,
+						  .opened_bytes = size_bytes,
+						  .discard_zeroes = true,
+						  .mapping = data,
+						  .mapped_bytes = size_bytes };
+	memory->reserved_bytes = reserved_bytes;
+	work_queue_init(&memory->queue, 2);
+	if (size_bytes >= HUGE_PAGES_FROM_BYTES)
+		madvise(data, reserved_bytes, MADV_HUGEPAGE);
+	if (memory_grow(&memory->backend.device, size_bytes, err)) {
+		block_device_close(&memory->backend.device);
+		return err->code;
+	}
+	*out = &memory->backend;
+	return 0;
+}
+
+static void null_submit(struct block_channel *channel, struct block_io *io)
+{
+	if (io->request.op == BLOCK_READ)
+		memset(io->request.data, 0, io->request.length);
+	if (io->request.op == BLOCK_MAP)
+		*(struct block_extent *)io->request.data =
+			(struct block_extent){ io->request.length, true };
+	block_complete(channel, io, 0);
+}
+
+struct block_backend *null_backend_create(uint64_t size_bytes)
+{
+	static const struct block_ops ops = { .submit = null_submit };
+	struct block_backend *backend = NEW(struct block_backend);
+
+	*backend = (struct block_backend){ .device.ops = &ops,
+					   .opened_bytes = size_bytes,
+					   .discard_zeroes = true };
+	return backend;
+}

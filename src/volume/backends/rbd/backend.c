@@ -1,97 +1,104 @@
-/* rbd: volumes, on librbd's asynchronous calls. With no cache, a write is durable when it
- * completes. */
+/* I/O through librbd's asynchronous calls. With no cache, a write is durable when it completes. */
 #include "base/sys.h"
 #include "base/text.h"
-#include "volume/backends/rbd/rbd.h"
-#include "volume/gather.h"
+#include "base/work_queue.h"
+#include "volume/backends/rbd/image.h"
+#include "volume/backends/write_merging.h"
 
 #define MAP_BYTES_MAX (256 * MIB)
+#define CLIENT_PATIENCE_S 5
 
-static int rbd_volume_open(struct volume *volume, const char *location,
-			   const struct volume_config *config, struct error *err)
+struct rbd_backend {
+	struct block_backend backend;
+	struct rbd_image *image;
+	struct work_queue map_queue;
+};
+
+struct rbd_channel {
+	struct block_channel channel;
+	struct write_merger merger;
+};
+
+struct rbd_io {
+	struct block_io *io;
+	struct merge_piece piece;
+	struct job job; /* For BLOCK_MAP, which has no asynchronous call. */
+	int status;
+};
+
+static struct rbd_backend *backend_of(struct block_device *device)
 {
-	struct gateway *gateway = NEW(struct gateway);
-
-	*gateway = (struct gateway){ .client_lock = PTHREAD_MUTEX_INITIALIZER,
-				     .lock = PTHREAD_MUTEX_INITIALIZER,
-				     .volume = volume };
-	sem_init(&gateway->wake, 0, 0);
-	work_queue_init(&gateway->work_queue, 2);
-	text_copy(gateway->name, sizeof(gateway->name), config->server_name);
-	text_copy(gateway->label, sizeof(gateway->label), volume->name);
-	volume->state = gateway;
-
-	int code = rbd_source_parse(&gateway->source, location, err);
-
-	volume->read_only |= *gateway->source.snapshot != '\0';
-	gateway->takes_turns = !volume->read_only;
-	if (!code &&
-	    !(code = rbd_client_open(&gateway->client, &gateway->source, volume->read_only, err)) &&
-	    !(code = rbd_state_join(gateway, config, err)))
-		code = gateway_start(gateway, err);
-	if (code) {
-		rbd_client_close(&gateway->client);
-		gateway_free(gateway);
-		return code;
-	}
-	volume->server_number = gateway->number;
-	return 0;
+	return container_of(device, struct rbd_backend, backend.device);
 }
 
-static int rbd_volume_close(struct volume *volume)
+static struct rbd_io *context_of(struct merge_piece *piece)
 {
-	gateway_stop(volume->state);
-	return 0;
+	return container_of(piece, struct rbd_io, piece);
 }
 
-static bool lease_holds(const struct gateway *gateway)
+static struct rbd_image *image_for(const struct block_io *io)
 {
-	return !gateway->spoiled && sys->now_ns() < gateway->lease_ns;
+	return backend_of(io->holder->device)->image;
+}
+
+bool rbd_image_usable(const struct rbd_image *image)
+{
+	return !image->spoiled && sys->now_ns() < image->lease_ns;
+}
+
+int rbd_image_lock_client(struct rbd_image *image, struct error *err)
+{
+	struct timespec until = timespec_of_ns(sys->now_ns() + CLIENT_PATIENCE_S * NS_PER_S);
+	bool locked = pthread_mutex_clocklock(&image->client_lock, CLOCK_MONOTONIC, &until) == 0;
+
+	if (locked && !image->spoiled)
+		return 0;
+	if (locked)
+		pthread_mutex_unlock(&image->client_lock);
+	return error_set(err, -ETIMEDOUT, "Ceph does not answer; see 'ceph status'");
 }
 
 static void finish(struct task *task)
 {
-	struct block_io *io = container_of(task, struct block_io, job.finish);
-	struct gateway *gateway = io->volume->state;
+	struct block_io *io = block_io_of_task(task);
+	const struct rbd_io *context = block_io_context(io->holder, io);
 
-	io->loop->with_threads--;
-	if (io->status != -ENOLINK) {
-		volume_io_complete(io, io->status);
+	io->holder->loop->with_threads--;
+	if (context->status != -ENOLINK) {
+		backend_complete(io->holder, io, context->status);
 		return;
 	}
-	/* The gateway's thread may be waiting for Ceph. Once it is back, it says how things stand.
-	 */
-	if (io->volume->role == PATH_OPTIMIZED)
-		volume_set_role(io->volume, PATH_TRANSITIONING);
-	sem_post(&gateway->wake);
-	volume_io_finish(io, -ENOLINK);
+	image_for(io)->interrupted(image_for(io));
+	block_complete(io->holder, io, -ENOLINK);
 }
 
-/* On any thread. */
-static void conclude(struct block_io *io, int64_t result)
+/* Turns librbd's result into the request's status. It runs on any thread. */
+static void conclude(struct rbd_io *context, int64_t result)
 {
-	struct gateway *gateway = io->volume->state;
+	const struct block_request *request = &context->io->request;
+	struct rbd_image *image = image_for(context->io);
 
-	if (result == -ETIMEDOUT || result == -ESHUTDOWN ||
-	    (result == -EROFS && gateway->takes_turns))
-		gateway->spoiled = true;
-	io->status = (int)MIN(result, 0);
-	if (io->request.op == BLOCK_READ && result >= 0 && (uint64_t)result != io->request.length)
-		io->status = -ENODATA;
-	/* A draining hand-over has ended the lease, and a change that has landed has landed. */
-	if ((io->status && gateway->spoiled) ||
-	    (!block_op_changes_data(io->request.op) && !lease_holds(gateway)))
-		io->status = -ENOLINK;
-	gateway->in_flight--;
+	if (result == -ETIMEDOUT || result == -ESHUTDOWN || (result == -EROFS && image->writable))
+		image->spoiled = true;
+	context->status = (int)MIN(result, 0);
+	if (request->op == BLOCK_READ && result >= 0 && (uint64_t)result != request->length)
+		context->status = -ENODATA;
+	/* A read counts only if the lease still holds. A change that has landed counts anyway. */
+	if ((context->status && image->spoiled) ||
+	    (!block_op_changes_data(request->op) && !rbd_image_usable(image)))
+		context->status = -ENOLINK;
+	image->in_flight--;
 }
 
-/* On any thread. */
-static void conclude_run(struct block_io *io, int64_t result)
+/* It runs on any thread. */
+static void conclude_run(struct merge_piece *piece, int64_t result)
 {
-	for (struct block_io *behind; io; io = behind) {
-		behind = io->behind;
-		conclude(io, result);
-		loop_post(io->loop, &io->job.finish);
+	for (struct merge_piece *next; piece; piece = next) {
+		struct block_io *io = context_of(piece)->io;
+
+		next = piece->next;
+		conclude(context_of(piece), result);
+		loop_post(io->holder->loop, &io->task);
 	}
 }
 
@@ -103,68 +110,65 @@ static void completed(rbd_completion_t completion, void *first)
 	conclude_run(first, result);
 }
 
-struct survey {
+struct first_extent {
 	uint64_t from, first_start, first_end;
 };
 
-static int note_extent(uint64_t offset, size_t length, int exists, void *context)
+static int keep_if_first(uint64_t offset, size_t length, int exists, void *context)
 {
-	struct survey *survey = context;
+	struct first_extent *found = context;
 
-	if (exists && offset + length > survey->from && offset < survey->first_start)
-		*survey = (struct survey){ survey->from, offset, offset + length };
+	if (exists && offset + length > found->from && offset < found->first_start)
+		*found = (struct first_extent){ found->from, offset, offset + length };
 	return 0;
 }
 
 /* By whole objects, from the start of one: Ceph 16 reports wrong offsets otherwise. */
 static void map(struct job *job)
 {
-	struct block_io *io = container_of(job, struct block_io, job);
-	const struct rbd_client *client = &((struct gateway *)io->volume->state)->client;
+	struct rbd_io *context = container_of(job, struct rbd_io, job);
+	struct block_io *io = context->io;
+	const struct rbd_client *client = &image_for(io)->client;
 	uint64_t from = io->request.offset, end = from + MIN(io->request.length, MAP_BYTES_MAX),
 		 unit = client->object_bytes;
 	uint64_t start = unit ? from - from % unit : from;
-	struct survey survey = { from, unit ? end : from, end };
+	struct first_extent found = { from, unit ? end : from, end };
 	int code = unit ? ceph.rbd_diff_iterate2(client->image, NULL, start, end - start, true,
-						 true, note_extent, &survey)
+						 true, keep_if_first, &found)
 			: 0;
-	uint64_t data = unit && survey.first_start < end
-				? survey.first_start - survey.first_start % unit
-				: survey.first_start;
+	uint64_t data = unit && found.first_start < end
+				? found.first_start - found.first_start % unit
+				: found.first_start;
 
 	*(struct block_extent *)io->request.data =
 		(struct block_extent){ MIN(data > from ? data
-					   : unit      ? round_up(survey.first_end, unit)
+					   : unit      ? round_up(found.first_end, unit)
 						       : end,
 					   end) -
 					       from,
 				       data > from };
-	conclude(io, code);
+	conclude(context, code);
 }
 
 static void mapped(struct job *job)
 {
-	finish(&job->finish);
+	finish(&container_of(job, struct rbd_io, job)->io->task);
 }
 
-static int attempt(struct volume *volume, struct block_io *io)
+static int write_run(rbd_image_t image, const struct merge_piece *first,
+		     rbd_completion_t completion)
 {
-	return io->request.op == BLOCK_FLUSH ? 0 : VOLUME_LATER;
-}
-
-static int write_run(rbd_image_t image, const struct block_io *first, rbd_completion_t completion)
-{
-	struct iovec pieces[GATHER_PIECES_MAX];
+	struct iovec pieces[MERGE_PIECES_MAX];
 	int count = 0;
 
-	for (const struct block_io *io = first; io; io = io->behind)
-		pieces[count++] = (struct iovec){ io->request.data, io->request.length };
-	return ceph.rbd_aio_writev(image, pieces, count, first->request.offset, completion);
+	for (const struct merge_piece *piece = first; piece; piece = piece->next)
+		pieces[count++] = (struct iovec){ piece->request->data, piece->request->length };
+	return ceph.rbd_aio_writev(image, pieces, count, first->request->offset, completion);
 }
 
-static int call(rbd_image_t image, const struct block_io *first, rbd_completion_t completion)
+static int call(rbd_image_t image, const struct merge_piece *first, rbd_completion_t completion)
 {
-	const struct block_request *request = &first->request;
+	const struct block_request *request = first->request;
 
 	if (request->op == BLOCK_READ)
 		return ceph.rbd_aio_read(image, request->offset, request->length, request->data,
@@ -178,31 +182,47 @@ static int call(rbd_image_t image, const struct block_io *first, rbd_completion_
 		request->may_deallocate ? 0 : RBD_WRITE_ZEROES_FLAG_THICK_PROVISION, 0);
 }
 
-static void issue(struct block_io *first)
+static void issue(struct merge_piece *first)
 {
-	struct gateway *gateway = first->volume->state;
+	struct block_io *io = context_of(first)->io;
+	struct rbd_image *image = image_for(io);
 	rbd_completion_t completion;
-	bool may = lease_holds(gateway);
+	bool usable = rbd_image_usable(image);
 	int code = -ENOLINK;
 
-	if (may && first->request.op == BLOCK_MAP) {
-		job_submit(&first->job, &gateway->work_queue, first->loop, map, mapped);
+	if (usable && io->request.op == BLOCK_MAP) {
+		job_submit(&context_of(first)->job, &backend_of(io->holder->device)->map_queue,
+			   io->holder->loop, map, mapped);
 		return;
 	}
-	if (may && !(code = ceph.rbd_aio_create_completion(first, completed, &completion)) &&
-	    (code = call(gateway->client.image, first, completion)))
+	if (usable && !(code = ceph.rbd_aio_create_completion(first, completed, &completion)) &&
+	    (code = call(image->client.image, first, completion)))
 		ceph.rbd_aio_release(completion);
 	if (code)
 		conclude_run(first, code);
 }
 
-static void start(struct volume *volume, struct block_io *io)
+static void submit(struct block_channel *channel, struct block_io *io)
 {
-	struct gateway *gateway = volume->state;
+	struct rbd_io *context = block_io_context(channel, io);
 
-	io->job.finish = (struct task){ .run = finish };
-	io->loop->with_threads++;
-	gather_submit(io, gateway->in_flight++ > 0, issue);
+	if (io->request.op == BLOCK_FLUSH) {
+		block_complete(channel, io, 0);
+		return;
+	}
+	context->io = io;
+	context->piece.request = &io->request;
+	io->holder = channel;
+	io->task = (struct task){ .run = finish };
+	channel->loop->with_threads++;
+	write_merger_submit(&container_of(channel, struct rbd_channel, channel)->merger,
+			    &context->piece, image_for(io)->in_flight++ > 0);
+}
+
+static void channel_open(struct block_channel *channel)
+{
+	container_of(channel, struct rbd_channel, channel)->merger =
+		(struct write_merger){ .loop = channel->loop, .issue = issue };
 }
 
 static int no_progress(uint64_t offset, uint64_t total, void *context)
@@ -210,67 +230,31 @@ static int no_progress(uint64_t offset, uint64_t total, void *context)
 	return 0;
 }
 
-static int grow(struct volume *volume, uint64_t size_bytes, struct error *err)
+static int grow(struct block_device *device, uint64_t size_bytes, struct error *err)
 {
-	struct gateway *gateway = volume->state;
+	struct rbd_image *image = backend_of(device)->image;
 
-	if (gateway_lock_client(gateway, err))
+	if (rbd_image_lock_client(image, err))
 		return err->code;
 
-	int code = ceph.rbd_resize2(gateway->client.image, size_bytes, false, no_progress, NULL);
+	int code = ceph.rbd_resize2(image->client.image, size_bytes, false, no_progress, NULL);
 
-	pthread_mutex_unlock(&gateway->client_lock);
+	pthread_mutex_unlock(&image->client_lock);
 	return code ? error_set(err, -EIO, "cannot grow the image: %s", strerror(-code)) : 0;
 }
 
-static json_t *describe(struct volume *volume)
+struct block_backend *rbd_backend_create(struct rbd_image *image, const char *name)
 {
-	struct gateway *gateway = volume->state;
-	bool serves = volume->role == PATH_OPTIMIZED && lease_holds(gateway);
-	char trouble[sizeof(gateway->trouble.text)];
+	static const struct block_ops ops = { .io_context_bytes = sizeof(struct rbd_io),
+					      .channel_bytes = sizeof(struct rbd_channel),
+					      .submit = submit,
+					      .channel_open = channel_open,
+					      .grow = grow };
+	struct rbd_backend *rbd = NEW(struct rbd_backend);
 
-	pthread_mutex_lock(&gateway->lock);
-	text_escape(trouble, sizeof(trouble), gateway->trouble.text);
-
-	json_t *facts =
-		must(json_pack("{s:s, s:s, s:s?, s:s, s:s?}", "role",
-			       serves			      ? "active"
-			       : volume->role == PATH_STANDBY ? "standby"
-							      : "transitioning",
-			       "gateway", gateway->name, "active_gateway",
-			       *gateway->holder ? gateway->holder : NULL, "cluster_health",
-			       gateway->health, "cluster_problem", *trouble ? trouble : NULL));
-
-	pthread_mutex_unlock(&gateway->lock);
-	return facts;
+	rbd->backend.device.ops = &ops;
+	text_copy(rbd->backend.name, sizeof(rbd->backend.name), name);
+	rbd->image = image;
+	work_queue_init(&rbd->map_queue, 2);
+	return &rbd->backend;
 }
-
-static void announce(struct volume *volume, const struct remote_portal *portals, size_t count)
-{
-	struct gateway *gateway = volume->state;
-	json_t *list = json_array();
-
-	for (size_t i = 0; i < count; i++)
-		json_array_append_new(list, json_pack("{s:s, s:s, s:i, s:i}", "protocol",
-						      protocol_names[portals[i].protocol], "host",
-						      portals[i].host, "port", portals[i].port,
-						      "group", portals[i].group));
-	pthread_mutex_lock(&gateway->lock);
-	json_decref(gateway->portals);
-	gateway->portals = list;
-	pthread_mutex_unlock(&gateway->lock);
-	sem_post(&gateway->wake);
-}
-
-static const struct availability_ops availability_ops = { describe, announce, gateway_move };
-
-const struct volume_backend rbd_backend = {
-	.scheme = "rbd:",
-	.open = rbd_volume_open,
-	.attempt = attempt,
-	.start = start,
-	.save = rbd_state_save,
-	.close = rbd_volume_close,
-	.grow = grow,
-	.gateway = &availability_ops,
-};

@@ -1,8 +1,10 @@
 /* Connects to Ceph, opens the image, and fences those who had it. */
+#include <limits.h>
 #include <stdio.h>
 
 #include "base/text.h"
-#include "volume/backends/rbd/rbd.h"
+#include "volume/backends/rbd/image.h"
+#include "volume/identity.h"
 
 #define OWNERS_MAX 8
 
@@ -93,6 +95,7 @@ static void insist_on_options(rados_t cluster)
 	/* What a gateway has acknowledged has to be there for the next one. */
 	ceph.rados_conf_set(cluster, "rbd_cache", "false");
 	ceph.rados_conf_set(cluster, "rbd_persistent_cache_mode", "disabled");
+	/* With a copy, a write that has timed out can end while librbd still holds its data. */
 	ceph.rados_conf_set(cluster, "rbd_disable_zero_copy_writes", "true");
 	ceph.rados_conf_set(cluster, "rbd_non_blocking_aio", "true");
 	ceph.rados_conf_set(cluster, "client_mount_timeout", "5");
@@ -248,7 +251,7 @@ static bool is_among(const json_t *addresses, const char *owner)
 	return false;
 }
 
-/* Asking for the lock would take it from under a virtual machine, so a stranger's is left alone. */
+/* Asking for the lock would take it from under a virtual machine, so only a gateway's is broken. */
 static int take_lock(struct rbd_client *client, const json_t *addresses, struct error *err)
 {
 	char *owners[OWNERS_MAX];

@@ -4,8 +4,8 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "volume/backends/rbd/rbd.h"
 #include "volume/nexus.h"
+#include "volume/sources/ceph/gateway.h"
 
 #define STATE_VERSION 1
 #define DOCUMENT_BYTES_MAX (1 * MIB)
@@ -110,7 +110,7 @@ struct remote_portal *rbd_state_portals(json_t *state, const char *but_for, size
 /* For all images of a pool and namespace, so that those in one subsystem agree. */
 static int take_number(struct gateway *gateway, struct rbd_document *document, struct error *err)
 {
-	if (rbd_document_read(&gateway->client, REGISTER_OBJECT, document, err))
+	if (rbd_document_read(&gateway->image.client, REGISTER_OBJECT, document, err))
 		return err->code;
 	if (!json_is_array(json_object_get(document->root, "names")))
 		json_object_set_new(document->root, "names", json_array());
@@ -124,7 +124,8 @@ static int take_number(struct gateway *gateway, struct rbd_document *document, s
 			return 0;
 		if (gateway->number > json_array_size(names)) {
 			json_array_append_new(names, json_string(gateway->name));
-			return rbd_document_write(&gateway->client, REGISTER_OBJECT, document, err);
+			return rbd_document_write(&gateway->image.client, REGISTER_OBJECT, document,
+						  err);
 		}
 	}
 	return error_set(err, -EUSERS,
@@ -138,10 +139,10 @@ static int take_identity(struct gateway *gateway, const struct volume_config *co
 {
 	struct record *record = NEW(struct record);
 	bool adopting = !uuid_is_null(config->adopt);
-	int code =
-		*gateway->source.snapshot
-			? 0
-			: rbd_document_read(&gateway->client, gateway->client.object, state, err);
+	int code = *gateway->source.snapshot
+			   ? 0
+			   : rbd_document_read(&gateway->image.client, gateway->image.client.object,
+					       state, err);
 	bool stored = !code && !*gateway->source.snapshot && state->version;
 
 	if (stored)
@@ -155,11 +156,11 @@ static int take_identity(struct gateway *gateway, const struct volume_config *co
 	if (!code &&
 	    (!stored || (adopting && uuid_compare(record->identity.uuid, config->adopt) != 0))) {
 		identity_from_uuid(&record->identity,
-				   adopting ? config->adopt : gateway->client.natural_uuid);
-		if (gateway->takes_turns) {
+				   adopting ? config->adopt : gateway->image.client.natural_uuid);
+		if (gateway->image.writable) {
 			rbd_state_set_record(state->root, record);
-			code = rbd_document_write(&gateway->client, gateway->client.object, state,
-						  err);
+			code = rbd_document_write(&gateway->image.client,
+						  gateway->image.client.object, state, err);
 		}
 	}
 	gateway->volume->identity = record->identity;
@@ -175,7 +176,7 @@ int rbd_state_join(struct gateway *gateway, const struct volume_config *config, 
 	for (int tries = 0; code == -ESTALE && tries < TRIES_MAX; tries++) {
 		code = take_number(gateway, &document, err);
 		if ((code == -EPERM || code == -EACCES) &&
-		    !gateway->takes_turns) /* A user who may only read. */
+		    !gateway->image.writable) /* A user who may only read. */
 			code = (int)(gateway->number = 0);
 		if (!code)
 			code = take_identity(gateway, config, &document, err);
@@ -189,21 +190,23 @@ static int replace_reservations(struct gateway *gateway, struct volume *volume,
 				struct error *err)
 {
 	struct record *record = NEW(struct record);
-	int code = rbd_document_read(&gateway->client, gateway->client.object, state, err);
+	int code =
+		rbd_document_read(&gateway->image.client, gateway->image.client.object, state, err);
 
 	if (!code)
 		code = rbd_state_record(state->root, record, err);
 	if (!code && gateway->active &&
 	    strcmp(rbd_text(json_object_get(state->root, "active"), "client"),
-		   gateway->client.address) != 0)
+		   gateway->image.client.address) != 0)
 		code = -ENOLINK;
-	/* A host has registered through another gateway, so the ruling starts again from that. */
+	/* A host has registered through another gateway, so the change starts again from that. */
 	if (!code && volume_follow_reservations(volume, &record->reservations, true))
 		code = -ESTALE;
 	if (!code) {
 		record->reservations = *wanted;
 		rbd_state_set_record(state->root, record);
-		code = rbd_document_write(&gateway->client, gateway->client.object, state, err);
+		code = rbd_document_write(&gateway->image.client, gateway->image.client.object,
+					  state, err);
 	}
 	free(record);
 	return code;
@@ -211,14 +214,14 @@ static int replace_reservations(struct gateway *gateway, struct volume *volume,
 
 int rbd_state_save(struct volume *volume, const struct reservations *reservations)
 {
-	struct gateway *gateway = volume->state;
+	struct gateway *gateway = volume->source_state;
 	struct error err = { .text = "it is read-only" };
 	struct rbd_document state = { 0 };
-	int code = gateway->takes_turns ? gateway_lock_client(gateway, &err) : -EROFS;
+	int code = gateway->image.writable ? rbd_image_lock_client(&gateway->image, &err) : -EROFS;
 
 	if (!code) {
 		code = replace_reservations(gateway, volume, reservations, &state, &err);
-		pthread_mutex_unlock(&gateway->client_lock);
+		pthread_mutex_unlock(&gateway->image.client_lock);
 	}
 	json_decref(state.root);
 	if (code == -ETIMEDOUT || code == -ESHUTDOWN)

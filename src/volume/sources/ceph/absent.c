@@ -1,5 +1,5 @@
-/* In place of the rest, where ferry is built without Ceph's headers. */
-#include "volume/backend.h"
+/* Stands in for rbd: volumes where ferry is built without Ceph's headers. */
+#include "volume/source.h"
 
 static int refuse(struct volume *volume, const char *location, const struct volume_config *config,
 		  struct error *err)
@@ -9,4 +9,4 @@ static int refuse(struct volume *volume, const char *location, const struct volu
 		"this ferry was built without librbd; install librbd-dev, and build it again");
 }
 
-const struct volume_backend rbd_backend = { .scheme = "rbd:", .open = refuse };
+const struct source_ops ceph_source = { .scheme = "rbd:", .open = refuse };

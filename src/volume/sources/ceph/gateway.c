@@ -13,8 +13,8 @@
 #include "base/sys.h"
 #include "base/text.h"
 #include "base/threads.h"
-#include "volume/backends/rbd/rbd.h"
 #include "volume/nexus.h"
+#include "volume/sources/ceph/gateway.h"
 
 #define TICK_MS 400
 #define LEASE_NS (3 * NS_PER_S)
@@ -26,9 +26,7 @@
 
 static struct timespec in_ms(unsigned ms)
 {
-	uint64_t ns = sys->now_ns() + ms * NS_PER_MS;
-
-	return (struct timespec){ (time_t)(ns / NS_PER_S), (long)(ns % NS_PER_S) };
+	return timespec_of_ns(sys->now_ns() + ms * NS_PER_MS);
 }
 
 static void show_role(struct gateway *gateway, enum path_state role, const char *holder)
@@ -44,10 +42,10 @@ static void show_role(struct gateway *gateway, enum path_state role, const char 
 
 static void stop_serving(struct gateway *gateway)
 {
-	gateway->lease_ns = 0;
+	gateway->image.lease_ns = 0;
 	gateway->active = false;
 	show_role(gateway, PATH_TRANSITIONING, "");
-	while (gateway->in_flight)
+	while (gateway->image.in_flight)
 		usleep(1000);
 }
 
@@ -57,7 +55,7 @@ static int follow(struct gateway *gateway, json_t *state, struct error *err)
 	struct record *record = NEW(struct record);
 	bool has_record = json_object_size(state);
 	uint64_t size_bytes;
-	int code = ceph.rbd_get_size(gateway->client.image, &size_bytes);
+	int code = ceph.rbd_get_size(gateway->image.client.image, &size_bytes);
 
 	if (code)
 		error_format(err, code, "cannot look at the image: %s", strerror(-code));
@@ -82,18 +80,18 @@ static int follow(struct gateway *gateway, json_t *state, struct error *err)
 
 static int write_state(struct gateway *gateway, struct rbd_document *state, struct error *err)
 {
-	return rbd_document_write(&gateway->client, gateway->client.object, state, err);
+	return rbd_document_write(&gateway->image.client, gateway->image.client.object, state, err);
 }
 
 static int read_state(struct gateway *gateway, struct rbd_document *state, struct error *err)
 {
-	return rbd_document_read(&gateway->client, gateway->client.object, state, err);
+	return rbd_document_read(&gateway->image.client, gateway->image.client.object, state, err);
 }
 
 static bool is_ours(const struct gateway *gateway, const json_t *state)
 {
 	return strcmp(rbd_text(json_object_get(state, "active"), "client"),
-		      gateway->client.address) == 0;
+		      gateway->image.client.address) == 0;
 }
 
 /* It has a fixed size, so that it can be written to a full pool. */
@@ -102,14 +100,14 @@ static int beat(struct gateway *gateway, bool own, struct error *err)
 	char object[RBD_NAME_BYTES + 8];
 	uint64_t value[2] = { 0 }, began_ns = sys->now_ns();
 
-	snprintf(object, sizeof(object), "%s.beat", gateway->client.object);
+	snprintf(object, sizeof(object), "%s.beat", gateway->image.client.object);
 	if (own)
 		sys->random(value, sizeof(value));
 
-	int code = own ? ceph.rados_write(gateway->client.pool, object, (char *)value,
+	int code = own ? ceph.rados_write(gateway->image.client.pool, object, (char *)value,
 					  sizeof(value), 0)
-		       : ceph.rados_read(gateway->client.pool, object, (char *)value, sizeof(value),
-					 0);
+		       : ceph.rados_read(gateway->image.client.pool, object, (char *)value,
+					 sizeof(value), 0);
 	uint64_t now_ns = sys->now_ns();
 
 	if (code < 0 && code != -ENOENT)
@@ -135,7 +133,7 @@ static int claim(struct gateway *gateway, struct rbd_document *state, struct err
 	json_array_append(fence, json_object_get(active, "client"));
 	json_object_set_new(state->root, "active",
 			    json_pack("{s:s, s:s, s:o}", "gateway", gateway->name, "client",
-				      gateway->client.address, "fence", fence));
+				      gateway->image.client.address, "fence", fence));
 	json_object_del(state->root, "wanted");
 	return write_state(gateway, state, err);
 }
@@ -144,7 +142,7 @@ static int take_over(struct gateway *gateway, struct rbd_document *state, struct
 {
 	show_role(gateway, PATH_TRANSITIONING, "");
 	if (beat(gateway, true, err) ||
-	    rbd_client_fence(&gateway->client,
+	    rbd_client_fence(&gateway->image.client,
 			     json_object_get(json_object_get(state->root, "active"), "fence"),
 			     err) ||
 	    read_state(gateway, state, err))
@@ -163,11 +161,12 @@ static int take_over(struct gateway *gateway, struct rbd_document *state, struct
 static int hand_over(struct gateway *gateway, struct rbd_document *state, struct error *err)
 {
 	stop_serving(gateway);
-	if (gateway->spoiled)
+	if (gateway->image.spoiled)
 		return 0;
 
-	int code =
-		gateway->client.has_lock_feature ? ceph.rbd_lock_release(gateway->client.image) : 0;
+	int code = gateway->image.client.has_lock_feature
+			   ? ceph.rbd_lock_release(gateway->image.client.image)
+			   : 0;
 
 	if (code)
 		return error_set(err, code, "cannot give up the image's lock: %s", strerror(-code));
@@ -218,7 +217,7 @@ static int take_turn(struct gateway *gateway, struct rbd_document *state, bool s
 	if (!state->version)
 		return error_set(err, -ENOENT,
 				 "the RADOS object %s has been removed; restart its gateways",
-				 gateway->client.object);
+				 gateway->image.client.object);
 	if (follow(gateway, state->root, err))
 		return err->code;
 
@@ -235,7 +234,7 @@ static int take_turn(struct gateway *gateway, struct rbd_document *state, bool s
 	else if (!gateway->active && should_claim(gateway, state->root, starting))
 		code = claim(gateway, state, err);
 	else if (gateway->active) {
-		gateway->lease_ns = began_ns + LEASE_NS;
+		gateway->image.lease_ns = began_ns + LEASE_NS;
 		show_role(gateway, PATH_OPTIMIZED, gateway->name);
 		return publish_portals(gateway, state, err);
 	} else {
@@ -251,7 +250,7 @@ static int look_on(struct gateway *gateway, struct rbd_document *state, struct e
 	if ((!*gateway->source.snapshot && read_state(gateway, state, err)) ||
 	    follow(gateway, state->root, err))
 		return err->code;
-	gateway->lease_ns = UINT64_MAX;
+	gateway->image.lease_ns = UINT64_MAX;
 	show_role(gateway, PATH_OPTIMIZED, "");
 	return 0;
 }
@@ -259,19 +258,20 @@ static int look_on(struct gateway *gateway, struct rbd_document *state, struct e
 static int reconnect(struct gateway *gateway, struct error *err)
 {
 	stop_serving(gateway);
-	if (gateway->client.image)
+	if (gateway->image.client.image)
 		text_copy(gateway->spoiled_address, sizeof(gateway->spoiled_address),
-			  gateway->client.address);
-	rbd_client_close(&gateway->client);
-	if (rbd_client_open(&gateway->client, &gateway->source, !gateway->takes_turns, err))
+			  gateway->image.client.address);
+	rbd_client_close(&gateway->image.client);
+	if (rbd_client_open(&gateway->image.client, &gateway->source, !gateway->image.writable,
+			    err))
 		return err->code;
-	if (uuid_compare(gateway->image_uuid, gateway->client.natural_uuid) != 0) {
-		rbd_client_close(&gateway->client);
+	if (uuid_compare(gateway->image_uuid, gateway->image.client.natural_uuid) != 0) {
+		rbd_client_close(&gateway->image.client);
 		return error_set(
 			err, -ENXIO,
 			"another image has its name now; remove the volume, and add it again");
 	}
-	gateway->spoiled = false;
+	gateway->image.spoiled = false;
 	gateway->looked_ns = gateway->health_ns = 0;
 	return 0;
 }
@@ -292,27 +292,27 @@ static int tick(struct gateway *gateway, bool starting, struct error *err)
 	struct rbd_document state = { 0 };
 	char health[sizeof(gateway->health)] = "unreachable";
 
-	pthread_mutex_lock(&gateway->client_lock);
+	pthread_mutex_lock(&gateway->image.client_lock);
 
-	int code = gateway->spoiled && reconnect(gateway, err) ? err->code : -ESTALE;
+	int code = gateway->image.spoiled && reconnect(gateway, err) ? err->code : -ESTALE;
 
-	for (int turns = 0; code == -ESTALE && turns < 8 && !gateway->spoiled; turns++)
-		code = gateway->takes_turns ? take_turn(gateway, &state, starting, err)
-					    : look_on(gateway, &state, err);
+	for (int turns = 0; code == -ESTALE && turns < 8 && !gateway->image.spoiled; turns++)
+		code = gateway->image.writable ? take_turn(gateway, &state, starting, err)
+					       : look_on(gateway, &state, err);
 	code = code == -ESTALE ? 0 : code;
 
-	bool lost = code == -ETIMEDOUT || code == -ESHUTDOWN || !gateway->client.image;
+	bool lost = code == -ETIMEDOUT || code == -ESHUTDOWN || !gateway->image.client.image;
 	bool asks = !lost && sys->now_ns() > gateway->health_ns;
 
 	if (lost)
-		gateway->spoiled = true;
+		gateway->image.spoiled = true;
 	if (asks) {
-		rbd_client_health(&gateway->client, health, sizeof(health));
+		rbd_client_health(&gateway->image.client, health, sizeof(health));
 		gateway->health_ns = sys->now_ns() + HEALTH_EVERY_NS;
 	}
 	if (!starting || !code)
 		note_trouble(gateway, code ? err : NULL, lost || asks ? health : NULL);
-	pthread_mutex_unlock(&gateway->client_lock);
+	pthread_mutex_unlock(&gateway->image.client_lock);
 	json_decref(state.root);
 	return code;
 }
@@ -324,7 +324,7 @@ static void leave(struct gateway *gateway)
 	struct error err;
 	int code = -ESTALE;
 
-	for (int tries = 0; gateway->takes_turns && !gateway->spoiled && code == -ESTALE &&
+	for (int tries = 0; gateway->image.writable && !gateway->image.spoiled && code == -ESTALE &&
 			    tries < 8 && read_state(gateway, &state, &err) == 0 && state.version;
 	     tries++) {
 		json_t *active = json_object_get(state.root, "active");
@@ -340,7 +340,7 @@ static void leave(struct gateway *gateway)
 		code = write_state(gateway, &state, &err);
 	}
 	json_decref(state.root);
-	rbd_client_close(&gateway->client);
+	rbd_client_close(&gateway->image.client);
 }
 
 void gateway_free(struct gateway *gateway)
@@ -388,7 +388,7 @@ static void *gateway_main(void *argument)
 
 int gateway_start(struct gateway *gateway, struct error *err)
 {
-	uuid_copy(gateway->image_uuid, gateway->client.natural_uuid);
+	uuid_copy(gateway->image_uuid, gateway->image.client.natural_uuid);
 
 	int code = tick(gateway, true, err);
 
@@ -432,19 +432,7 @@ void gateway_stop(struct gateway *gateway)
 		gateway_free(gateway);
 }
 
-int gateway_lock_client(struct gateway *gateway, struct error *err)
-{
-	struct timespec until = in_ms(PATIENCE_MS);
-	bool locked = pthread_mutex_clocklock(&gateway->client_lock, CLOCK_MONOTONIC, &until) == 0;
-
-	if (locked && !gateway->spoiled)
-		return 0;
-	if (locked)
-		pthread_mutex_unlock(&gateway->client_lock);
-	return error_set(err, -ETIMEDOUT, "Ceph does not answer; see 'ceph status'");
-}
-
-/* 0 once it has moved, and -EAGAIN while it has yet to. */
+/* Returns 0 once the image has moved to that gateway, and -EAGAIN until then. */
 static int ask_for_move(struct gateway *gateway, const char *name, struct rbd_document *state,
 			struct error *err)
 {
@@ -455,7 +443,7 @@ static int ask_for_move(struct gateway *gateway, const char *name, struct rbd_do
 	bool there = strcmp(rbd_text(active, "gateway"), name) == 0,
 	     is_own = strcmp(name, gateway->name) == 0;
 
-	if (there && !json_object_get(active, "fence") && (!is_own || gateway->lease_ns))
+	if (there && !json_object_get(active, "fence") && (!is_own || gateway->image.lease_ns))
 		return 0;
 	if (!is_own && !json_object_get(json_object_get(state->root, "gateways"), name))
 		return error_set(
@@ -470,17 +458,17 @@ static int ask_for_move(struct gateway *gateway, const char *name, struct rbd_do
 
 int gateway_move(struct volume *volume, const char *name, struct error *err)
 {
-	struct gateway *gateway = volume->state;
+	struct gateway *gateway = volume->source_state;
 	uint64_t give_up_ns = sys->now_ns() + MOVE_PATIENCE_MS * NS_PER_MS;
 	struct rbd_document state = { 0 };
-	int code = gateway->takes_turns
+	int code = gateway->image.writable
 			   ? -EAGAIN
 			   : error_set(err, -EINVAL, "it is read-only, so every gateway serves it");
 
 	while (code == -EAGAIN && sys->now_ns() < give_up_ns &&
-	       !(code = gateway_lock_client(gateway, err))) {
+	       !(code = rbd_image_lock_client(&gateway->image, err))) {
 		code = ask_for_move(gateway, name ? name : gateway->name, &state, err);
-		pthread_mutex_unlock(&gateway->client_lock);
+		pthread_mutex_unlock(&gateway->image.client_lock);
 		sem_post(&gateway->wake);
 		if (code == -EAGAIN)
 			usleep(TICK_MS * 1000 / 4);

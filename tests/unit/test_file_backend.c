@@ -3,6 +3,7 @@
 
 #include "support.h"
 #include "volume/backends/file.h"
+#include "volume/watcher.h"
 
 struct request {
 	struct block_io io;
@@ -15,7 +16,6 @@ static struct volume *volume;
 static struct job *offloaded[8];
 static size_t offloaded_count;
 static unsigned syncs;
-static uint64_t write_takes_ms, frozen_ns = NS_PER_S;
 
 static void hold_job(struct job *job)
 {
@@ -37,17 +37,6 @@ static int counted_sync(int fd)
 	return 0;
 }
 
-static ssize_t paced_write(int fd, const void *data, size_t length, uint64_t offset)
-{
-	frozen_ns += write_takes_ms * NS_PER_MS;
-	return sys_linux.file_write(fd, data, length, offset);
-}
-
-static uint64_t frozen_now_ns(void)
-{
-	return frozen_ns;
-}
-
 static int begin(void **state)
 {
 	struct volume_config config = {
@@ -58,12 +47,10 @@ static int begin(void **state)
 	test_begin(state);
 	unlink(config.source);
 	assert_int_equal(volume_open(&volume, &config, &err), 0);
-	((struct file_volume *)volume->state)->in_memory = false;
-	offloaded_count = syncs = write_takes_ms = 0;
-	test_sys.now_ns = frozen_now_ns;
+	file_of(&volume->backend->device)->in_memory = true; /* So that writes need no worker. */
+	offloaded_count = syncs = 0;
 	test_sys.offload = hold_job;
 	test_sys.file_sync = counted_sync;
-	test_sys.file_write = paced_write;
 	return 0;
 }
 
@@ -100,8 +87,7 @@ static uint8_t byte_at(uint64_t offset)
 {
 	uint8_t byte = 0;
 
-	assert_int_equal(pread(((struct file_volume *)volume->state)->fd, &byte, 1, (off_t)offset),
-			 1);
+	assert_int_equal(pread(file_of(&volume->backend->device)->fd, &byte, 1, (off_t)offset), 1);
 	return byte;
 }
 
@@ -147,34 +133,66 @@ static void fua_needs_a_sync_that_began_after_its_write(void **state)
 	assert_int_equal(syncs, 2);
 }
 
-static void writes_leave_the_loop_after_a_slow_one_and_come_back(void **state)
+static void a_loop_without_a_standby_leaves_writes_to_workers(void **state)
 {
 	struct request write;
 
-	write_takes_ms = 50;
+	file_of(&volume->backend->device)->in_memory = false;
 	submit(&write, BLOCK_WRITE, 0, 'A', false);
-	assert_true(write.done);
-	write_takes_ms = 0;
-	submit(&write, BLOCK_WRITE, 0, 'B', false);
 	assert_false(write.done);
 	run_job(0);
-	assert_int_equal(byte_at(0), 'B');
-	frozen_ns += 2 * NS_PER_S;
-	submit(&write, BLOCK_WRITE, 0, 'C', false);
 	assert_true(write.done);
+	assert_int_equal(byte_at(0), 'A');
 }
 
-static void writes_stay_off_the_loop_while_a_worker_is_stuck(void **state)
+static int status_of(enum block_op op, uint64_t offset)
 {
-	struct request stuck, write;
+	struct request request;
 
-	submit(&stuck, BLOCK_ZERO, 0, 0, false);
-	frozen_ns += 60 * NS_PER_S;
-	submit(&write, BLOCK_WRITE, 8192, 'A', false);
-	assert_false(write.done);
-	run_job(0);
-	run_job(1);
-	assert_true(stuck.done && write.done);
+	test_sys.offload = job_execute;
+	submit(&request, op, offset, 'A', false);
+	assert_true(request.done);
+	return request.status;
+}
+
+static void a_cut_is_seen_though_the_file_has_its_size_again(void **state)
+{
+	assert_int_equal(truncate("disk.img", 0) + truncate("disk.img", MIB), 0);
+	assert_int_equal(status_of(BLOCK_READ, 0), -EIO);
+	assert_int_equal(volume_backing_state(volume), BACKING_CUT);
+}
+
+static void a_write_does_not_land_in_a_cut_file(void **state)
+{
+	assert_int_equal(truncate("disk.img", MIB - 512), 0);
+	assert_int_equal(status_of(BLOCK_WRITE, MIB - 4096), -EIO);
+	assert_int_equal(lseek(file_of(&volume->backend->device)->fd, 0, SEEK_END), MIB - 512);
+}
+
+static void holes_and_growth_are_no_cut_but_a_cut_of_the_new_part_is(void **state)
+{
+	struct error err;
+
+	assert_int_equal(status_of(BLOCK_WRITE, MIB - 4096), 0);
+	assert_int_equal(status_of(BLOCK_DISCARD, MIB - 4096), 0);
+	assert_int_equal(truncate("disk.img", 2 * MIB), 0);
+	assert_int_equal(volume_resize(volume, 3 * MIB, &err), 0);
+	assert_int_equal(status_of(BLOCK_READ, 2 * MIB), 0);
+	assert_int_equal(truncate("disk.img", 2 * MIB) + truncate("disk.img", 3 * MIB), 0);
+	assert_int_equal(status_of(BLOCK_READ, 2 * MIB), -EIO);
+}
+
+static void the_watcher_notices_an_idle_volume_s_loss(void **state)
+{
+	struct volume_watcher *watcher = volume_watcher_create(test_loop);
+	struct volume_watch *watch = volume_watch_start(watcher, volume);
+
+	test_sys.offload = job_execute;
+	assert_int_equal(unlink("disk.img"), 0);
+	clock_skip_ms(1000);
+	turn_until(volume_backing_state(volume) == BACKING_DELETED);
+	volume_watch_stop(watch);
+	volume_watcher_destroy(watcher);
 }
 
 static void bad_ranges_are_refused_before_the_backend(void **state)
@@ -197,6 +215,9 @@ static void bad_ranges_are_refused_before_the_backend(void **state)
 TEST_MAIN(VOLUME(a_slow_change_never_lands_on_a_later_one),
 	  VOLUME(flushes_share_a_sync_only_if_it_began_after_them),
 	  VOLUME(fua_needs_a_sync_that_began_after_its_write),
-	  VOLUME(writes_leave_the_loop_after_a_slow_one_and_come_back),
-	  VOLUME(writes_stay_off_the_loop_while_a_worker_is_stuck),
+	  VOLUME(a_loop_without_a_standby_leaves_writes_to_workers),
+	  VOLUME(a_cut_is_seen_though_the_file_has_its_size_again),
+	  VOLUME(a_write_does_not_land_in_a_cut_file),
+	  VOLUME(holes_and_growth_are_no_cut_but_a_cut_of_the_new_part_is),
+	  VOLUME(the_watcher_notices_an_idle_volume_s_loss),
 	  VOLUME(bad_ranges_are_refused_before_the_backend))

@@ -1,0 +1,240 @@
+#include "base/loop_thread.h"
+
+#include <semaphore.h>
+#include <setjmp.h>
+#include <unistd.h>
+
+#include "base/sys.h"
+#include "base/threads.h"
+
+#define TICK_US 5000		      /* A call that spans two ticks has overstayed. */
+#define TICKS_BEFORE_SLEEP 200	      /* Ticks without a call, after which the standby sleeps. */
+#define EXCESS_MAX_NS (2 * NS_PER_MS) /* Lost to slow calls before they move to workers. */
+#define SLOW_FACTOR 50		      /* They stay there for so many times the time lost. */
+#define SLOW_MAX_NS (1 * NS_PER_S)
+/*
+ * When a file system stalls, all its volumes do. After a takeover every call goes to workers for a
+ * while, where the other stalled volumes show themselves without stopping the loop again.
+ */
+#define CAUTION_NS (50 * NS_PER_MS)
+
+struct loop_thread {
+	struct loop *loop;
+
+	/* These belong to the thread that turns the loop. */
+	struct inline_job *current;
+	uint64_t cautious_until_ns;
+	bool has_standby, stopped;
+	struct task stop;
+
+	/* Odd during an inline call. Whichever thread makes it even again has the loop. */
+	_Atomic uint64_t calls;
+	atomic_bool asleep, ending;
+	sem_t wake;
+
+	pthread_mutex_t lock; /* Protects `thread_count`. */
+	pthread_cond_t thread_ended;
+	unsigned thread_count;
+};
+
+/* Where a thread goes when it has lost its loop. */
+static _Thread_local jmp_buf *lost_loop;
+
+static void count_threads(struct loop_thread *thread, int change)
+{
+	pthread_mutex_lock(&thread->lock);
+	thread->thread_count += (unsigned)change;
+	pthread_cond_signal(&thread->thread_ended);
+	pthread_mutex_unlock(&thread->lock);
+}
+
+static int spawn(struct loop_thread *thread, const char *name, void *(*run)(void *))
+{
+	pthread_t started;
+
+	count_threads(thread, 1);
+
+	int code = thread_start(&started, name, run, thread);
+
+	if (code)
+		count_threads(thread, -1);
+	else
+		pthread_detach(started);
+	return code;
+}
+
+static void *turn_loop(void *argument)
+{
+	struct loop_thread *thread = argument;
+	jmp_buf here;
+
+	lost_loop = &here;
+	if (!setjmp(here))
+		while (!thread->stopped)
+			loop_turn(thread->loop, -1);
+	lost_loop = NULL;
+	count_threads(thread, -1);
+	return NULL;
+}
+
+static void sleep_until_call(struct loop_thread *thread, uint64_t calls)
+{
+	thread->asleep = true;
+	if (thread->calls == calls)
+		sem_wait(&thread->wake);
+	thread->asleep = false;
+}
+
+/* Returns true when this thread has won the loop, and false when the loop has ended. */
+static bool await_overstay(struct loop_thread *thread)
+{
+	uint64_t before = 0;
+
+	for (unsigned quiet_ticks = 0; !thread->ending; usleep(TICK_US)) {
+		uint64_t calls = thread->calls;
+
+		if (calls != before)
+			quiet_ticks = 0;
+		else if (calls % 2 == 0 && ++quiet_ticks >= TICKS_BEFORE_SLEEP)
+			sleep_until_call(thread, calls);
+		else if (calls % 2 &&
+			 atomic_compare_exchange_strong(&thread->calls, &calls, calls + 1))
+			return true;
+		before = calls;
+	}
+	return false;
+}
+
+static void *stand_by(void *argument)
+{
+	struct loop_thread *thread = argument;
+
+	if (!await_overstay(thread)) {
+		count_threads(thread, -1);
+		return NULL;
+	}
+	pthread_setname_np(pthread_self(), "ferry-loop");
+	thread->has_standby = false;
+	thread->current->pace->slow_until_ns = UINT64_MAX;
+	thread->cautious_until_ns = sys->now_ns() + CAUTION_NS;
+	return turn_loop(thread);
+}
+
+bool inline_job_allowed(struct loop *loop, const struct inline_pace *pace)
+{
+	struct loop_thread *thread = loop->thread;
+
+	if (!thread || loop->now_ns < thread->cautious_until_ns ||
+	    loop->now_ns < atomic_load_explicit(&pace->slow_until_ns, memory_order_relaxed))
+		return false;
+	if (!thread->has_standby)
+		thread->has_standby = spawn(thread, "ferry-standby", stand_by) == 0;
+	return thread->has_standby;
+}
+
+/* Many slightly slow calls hold a loop up as one long call does. Loops may race on the sums. */
+static void record_duration(struct inline_pace *pace, uint64_t began_ns, uint64_t expected_ns)
+{
+	uint64_t now_ns = sys->now_ns();
+	uint64_t before_ns = atomic_load_explicit(&pace->excess_ns, memory_order_relaxed);
+	uint64_t excess_ns = MAX(before_ns + now_ns - began_ns, expected_ns) - expected_ns;
+
+	if (excess_ns > EXCESS_MAX_NS) {
+		pace->slow_until_ns = now_ns + MIN(SLOW_FACTOR * excess_ns, SLOW_MAX_NS);
+		excess_ns = 0;
+	}
+	if (excess_ns != before_ns)
+		atomic_store_explicit(&pace->excess_ns, excess_ns, memory_order_relaxed);
+}
+
+static void finish_overstayed(struct task *task)
+{
+	struct inline_job *inline_job = container_of(task, struct inline_job, job.finish);
+
+	inline_job->pace->slow_until_ns = sys->now_ns() + SLOW_MAX_NS / 4;
+	inline_job->job.done(&inline_job->job);
+}
+
+void inline_job_run(struct inline_job *inline_job, struct loop *loop, uint64_t expected_ns)
+{
+	struct loop_thread *thread = loop->thread;
+	struct job *job = &inline_job->job;
+
+	if (!thread) {
+		job->work(job);
+		job->done(job);
+		return;
+	}
+
+	uint64_t began_ns = expected_ns ? sys->now_ns() : 0;
+
+	thread->current = inline_job;
+
+	uint64_t call = ++thread->calls;
+
+	if (thread->asleep && atomic_exchange(&thread->asleep, false))
+		sem_post(&thread->wake);
+	job->work(job);
+	if (!atomic_compare_exchange_strong(&thread->calls, &call, call + 1)) {
+		job->finish = (struct task){ .run = finish_overstayed };
+		loop_post(loop, &job->finish);
+		longjmp(*lost_loop, 1);
+	}
+	if (expected_ns)
+		record_duration(inline_job->pace, began_ns, expected_ns);
+	job->done(job);
+}
+
+static void stop(struct task *task)
+{
+	struct loop_thread *thread = container_of(task, struct loop_thread, stop);
+
+	thread->stopped = true;
+	thread->ending = true;
+	sem_post(&thread->wake);
+}
+
+static void destroy(struct loop_thread *thread)
+{
+	loop_destroy(thread->loop);
+	sem_destroy(&thread->wake);
+	free(thread);
+}
+
+int loop_thread_start(struct loop **out, struct error *err)
+{
+	struct loop *loop;
+
+	if (loop_create(&loop, err))
+		return err->code;
+
+	struct loop_thread *thread = loop->thread = NEW(struct loop_thread);
+
+	*thread = (struct loop_thread){ .loop = loop,
+					.stop.run = stop,
+					.lock = PTHREAD_MUTEX_INITIALIZER,
+					.thread_ended = PTHREAD_COND_INITIALIZER };
+	sem_init(&thread->wake, 0, 0);
+
+	int code = spawn(thread, "ferry-loop", turn_loop);
+
+	if (code) {
+		destroy(thread);
+		return error_set(err, code, "cannot start a thread: %s; check ulimit -u",
+				 strerror(-code));
+	}
+	*out = loop;
+	return 0;
+}
+
+void loop_thread_stop(struct loop *loop)
+{
+	struct loop_thread *thread = loop->thread;
+
+	loop_post(loop, &thread->stop);
+	pthread_mutex_lock(&thread->lock);
+	while (thread->thread_count)
+		pthread_cond_wait(&thread->thread_ended, &thread->lock);
+	pthread_mutex_unlock(&thread->lock);
+	destroy(thread);
+}

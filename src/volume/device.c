@@ -1,0 +1,78 @@
+#include "volume/device.h"
+
+static size_t context_bytes(const struct block_device *device)
+{
+	return round_up(device->ops->io_context_bytes, 8);
+}
+
+/* Contexts are laid out from the top, so those above a change of the stack stay in place. */
+static struct block_channel *open_one(struct block_device *device, struct loop *loop,
+				      struct block_channel *parent)
+{
+	const struct block_ops *ops = device->ops;
+	struct block_channel *channel = must(calloc(1, MAX(ops->channel_bytes, sizeof(*channel))));
+
+	*channel = (struct block_channel){ .submit = ops->submit, .device = device, .loop = loop };
+	if (parent) {
+		channel->above = parent->device->ops->completed ? parent : parent->above;
+		channel->context_at = parent->context_at + context_bytes(parent->device);
+	}
+	assert(channel->context_at + context_bytes(device) <= BLOCK_IO_CONTEXT_BYTES);
+	if (ops->channel_open)
+		ops->channel_open(channel);
+	return channel;
+}
+
+struct block_channel *block_channel_open(struct block_device *device, struct loop *loop,
+					 struct block_channel *parent)
+{
+	assert(loop_is_current(loop));
+
+	struct block_channel *top = open_one(device, loop, parent);
+
+	for (struct block_channel *last = top;
+	     last->device->below && !last->device->ops->opens_below; last = last->below)
+		last->below = open_one(last->device->below, loop, last);
+	return top;
+}
+
+void block_channel_close(struct block_channel *channel)
+{
+	for (struct block_channel *below; channel; channel = below) {
+		if (channel->device->ops->channel_close)
+			channel->device->ops->channel_close(channel);
+		below = channel->below;
+		free(channel);
+	}
+}
+
+size_t block_device_context_bytes(const struct block_device *device)
+{
+	size_t sum = 0;
+
+	for (; device; device = device->below)
+		sum += context_bytes(device);
+	return sum;
+}
+
+int block_device_grow(struct block_device *device, uint64_t size_bytes, struct error *err)
+{
+	while (device && !device->ops->grow)
+		device = device->below;
+	return device ? device->ops->grow(device, size_bytes, err) : 0;
+}
+
+int block_device_close(struct block_device *device)
+{
+	int first = 0;
+
+	for (struct block_device *below; device; device = below) {
+		below = device->below;
+
+		int code = device->ops->close ? device->ops->close(device) : 0;
+
+		first = first ? first : code;
+		free(device);
+	}
+	return first;
+}

@@ -1,0 +1,62 @@
+/* An RBD image that one of several gateways serves. docs/ceph.md says how they take turns. */
+#pragma once
+
+#include <semaphore.h>
+
+#include "volume/backends/rbd/image.h"
+#include "volume/record.h"
+#include "volume/source.h"
+
+/* A JSON object in RADOS, as it was read. */
+struct rbd_document {
+	json_t *root; /* Empty if there is no such object. */
+	uint64_t version;
+};
+
+/* This server as one image's gateway. If the volume closes before the thread ends, that frees it.
+ */
+struct gateway {
+	/* Set at open and constant afterwards. Gateways take turns only at a writable image. */
+	struct rbd_source source;
+	char name[SERVER_NAME_BYTES], label[VOLUME_NAME_BYTES];
+	unsigned number;
+	uuid_t image_uuid; /* The natural UUID that its first client found. */
+	pthread_t thread;
+	sem_t wake;
+
+	/* `image.client_lock` also protects the fields from here to `health_ns`. */
+	struct rbd_image image;
+	bool active;
+	char spoiled_address[128]; /* Of this gateway's last client. */
+	uint64_t beat[2], quiet_since_ns, looked_ns, health_ns;
+
+	pthread_mutex_t lock; /* Protects the following fields. Never held across a call to Ceph. */
+	struct volume *volume; /* NULL once it is closed. */
+	bool abandoned, ended;
+	json_t *portals;
+	char holder[SERVER_NAME_BYTES], health[32];
+	struct error trouble;
+};
+
+/* state.c. A write gives -ESTALE if another gateway's came first. */
+int rbd_document_read(struct rbd_client *client, const char *object, struct rbd_document *document,
+		      struct error *err);
+int rbd_document_write(struct rbd_client *client, const char *object,
+		       const struct rbd_document *document, struct error *err);
+int rbd_state_record(const json_t *state, struct record *record, struct error *err);
+void rbd_state_set_record(json_t *state, const struct record *record);
+
+/* The portals of all gateways but the one named. The caller frees the array. */
+struct remote_portal *rbd_state_portals(json_t *state, const char *but_for, size_t *count);
+
+/* Gives the volume its identity, and the gateway its number. */
+int rbd_state_join(struct gateway *gateway, const struct volume_config *config, struct error *err);
+int rbd_state_save(struct volume *volume, const struct reservations *reservations);
+
+/* gateway.c */
+int gateway_start(struct gateway *gateway, struct error *err);
+/* Hands the image over if it can within seconds, and sees that the gateway is freed. */
+void gateway_stop(struct gateway *gateway);
+/* For a gateway that has not started. */
+void gateway_free(struct gateway *gateway);
+int gateway_move(struct volume *volume, const char *name, struct error *err);

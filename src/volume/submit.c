@@ -1,0 +1,92 @@
+/* The top of the stack: finds the loop's channel, checks each request, and counts it at the end. */
+#include "volume/submit.h"
+
+#include "base/sys.h"
+#include "volume/backend.h"
+#include "volume/nexus.h"
+
+/* Channels are made on first use, and last as long as their volume. */
+struct volume_channel {
+	struct block_channel channel;
+	struct volume_channel *next;
+};
+
+static void completed(struct block_channel *channel, struct block_io *io, int status)
+{
+	if (io->issuer.nexus && io->request.op != BLOCK_RESERVE)
+		usage_count(&io->issuer.nexus->usage, &io->request, status,
+			    io->submitted_ns ? sys->now_ns() - io->submitted_ns : 0);
+	io->done(io, status);
+}
+
+const struct block_ops volume_top_ops = { .channel_bytes = sizeof(struct volume_channel),
+					  .completed = completed };
+
+static void dispatch(struct task *task)
+{
+	struct block_io *io = block_io_of_task(task);
+	struct block_channel *channel = io->holder;
+	const struct volume *volume = container_of(channel->device, struct volume, top);
+	const struct block_request *request = &io->request;
+	int status = block_request_check(request, volume->size_bytes, volume->block_size,
+					 volume->read_only);
+
+	if (status || (!request->length && request->op != BLOCK_FLUSH))
+		completed(channel, io, status);
+	else
+		block_submit_below(channel, io);
+}
+
+static struct block_channel *find_channel(struct volume *volume, struct loop *loop)
+{
+	for (struct volume_channel *at = volume->channels; at; at = at->next)
+		if (at->channel.loop == loop)
+			return &at->channel;
+
+	struct volume_channel *made = container_of(block_channel_open(&volume->top, loop, NULL),
+						   struct volume_channel, channel);
+
+	made->next = volume->channels;
+	while (!atomic_compare_exchange_weak(&volume->channels, &made->next, made))
+		continue;
+	return &made->channel;
+}
+
+void volume_submit(struct volume *volume, struct loop *loop, struct block_io *io)
+{
+	struct volume_nexus *nexus = io->issuer.nexus;
+	struct block_channel *channel = nexus ? nexus->channel : NULL;
+	const struct block_backend *backend = volume->backend;
+
+	assert(loop_is_current(loop));
+	if (!channel)
+		channel = find_channel(volume, loop);
+	if (nexus)
+		nexus->channel = channel;
+	assert(channel->loop == loop && channel->device == &volume->top);
+	io->flow = nexus ? nexus->flow : 0;
+	io->cancelled = false;
+	io->submitted_ns = usage_timed ? sys->now_ns() : 0;
+	/* A batch is parsed before any of it runs, so its TLB and cache misses can overlap. */
+	if (io->request.op == BLOCK_READ && io->request.offset < backend->mapped_bytes)
+		__builtin_prefetch(backend->mapping + io->request.offset);
+	block_defer(channel, io, dispatch);
+}
+
+void volume_cancel(struct block_io *io)
+{
+	struct block_channel *holder = io->holder;
+
+	assert(loop_is_current(holder->loop));
+	io->cancelled = true;
+	if (holder->device->ops->cancel)
+		holder->device->ops->cancel(holder, io);
+}
+
+void volume_close_channels(struct volume *volume)
+{
+	for (struct volume_channel *at = volume->channels, *next; at; at = next) {
+		next = at->next;
+		block_channel_close(&at->channel);
+	}
+}

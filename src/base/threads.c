@@ -36,7 +36,7 @@ int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void
 	return -code;
 }
 
-/* Called, and returns, with the lock held. */
+/* The caller holds the lock, which is released while a job runs. */
 static void run_queued(void)
 {
 	struct job *job;
@@ -84,7 +84,7 @@ void threads_offload(struct job *job)
 		workers.idle++;
 		workers.alive++;
 	} else if (!workers.alive) {
-		run_queued(); /* The process may have no more threads: slow beats stuck. */
+		run_queued(); /* No thread can be made, and a slow loop beats a stuck one. */
 	}
 	pthread_mutex_unlock(&workers.lock);
 }

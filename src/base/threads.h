@@ -8,6 +8,5 @@ struct job;
 /* Starts a thread that receives no signals. Returns 0 or a negative errno. */
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
-/* Makes a worker when none is free. Workers end when idle, and work queues bound their number.
- */
+/* Makes a worker if none is free. Idle workers end, and work queues bound their number. */
 void threads_offload(struct job *job);

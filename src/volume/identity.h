@@ -5,21 +5,22 @@
 
 #include "base/util.h"
 
-#define IDENTITY_SERIAL_BYTES 20 /* Of those that ferry makes, and of NVMe's. */
+#define IDENTITY_SERIAL_BYTES 20 /* The length of NVMe's serial number, and of ferry's own. */
 
-/* Field by field, because a disk that came from another target keeps its own of each. */
+/* The fields are independent, because a disk that came from another target keeps each of its own.
+ */
 struct identity {
 	uuid_t uuid;
 	uint8_t nguid[16], eui64[8]; /* NVMe's. All zeros for none. */
-	uint8_t naa[16];	     /* SCSI's, of type 6, like the next three. */
+	uint8_t naa[16];	     /* SCSI's NAA name, of type 6. */
 	char serial[65];
-	char vendor[9], product[17]; /* Empty for ferry's own. */
+	char vendor[9], product[17]; /* SCSI's. Empty for ferry's own. */
 };
 
 void identity_from_uuid(struct identity *identity, const uuid_t uuid);
 void identity_generate(struct identity *identity);
 
-/* Random, version 4. */
+/* Makes a random UUID, of version 4. */
 void identity_random_uuid(uuid_t uuid);
 
 /* The same UUID for the same text, on any machine. */

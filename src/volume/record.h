@@ -6,8 +6,9 @@
 #include "volume/reservations.h"
 
 #define RECORD_VERSION 1
-#define RECORD_SHARED_PLACE \
-	"rbd:" /* Of a record that gateways share, which no one's reboot ends. */
+/* The place in a record that several servers share. No one server's reboot ends its reservations.
+ */
+#define RECORD_SHARED_PLACE "rbd:"
 #define RECORD_BYTES_MAX (1 * MIB)
 
 struct record {
@@ -20,5 +21,5 @@ struct record {
 
 int record_parse(struct record *record, const char *text, size_t length, struct error *err);
 
-/* The caller frees it. */
+/* Returns the record as text, for the caller to free. */
 char *record_format(const struct record *record);

@@ -2,8 +2,7 @@
 
 #include <errno.h>
 
-/* A registrant is removed by clearing its key, so that indices last until the change is complete.
- */
+/* Removing a registrant clears its key, so that indices last until the change is complete. */
 struct edit {
 	struct reservations *state;
 	const struct reservation_change *change;

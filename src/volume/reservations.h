@@ -12,14 +12,14 @@ struct host_id {
 	enum {
 		HOST_SCSI,
 		HOST_NVME,
-		HOST_ANONYMOUS /* It cannot register. */
+		HOST_ANONYMOUS /* RNBD's, which cannot register. */
 	} protocol;
-	char name[HOST_NAME_BYTES]; /* SCSI's initiator port, or NVMe's host identifier as a UUID.
-				     */
-	uint16_t port;		    /* SCSI's target port. */
+	/* SCSI's initiator port, or NVMe's host identifier as a UUID. */
+	char name[HOST_NAME_BYTES];
+	uint16_t port; /* SCSI's target port. */
 };
 
-/* With SCSI's numbers. */
+/* The numbers are those of SCSI's TYPE field. */
 enum reservation_type {
 	RESERVATION_NONE = 0,
 	RESERVATION_WRITE_EXCLUSIVE = 1,
@@ -38,7 +38,7 @@ struct registrant {
 /* A zeroed one has no registrants and no reservation. */
 struct reservations {
 	uint32_t generation;
-	bool persistent; /* Through a reboot. */
+	bool persistent; /* They last through a reboot: APTPL, or NVMe's PTPL. */
 	enum reservation_type type;
 	int holder; /* An index, if there is a reservation and not all registrants hold it. */
 	int count;
@@ -52,7 +52,7 @@ enum reservation_action {
 	RESERVATION_CLEAR,
 	RESERVATION_PREEMPT, /* `new_key` is the victim's. */
 	RESERVATION_MOVE,
-	RESERVATION_SET_PERSISTENCE, /* By anyone. */
+	RESERVATION_SET_PERSISTENCE, /* Any host may ask for it. */
 };
 
 struct reservation_change {
@@ -66,13 +66,13 @@ struct reservation_change {
 		REGISTRANT_ANY,
 		REGISTRANT_NEW,
 		REGISTRANT_KNOWN
-	} registrant;		    /* Likewise: what it must be. */
+	} registrant;		    /* To register: what the host has to be so far. */
 	bool abort;		    /* To preempt. */
 	bool unregister;	    /* To move. */
-	struct host_id destination; /* Likewise. */
+	struct host_id destination; /* To move. */
 };
 
-/* What a host is told of others' doings, in its protocol's way. */
+/* Events of which a host is told, by a unit attention or an asynchronous event. */
 enum {
 	VOLUME_EVENT_STARTED = 1 << 0, /* Whatever it knew of the disk may be gone. */
 	VOLUME_EVENT_TARGET_RESET = 1 << 1,
@@ -86,7 +86,7 @@ enum {
 	VOLUME_EVENT_MAPPINGS = 1 << 9, /* Its export has gained or lost a volume. */
 };
 
-/* For each registrant of the state before a change. */
+/* What a change does to each registrant, by its index before the change. */
 struct reservation_effects {
 	unsigned events[REGISTRANTS_MAX];
 	bool aborted[REGISTRANTS_MAX];
@@ -108,8 +108,9 @@ bool reservations_equal(const struct reservations *a, const struct reservations 
 bool reservation_type_valid(unsigned type);
 bool reservation_held_by_all(enum reservation_type type);
 
-/* These three take a NULL host for one that cannot register. */
-int reservations_find(const struct reservations *state, const struct host_id *host); /* Or -1. */
+/* In finding, holding and denying, a NULL host stands for one that cannot register. */
+int reservations_find(const struct reservations *state,
+		      const struct host_id *host); /* Gives -1 for none. */
 bool reservations_held_by(const struct reservations *state, const struct host_id *host);
 unsigned reservations_denied(const struct reservations *state, const struct host_id *host);
 

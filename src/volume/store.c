@@ -19,7 +19,7 @@
 #define PATH_BYTES (PATH_MAX + 128)
 
 struct found {
-	char path[PATH_BYTES]; /* Empty: nothing. */
+	char path[PATH_BYTES]; /* Empty if no record was found. */
 	struct record record;
 	struct timespec written;
 };
@@ -30,7 +30,7 @@ struct search {
 	const struct record *wanted;
 	const uint8_t *adopt;
 	struct found same, adopted, earlier;
-	char path[PATH_BYTES]; /* Of the record in the end. */
+	char path[PATH_BYTES]; /* Where the record lies once the search is over. */
 };
 
 static int load(struct found *found, struct error *err)

@@ -11,7 +11,7 @@
 int store_identify(const char *state_dir, struct record *record, const uuid_t adopt,
 		   const char *label, char **path, struct error *err);
 
-/* Whether anything has been served from there. */
+/* Whether a source has ever been served from `place`. */
 bool store_knows_place(const char *state_dir, const char *place);
 
 int store_save(const char *path, const struct record *record, struct error *err);

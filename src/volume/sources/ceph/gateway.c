@@ -94,7 +94,7 @@ static bool is_ours(const struct gateway *gateway, const json_t *state)
 		      gateway->image.client.address) == 0;
 }
 
-/* It has a fixed size, so that it can be written to a full pool. */
+/* Writes the heartbeat if `own`, or else reads it. Its size is fixed, so a full pool takes it. */
 static int beat(struct gateway *gateway, bool own, struct error *err)
 {
 	char object[RBD_NAME_BYTES + 8];
@@ -122,8 +122,7 @@ static int beat(struct gateway *gateway, bool own, struct error *err)
 	return 0;
 }
 
-/* Those to be fenced are stored with the claim, in case this gateway dies before it has done that.
- */
+/* The claim lists the clients to be fenced, in case this gateway dies before it has done that. */
 static int claim(struct gateway *gateway, struct rbd_document *state, struct error *err)
 {
 	const json_t *active = json_object_get(state->root, "active");
@@ -156,8 +155,7 @@ static int take_over(struct gateway *gateway, struct rbd_document *state, struct
 	return 0;
 }
 
-/* After a request has timed out it may still land, so then the next gateway has to fence this one.
- */
+/* A request that has timed out may still land, so then the next gateway has to fence this one. */
 static int hand_over(struct gateway *gateway, struct rbd_document *state, struct error *err)
 {
 	stop_serving(gateway);
@@ -206,7 +204,7 @@ static int publish_portals(struct gateway *gateway, struct rbd_document *state, 
 	return current ? 0 : write_state(gateway, state, err);
 }
 
-/* -ESTALE asks for another turn at once. */
+/* One step of the protocol. It returns -ESTALE to be called again at once. */
 static int take_turn(struct gateway *gateway, struct rbd_document *state, bool starting,
 		     struct error *err)
 {

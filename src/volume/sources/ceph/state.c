@@ -1,5 +1,4 @@
-/* What gateways keep in RADOS. Each change is made only if the object's version is still the one
- * read. */
+/* What gateways keep in RADOS. An object is written only if its version is still the one read. */
 #include <stdio.h>
 
 #include "base/log.h"
@@ -107,7 +106,7 @@ struct remote_portal *rbd_state_portals(json_t *state, const char *but_for, size
 	return portals;
 }
 
-/* For all images of a pool and namespace, so that those in one subsystem agree. */
+/* A gateway has one number for a whole pool and namespace, so that a subsystem's images agree. */
 static int take_number(struct gateway *gateway, struct rbd_document *document, struct error *err)
 {
 	if (rbd_document_read(&gateway->image.client, REGISTER_OBJECT, document, err))

@@ -7,11 +7,7 @@
 #define NAME_BYTES 224 /* Both NVMe and iSCSI stop at 223. */
 
 struct access_entry {
-	enum {
-		ENTRY_ANY,
-		ENTRY_NETWORK,
-		ENTRY_NAME
-	} type;
+	enum access_type type;
 	struct address network;
 	unsigned bits;
 	enum access_name kind;
@@ -37,7 +33,7 @@ static int parse_network(struct access_entry *entry, char *text, struct error *e
 	/* As an entry it would match nobody, which cannot be what was meant. */
 	if (!slash && address_is_wildcard(&entry->network))
 		return error_set(err, -EINVAL, "no host has the address %s; write 'any'", text);
-	entry->type = ENTRY_NETWORK;
+	entry->type = ACCESS_NETWORK;
 	entry->bits = (unsigned)bits;
 	return 0;
 }
@@ -59,7 +55,7 @@ static int parse_entry(struct access_entry *entry, const char *who, struct error
 				 who);
 	text_copy(text, sizeof(text), entry->name);
 	if (strcasecmp(text, "any") == 0)
-		entry->type = ENTRY_ANY;
+		entry->type = ACCESS_ANY;
 	else if (begins(text, "nqn."))
 		entry->kind = ACCESS_NQN;
 	else if (begins(text, "iqn.") || begins(text, "eui.") || begins(text, "naa."))
@@ -69,10 +65,16 @@ static int parse_entry(struct access_entry *entry, const char *who, struct error
 	return 0;
 }
 
+static struct access_pattern pattern_of(const struct access_entry *entry)
+{
+	return (struct access_pattern){ entry->type, &entry->network, entry->bits, entry->kind,
+					entry->name };
+}
+
 int access_add(struct access_list *list, const char *who, struct credentials *credentials,
 	       struct error *err)
 {
-	struct access_entry entry = { .type = ENTRY_NAME, .credentials = credentials };
+	struct access_entry entry = { .type = ACCESS_NAME, .credentials = credentials };
 
 	if (parse_entry(&entry, who, err)) {
 		free(credentials);
@@ -80,6 +82,7 @@ int access_add(struct access_list *list, const char *who, struct credentials *cr
 	}
 	list->entries = must(reallocarray(list->entries, list->count + 1, sizeof(entry)));
 	list->entries[list->count++] = entry;
+	access_index_add(&list->index, pattern_of(&entry), credentials);
 	return 0;
 }
 
@@ -99,8 +102,10 @@ void access_drop(struct access_list *list)
 {
 	if (!list || --list->references)
 		return;
-	for (size_t i = 0; i < list->count; i++)
+	for (size_t i = 0; i < list->count; i++) {
+		access_index_remove(&list->index, pattern_of(&list->entries[i]));
 		free(list->entries[i].credentials);
+	}
 	free(list->entries);
 	free(list->credentials);
 	free(list);
@@ -123,41 +128,39 @@ bool access_equal(const struct access_list *a, const struct access_list *b)
 	       same_credentials(a->credentials, b->credentials);
 }
 
-static bool matches(const struct access_entry *entry, const struct address *peer,
-		    enum access_name kind, const char *name)
+static bool admits_everyone(const struct access_list *list)
 {
-	if (entry->type == ENTRY_NETWORK)
-		return address_in_network(peer, &entry->network, entry->bits);
-	/* A host states its own name, so ignoring case admits nobody who could not get in anyway.
-	 */
-	if (entry->type == ENTRY_NAME)
-		return entry->kind == kind && (!name || strcasecmp(entry->name, name) == 0);
-	return true;
+	return !list->count && !list->closed;
 }
 
 bool access_admits(const struct access_list *list, const struct address *peer,
 		   enum access_name kind, const char *name)
 {
-	for (size_t i = 0; i < list->count; i++)
-		if (matches(&list->entries[i], peer, kind, name))
-			return true;
-	return list->count == 0 && !list->closed;
+	return admits_everyone(list) || access_index_find(&list->index, peer, kind, name, NULL);
+}
+
+void access_union_add(struct access_index *index, const struct access_list *list)
+{
+	if (list && admits_everyone(list))
+		access_index_add(index, (struct access_pattern){ .type = ACCESS_ANY }, NULL);
+	for (size_t i = 0; list && i < list->count; i++)
+		access_index_add(index, pattern_of(&list->entries[i]), NULL);
+}
+
+void access_union_remove(struct access_index *index, const struct access_list *list)
+{
+	if (list && admits_everyone(list))
+		access_index_remove(index, (struct access_pattern){ .type = ACCESS_ANY });
+	for (size_t i = 0; list && i < list->count; i++)
+		access_index_remove(index, pattern_of(&list->entries[i]));
 }
 
 void access_credentials(const struct access_list *list, const struct address *peer,
 			enum access_name kind, const char *name, struct credentials *out)
 {
-	const struct access_entry *best = NULL;
+	const void *of_entry;
 
-	/* A name says more than a network, a small network more than a large one, and any least. */
-	for (size_t i = 0; i < list->count; i++) {
-		const struct access_entry *entry = &list->entries[i];
-
-		if (matches(entry, peer, kind, name) &&
-		    (!best || entry->type > best->type ||
-		     (entry->type == best->type && entry->bits > best->bits)))
-			best = entry;
-	}
+	access_index_find(&list->index, peer, kind, name, &of_entry);
 	credentials_override(out, list->credentials);
-	credentials_override(out, best ? best->credentials : NULL);
+	credentials_override(out, of_entry);
 }

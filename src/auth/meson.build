@@ -1,5 +1,6 @@
 core_sources += files(
   'access.c',
+  'access_index.c',
   'chap.c',
   'credentials.c',
   'dhchap.c',

@@ -1,5 +1,7 @@
 #include "base/io_buffer.h"
 
+#include "base/hash.h"
+
 #define CHECK_MS 1000
 #define LARGE_BYTES (64 * KIB)
 /* How long a host may sit on a buffer: as long as it waits itself, or less if others need one. */
@@ -48,16 +50,6 @@ static void subaccount_free(struct buffer_subaccount *subaccount)
 	free(subaccount);
 }
 
-/* FNV-1a. Two hosts that collide only share their limits. */
-static uint64_t hash(const char *text)
-{
-	uint64_t value = UINT64_C(0xcbf29ce484222325);
-
-	while (*text)
-		value = (value ^ (uint8_t)*text++) * UINT64_C(0x100000001b3);
-	return value;
-}
-
 void buffer_account_start(struct buffer_account *account, struct loop *loop, struct pool *pool,
 			  const char *host, void (*stalled)(struct buffer_account *account))
 {
@@ -70,7 +62,7 @@ void buffer_account_start(struct buffer_account *account, struct loop *loop, str
 void buffer_account_set_host(struct buffer_account *account, const char *host)
 {
 	assert(loop_is_current(account->loop) && !account->before_login && !account->number_count);
-	account->host = hash(host);
+	account->host = hash_text(HASH_START, host); /* Hosts that collide only share limits. */
 	account->before_login = account->general;
 	account->general = subaccount_create(account, NULL);
 }

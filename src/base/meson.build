@@ -1,6 +1,7 @@
 core_sources += files(
   'error.c',
   'files.c',
+  'hash.c',
   'io_buffer.c',
   'log.c',
   'loop.c',

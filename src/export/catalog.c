@@ -7,6 +7,7 @@ void catalog_init(struct catalog *catalog, enum access_name kind, const struct a
 {
 	*catalog = (struct catalog){ PTHREAD_MUTEX_INITIALIZER, kind, access, .listener_count = 1 };
 	list_init(&catalog->exports);
+	list_init(&catalog->cursors);
 }
 
 static void unlock_changed(struct catalog *catalog)
@@ -35,26 +36,75 @@ void export_credentials(const struct catalog *catalog, const struct export *expo
 		access_credentials(export->access, peer, catalog->kind, host, out);
 }
 
-static void evict_denied_hosts(struct export *export)
+void catalog_cursor_open(struct catalog_cursor *cursor, struct catalog *catalog)
 {
-	list_for_each (view, &export->views, struct view, link)
+	pthread_mutex_lock(&catalog->lock);
+	cursor->catalog = catalog;
+	cursor->next = catalog->exports.next;
+	list_append(&catalog->cursors, &cursor->link);
+	pthread_mutex_unlock(&catalog->lock);
+}
+
+struct export *catalog_cursor_next(struct catalog_cursor *cursor)
+{
+	struct list *link = cursor->next;
+
+	if (link == &cursor->catalog->exports) {
+		list_remove(&cursor->link);
+		return NULL;
+	}
+	cursor->next = link->next;
+	return container_of(link, struct export, link);
+}
+
+/* Returns how many views it has looked at. */
+static size_t evict_denied_hosts(struct export *export)
+{
+	size_t count = 0;
+
+	list_for_each (view, &export->views, struct view, link) {
 		if (!export_admits(export, &view->peer, view->host_name))
 			view_evict(view);
+		count++;
+	}
+	return count;
 }
 
 void catalog_set_access(struct catalog *catalog, const struct access_list *access)
 {
+	struct catalog_cursor cursor;
+	struct export *export;
+
 	pthread_mutex_lock(&catalog->lock);
 	catalog->access = access;
-	list_for_each (export, &catalog->exports, struct export, link)
-		evict_denied_hosts(export);
-	unlock_changed(catalog);
+	pthread_mutex_unlock(&catalog->lock);
+
+	/* A view that opens from here on checks the new list itself. */
+	catalog_cursor_open(&cursor, catalog);
+	do {
+		pthread_mutex_lock(&catalog->lock);
+		for (size_t work = 0; (export = catalog_cursor_next(&cursor));) {
+			work += 1 + (export->access ? 0 : evict_denied_hosts(export));
+			if (work >= CATALOG_STEP)
+				break;
+		}
+		pthread_mutex_unlock(&catalog->lock);
+	} while (export);
+	if (catalog->changed)
+		catalog->changed(catalog);
+}
+
+static void replace_access(struct export *export, const struct access_list *access)
+{
+	access_union_add(&export->catalog->own_lists, access);
+	access_union_remove(&export->catalog->own_lists, export->access);
+	export->access = access;
 }
 
 void export_set_access(struct export *export, const struct access_list *access)
 {
 	pthread_mutex_lock(&export->catalog->lock);
-	export->access = access;
+	replace_access(export, access);
 	evict_denied_hosts(export);
 	unlock_changed(export->catalog);
 }
@@ -64,12 +114,14 @@ struct export *catalog_add(struct catalog *catalog, const char *name,
 {
 	struct export *export = NEW(struct export);
 
-	*export = (struct export){ catalog, .access = access, .references = 1 };
+	*export = (struct export){ catalog, .references = 1 };
 	text_copy(export->name, sizeof(export->name), name);
 	export->identity = *identity;
 	list_init(&export->views);
 	pthread_mutex_lock(&catalog->lock);
 	list_append(&catalog->exports, &export->link);
+	hash_insert(&catalog->by_name, &export->by_name, hash_text(HASH_START, export->name));
+	replace_access(export, access);
 	unlock_changed(catalog);
 	return export;
 }
@@ -125,8 +177,12 @@ void export_unmap_volume(struct export *export, unsigned number)
 void export_remove(struct export *export)
 {
 	pthread_mutex_lock(&export->catalog->lock);
+	list_for_each (cursor, &export->catalog->cursors, struct catalog_cursor, link)
+		if (cursor->next == &export->link)
+			cursor->next = export->link.next;
 	list_remove(&export->link);
-	export->access = NULL;
+	hash_remove(&export->catalog->by_name, &export->by_name);
+	replace_access(export, NULL);
 	list_for_each (view, &export->views, struct view, link)
 		view_evict(view);
 	while (export->mapping_count)
@@ -135,43 +191,46 @@ void export_remove(struct export *export)
 	export_drop(export);
 }
 
-static bool is_named(const struct export *export, const char *name)
+struct export *catalog_find(const struct catalog *catalog, const char *name)
 {
-	return (export->catalog->kind == ACCESS_NQN ? strcmp : strcasecmp)(export->name, name) == 0;
+	/* NQNs are compared as bytes; iSCSI names are not case sensitive (RFC 7143 section 4.2.7).
+	 */
+	hash_for_each (export, &catalog->by_name, hash_text(HASH_START, name), struct export,
+		       by_name)
+		if ((catalog->kind == ACCESS_NQN ? strcmp : strcasecmp)(export->name, name) == 0)
+			return export;
+	return NULL;
+}
+
+static bool admits_to_something(const struct catalog *catalog, const struct address *peer,
+				const char *host)
+{
+	return access_admits(catalog->access, peer, catalog->kind, host) ||
+	       access_index_find(&catalog->own_lists, peer, catalog->kind, host, NULL);
 }
 
 int catalog_admit(struct catalog *catalog, const char *name, const struct address *peer,
 		  const char *host, struct export **out, struct credentials *credentials)
 {
-	struct export *found = NULL;
-
 	pthread_mutex_lock(&catalog->lock);
 
-	bool known = access_admits(catalog->access, peer, catalog->kind, host);
-
-	list_for_each (export, &catalog->exports, struct export, link) {
-		if (name && !found && is_named(export, name))
-			found = export;
-		known = known || (export->access && export_admits(export, peer, host));
-	}
-
-	int code = found    ? export_admits(found, peer, host) ? 0 : -EACCES
-		   : !known ? -EACCES
-		   : name   ? -ENOENT
-			    : 0;
+	struct export *found = name ? catalog_find(catalog, name) : NULL;
+	bool admitted =
+		found ? export_admits(found, peer, host) : admits_to_something(catalog, peer, host);
+	int code = !admitted ? -EACCES : name && !found ? -ENOENT : 0;
 
 	if (!code && credentials)
 		export_credentials(catalog, found, peer, host, credentials);
 	if (!code && found) {
-		found->references++;
+		export_hold(found);
 		*out = found;
 	}
 	pthread_mutex_unlock(&catalog->lock);
 	return code;
 }
 
-bool portal_address(const struct remote_portal *portal, enum protocol protocol,
-		    const struct address *peer, struct address *address)
+bool remote_portal_address(const struct remote_portal *portal, enum protocol protocol,
+			   const struct address *peer, struct address *address)
 {
 	if (portal->protocol != protocol || !address_parse(address, portal->host))
 		return false;
@@ -190,23 +249,9 @@ struct remote_portal *export_remote_portals(const struct export *export, size_t 
 	return portals;
 }
 
-void export_hold(struct export *export)
-{
-	pthread_mutex_lock(&export->catalog->lock);
-	export->references++;
-	pthread_mutex_unlock(&export->catalog->lock);
-}
-
 void export_drop(struct export *export)
 {
-	if (!export)
-		return;
-	pthread_mutex_lock(&export->catalog->lock);
-
-	bool last = !--export->references;
-
-	pthread_mutex_unlock(&export->catalog->lock);
-	if (!last)
+	if (!export || --export->references)
 		return;
 	free(export->mappings);
 	free(export);

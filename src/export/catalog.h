@@ -1,7 +1,7 @@
 /*
- * What a target offers: exports by name, each with numbered volumes and its own say on who may
- * connect. An export is an NVMe subsystem, an iSCSI target or an RNBD device. All of it can change
- * while hosts are connected, and any thread may call.
+ * A target's exports by name, each with numbered volumes and its own say on who may connect. An
+ * export is an NVMe subsystem, an iSCSI target or an RNBD device. All of it can change while hosts
+ * are connected, and any thread may call.
  */
 #pragma once
 
@@ -9,53 +9,69 @@
 #include "volume/availability.h"
 
 #define EXPORT_NAME_BYTES 224
+#define CATALOG_STEP 256 /* The most exports or views to look at in one hold of the lock. */
 
-/* What an export says of itself. The texts are NVMe's. */
+/* What an export says of itself. Only NVMe uses the texts. */
 struct export_identity {
 	char serial[IDENTITY_SERIAL_BYTES + 1];
 	char model[41];	       /* Empty for ferry's own. */
-	uint8_t server_number; /* The server's number among its volumes' gateways, or 0. */
+	uint8_t server_number; /* This server's number among those that offer its volumes, or 0. */
 };
 
+/* A volume's LUN or namespace ID in an export. */
 struct mapping {
 	struct volume *volume;
 	unsigned number;
-	atomic_uint settings; /* The protocol's. */
-	unsigned references;
+	atomic_uint settings; /* For the protocol's own use. */
+	unsigned references;  /* Protected by the catalog's lock. */
 };
 
-/* Under its catalog's lock, but for the first group. */
+/* Freed with its last reference. */
 struct export
 {
+	/* Set when it is added, and constant afterwards. */
 	struct catalog *catalog;
 	char name[EXPORT_NAME_BYTES];
 	struct export_identity identity;
 
+	atomic_uint references;
+
+	/* Protected by the catalog's lock. */
 	struct list link;
-	const struct access_list *access; /* NULL: the catalog's. */
+	struct hash_link by_name;
+	const struct access_list *access; /* NULL if the catalog's list applies. */
 	struct mapping **mappings;	  /* By rising number. */
 	size_t mapping_count;
 	struct list views;
-	unsigned references;
-	unsigned writers; /* The protocol's. */
+	unsigned writers; /* For the protocol's own use. */
 };
 
-/* Embedded by a target. Its lock comes after the target's own, and before a volume's. */
+/* Embedded by a target. Its lock is taken after the target's own, and before a volume's. */
 struct catalog {
 	pthread_mutex_t lock;
 	enum access_name kind;
 	const struct access_list *access;
-	struct list exports;
+	struct list exports, cursors;
+	struct hash_table by_name;
+	struct access_index own_lists; /* The union of the lists that exports have of their own. */
 	atomic_uint listener_count;
 
-	void (*changed)(
-		struct catalog *catalog); /* Without the lock: who is offered what. May be NULL. */
+	/* Runs without the lock, when the exports or who may use them have changed. May be NULL. */
+	void (*changed)(struct catalog *catalog);
 };
 
-void catalog_init(struct catalog *catalog, enum access_name kind, const struct access_list *access);
+/* A place among the exports, which stays valid while the lock is released. */
+struct catalog_cursor {
+	struct list link;
+	struct catalog *catalog;
+	struct list *next;
+};
 
-/* Here and below, a list stays until it has been replaced. Hosts that it does not admit are
- * evicted. */
+/*
+ * An access list that is given to the catalog or to an export has to last until it is replaced.
+ * Connected hosts that a new list does not admit are evicted.
+ */
+void catalog_init(struct catalog *catalog, enum access_name kind, const struct access_list *access);
 void catalog_set_access(struct catalog *catalog, const struct access_list *access);
 
 /* The caller has a reference until export_remove(), and keeps the names distinct. */
@@ -71,38 +87,54 @@ void export_remove(struct export *export);
 
 /*
  * Gives a reference to the export, and what the host has to prove. A NULL name asks about
- * discovery. -EACCES; or -ENOENT, but only for a host that is admitted to something.
+ * discovery. Fails with -EACCES; or with -ENOENT, but only for a host that is admitted to
+ * something.
  */
 int catalog_admit(struct catalog *catalog, const char *name, const struct address *peer,
 		  const char *host, struct export **export, struct credentials *credentials);
 
-/* With the lock held. A NULL host stands for any at that address. */
+/* Takes the lock. The caller goes on until catalog_cursor_next() returns NULL, which closes it. */
+void catalog_cursor_open(struct catalog_cursor *cursor, struct catalog *catalog);
+
+/* The caller holds a reference already, or the lock while the export is in the catalog. */
+static inline void export_hold(struct export *export)
+{
+	export->references++;
+}
+
+/* Does nothing if `export` is NULL. */
+void export_drop(struct export *export);
+
+/*
+ * The number by which hosts know a listener. The servers that share an export each have a range of
+ * their own. A NULL export stands for discovery.
+ */
+static inline uint16_t export_port(const struct export *export, unsigned listener)
+{
+	unsigned server_number = export ? export->identity.server_number : 0;
+
+	return (uint16_t)(1 + listener + (server_number ? server_number - 1 : 0) * LISTENERS_MAX);
+}
+
+/* False if the portal is not of that protocol, or is out of that peer's reach. */
+bool remote_portal_address(const struct remote_portal *portal, enum protocol protocol,
+			   const struct address *peer, struct address *address);
+
+/* The remaining calls need the catalog's lock. */
+
+struct export *catalog_cursor_next(struct catalog_cursor *cursor);
+
+/* NULL if there is no export of that name. */
+struct export *catalog_find(const struct catalog *catalog, const char *name);
+
+/* A NULL host stands for any host at that address. */
 bool export_admits(const struct export *export, const struct address *peer, const char *host);
 
-/* Likewise. A NULL export stands for discovery. */
+/* What the host has to prove. A NULL export stands for discovery. */
 void export_credentials(const struct catalog *catalog, const struct export *export,
 			const struct address *peer, const char *host, struct credentials *out);
 
-/* How hosts know a listener. Each gateway has numbers of its own. A NULL export stands for
- * discovery. */
-static inline uint16_t export_port(const struct export *export, unsigned listener)
-{
-	return (uint16_t)(1 + listener +
-			  (export && export->identity.server_number
-				   ? export->identity.server_number - 1U
-				   : 0) *
-				  LISTENERS_MAX);
-}
-
-/* With the lock held: where the other gateways offer it. The caller frees it. */
+/* Where other servers offer the export. The caller frees the array. */
 struct remote_portal *export_remote_portals(const struct export *export, size_t *count);
 
-/* False if it is not of that protocol, or is out of that peer's reach. */
-bool portal_address(const struct remote_portal *portal, enum protocol protocol,
-		    const struct address *peer, struct address *address);
-
-void export_hold(struct export *export);
-void export_drop(struct export *export); /* It may be NULL. */
-
-/* For view.c, with the lock held. */
 void mapping_drop(struct mapping *mapping);

@@ -1,4 +1,5 @@
 core_sources += files(
   'catalog.c',
   'view.c',
+  'walk.c',
 )

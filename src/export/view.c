@@ -136,7 +136,7 @@ void view_open(struct view *view, struct export *export)
 	view->wakeup.run = woken;
 	view->patience.expired = lost_patience;
 	pthread_mutex_lock(lock_of(view));
-	export->references++;
+	export_hold(export);
 	list_append(&export->views, &view->link);
 	refresh(view, false);
 	if (!list_linked(&export->link) || !export_admits(export, &view->peer, view->host_name))
@@ -161,20 +161,31 @@ void view_close(struct view *view)
 	view->export = NULL;
 }
 
-struct view_link *view_find(const struct view *view, unsigned number)
+struct view_link *view_find_from(const struct view *view, unsigned number)
 {
+	struct view_link *above = NULL;
+
 	for (size_t low = 0, high = view->link_count; low < high;) {
 		size_t middle = (low + high) / 2;
 		struct view_link *link = view->links[middle];
 
 		if (link->mapping->number == number)
 			return link;
-		if (link->mapping->number < number)
+		if (link->mapping->number < number) {
 			low = middle + 1;
-		else
+		} else {
 			high = middle;
+			above = link;
+		}
 	}
-	return NULL;
+	return above;
+}
+
+struct view_link *view_find(const struct view *view, unsigned number)
+{
+	struct view_link *link = view_find_from(view, number);
+
+	return link && link->mapping->number == number ? link : NULL;
 }
 
 void view_drop(struct view *view, struct view_link *link)

@@ -50,7 +50,9 @@ void view_close(struct view *view);
 /* From any thread, while it is open: nothing more of it reaches a volume. */
 void view_revoke(struct view *view);
 
+/* The link with that number; for the second, failing that, the next higher. NULL if none. */
 struct view_link *view_find(const struct view *view, unsigned number);
+struct view_link *view_find_from(const struct view *view, unsigned number);
 
 /* A command's hold keeps a link, and its volume, after the unit has been removed. NULL is allowed.
  */

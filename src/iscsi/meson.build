@@ -22,6 +22,7 @@ core_sources += files(
   'target/target.c',
   'target/task.c',
   'target/tcp.c',
+  'target/text.c',
   'tcp_pdu.c',
   'text.c',
   'wire.c',

@@ -78,14 +78,12 @@ static void reset_next(struct reservation_request *reservation, int status)
 	struct scsi_reset *reset = container_of(reservation, struct scsi_reset, reservation);
 
 	struct view *view = &reset->nexus->view;
-	struct view_link *link = NULL;
 
 	view_drop(view, reset->at);
-	for (size_t i = 0; i < view->link_count && !link; i++)
-		if (view->links[i]->mapping->number >= reset->next &&
-		    view->links[i]->mapping->number <= reset->last)
-			link = view->links[i];
-	if (!link) {
+
+	struct view_link *link = view_find_from(view, reset->next);
+
+	if (!link || link->mapping->number > reset->last) {
 		reset->done(reset);
 		return;
 	}

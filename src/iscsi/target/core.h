@@ -16,7 +16,10 @@ struct iscsi_task;
 
 struct iscsi_target {
 	struct target base;
-	uint16_t last_tsih; /* Protected by the target's lock. */
+
+	/* Protected by the target's lock. */
+	struct hash_table sessions; /* By node and I_T nexus; only the newest of each. */
+	uint16_t last_tsih;
 };
 
 struct iscsi_transport {
@@ -60,7 +63,8 @@ struct iscsi_conn {
 	struct iscsi_login *login; /* Until it is over. */
 	char initiator[ISCSI_NAME_MAX + 1];
 	struct export *node; /* NULL in a discovery session. */
-	bool has_nexus;	     /* Protected by the target's lock. */
+	bool has_nexus;	     /* Changes under the target's lock. */
+	struct hash_link session_link;
 	struct scsi_nexus nexus;
 
 	uint32_t stat_sn, exp_cmd_sn, last_transfer_tag;
@@ -73,7 +77,7 @@ struct iscsi_conn {
 	struct iscsi_text text_in, text_out;
 	size_t text_sent;
 	struct iscsi_task
-		*text_reply; /* It waits for a buffer, and still points into `text_out`. */
+		*text_reply; /* The task that is filling `text_out`, or still points into it. */
 
 	struct task review;
 };
@@ -87,6 +91,7 @@ struct iscsi_task {
 		ISCSI_TASK_IDLE, /* Nothing else refers to it, so teardown can end it. */
 		ISCSI_TASK_AT_DISK,
 		ISCSI_TASK_RESETTING,
+		ISCSI_TASK_LISTING, /* Waits for a walk of the catalog. */
 		ISCSI_TASK_RESPONDING,
 	} state;
 	bool in_window;
@@ -155,7 +160,12 @@ void iscsi_logout_received(struct iscsi_task *task);
 void iscsi_login_begin(struct iscsi_conn *conn);
 void iscsi_login_refuse(struct iscsi_task *task, enum iscsi_login_status status, const char *why);
 
-/* discovery.c: the next piece of `text_out`, in whole pairs where that is possible. */
+/* discovery.c: adds its answer to `text_out`, and calls iscsi_text_respond(), now or later. */
+void iscsi_send_targets(struct iscsi_task *task, const char *which);
+
+/* text.c: answers a text request with the next piece of `text_out`. */
+void iscsi_text_respond(struct iscsi_task *task);
+/* Gives the next piece of `text_out`, in whole pairs where that is possible. */
 uint32_t iscsi_text_piece(struct iscsi_task *task, uint32_t limit, const void **data);
 
 /* command.c */

@@ -9,13 +9,35 @@ static void view_evicted(struct view *view)
 	iscsi_conn_close(container_of(view, struct iscsi_conn, nexus.view), NULL);
 }
 
+static struct iscsi_target *target_of(const struct iscsi_conn *conn)
+{
+	return container_of(conn->base.target, struct iscsi_target, base);
+}
+
 /*
- * The old session is revoked here and now, so the new one need not wait for it: what it has at the
- * backend already lands before anything that overlaps it.
+ * RFC 7143 section 6.3.5. The old session is revoked here and now, so the new one need not wait for
+ * it: what it has at the backend already lands before anything that overlaps it.
  */
+static void reinstate(struct iscsi_target *target, struct iscsi_conn *conn)
+{
+	const struct host_id *host = &conn->nexus.view.host;
+	uint64_t key = hash_text(hash_pointer(HASH_START, conn->node), host->name);
+	struct iscsi_conn *old = NULL;
+
+	hash_for_each (other, &target->sessions, key, struct iscsi_conn, session_link)
+		if (other->node == conn->node && host_id_equal(&other->nexus.view.host, host))
+			old = other;
+	if (old) {
+		view_revoke(&old->nexus.view);
+		target_conn_evict(&old->base);
+		hash_remove(&target->sessions, &old->session_link);
+	}
+	hash_insert(&target->sessions, &conn->session_link, key);
+}
+
 uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
 {
-	struct iscsi_target *target = container_of(conn->base.target, struct iscsi_target, base);
+	struct iscsi_target *target = target_of(conn);
 	struct scsi_nexus *nexus = &conn->nexus;
 	char digits[2 * 6 + 1];
 
@@ -40,13 +62,8 @@ uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
 		view_open(&nexus->view, conn->node);
 	}
 	pthread_mutex_lock(&target->base.lock);
-	list_for_each (other, &target->base.connections, struct iscsi_conn, base.link) {
-		if (other->has_nexus && other->node == conn->node &&
-		    host_id_equal(&other->nexus.view.host, &nexus->view.host)) {
-			view_revoke(&other->nexus.view);
-			target_conn_evict(&other->base);
-		}
-	}
+	if (conn->node)
+		reinstate(target, conn);
 	conn->has_nexus = conn->node;
 	uint16_t tsih = target->last_tsih = (uint16_t)(target->last_tsih % UINT16_MAX + 1);
 	pthread_mutex_unlock(&target->base.lock);
@@ -59,6 +76,7 @@ void iscsi_session_end(struct iscsi_conn *conn)
 		return;
 	pthread_mutex_lock(&conn->base.target->lock);
 	conn->has_nexus = false;
+	hash_remove(&target_of(conn)->sessions, &conn->session_link);
 	pthread_mutex_unlock(&conn->base.target->lock);
 	scsi_nexus_close(&conn->nexus);
 }

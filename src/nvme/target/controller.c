@@ -7,8 +7,6 @@
 /* Fabrics 1.1, section 5: a discovery controller with no keep-alive has a fixed time-out. */
 #define DISCOVERY_IDLE_MS 120000
 
-#define CONTROLLERS_PER_SERVER (NVME_CONTROLLER_ID_MAX / SERVERS_MAX)
-
 static pthread_mutex_t *lock_of(const struct nvme_queue *queue)
 {
 	return &queue->base.target->lock;
@@ -113,53 +111,16 @@ void nvme_controller_configure(struct nvme_request *request, uint32_t cc)
 		nvme_request_complete(request, NVME_SUCCESS);
 }
 
-static struct list *peers_of(struct nvme_target *target, const struct nvme_controller *controller)
-{
-	return controller->subsystem ? &target->controllers : &target->discoverers;
-}
-
-static bool id_in_use(struct nvme_target *target, const struct nvme_controller *new, uint16_t id)
-{
-	list_for_each (controller, peers_of(target, new), struct nvme_controller, link)
-		if (controller->id == id && controller->subsystem == new->subsystem)
-			return true;
-	return false;
-}
-
-/*
- * 0 if there is none. IDs are not reused soon, so a late I/O queue cannot join a stranger. Each of
- * several gateways has a range of its own.
- */
-static uint16_t free_id(struct nvme_target *target, const struct nvme_controller *controller)
-{
-	unsigned server_number =
-		controller->subsystem ? controller->subsystem->identity.server_number : 0;
-	unsigned span = server_number ? CONTROLLERS_PER_SERVER : NVME_CONTROLLER_ID_MAX;
-
-	for (unsigned tries = 0; tries < span; tries++) {
-		uint16_t id = (uint16_t)(1 + (server_number ? server_number - 1 : 0) * span +
-					 target->last_controller_id++ % span);
-
-		if (!id_in_use(target, controller, id))
-			return id;
-	}
-	return 0;
-}
-
 /* What its host sent it may still be on the way, and must not land on what the host writes next. */
-static void end_predecessors(struct nvme_target *target, const struct nvme_controller *new)
+static void end_predecessor(struct nvme_controller *old)
 {
-	list_for_each (old, &target->controllers, struct nvme_controller, link) {
-		if (old->subsystem != new->subsystem ||
-		    memcmp(old->session_id, new->session_id, sizeof(new->session_id)) != 0 ||
-		    strcmp(old->hostnqn, new->hostnqn) != 0)
-			continue;
-		list_for_each (queue, &old->io_queues, struct nvme_queue, controller_link)
-			view_revoke(&queue->view);
-		evict_io_queues(old);
-		if (old->admin)
-			target_conn_evict(&old->admin->base);
-	}
+	if (!old)
+		return;
+	list_for_each (queue, &old->io_queues, struct nvme_queue, controller_link)
+		view_revoke(&queue->view);
+	evict_io_queues(old);
+	if (old->admin)
+		target_conn_evict(&old->admin->base);
 }
 
 static void view_evicted(struct view *view)
@@ -211,11 +172,9 @@ uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsyst
 	nvme_features_reset(controller);
 
 	pthread_mutex_lock(lock_of(queue));
-	if (subsystem && !all_zero(controller->session_id, sizeof(controller->session_id)))
-		end_predecessors(target, controller);
-	controller->id = free_id(target, controller);
-	if (controller->id)
-		list_append(peers_of(target, controller), &controller->link);
+	end_predecessor(nvme_registry_take_session(target, controller));
+	if (!nvme_registry_add(target, controller))
+		nvme_registry_remove(target, controller);
 	pthread_mutex_unlock(lock_of(queue));
 	if (!controller->id) {
 		free(controller);
@@ -246,6 +205,8 @@ void nvme_controller_leave(struct nvme_queue *queue)
 {
 	struct nvme_controller *controller = queue->controller;
 
+	if (!queue->id)
+		nvme_discovery_log_free(controller->discovery_log);
 	pthread_mutex_lock(lock_of(queue));
 	list_remove(&queue->controller_link);
 	view_close(&queue->view);
@@ -256,7 +217,7 @@ void nvme_controller_leave(struct nvme_queue *queue)
 		loop_post(controller->admin->base.loop, &controller->wakeup);
 	}
 	if (!controller->admin && list_empty(&controller->io_queues)) {
-		list_remove(&controller->link);
+		nvme_registry_remove(nvme_target_of(queue), controller);
 		export_drop(controller->subsystem);
 		free(controller);
 	}

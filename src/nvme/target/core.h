@@ -18,7 +18,7 @@ struct nvme_target {
 	struct target base;
 
 	/* Protected by the target's lock. */
-	struct list controllers, discoverers;
+	struct hash_table by_id, by_host, by_subsystem, by_session; /* Its controllers. */
 	uint16_t last_controller_id;
 
 	uint64_t generation; /* Of the discovery log. */
@@ -55,13 +55,14 @@ struct nvme_controller {
 		uint64_t number;
 	} notifications[NVME_NOTIFICATIONS_MAX];
 	unsigned notifications_unread;
+	struct nvme_discovery_log *discovery_log; /* NULL until the host reads it. */
 
 	/* Protected by the target's lock. */
-	struct list link;
+	struct hash_link by_id, by_host, by_subsystem, by_session;
 	struct nvme_queue *admin; /* NULL once it has closed. */
 	struct list io_queues;
 	unsigned io_queue_limit;
-	bool takes_io_queues;
+	bool takes_io_queues, reported_flush_failure;
 	atomic_uint events_pending; /* It needs no lock. */
 	union nvme_error_entry last_error;
 	struct task wakeup; /* Posted to the admin queue's loop when any of this has changed. */
@@ -101,6 +102,21 @@ void nvme_controller_leave(struct nvme_queue *queue);
 void nvme_controller_configure(struct nvme_request *request, uint32_t cc);
 void nvme_controller_keep_alive(struct nvme_controller *controller);
 void nvme_controller_note_error(const struct nvme_request *request);
+
+/* registry.c, with the target's lock held. A NULL subsystem stands for discovery. */
+/* Gives the controller an ID. False if none is free. */
+bool nvme_registry_add(struct nvme_target *target, struct nvme_controller *controller);
+void nvme_registry_remove(struct nvme_target *target, struct nvme_controller *controller);
+struct nvme_controller *nvme_registry_find(struct nvme_target *target,
+					   const struct export *subsystem, uint16_t id);
+/* The ID of one of that host's controllers, or NVME_ANY_CONTROLLER. */
+uint16_t nvme_registry_id_of_host(struct nvme_target *target, const struct export *subsystem,
+				  const uint8_t hostid[16]);
+/* Makes the controller its session's, and returns the one that was, or NULL. */
+struct nvme_controller *nvme_registry_take_session(struct nvme_target *target,
+						   struct nvme_controller *controller);
+void nvme_registry_raise(struct nvme_target *target, const struct export *subsystem,
+			 enum nvme_event event);
 
 /* events.c */
 void nvme_event_request(struct nvme_request *request);
@@ -152,5 +168,10 @@ void nvme_flush_all(struct nvme_request *request,
 /* log.c: copies what the host asked for of the log's bytes from `at` to `at + length`. */
 void nvme_log_put(struct nvme_request *request, uint64_t at, const void *bytes, size_t length);
 
-/* discovery.c: writes the log, and returns its whole size. */
-uint64_t nvme_discovery_log(struct nvme_request *request);
+/* log.c: completes Get Log Page, for a log whose whole size is `size`. */
+void nvme_log_complete(struct nvme_request *request, uint64_t size);
+
+/* discovery.c and health.c: these logs are built in steps, and end with nvme_log_complete(). */
+void nvme_discovery_log_read(struct nvme_request *request);
+void nvme_discovery_log_free(struct nvme_discovery_log *log); /* Does nothing if it is NULL. */
+void nvme_health_log_read(struct nvme_request *request);

@@ -28,15 +28,15 @@ static struct nvme_controller *find_controller(const struct nvme_queue *queue,
 					       const struct export *subsystem,
 					       const struct nvme_connect_data *host)
 {
-	list_for_each (controller, &nvme_target_of(queue)->controllers, struct nvme_controller,
-		       link)
-		if (controller->subsystem == subsystem &&
-		    controller->id == from_le16(host->cntlid) && controller->admin &&
-		    controller->admin->transport == queue->transport &&
-		    strcmp(controller->hostnqn, host->hostnqn) == 0 &&
-		    memcmp(controller->hostid, host->hostid, sizeof(host->hostid)) == 0)
-			return controller;
-	return NULL;
+	struct nvme_controller *controller =
+		nvme_registry_find(nvme_target_of(queue), subsystem, from_le16(host->cntlid));
+
+	if (!controller || !subsystem || !controller->admin ||
+	    controller->admin->transport != queue->transport ||
+	    strcmp(controller->hostnqn, host->hostnqn) != 0 ||
+	    memcmp(controller->hostid, host->hostid, sizeof(host->hostid)) != 0)
+		return NULL;
+	return controller;
 }
 
 /* With the lock held. */

@@ -17,21 +17,31 @@ bool nvme_wants_fua(const struct nvme_request *request)
 	return (from_le16(request->command.rw.control) & NVME_RW_FUA) || writes_through(request);
 }
 
+/* A controller's first failure is told to the whole subsystem, and its later ones only to itself.
+ */
+static void report_flush_failure(const struct nvme_queue *queue)
+{
+	struct nvme_target *target = nvme_target_of(queue);
+	struct nvme_controller *controller = queue->controller;
+
+	pthread_mutex_lock(&target->base.lock);
+	if (controller->reported_flush_failure)
+		nvme_event_raise(controller, NVME_EVENT_RELIABILITY);
+	else
+		nvme_registry_raise(target, controller->subsystem, NVME_EVENT_RELIABILITY);
+	controller->reported_flush_failure = true;
+	pthread_mutex_unlock(&target->base.lock);
+}
+
 uint16_t nvme_status_of(struct nvme_request *request, const struct block_io *io, int code)
 {
-	struct nvme_target *target = nvme_target_of(request->queue);
 
 	if (!code)
 		return NVME_SUCCESS;
 	if (pi_error(code))
 		request->error_lba = io->bad_block;
-	if (volume_flush_failed(request->volume)) {
-		pthread_mutex_lock(&target->base.lock);
-		list_for_each (controller, &target->controllers, struct nvme_controller, link)
-			if (controller->subsystem == request->queue->controller->subsystem)
-				nvme_event_raise(controller, NVME_EVENT_RELIABILITY);
-		pthread_mutex_unlock(&target->base.lock);
-	}
+	if (volume_flush_failed(request->volume))
+		report_flush_failure(request->queue);
 	return nvme_status_from_errno(code, io->request.op == BLOCK_READ);
 }
 
@@ -113,15 +123,14 @@ static void flush_next(struct block_io *io, int code)
 	struct nvme_request *request = request_of(io);
 
 	struct view *view = &request->queue->view;
-	struct view_link *next = NULL;
 
 	/* What cannot be reached through this controller has none of its writes to flush. */
 	if (code && code != -ENOLINK && !request->first_failure)
 		request->first_failure = nvme_status_of(request, io, code);
 	view_drop(view, request->at);
-	for (size_t i = 0; i < view->link_count && !next; i++)
-		if (view->links[i]->mapping->number > request->step)
-			next = view->links[i];
+
+	struct view_link *next = view_find_from(view, request->step + 1);
+
 	request->at = view_hold(next);
 	if (!next) {
 		request->then(request, request->first_failure);

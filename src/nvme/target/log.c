@@ -1,8 +1,7 @@
-/* Get Log Page. Each page writes what was asked of it, and returns its whole size. */
+/* Get Log Page.  Each page writes only the part that was asked for. */
 #include "base/text.h"
 #include "nvme/target/core.h"
 
-#define DATA_UNIT_BYTES 512000
 #define EFFECT_SUPPORTED 0x1
 #define EFFECT_CHANGES_BLOCKS 0x2
 
@@ -24,40 +23,12 @@ static uint64_t whole(struct nvme_request *request, const void *page, size_t len
 
 static uint64_t error_log(struct nvme_request *request)
 {
-	const union nvme_error_entry *entry = &request->queue->controller->last_error;
+	pthread_mutex_t *lock = &request->queue->base.target->lock;
 
-	return whole(request, entry, sizeof(*entry));
-}
-
-static uint64_t health_log(struct nvme_request *request)
-{
-	const struct nvme_controller *asking = request->queue->controller;
-	const struct view *view = &request->queue->view;
-	union nvme_health_log log = { 0 };
-	struct usage sum = { 0 };
-	const _Atomic uint64_t *totals = sum.counts;
-
-	for (size_t i = 0; i < view->link_count; i++) {
-		size_t count;
-		struct host_usage *usages = volume_usage(view->links[i]->mapping->volume, &count);
-
-		while (count--)
-			if (usages[count].protocol <= PROTOCOL_NVME_TCP)
-				usage_add(&sum, &usages[count].usage);
-		free(usages);
-		if (volume_flush_failed(view->links[i]->mapping->volume))
-			log.critical_warning = NVME_WARNING_RELIABILITY;
-	}
-
-	log.available_spare = 100;
-	log.data_units_read =
-		to_le64((totals[COUNT_BYTES + BLOCK_READ] + DATA_UNIT_BYTES - 1) / DATA_UNIT_BYTES);
-	log.data_units_written = to_le64((totals[COUNT_BYTES + BLOCK_WRITE] + DATA_UNIT_BYTES - 1) /
-					 DATA_UNIT_BYTES);
-	log.host_reads = to_le64(totals[COUNT_REQUESTS + BLOCK_READ]);
-	log.host_writes = to_le64(totals[COUNT_REQUESTS + BLOCK_WRITE]);
-	log.error_entries = asking->last_error.count;
-	return whole(request, &log, sizeof(log));
+	pthread_mutex_lock(lock);
+	union nvme_error_entry entry = request->queue->controller->last_error;
+	pthread_mutex_unlock(lock);
+	return whole(request, &entry, sizeof(entry));
 }
 
 static uint64_t firmware_log(struct nvme_request *request)
@@ -157,16 +128,19 @@ static uint64_t reservation_log(struct nvme_request *request)
 	return whole(request, &log, sizeof(log));
 }
 
-/* They run with the target's lock held. */
-static uint64_t (*const pages[])(struct nvme_request *request) = {
-	[NVME_LOG_ERRORS] = error_log,
-	[NVME_LOG_HEALTH] = health_log,
-	[NVME_LOG_FIRMWARE] = firmware_log,
-	[NVME_LOG_CHANGED_NAMESPACES] = changed_namespaces_log,
-	[NVME_LOG_EFFECTS] = effects_log,
-	[NVME_LOG_ANA] = ana_log,
-	[NVME_LOG_RESERVATIONS] = reservation_log,
-	[NVME_LOG_DISCOVERY] = nvme_discovery_log,
+/* A page has one of the two: `write` returns its whole size, and `start` completes by itself. */
+static const struct {
+	uint64_t (*write)(struct nvme_request *request);
+	void (*start)(struct nvme_request *request);
+} pages[] = {
+	[NVME_LOG_ERRORS] = { .write = error_log },
+	[NVME_LOG_HEALTH] = { .start = nvme_health_log_read },
+	[NVME_LOG_FIRMWARE] = { .write = firmware_log },
+	[NVME_LOG_CHANGED_NAMESPACES] = { .write = changed_namespaces_log },
+	[NVME_LOG_EFFECTS] = { .write = effects_log },
+	[NVME_LOG_ANA] = { .write = ana_log },
+	[NVME_LOG_RESERVATIONS] = { .write = reservation_log },
+	[NVME_LOG_DISCOVERY] = { .start = nvme_discovery_log_read },
 };
 
 static uint16_t prepare(struct nvme_request *request)
@@ -174,7 +148,7 @@ static uint16_t prepare(struct nvme_request *request)
 	uint8_t page = request->command.log.lid;
 	uint32_t words = from_le32(request->command.log.numd);
 
-	if (page >= ARRAY_SIZE(pages) || !pages[page] ||
+	if (page >= ARRAY_SIZE(pages) || (!pages[page].write && !pages[page].start) ||
 	    !request->queue->controller->subsystem != (page == NVME_LOG_DISCOVERY))
 		return nvme_final(NVME_INVALID_LOG_PAGE);
 	if (words >= NVME_TRANSFER_MAX / 4 || from_le64(request->command.log.offset) % 4)
@@ -183,24 +157,30 @@ static uint16_t prepare(struct nvme_request *request)
 	return NVME_SUCCESS;
 }
 
-static void execute(struct nvme_request *request)
+void nvme_log_complete(struct nvme_request *request, uint64_t size)
 {
-	pthread_mutex_t *lock = &request->queue->base.target->lock;
 	uint8_t page = request->command.log.lid;
 
-	memset(request->data, 0, request->length);
-	pthread_mutex_lock(lock);
-	uint64_t size = pages[page](request);
-	pthread_mutex_unlock(lock);
 	/* The discovery log may have shrunk since the host read its header; the generation tells.
 	 */
 	if (page != NVME_LOG_DISCOVERY && from_le64(request->command.log.offset) > size) {
 		nvme_request_complete(request, nvme_final(NVME_INVALID_FIELD));
 		return;
 	}
-	if (!retains(request))
+	if (!retains(request) && !request->queue->base.closing)
 		nvme_events_log_read(request->queue->controller, page);
 	nvme_request_complete(request, NVME_SUCCESS);
+}
+
+static void execute(struct nvme_request *request)
+{
+	uint8_t page = request->command.log.lid;
+
+	memset(request->data, 0, request->length);
+	if (pages[page].start)
+		pages[page].start(request);
+	else
+		nvme_log_complete(request, pages[page].write(request));
 }
 
 const struct nvme_handler nvme_log_handler = { prepare, execute };

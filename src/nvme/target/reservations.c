@@ -147,10 +147,8 @@ static void identify(struct report_entry *entry, const struct host_id *host,
 		return;
 	}
 	pthread_mutex_lock(&target->base.lock);
-	list_for_each (controller, &target->controllers, struct nvme_controller, link)
-		if (controller->subsystem == asking->controller->subsystem && controller->admin &&
-		    memcmp(controller->hostid, entry->hostid, sizeof(entry->hostid)) == 0)
-			entry->cntlid = to_le16(controller->id);
+	entry->cntlid = to_le16(
+		nvme_registry_id_of_host(target, asking->controller->subsystem, entry->hostid));
 	pthread_mutex_unlock(&target->base.lock);
 }
 

@@ -7,8 +7,6 @@ static void init(struct target *base)
 {
 	struct nvme_target *target = container_of(base, struct nvme_target, base);
 
-	list_init(&target->controllers);
-	list_init(&target->discoverers);
 	/* After a restart, Linux refuses an ID that another of its paths still remembers. */
 	sys->random(&target->last_controller_id, sizeof(target->last_controller_id));
 }
@@ -18,8 +16,7 @@ static void discovery_changed(struct target *base)
 	struct nvme_target *target = container_of(base, struct nvme_target, base);
 
 	target->generation++;
-	list_for_each (controller, &target->discoverers, struct nvme_controller, link)
-		nvme_event_raise(controller, NVME_EVENT_DISCOVERY);
+	nvme_registry_raise(target, NULL, NVME_EVENT_DISCOVERY);
 }
 
 static bool authenticates(const struct credentials *credentials)

@@ -64,6 +64,13 @@ struct nvme_work {
 	union {
 		struct emulated_io emulated;
 		struct reservation_request reservation;
+		struct {
+			struct timer pause;
+			struct usage sum;
+			unsigned next_nsid;
+			bool flush_failed;
+		} health;
+		struct list awaiting_discovery;
 	};
 	uint8_t data[]; /* A fused command's own copy. */
 };
@@ -75,7 +82,7 @@ struct nvme_request {
 	enum {
 		NVME_REQUEST_FETCHING,	 /* Waits for the host, to send data. */
 		NVME_REQUEST_CLAIMING,	 /* Waits for a buffer. */
-		NVME_REQUEST_EXECUTING,	 /* Waits for a volume, or for I/O queues to close. */
+		NVME_REQUEST_EXECUTING,	 /* Waits for a volume, a log, or I/O queues to close. */
 		NVME_REQUEST_HELD,	 /* Waits for an event, or for the other of a fused pair. */
 		NVME_REQUEST_RESPONDING, /* Waits for the host, to take the response. */
 	} state;

@@ -24,15 +24,20 @@ struct rtrs_answer rtrs_server_answer(const struct rtrs_server *server, int erro
 
 bool rtrs_session_take_name(struct rtrs_session *session, const char *name)
 {
-	struct target *target = session->base.target;
-	bool available = !*session->name || strcmp(session->name, name) == 0;
+	struct rtrs_server *server = session->server;
+	uint64_t key = hash_text(HASH_START, name);
+	bool available = true;
 
-	pthread_mutex_lock(&target->lock);
-	list_for_each (other, &target->connections, struct rtrs_session, base.link)
-		available &= other == session || strcmp(other->name, name) != 0;
-	if (available)
+	if (*session->name)
+		return strcmp(session->name, name) == 0;
+	pthread_mutex_lock(&server->base.lock);
+	hash_for_each (other, &server->by_name, key, struct rtrs_session, by_name)
+		available &= strcmp(other->name, name) != 0;
+	if (available) {
 		text_copy(session->name, sizeof(session->name), name);
-	pthread_mutex_unlock(&target->lock);
+		hash_insert(&server->by_name, &session->by_name, key);
+	}
+	pthread_mutex_unlock(&server->base.lock);
 	return available;
 }
 
@@ -55,6 +60,10 @@ static void release_session(struct target_conn *base)
 	struct rtrs_session *session = container_of(base, struct rtrs_session, base);
 
 	session->server->service->ended(session);
+	pthread_mutex_lock(&base->target->lock);
+	hash_remove(&session->server->by_id, &session->by_id);
+	hash_remove(&session->server->by_name, &session->by_name);
+	pthread_mutex_unlock(&base->target->lock);
 }
 
 /* A session is never started: each path has its own deadline, and its own chunks for buffers. */
@@ -64,6 +73,11 @@ const struct target_conn_ops rtrs_session_ops = {
 	.drained = target_conn_free,
 	.release = release_session,
 };
+
+static uint64_t id_key(const struct rtrs_connect *request)
+{
+	return hash_bytes(HASH_START, request->session_id, sizeof(request->session_id));
+}
 
 static struct rtrs_session *create_session(struct rtrs_server *server,
 					   const struct fabric_conn *conn,
@@ -81,6 +95,7 @@ static struct rtrs_session *create_session(struct rtrs_server *server,
 	session->server = server;
 	memcpy(session->id, request->session_id, sizeof(session->id));
 	list_init(&session->paths);
+	hash_insert(&server->by_id, &session->by_id, id_key(request));
 	return session;
 }
 
@@ -91,7 +106,7 @@ static struct loop *find_session(struct rtrs_server *server, const struct fabric
 	struct rtrs_session *found = NULL;
 
 	pthread_mutex_lock(&server->base.lock);
-	list_for_each (session, &server->base.connections, struct rtrs_session, base.link)
+	hash_for_each (session, &server->by_id, id_key(request), struct rtrs_session, by_id)
 		if (memcmp(session->id, request->session_id, sizeof(session->id)) == 0)
 			found = session;
 	if (!found && (request->first_conn & 1))

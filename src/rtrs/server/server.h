@@ -25,6 +25,7 @@ struct rtrs_session {
 	char name[RTRS_NAME_BYTES]; /* Protected by the target's lock. Empty until a path names it.
 				     */
 	uint8_t id[16];
+	struct hash_link by_id, by_name;
 	struct list paths; /* Those that are open. */
 };
 
@@ -63,6 +64,7 @@ struct rtrs_server {
 	struct target base;
 	const struct rtrs_service *service;
 	unsigned depth;
+	struct hash_table by_id, by_name; /* Its sessions. Protected by the target's lock. */
 };
 
 /* For the service's struct target_ops, whose `init` calls the first. */

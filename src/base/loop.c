@@ -15,6 +15,11 @@
 
 _Thread_local const struct loop *loop_running;
 
+bool loop_is_between_turns(const struct loop *loop)
+{
+	return !loop_running && !loop->thread && pthread_equal(loop->creator, pthread_self());
+}
+
 static void run_tasks(struct loop *loop)
 {
 	struct task *task;

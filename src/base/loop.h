@@ -66,14 +66,13 @@ struct loop {
 /* The loop whose callbacks this thread is running, or NULL. */
 extern _Thread_local const struct loop *loop_running;
 
-/*
- * Whether the caller may touch what belongs to `loop`: it runs in one of that loop's callbacks, or
- * outside every loop on the thread that turns this one. Entry points assert it.
- */
+/* Whether this thread is outside every loop, and is the one that turns `loop`. */
+bool loop_is_between_turns(const struct loop *loop) __attribute__((cold));
+
+/* Whether the caller may touch what belongs to `loop`. Entry points assert it. */
 static inline bool loop_is_current(const struct loop *loop)
 {
-	return loop_running == loop ||
-	       (!loop_running && !loop->thread && pthread_equal(loop->creator, pthread_self()));
+	return loop_running == loop || loop_is_between_turns(loop);
 }
 
 int loop_create(struct loop **loop, struct error *err);

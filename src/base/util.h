@@ -24,6 +24,8 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CLAMP(value, low, high) MIN(MAX(value, low), high)
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+/* For a rare path of a hot function, whose registers it would otherwise have to save. */
+#define NOINLINE __attribute__((noinline))
 #define PRINTF_LIKE(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
 
 static inline size_t round_up(size_t value, size_t unit)

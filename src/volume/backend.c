@@ -16,15 +16,11 @@ int block_check_size(uint64_t size_bytes, uint32_t block_size, const char *remed
 			 remedy, size_bytes ? round_up(size_bytes, block_size) : 1024 * MIB);
 }
 
-void backend_complete(struct block_channel *channel, struct block_io *io, int code)
+void backend_fail(struct block_channel *channel, struct block_io *io, int code)
 {
 	static const char *const verbs[] = { "read", "write", "flush", "discard", "zero", "map" };
 	const struct block_request *request = &io->request;
 
-	if (!code) {
-		block_complete(channel, io, 0);
-		return;
-	}
 	if (request->op != BLOCK_FLUSH)
 		log_limited("%s: cannot %s %" PRIu64 " bytes at %" PRIu64 ": %s",
 			    container_of(channel->device, struct block_backend, device)->name,

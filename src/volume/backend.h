@@ -29,8 +29,8 @@ struct block_backend {
 int block_check_size(uint64_t size_bytes, uint32_t block_size, const char *remedy,
 		     struct error *err);
 
-/* Completes a request with the storage's own errno, which is logged and made -EIO or -ENOSPC. */
-void backend_complete(struct block_channel *channel, struct block_io *io, int code);
+/* Fails a request with the storage's own errno, which is logged and made -EIO or -ENOSPC. */
+void backend_fail(struct block_channel *channel, struct block_io *io, int code);
 
 /* Logs a change of state. From any thread. Storage that has gone or been cut stays so. */
 void backend_set_state(struct block_backend *backend, enum backing_state state);

@@ -82,8 +82,10 @@ struct block_device {
 struct block_channel {
 	void (*submit)(struct block_channel *channel, struct block_io *io);
 	struct block_channel *below;
-	struct block_channel *above; /* The nearest one that wants to see completions. */
-	size_t context_at;	     /* Where this device's context lies in a request's. */
+	struct block_channel *above; /* The nearest one that wants to see completions, */
+	void (*complete)(struct block_channel *above, struct block_io *io,
+			 int status); /* and how. */
+	size_t context_at;	      /* Where this device's context lies in a request's. */
 	struct block_device *device;
 	struct loop *loop;
 };
@@ -130,7 +132,7 @@ static inline void block_submit_below(struct block_channel *channel, struct bloc
  */
 static inline void block_complete(struct block_channel *channel, struct block_io *io, int status)
 {
-	channel->above->device->ops->completed(channel->above, io, status);
+	channel->complete(channel->above, io, status);
 }
 
 /* Has the loop call `run` with the request's task, from which block_io_of_task() leads back. */

@@ -31,6 +31,7 @@ struct range_place {
 /* The caller embeds it. It needs no preparing. */
 struct range_hold {
 	uint64_t offset, end;
+	struct range_bucket *sole_in; /* The bucket that it found empty, or NULL. */
 	struct loop *loop;
 	struct task *granted;
 	atomic_uint waits; /* The buckets in which an earlier hold still overlaps it. */

@@ -37,7 +37,7 @@ static void dispatch(struct task *task)
 		block_submit_below(channel, io);
 }
 
-static struct block_channel *find_channel(struct volume *volume, struct loop *loop)
+static NOINLINE struct block_channel *find_channel(struct volume *volume, struct loop *loop)
 {
 	for (struct volume_channel *at = volume->channels; at; at = at->next)
 		if (at->channel.loop == loop)
@@ -59,11 +59,13 @@ void volume_submit(struct volume *volume, struct loop *loop, struct block_io *io
 	const struct block_backend *backend = volume->backend;
 
 	assert(loop_is_current(loop));
-	if (!channel)
+	if (!channel) {
+		assert(!nexus || nexus->volume == volume);
 		channel = find_channel(volume, loop);
-	if (nexus)
-		nexus->channel = channel;
-	assert(channel->loop == loop && channel->device == &volume->top);
+		if (nexus)
+			nexus->channel = channel;
+	}
+	assert(channel->loop == loop);
 	io->flow = nexus ? nexus->flow : 0;
 	io->cancelled = false;
 	io->submitted_ns = usage_timed ? sys->now_ns() : 0;

@@ -36,7 +36,8 @@ static void take_something(struct taker *taker, unsigned number)
 {
 	static const uint64_t lengths[] = { 512, 4096, 256 * KIB, 3 * MIB, 100 * MIB };
 	/* The second term gives ranges that are far apart and still share buckets. */
-	uint64_t offset = 512 * (uint64_t)seeded(4096) + (uint64_t)seeded(3) * 251 * 256 * KIB;
+	uint64_t offset = 512 * (uint64_t)seeded(number % 2000 < 1000 ? 4096 : 100000) +
+			  (uint64_t)seeded(3) * 251 * 256 * KIB;
 	uint64_t length = lengths[seeded(8) ? seeded(3) : seeded(5)];
 
 	*taker = (struct taker){ .granted.run = granted, .state = WAITING, .number = number };

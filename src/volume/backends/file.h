@@ -5,7 +5,9 @@
 
 #include "base/loop_thread.h"
 #include "volume/backend.h"
+#include "volume/backends/mapping.h"
 
+#define FILE_CANARY UINT64_C(0x8d3a61c7f05be294)
 #define FILE_SHARES 16 /* Hosts are spread over this many shares of a file's workers. */
 
 /* How the backend tells that its file is still whole and in its place; see file_watch.c. */
@@ -14,7 +16,8 @@ struct file_watch {
 	dev_t device_number;
 	uint64_t inode;
 	_Atomic uint64_t least_bytes; /* The size below which it has been cut. */
-	uint8_t *canary;	      /* NULL where the file cannot be mapped. */
+	uint64_t *canary;	      /* NULL where the file cannot be mapped. */
+	atomic_bool canary_faulted;
 };
 
 struct file_backend {
@@ -77,10 +80,17 @@ void file_watch_grown(struct file_backend *file, uint64_t size_bytes);
 void file_watch_close(struct file_backend *file);
 /* Blocks, and brings the backend's state up to date. */
 void file_inspect(struct block_backend *backend);
-/* Returns the backend's state, having first looked for a cut. It makes no system call. */
-enum backing_state file_glance(struct file_backend *file);
 
-/* mapping.c: copies to or from a file's mapping. Returns false if that raised SIGBUS. */
-bool mapping_copy(void *to, const void *from, size_t length);
-/* Has to be called before the first mapping_copy(). */
-void mapping_catch_faults(void);
+/* Returns the backend's state, having first looked for a cut. It makes no system call. */
+static inline enum backing_state file_glance(struct file_backend *file)
+{
+	struct file_watch *watch = &file->watch;
+
+	mapping_enter(&watch->canary_faulted);
+
+	bool alive = !watch->canary || *watch->canary == FILE_CANARY;
+
+	if (!mapping_leave(&watch->canary_faulted) || !alive)
+		backend_set_state(&file->backend, BACKING_CUT);
+	return file->backend.state;
+}

@@ -24,7 +24,7 @@ int file_sync(struct file_backend *file)
 	return file->sync_failure;
 }
 
-static int discard(const struct file_backend *file, uint64_t offset, uint64_t length)
+static NOINLINE int discard(const struct file_backend *file, uint64_t offset, uint64_t length)
 {
 	if (file->backend.discard_zeroes)
 		return file_zero(file->fd, offset, length, true);
@@ -35,7 +35,8 @@ static int discard(const struct file_backend *file, uint64_t offset, uint64_t le
 }
 
 /* A block is a hole only if all of it is. Without a credible answer, nothing is. */
-static struct block_extent map(const struct file_backend *file, const struct block_request *request)
+static NOINLINE struct block_extent map(const struct file_backend *file,
+					const struct block_request *request)
 {
 	int64_t data =
 		file->is_device ? -EINVAL : sys->file_seek(file->fd, request->offset, SEEK_DATA);

@@ -67,7 +67,7 @@ static bool wants_sync(const struct block_request *request)
  * that it does not land in a file that someone is restoring, and a sync's own look counts too. The
  * cause is in the log already.
  */
-static void finish(struct block_channel *channel, struct block_io *io, int code)
+static inline void finish(struct block_channel *channel, struct block_io *io, int code)
 {
 	struct file_backend *file = file_of(channel->device);
 	bool reads = io->request.op == BLOCK_READ || io->request.op == BLOCK_MAP;
@@ -75,8 +75,10 @@ static void finish(struct block_channel *channel, struct block_io *io, int code)
 	if (reads ? backing_fails_reads(file_glance(file))
 		  : backing_fails_changes(file->backend.state))
 		block_complete(channel, io, -EIO);
+	else if (code)
+		backend_fail(channel, io, code);
 	else
-		backend_complete(channel, io, code);
+		block_complete(channel, io, 0);
 }
 
 static void sync_work(struct job *job)
@@ -265,38 +267,22 @@ static void try_inline(struct task *task)
 		inline_job_run(&context->call, loop, CALL_NS + BYTE_NS * io->request.length);
 }
 
-static void submit(struct block_channel *channel, struct block_io *io)
+static NOINLINE void start(struct block_channel *channel, struct block_io *io)
 {
 	struct file_backend *file = file_of(channel->device);
-	const struct block_request *request = &io->request;
-	bool plain = request->op <= BLOCK_WRITE && !wants_sync(request);
-
-	if (request->op == BLOCK_FLUSH && file->read_only) {
-		block_complete(channel, io, 0);
-		return;
-	}
-	if (block_op_changes_data(request->op) ? backing_fails_changes(file_glance(file))
-					       : backing_fails_reads(file->backend.state)) {
-		block_complete(channel, io, -EIO);
-		return;
-	}
-	if (plain && file->in_memory) {
-		bool mapped = request->op == BLOCK_READ && file_map_read(file, request);
-
-		finish(channel, io, mapped ? 0 : file_execute(file, request, request->data));
-		return;
-	}
-
 	struct file_io *context = block_io_context(channel, io);
+	const struct block_request *request = &io->request;
 
 	context->io = io;
 	context->bounce = NULL;
 	io->holder = channel;
-	if (request->op == BLOCK_FLUSH)
+	if (request->op == BLOCK_FLUSH && file->read_only)
+		block_complete(channel, io, 0);
+	else if (request->op == BLOCK_FLUSH)
 		start_sync(context);
 	else if (request->op <= BLOCK_WRITE && file->direct_unit)
 		start_direct(context);
-	else if (!plain)
+	else if (request->op > BLOCK_WRITE || wants_sync(request))
 		start_worker(context);
 	else if (request->op == BLOCK_WRITE || !file->reads_nowait)
 		block_defer(channel, io, try_inline);
@@ -304,6 +290,23 @@ static void submit(struct block_channel *channel, struct block_io *io)
 		start_ring(context, file->direct_fd);
 	else
 		block_defer(channel, io, try_cache);
+}
+
+static void submit(struct block_channel *channel, struct block_io *io)
+{
+	struct file_backend *file = file_of(channel->device);
+	const struct block_request *request = &io->request;
+	bool reads = request->op == BLOCK_READ;
+
+	if (reads ? backing_fails_reads(file->backend.state)
+		  : block_op_changes_data(request->op) && backing_fails_changes(file_glance(file)))
+		block_complete(channel, io, -EIO);
+	else if (!file->in_memory || !(reads || (request->op == BLOCK_WRITE && !request->fua)))
+		start(channel, io);
+	else if (reads && file_map_read(file, request))
+		finish(channel, io, 0);
+	else
+		finish(channel, io, file_execute(file, request, request->data));
 }
 
 const struct block_ops file_backend_ops = {

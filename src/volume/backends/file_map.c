@@ -77,10 +77,9 @@ bool file_map_read(struct file_backend *file, const struct block_request *reques
 	for (uint64_t index = request->offset / STRETCH_BYTES; index <= last; index++)
 		if (!is_whole(file, index))
 			return false;
-	if (mapping_copy(request->data, backend->mapping + request->offset, request->length))
-		return true;
-	file->map_failed = true;
-	return false;
+	mapping_enter(&file->map_failed);
+	memcpy(request->data, backend->mapping + request->offset, request->length);
+	return mapping_leave(&file->map_failed);
 }
 
 void file_map_changed(struct file_backend *file, const struct block_request *request)

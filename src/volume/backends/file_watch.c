@@ -20,8 +20,6 @@
 #include "base/sys.h"
 #include "volume/backends/file.h"
 
-static const uint64_t canary_value = UINT64_C(0x8d3a61c7f05be294);
-
 static size_t page_bytes(void)
 {
 	return (size_t)getpagesize();
@@ -33,17 +31,20 @@ static uint64_t last_page(uint64_t size_bytes)
 }
 
 /* No request may be able to reach the page at `offset` yet. Returns NULL if it cannot be mapped. */
-static uint8_t *map_canary(const struct file_backend *file, uint64_t offset)
+static uint64_t *map_canary(const struct file_backend *file, uint64_t offset)
 {
 	bool tmpfs_hole = file->in_memory && sys->file_seek(file->fd, offset, SEEK_DATA) == -ENXIO;
-	uint8_t *page = mmap(NULL, page_bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE, file->fd,
-			     (off_t)offset);
+	atomic_bool faulted = false;
+	uint64_t *page = mmap(NULL, page_bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE, file->fd,
+			      (off_t)offset);
 
 	if (page == MAP_FAILED)
 		return NULL;
 	mapping_catch_faults();
 	madvise(page, page_bytes(), MADV_RANDOM); /* Nothing around it is wanted. */
-	if (!mapping_copy(page, &canary_value, sizeof(canary_value))) {
+	mapping_enter(&faulted);
+	*page = FILE_CANARY;
+	if (!mapping_leave(&faulted)) {
 		munmap(page, page_bytes());
 		return NULL;
 	}
@@ -52,16 +53,6 @@ static uint8_t *map_canary(const struct file_backend *file, uint64_t offset)
 		sys->file_allocate(file->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset,
 				   page_bytes());
 	return page;
-}
-
-enum backing_state file_glance(struct file_backend *file)
-{
-	uint64_t found;
-
-	if (file->watch.canary && !backing_fails_reads(file->backend.state) &&
-	    !(mapping_copy(&found, file->watch.canary, sizeof(found)) && found == canary_value))
-		backend_set_state(&file->backend, BACKING_CUT);
-	return file->backend.state;
 }
 
 /* Times are not asked for, since NFS would write back the file's dirty pages to answer. */
@@ -159,9 +150,9 @@ void file_watch_open(struct file_backend *file, const char *path)
 void file_watch_grown(struct file_backend *file, uint64_t size_bytes)
 {
 	struct file_watch *watch = &file->watch;
-	uint8_t *next = watch->canary && last_page(size_bytes) >= watch->least_bytes
-				? map_canary(file, last_page(size_bytes))
-				: NULL;
+	uint64_t *next = watch->canary && last_page(size_bytes) >= watch->least_bytes
+				 ? map_canary(file, last_page(size_bytes))
+				 : NULL;
 
 	/* The new canary takes the old one's address in one step, since loops may be reading it. */
 	if (next && (backing_fails_reads(file_glance(file)) ||

@@ -1,23 +1,31 @@
-/* Touching a mapped page that the file no longer has, or has no room for, raises SIGBUS. */
-#include <setjmp.h>
+#include "volume/backends/mapping.h"
+
+#include <pthread.h>
 #include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
-#include "volume/backends/file.h"
-
-static _Thread_local sigjmp_buf *volatile escape;
+_Thread_local atomic_bool *volatile mapping_fault_flag __attribute__((tls_model("initial-exec")));
 static struct sigaction before;
+static size_t page_bytes;
 
-/* Any other SIGBUS happens again on return, and goes where it would have gone. */
-static void bus_error(int number)
+/* On return the access is made again. Any other SIGBUS then goes where it would have gone. */
+static void bus_error(int number, siginfo_t *info, void *context)
 {
-	if (escape)
-		siglongjmp(*escape, 1);
-	sigaction(SIGBUS, &before, NULL);
+	uint8_t *page = (uint8_t *)info->si_addr - (uintptr_t)info->si_addr % page_bytes;
+
+	if (mapping_fault_flag)
+		*mapping_fault_flag = true;
+	if (!mapping_fault_flag ||
+	    mmap(page, page_bytes, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS,
+		 -1, 0) == MAP_FAILED)
+		sigaction(SIGBUS, &before, NULL);
 }
 
 static void install_handler(void)
 {
-	sigaction(SIGBUS, &(struct sigaction){ .sa_handler = bus_error, .sa_flags = SA_NODEFER },
+	page_bytes = (size_t)getpagesize();
+	sigaction(SIGBUS, &(struct sigaction){ .sa_sigaction = bus_error, .sa_flags = SA_SIGINFO },
 		  &before);
 }
 
@@ -26,20 +34,4 @@ void mapping_catch_faults(void)
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
 	pthread_once(&once, install_handler);
-}
-
-bool mapping_copy(void *to, const void *from, size_t length)
-{
-	sigjmp_buf here;
-
-	if (sigsetjmp(here, 0)) {
-		escape = NULL;
-		return false;
-	}
-	escape = &here;
-	atomic_signal_fence(memory_order_seq_cst);
-	memcpy(to, from, length);
-	atomic_signal_fence(memory_order_seq_cst);
-	escape = NULL;
-	return true;
 }

@@ -27,20 +27,32 @@ static void granted(struct task *task)
 	block_submit_below(io->holder, io);
 }
 
+static NOINLINE void lock_and_submit(struct block_channel *channel, struct block_io *io,
+				     struct range_hold *hold)
+{
+	io->holder = channel;
+	io->task.run = granted;
+	if (range_lock_take(lock_of(channel->device), hold, io->request.offset, io->request.length,
+			    channel->loop, &io->task))
+		block_submit_below(channel, io);
+}
+
 static void submit(struct block_channel *channel, struct block_io *io)
 {
 	struct ordered_io *ordered = block_io_context(channel, io);
-	const struct block_request *request = &io->request;
 
-	ordered->holds = block_op_changes_data(request->op) || request->op == BLOCK_RESERVE;
-	if (ordered->holds) {
-		io->holder = channel;
-		io->task = (struct task){ .run = granted };
-		if (!range_lock_take(lock_of(channel->device), &ordered->hold, request->offset,
-				     request->length, channel->loop, &io->task))
-			return;
-	}
-	block_submit_below(channel, io);
+	ordered->holds = block_op_changes_data(io->request.op) || io->request.op == BLOCK_RESERVE;
+	if (ordered->holds)
+		lock_and_submit(channel, io, &ordered->hold);
+	else
+		block_submit_below(channel, io);
+}
+
+static NOINLINE void unlock_and_complete(struct block_channel *channel, struct block_io *io,
+					 int status, struct range_hold *hold)
+{
+	range_lock_release(lock_of(channel->device), hold);
+	block_complete(channel, io, status);
 }
 
 static void completed(struct block_channel *channel, struct block_io *io, int status)
@@ -48,8 +60,9 @@ static void completed(struct block_channel *channel, struct block_io *io, int st
 	struct ordered_io *ordered = block_io_context(channel, io);
 
 	if (ordered->holds)
-		range_lock_release(lock_of(channel->device), &ordered->hold);
-	block_complete(channel, io, status);
+		unlock_and_complete(channel, io, status, &ordered->hold);
+	else
+		block_complete(channel, io, status);
 }
 
 static int ordering_close(struct block_device *device)

@@ -48,13 +48,20 @@ static void submit(struct block_channel *channel, struct block_io *io)
 	block_submit_below(channel, io);
 }
 
+static NOINLINE void complete_last(struct block_channel *channel, struct block_io *io, int status)
+{
+	loop_post(channel->loop, &channel_of(channel)->catch_up);
+	block_complete(channel, io, status);
+}
+
 static void completed(struct block_channel *channel, struct block_io *io, int status)
 {
 	struct quiesce_channel *own = channel_of(channel);
 
 	if (!--own->in_flight && own->paused)
-		loop_post(channel->loop, &own->catch_up);
-	block_complete(channel, io, status);
+		complete_last(channel, io, status);
+	else
+		block_complete(channel, io, status);
 }
 
 static void catch_up(struct task *task)

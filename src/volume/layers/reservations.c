@@ -193,7 +193,7 @@ static int change_volatile(struct volume *volume, const struct reservation_reque
 	return status;
 }
 
-static void submit_reserve(struct block_channel *channel, struct block_io *io)
+static NOINLINE void submit_reserve(struct block_channel *channel, struct block_io *io)
 {
 	struct reservations_layer *layer =
 		container_of(channel->device, struct reservations_layer, device);

@@ -155,7 +155,7 @@ static void timer_expired(struct timer *timer)
 	run(container_of(timer, struct throttle_channel, timer));
 }
 
-static void join_line(struct block_channel *channel, struct block_io *io)
+static NOINLINE void join_line(struct block_channel *channel, struct block_io *io)
 {
 	struct throttle *throttle = throttle_of(channel->device);
 	struct throttled_io *waiter = block_io_context(channel, io);

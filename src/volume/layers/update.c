@@ -18,18 +18,27 @@ static void submit(struct block_channel *channel, struct block_io *io)
 	block_submit_below(channel, io);
 }
 
-static void completed(struct block_channel *channel, struct block_io *io, int status)
+static NOINLINE void modify_and_write(struct block_channel *channel, struct block_io *io,
+				      struct block_update *update)
 {
-	struct update_io *context = block_io_context(channel, io);
-	struct block_update *update = context->update;
+	int status = update->modify(update);
 
-	if (!update || status || (status = update->modify(update))) {
+	if (status) {
 		block_complete(channel, io, status);
 		return;
 	}
-	context->update = NULL;
 	io->request = update->write;
-	block_submit_below(channel, io);
+	submit(channel, io);
+}
+
+static void completed(struct block_channel *channel, struct block_io *io, int status)
+{
+	const struct update_io *context = block_io_context(channel, io);
+
+	if (context->update && !status)
+		modify_and_write(channel, io, context->update);
+	else
+		block_complete(channel, io, status);
 }
 
 struct block_device *update_layer_create(struct block_device *below)

@@ -64,12 +64,12 @@ static void finish(struct task *task)
 	const struct rbd_io *context = block_io_context(io->holder, io);
 
 	io->holder->loop->with_threads--;
-	if (context->status != -ENOLINK) {
-		backend_complete(io->holder, io, context->status);
-		return;
-	}
-	image_for(io)->interrupted(image_for(io));
-	block_complete(io->holder, io, -ENOLINK);
+	if (context->status == -ENOLINK)
+		image_for(io)->interrupted(image_for(io));
+	if (context->status && context->status != -ENOLINK)
+		backend_fail(io->holder, io, context->status);
+	else
+		block_complete(io->holder, io, context->status);
 }
 
 /* Turns librbd's result into the request's status. It runs on any thread. */

@@ -87,6 +87,7 @@ class Server:
             environment.update(faults, FAULTS=str(self.faults))
         self.log_path = self.faults / "log"
         self.stopped = False
+        self.releases = 0
         self.admin_queues = []
         self.disks = []  # Kept here, because a host that is collected disconnects.
         ports = [word for service in ("nvme", "iscsi", "rtrs") for word in (
@@ -129,7 +130,8 @@ class Server:
 
     def stall(self, what):
         (self.faults / "stalled").unlink(missing_ok=True)
-        (self.faults / f"stall-{what}").touch()
+        (self.faults / "draft").write_bytes(bytes(self.releases))
+        (self.faults / "draft").rename(self.faults / f"stall-{what}")
 
     def stall_one_write(self):
         """Later writes pass, so whatever holds one of them back is the server itself."""
@@ -152,6 +154,7 @@ class Server:
         assert (self.faults / "struck").exists(), f"no call met {name}"
 
     def release(self):
+        self.releases += 1
         for path in self.faults.glob("stall-*"):
             path.unlink()
 

@@ -28,6 +28,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <sys/sendfile.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/sys.h"
@@ -74,12 +75,17 @@ static bool strikes(const char *fault, const char *call)
 	return true;
 }
 
+/* A file of another size is a later stall, so a call is let go even if it missed the gap. */
 static void stall(const char *call)
 {
-	if (!switched_on("stall", call))
+	struct stat first, now;
+	char name[32];
+
+	snprintf(name, sizeof(name), "stall-%s", call);
+	if (fstatat(folder, name, &first, 0))
 		return;
 	count_in("stalled");
-	while (switched_on("stall", call))
+	while (fstatat(folder, name, &now, 0) == 0 && now.st_size == first.st_size)
 		usleep(1000);
 }
 

@@ -25,8 +25,8 @@ def test_a_mapped_file_that_is_cut_short_gives_errors_and_no_zeros(serve, in_mem
     assert str(in_memory) in Path(f"/proc/{server.process.pid}/maps").read_text()
     os.truncate(in_memory, size)
     assert [host.io.status(blocks(READ, lba, 1), length=512)
-            for lba in (201, 300, 2047)] == [0x281] * 3
-    assert not size or host.read(0, 8) == data[:4 * KIB]
+            for lba in (201, 300, 2047, 0)] == [0x281] * 4
+    server.stop_damaged()
 
 
 def test_reading_holes_gives_them_no_memory(serve, in_memory):

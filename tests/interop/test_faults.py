@@ -92,11 +92,14 @@ def test_a_full_file_system_is_out_of_space_until_there_is_space(full_server, tr
     assert host.write(0, b"x" * 4096, FUA) == 0 and host.read(0, 8) == b"x" * 4096
 
 
-def test_a_truncated_file_is_a_read_error(server, transport):
+def test_a_truncated_file_is_a_media_error(serve, transport):
+    server = serve("--size", "1M", "disk.img")
     host = Host(server, transport)
     os.truncate("disk.img", 4096)
     assert host.io.status(blocks(READ, 0, 16), length=8192) == 0x281
-    assert host.read(0, 8) == bytes(4096) and "cut short" in server.log
+    assert host.write(0, bytes(512)) == host.flush() == 0x280
+    await_true(lambda: "cut short" in server.log)
+    server.stop_damaged()
 
 
 @pytest.mark.parametrize("refusal", [None, errno.EPERM, errno.ENOSYS])

@@ -132,6 +132,7 @@ def test_the_stored_tags_of_version_1_open(serve):
     Path("disk.img").write_bytes(b"".join(BLOCKS) + bytes(512))
     host = Host(serve("--adopt-identity", record["uuid"], "disk.img"))
     assert host.io.ok(nvme(READ, 0, CHECK_ALL, 0, 9), length=1560).data == tagged(0, 9)
-    Path("disk.img").write_bytes(BLOCKS[0] + BLOCKS[2] + BLOCKS[1] + bytes(512))
+    with open("disk.img", "r+b") as file:
+        file.write(BLOCKS[0] + BLOCKS[2] + BLOCKS[1])
     assert [host.io.status(nvme(READ, lba, PRACT, 0, count=1), length=512)
             for lba in range(4)] == [0, 0, 0x282, 0]

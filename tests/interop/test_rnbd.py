@@ -5,7 +5,6 @@ import json
 import os
 import struct
 import subprocess
-import time
 from pathlib import Path as File
 
 import pytest
@@ -227,21 +226,10 @@ def test_one_sessions_key_opens_no_other_sessions_memory(server):
     assert victim.wait().errno == 0 and victim.read(0, 512) == b"v" * 512
 
 
-def with_writes_on_workers(server, path):
-    """After one slow write, the loop does no more of them itself."""
-    server.stall("io")
-    path.post(io_message(path.device, WRITE, 100, 512), bytes(512))
-    server.await_stall()
-    time.sleep(0.01)
-    server.release()
-    assert path.wait().errno == 0
-    server.stall("io")
-
-
 def test_a_resent_write_waits_for_its_first_copy(serve):
     server = serve(*EVERYWHERE, "--size", "1M", "disk.img", faults={})
     lost, spare = two_paths(server)
-    with_writes_on_workers(server, lost)
+    server.stall_one_write()
     lost.post(io_message(lost.device, WRITE, 0, 512), b"A" * 512)
     server.await_stall()
     lost.conn.socket.close()
@@ -249,6 +237,7 @@ def test_a_resent_write_waits_for_its_first_copy(serve):
     spare.post(io_message(lost.device, WRITE, 0, 512), b"B" * 512, chunk=1)
     spare.signal(PROBE, cid=0)  # Heartbeats are answered while storage is stuck.
     assert spare.conns[0].read_fpdu()[3] == struct.pack(">I4x", PROBE_ANSWER << 28)
+    assert spare.write(1, b"C" * 512, FUA, chunk=2) == 0 and not spare.responses
     server.release()
     assert spare.wait(0).errno == spare.wait(1).errno == 0
     assert spare.read(0, 512) == b"B" * 512

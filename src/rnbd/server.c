@@ -290,6 +290,15 @@ static void serve(struct rtrs_request *request, const void *message, size_t leng
 	}
 }
 
+static void closing(struct rtrs_session *rtrs)
+{
+	struct session *session = session_of(rtrs);
+
+	for (uint32_t i = 0; i < session->device_count; i++)
+		if (session->devices[i])
+			view_revoke(&session->devices[i]->view);
+}
+
 static void ended(struct rtrs_session *rtrs)
 {
 	struct session *session = session_of(rtrs);
@@ -302,7 +311,7 @@ static void ended(struct rtrs_session *rtrs)
 static void init(struct target *target)
 {
 	static const struct rtrs_service service = { sizeof(struct session), sizeof(struct request),
-						     serve, ended };
+						     serve, closing, ended };
 
 	rtrs_server_init(target, &service);
 }

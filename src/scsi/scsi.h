@@ -73,12 +73,13 @@ struct scsi_task {
 	struct view_link *others[2]; /* Those that a copy holds. */
 	struct nexus_ref issuer;
 	enum {
-		SCSI_TASK_ARRIVING, /* Waits for data that the initiator sends unasked. */
-		SCSI_TASK_DORMANT,  /* Waits for earlier tasks. */
-		SCSI_TASK_CLAIMING, /* Waits for a buffer. */
-		SCSI_TASK_MOVING,   /* Waits for the transport. */
-		SCSI_TASK_WORKING,  /* Waits for a request or a ruling. */
-		SCSI_TASK_EMULATED, /* Waits for one of those. */
+		SCSI_TASK_ARRIVING,  /* Waits for data that the initiator sends unasked. */
+		SCSI_TASK_DORMANT,   /* Waits for earlier tasks. */
+		SCSI_TASK_CLAIMING,  /* Waits for a buffer. */
+		SCSI_TASK_MOVING,    /* Waits for the transport. */
+		SCSI_TASK_WORKING,   /* Runs, or waits for `reservation`. */
+		SCSI_TASK_SUBMITTED, /* Waits for `io`. */
+		SCSI_TASK_EMULATED,  /* Waits for `emulated`. */
 		SCSI_TASK_DONE,
 	} state;
 	struct io_buffer early; /* The unsolicited data, on the heap, while `buffer` is awaited. */

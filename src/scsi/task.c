@@ -76,7 +76,9 @@ void scsi_task_abort(struct scsi_task *task)
 	assert(loop_is_current(loop_of(task)));
 	task->aborted = true;
 	if (task->state == SCSI_TASK_EMULATED)
-		task->emulated.cancelled = true;
+		emulated_io_cancel(&task->emulated);
+	else if (task->state == SCSI_TASK_SUBMITTED)
+		volume_cancel(&task->io);
 	else if (task->state <= SCSI_TASK_CLAIMING)
 		scsi_task_finish(task, SCSI_TASK_ABORTED);
 }
@@ -244,7 +246,7 @@ void scsi_task_describe(struct scsi_task *task, size_t room, uint32_t allocation
 void scsi_task_submit(struct scsi_task *task, struct block_request request,
 		      void (*done)(struct block_io *io, int status))
 {
-	task->state = SCSI_TASK_WORKING;
+	task->state = SCSI_TASK_SUBMITTED;
 	task->io.request = request;
 	task->io.issuer = task->issuer;
 	task->io.behind_barrier = task->io.is_inner = false;

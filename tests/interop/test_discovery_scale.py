@@ -4,7 +4,7 @@ import socket
 import struct
 from pathlib import Path
 
-from harness import await_true, each_transport
+from harness import NQN, await_true, each_transport
 from iscsi_peer import FINAL, IMMEDIATE, INITIATOR, NOP, TEXT, Session, each_carrier, text
 from peer import DISCOVERY, HOST_NQN, KEEP_ALIVE, LOG, Host, TcpQueue, command
 
@@ -108,3 +108,10 @@ def test_a_host_is_known_for_as_long_as_some_volume_admits_it(serve):
                                                   "volumes": volumes(*names)}))
         server.ctl("apply", "ferry.yaml")
         assert discovers() == known
+
+
+def test_the_health_log_sums_more_namespaces_than_one_step_takes(serve):
+    host = Host(serve(*["null:1M"] * 40, "--subsystem", NQN, nqn=None))
+    for nsid in range(1, 41):
+        host.read(0, 1, nsid)
+    assert struct.unpack_from("<Q", host.log(2, 512), 64)[0] == 40

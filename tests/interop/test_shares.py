@@ -1,6 +1,5 @@
 """No host and no volume takes the buffers that others on its loop need."""
 import select
-import signal
 from pathlib import Path
 
 import pytest
@@ -120,7 +119,6 @@ def test_requests_behind_a_rate_limit_hold_up_no_other_volume(serve, transport):
     hogs = flood(server, transport, "a" * 70)
     assert is_served(connect(server, transport, "other"), HEALTHY)
     assert is_served(hogs[0], HEALTHY) and is_served(hogs[-1], HEALTHY)
-    server.stop(signal.SIGKILL)
 
 
 # Over RDMA, NVMe keeps unsolicited data in its receives, and iSER takes less of it at once.
@@ -137,4 +135,3 @@ def test_unsolicited_data_is_refused_before_it_fills_the_heap(serve, transport):
     assert select.select([last.socket], [], [], PATIENCE_S)[0], "the write was kept"
     assert last.status(tag) == last.TRY_AGAIN
     assert last.status(last.start_unsolicited_write(HEALTHY)) == 0
-    server.stop(signal.SIGKILL)

@@ -56,6 +56,8 @@ struct rtrs_service {
 
 	/* `message` is a copy, good for this call, and zero up to RTRS_MESSAGE_MAX. */
 	void (*serve)(struct rtrs_request *request, const void *message, size_t length);
+	/* The session is closing, so requests that have not reached their storage need not. */
+	void (*closing)(struct rtrs_session *session);
 	/* Every request has had its response. */
 	void (*ended)(struct rtrs_session *session);
 };

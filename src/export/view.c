@@ -38,7 +38,7 @@ void view_outdate(struct view *view, const struct mapping *gone)
 	loop_post(view->loop, &view->wakeup);
 }
 
-/* With the lock held, like the next two. */
+/* link_create(), link_free() and refresh() need the catalog's lock. */
 static struct view_link *link_create(struct view *view, struct mapping *mapping)
 {
 	struct view_link *link = NEW(struct view_link);

@@ -1,22 +1,21 @@
-/* One connection's own picture of an export, so that its I/O takes no lock. It belongs to one loop.
- */
+/* One connection's own copy of an export's mappings, so that its I/O takes no lock. */
 #pragma once
 
 #include "base/io_buffer.h"
 #include "export/catalog.h"
 #include "volume/nexus.h"
 
-/* A connection's hold on one unit. */
+/* A connection's nexus with one LUN or namespace. Its view frees it. */
 struct view_link {
 	struct volume_nexus nexus;
 	struct mapping *mapping;
-	unsigned holds; /* By commands. */
+	unsigned holds; /* The commands that are using it. */
 	bool removed;
-	unsigned flags; /* The protocol's, like the next, which is freed with the link. */
-	void *own;
+	unsigned flags; /* For the protocol's own use. */
+	void *own;	/* For the protocol's own use, and freed with the link. */
 };
 
-/* Its owner embeds it zeroed, and sets the first group. */
+/* Belongs to `loop`. Its owner embeds it zeroed, and sets the fields from `loop` to `changed`. */
 struct view {
 	struct loop *loop;
 	enum protocol protocol;
@@ -25,8 +24,9 @@ struct view {
 	const char *host_name; /* As access lists know it. NULL for none. */
 	struct address peer;
 	void (*evicted)(struct view *view);
-	/* Either may be NULL. A link has a notice; a unit has come or gone. */
+	/* A link's nexus may have events. May be NULL. */
 	void (*on_event)(struct view *view);
+	/* The mapping with this number has come or gone. May be NULL. */
 	void (*changed)(struct view *view, unsigned number);
 
 	struct export *export;	  /* NULL unless it is open. */
@@ -44,17 +44,21 @@ struct view {
 /* Takes a reference of its own. If the export has been removed, the view is evicted at once. */
 void view_open(struct view *view, struct export *export);
 
-/* No link is held. Does nothing to one that is not open. */
+/* No command holds a link. Does nothing to a view that is not open. */
 void view_close(struct view *view);
 
 /* From any thread, while it is open: nothing more of it reaches a volume. */
 void view_revoke(struct view *view);
 
-/* The link with that number; for the second, failing that, the next higher. NULL if none. */
+/* The link with this LUN or namespace ID, or NULL. */
 struct view_link *view_find(const struct view *view, unsigned number);
+
+/* The link with the lowest number that is at least `number`, or NULL. */
 struct view_link *view_find_from(const struct view *view, unsigned number);
 
-/* A command's hold keeps a link, and its volume, after the unit has been removed. NULL is allowed.
+/*
+ * A command's hold keeps a link, and its volume, after the mapping has been removed. Holding and
+ * dropping do nothing if `link` is NULL.
  */
 static inline struct view_link *view_hold(struct view_link *link)
 {
@@ -83,6 +87,6 @@ static inline enum path_state view_path(const struct view_link *link)
 	return volume_path(link->mapping->volume, link->nexus.listener);
 }
 
-/* With the catalog's lock held, from any thread. `gone` may be NULL. */
+/* From any thread, with the catalog's lock held. `gone` is a removed mapping, or NULL. */
 void view_evict(struct view *view);
 void view_outdate(struct view *view, const struct mapping *gone);

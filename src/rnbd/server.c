@@ -16,7 +16,7 @@ struct device {
 	struct view_link *link;
 	uint32_t index;
 	bool writable, open;
-	unsigned users;
+	unsigned references;
 };
 
 /* A device's ID is its index above a random base, so one from before a restart opens nothing. */
@@ -55,7 +55,7 @@ static void count_writer(struct export *export, int change)
 
 static void drop_device(struct device *device)
 {
-	if (--device->users)
+	if (--device->references)
 		return;
 	count_writer(device->view.export, -device->writable);
 	device->session->devices[device->index] = NULL;
@@ -72,8 +72,7 @@ static void close_device(struct device *device)
 	drop_device(device);
 }
 
-/* A session's other devices outlast a removed one. If the host itself is turned out, they do not.
- */
+/* A removed volume closes only its device. An evicted host loses its whole session. */
 static void evicted(struct view *view)
 {
 	struct device *device = container_of(view, struct device, view);
@@ -130,7 +129,7 @@ static int open_device(struct session *session, struct export *export, enum rnbd
 				   session,
 				   .index = free_place(session),
 				   .open = true,
-				   .users = 1 };
+				   .references = 1 };
 	session->devices[device->index] = device;
 	view_open(&device->view, export);
 	device->link = view_hold(view_find(&device->view, 0));
@@ -263,7 +262,7 @@ static void serve_io(struct request *request, const struct rnbd_io *io)
 		rtrs_respond(&request->rtrs, status);
 		return;
 	}
-	device->users++;
+	device->references++;
 	request->device = device;
 	request->io.issuer = nexus_ref_take(&device->link->nexus);
 	request->io.done = io_done;

@@ -1,4 +1,4 @@
-/* EXTENDED COPY (LID1) between the units of one target, and RECEIVE COPY RESULTS. */
+/* EXTENDED COPY (LID1) between the LUNs of one target, and RECEIVE COPY RESULTS. */
 #include "scsi/disk.h"
 
 #define TARGETS_MAX 16
@@ -66,7 +66,7 @@ static const struct segment *segments_of(const struct scsi_task *task, size_t *c
 	return segments;
 }
 
-static struct view_link *find_unit(const struct scsi_task *task, be16 index)
+static struct view_link *find_lun(const struct scsi_task *task, be16 index)
 {
 	size_t count;
 	const struct copy_target *target = targets_of(task, &count);
@@ -92,15 +92,15 @@ static bool locate(const struct volume *volume, be64 lba, uint64_t length, uint6
 	       range_within(*offset, length, volume->size_bytes);
 }
 
-static struct nexus_ref pass_for(const struct scsi_task *task, struct view_link *link)
+static struct nexus_ref issuer_for(const struct scsi_task *task, struct view_link *link)
 {
 	return link == task->at ? task->issuer : nexus_ref_take(&link->nexus);
 }
 
 static uint32_t plan(struct scsi_task *task, const struct segment *segment)
 {
-	struct view_link *from = find_unit(task, segment->source),
-			 *to = find_unit(task, segment->destination);
+	struct view_link *from = find_lun(task, segment->source),
+			 *to = find_lun(task, segment->destination);
 	struct emulated_io *copy = &task->emulated;
 
 	if (!from || !to)
@@ -112,8 +112,8 @@ static uint32_t plan(struct scsi_task *task, const struct segment *segment)
 	*copy = (struct emulated_io){ .op = EMULATED_COPY,
 				      .volume = to->mapping->volume,
 				      .source = from->mapping->volume,
-				      .issuer = pass_for(task, to),
-				      .source_issuer = pass_for(task, from) };
+				      .issuer = issuer_for(task, to),
+				      .source_issuer = issuer_for(task, from) };
 	copy->length = (uint64_t)from_be16(segment->blocks) *
 		       (segment->flags & SEGMENT_COUNTS_DESTINATION ? copy->volume : copy->source)
 			       ->block_size;

@@ -17,12 +17,12 @@ struct scsi_command {
 	/* The code, the service action if it has them, and the bits that the command looks at. */
 	uint8_t usage[SCSI_CDB_BYTES];
 	void (*execute)(struct scsi_task *task);
-	unsigned flags; /* The DENY_ bit that bars it, and these: */
+	unsigned flags; /* The DENY_ bit that bars it, and SCSI_HAS_ACTIONS and its kin. */
 };
 
 enum {
 	SCSI_HAS_ACTIONS = 1 << 8,
-	SCSI_ANY_STATE = 1 << 9, /* It needs no unit, and leaves unit attentions alone. */
+	SCSI_ANY_STATE = 1 << 9, /* It needs no logical unit, and leaves unit attentions alone. */
 	SCSI_CHANGES_DATA = 1 << 10,
 	SCSI_ANY_PATH = 1 << 11, /* It is answered in standby too. */
 	SCSI_TAKES_PI = 1 << 12, /* RDPROTECT or WRPROTECT. */
@@ -49,25 +49,25 @@ static inline uint32_t scsi_stride(const struct scsi_task *task)
 	return scsi_volume(task)->block_size + (task->pi.carried ? PI_BYTES : 0);
 }
 
-/* Notes which byte of the CDB is wrong, and gives the outcome for that. */
+/* Records which byte of the CDB is wrong, and gives the outcome for that. */
 static inline int scsi_bad_field(struct scsi_task *task, uint8_t field)
 {
 	task->detail = (struct scsi_detail){ .has_field = true, .field = field };
 	return SCSI_BAD_CDB;
 }
 
-/* task.c. A command ends with exactly one of these. */
+/* task.c. A command ends here, directly or through the last step of its transfer. */
 void scsi_task_finish(struct scsi_task *task, uint32_t outcome);
 
 /*
- * Moves `length` bytes, or as many as the initiator expects, a chunk at a time in `lease.buffer`.
+ * Moves `length` bytes, or as many as the initiator expects, a chunk at a time in `task->buffer`.
  * `step` fills or uses each, and goes on with scsi_task_stepped().
  */
 void scsi_task_transfer(struct scsi_task *task, bool inbound, uint64_t length,
 			void (*step)(struct scsi_task *task));
 void scsi_task_stepped(struct scsi_task *task, uint32_t outcome);
 
-/* Likewise for a parameter list, which is one chunk and has to come whole. */
+/* Fetches a parameter list, which is one chunk and has to come whole, and calls `step`. */
 void scsi_task_take_list(struct scsi_task *task, size_t length,
 			 void (*step)(struct scsi_task *task));
 
@@ -80,23 +80,25 @@ void scsi_task_replied(struct scsi_task *task, size_t length);
 void scsi_task_describe(struct scsi_task *task, size_t room, uint32_t allocation_length,
 			int (*describe)(struct scsi_task *task, uint8_t *out));
 
-/* On the task's volume, in its name. */
+/* Submits a request to the task's volume, as the task's initiator. */
 void scsi_task_submit(struct scsi_task *task, struct block_request request,
 		      void (*done)(struct block_io *io, int status));
-/* `task->compound` is filled in. */
+/* Starts `task->emulated`, which the caller has filled in. */
 void scsi_task_emulated(struct scsi_task *task);
 
 /* nexus.c */
 uint32_t scsi_take_attention(struct view_link *link); /* SCSI_GOOD if there is none. */
 uint32_t scsi_check_writable(const struct view_link *link);
 
-/* commands.c: checks the command against the table and the unit's state, and executes it. */
+/* commands.c: checks the command against the table and the LUN's state, and executes it. */
 void scsi_dispatch(struct scsi_task *task);
 
 /* blocks.c */
 /* Checks the CDB's range of blocks, and gives it in bytes: `task->offset` and `length`. */
 uint32_t scsi_range(struct scsi_task *task, uint64_t limit_bytes, uint64_t *length);
-void scsi_request_done(struct block_io *io, int status); /* Both go on to the next step. */
+/* A `done` for scsi_task_submit() that calls scsi_task_stepped(). */
+void scsi_request_done(struct block_io *io, int status);
+/* Runs emulated I/O on the task's range, and then calls scsi_task_stepped(). */
 void scsi_run_emulated(struct scsi_task *task, enum emulated_op op, uint64_t length,
 		       size_t data_bytes);
 void scsi_read(struct scsi_task *task);

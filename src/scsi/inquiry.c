@@ -2,7 +2,7 @@
 #include "base/text.h"
 #include "scsi/disk.h"
 
-/* Hosts match their multipath rules on these two, so they never change. */
+/* Hosts match their multipath rules on the vendor and product, so they never change. */
 #define VENDOR "FERRY"
 #define PRODUCT "ferry disk"
 #define NO_UNIT 0x7f
@@ -48,7 +48,7 @@ static int standard_data(const struct scsi_task *task, uint8_t *out)
 	return STANDARD_BYTES;
 }
 
-/* Each of these is given the whole page, and returns its whole length. */
+/* Each VPD page's function is given the whole page, and returns its whole length. */
 static size_t supported_pages(const struct scsi_task *task, uint8_t *out);
 
 static size_t serial_number(const struct scsi_task *task, uint8_t *out)
@@ -95,7 +95,7 @@ static size_t identification(const struct scsi_task *task, uint8_t *out)
 			    strlen(nexus->view.export->name));
 	for (; of_target < at; of_target += 4 + of_target[3]) {
 		of_target[0] |= (uint8_t)(nexus->transport->protocol << 4);
-		of_target[1] |= 0x80; /* That field is valid. */
+		of_target[1] |= 0x80; /* PIV: the protocol identifier is valid. */
 	}
 	return (size_t)(at - out);
 }

@@ -1,5 +1,4 @@
-/* MODE SENSE and MODE SELECT. The settings are the unit's, for all its initiators, until a reset.
- */
+/* MODE SENSE and MODE SELECT. A LUN's settings hold for all its initiators, until a reset. */
 #include "scsi/disk.h"
 
 #define PAGE_CONTROL 0x0a

@@ -1,4 +1,4 @@
-/* An I_T nexus: its units, their unit attentions, the order of its tasks, and resets. */
+/* An I_T nexus: its LUNs, their unit attentions, the order of its tasks, and resets. */
 #include "scsi/disk.h"
 
 /* Starts one dormant task that may start: none overtakes an ordered one, which overtakes none. */
@@ -41,7 +41,7 @@ struct view_link *scsi_nexus_find(const struct scsi_nexus *nexus, int lun)
 
 uint32_t scsi_take_attention(struct view_link *link)
 {
-	/* In the order of the NOTICE_ bits, which is that of their precedence. */
+	/* In the order of the VOLUME_EVENT_ bits, which is that of their precedence. */
 	static const uint32_t attentions[] = {
 		SCSI_POWERED_ON,
 		SCSI_TARGET_WAS_RESET,

@@ -1,4 +1,4 @@
-/* The commands that only report a unit's state. */
+/* The commands that only report a logical unit's state. */
 #include "scsi/disk.h"
 
 void scsi_test_unit_ready(struct scsi_task *task)
@@ -26,7 +26,7 @@ static int describe_luns(struct scsi_task *task, uint8_t *out)
 		ALL
 	} select = task->cdb[2];
 	const struct view *view = &task->nexus->view;
-	/* Units may have been added while it waited for its buffer. */
+	/* LUNs may have been added while it waited for its buffer. */
 	size_t count = select == WELL_KNOWN
 			       ? 0
 			       : MIN(view->link_count, task->buffer_bytes / sizeof(be64) - 1);

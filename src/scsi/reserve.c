@@ -1,4 +1,4 @@
-/* The reservation commands, as rulings of the volume. */
+/* RESERVE, RELEASE, and persistent reservations (SPC-4 section 5.12). */
 #include "scsi/disk.h"
 
 #define LIST_BYTES 24
@@ -107,7 +107,7 @@ static void fill_capabilities(const struct scsi_task *task, const struct reserva
 	be_store(out, 2, 8);
 	out[2] = COMPATIBLE_RESERVE | volume_can_persist(scsi_volume(task));
 	out[3] = TYPES_VALID | READS_PASS_WRITE_EXCLUSIVE | state->persistent;
-	be_store(out + 4, 2, 0xea01); /* All six. */
+	be_store(out + 4, 2, 0xea01); /* All six types are supported. */
 }
 
 static int describe(struct scsi_task *task, uint8_t *out)
@@ -173,7 +173,7 @@ static void take_list(struct scsi_task *task)
 		.action = actions[action],
 		.key = be_load(list, 8),
 		.new_key = be_load(list + 8, 8),
-		.type = task->cdb[2], /* Any scope but the whole unit makes it invalid. */
+		.type = task->cdb[2], /* Any scope but the logical unit makes it invalid. */
 		.persistent = list[20] & LIST_PERSIST,
 		.ignore_key = action == REGISTER_AND_IGNORE,
 		.abort = action == PREEMPT_AND_ABORT,

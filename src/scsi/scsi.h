@@ -7,8 +7,8 @@
 #include "volume/emulated.h"
 #include "volume/nexus.h"
 
-#define SCSI_CHUNK_BYTES \
-	POOL_BUFFER_MAX /* A longer transfer moves in pieces, through one buffer. */
+/* A longer transfer moves in pieces, through one buffer. */
+#define SCSI_CHUNK_BYTES POOL_BUFFER_MAX
 #define SCSI_TRANSPORT_ID_BYTES (4 + HOST_NAME_BYTES)
 
 struct scsi_task;
@@ -20,21 +20,20 @@ struct scsi_transport {
 	size_t (*format_id)(const char *name, uint8_t id[SCSI_TRANSPORT_ID_BYTES]);
 	bool (*parse_id)(char name[HOST_NAME_BYTES], const uint8_t *id, size_t length);
 
-	/* Each of these two moves the task's `piece`, and calls scsi_task_moved(). */
+	/* `fetch` and `send` each move the task's `piece`, and call scsi_task_moved(). */
 	void (*fetch)(struct scsi_task *task);
 	void (*send)(struct scsi_task *task);
-	/* Sends the last piece, if it is not empty, and the outcome; then it ends the lease. */
+	/* Sends the last piece, if it is not empty, and the outcome; then it ends `buffer`. */
 	void (*done)(struct scsi_task *task);
 };
 
-/* The transport embeds it, and sets the first group. */
+/* An I_T nexus. The transport embeds it, and sets the fields down to `transfer_hint`. */
 struct scsi_nexus {
 	const struct scsi_transport *transport;
 	struct view view; /* The transport opens it, after scsi_nexus_open(). */
 	struct buffer_account *account;
 	char port_name[HOST_NAME_BYTES]; /* The target's. */
-	uint32_t transfer_hint; /* Bytes to advertise as the most in one command; 0 for the disk's.
-				 */
+	uint32_t transfer_hint; /* The most bytes of a command to advertise; 0 for the default. */
 
 	struct list tasks;
 	unsigned ordered_count;
@@ -47,7 +46,7 @@ enum scsi_attribute {
 	SCSI_HEAD_OF_QUEUE,
 };
 
-/* One command. The transport embeds it, zeroed at first, and sets the first group. */
+/* One command. The transport embeds it, zeroed at first, and sets `cdb` to `expected_out`. */
 struct scsi_task {
 	uint8_t cdb[SCSI_CDB_BYTES];
 	int lun;
@@ -66,11 +65,11 @@ struct scsi_task {
 	uint64_t length; /* What the command had to move, whatever was expected. */
 	struct scsi_detail detail;
 
-	/* The rest is the disk's. */
+	/* The remaining fields are private to the disk. */
 	struct list link;
 	struct scsi_nexus *nexus;
-	struct view_link *at;	     /* NULL if there is no such unit. */
-	struct view_link *others[2]; /* Those that a copy holds. */
+	struct view_link *at;	     /* NULL if there is no such LUN. */
+	struct view_link *others[2]; /* The LUNs that an EXTENDED COPY holds. */
 	struct nexus_ref issuer;
 	enum {
 		SCSI_TASK_ARRIVING,  /* Waits for data that the initiator sends unasked. */
@@ -114,7 +113,7 @@ void scsi_nexus_close(struct scsi_nexus *nexus); /* No task is left. */
 struct view_link *scsi_nexus_find(const struct scsi_nexus *nexus, int lun);
 
 /*
- * Resets one unit, or with NULL all of them. Once `done` runs, no task that another nexus had can
+ * Resets one LUN, or with NULL all of them. Once `done` runs, no task that another nexus had can
  * change them. The transport aborts this nexus's own.
  */
 void scsi_nexus_reset(struct scsi_nexus *nexus, struct view_link *only, struct scsi_reset *reset,
@@ -124,7 +123,8 @@ void scsi_nexus_reset(struct scsi_nexus *nexus, struct view_link *only, struct s
  * NULL if there is no room, and the transport then fails the task with SCSI_BUSY. */
 uint8_t *scsi_task_arrive(struct scsi_task *task, struct scsi_nexus *nexus, uint32_t early_room);
 
-/* Any callback may run inside these three. An `outcome` other than good fails the task. */
+/* The transport's callbacks may run inside a call that starts, moves or aborts a task. An `outcome`
+ * other than good fails the task. */
 void scsi_task_start(struct scsi_task *task, uint32_t early_bytes, uint32_t outcome);
 void scsi_task_moved(struct scsi_task *task, uint32_t outcome);
 /* `done` comes once no backend and no transfer is using the task. */

@@ -1,4 +1,4 @@
-/* A task's way: its turn, one buffer, its data a chunk at a time, and its end. */
+/* A task's life: its place in the task set, one buffer, its data a chunk at a time, and its end. */
 #include "scsi/disk.h"
 
 static struct loop *loop_of(const struct scsi_task *task)

@@ -73,7 +73,7 @@ static const struct {
 	{ -EOPNOTSUPP, SCSI_BAD_OPCODE },
 	{ -EBUSY, SCSI_CONFLICT },
 	{ -EILSEQ, SCSI_MISCOMPARE },
-	{ -ENOLINK, SCSI_IN_TRANSITION }, /* The host tries again, and is then told which. */
+	{ -ENOLINK, SCSI_IN_TRANSITION }, /* The host tries again, and then learns the state. */
 	{ -ENOLINK, SCSI_IN_STANDBY },
 	{ -ENOLINK, SCSI_UNAVAILABLE },
 	{ -EAGAIN, SCSI_BUSY },

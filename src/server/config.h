@@ -34,7 +34,7 @@ struct service_kind {
 	/* What to log if it has secrets, and a service that is served beside it has none. */
 	const char *unguarded_warning;
 
-	/* The rest is for the NAMED_SERVICES. */
+	/* Only the NAMED_SERVICES have the remaining fields. */
 	const char *name_key, *group_key, *number_key;
 	unsigned group_settings; /* The trait of the settings that a group takes; see settings.h. */
 	const char *name_prefix; /* Of a default name. Hosts store those, so it never changes. */
@@ -43,7 +43,7 @@ struct service_kind {
 	int (*parse_name)(char *out, const char *text, struct error *err);
 };
 
-/* The first so many have export names and numbers; the others use the volume's own name. */
+/* The services below this have export names and numbers; the others use the volume's name. */
 #define NAMED_SERVICES SERVICE_RNBD
 
 extern const struct service_kind services[SERVICE_COUNT];
@@ -54,7 +54,7 @@ struct mapping_spec {
 	bool grouped;
 	int given_number;
 
-	/* From seats_resolve() and seats_claim(). */
+	/* Set by mappings_resolve() and mappings_claim(). */
 	bool enabled;
 	int number;
 	struct access_list *access;	 /* Held. NULL for the server's. */
@@ -67,13 +67,13 @@ enum origin {
 	FROM_CONTROL
 };
 
-/* It owns its source and holds its lists. */
+/* One volume's description. It owns `config.source`, and holds its access lists. */
 struct volume_spec {
 	struct volume_config config;
 	enum origin origin;
 	unsigned line; /* In the file, or 0. */
 	uint64_t iops_limit, bandwidth_limit;
-	struct identity identity, identity_mask; /* The second's bits are set for what was given. */
+	struct identity identity, identity_mask; /* The mask's bits are set for what was given. */
 	struct access_list *access;
 	struct mapping_spec mappings[SERVICE_COUNT];
 };
@@ -132,8 +132,7 @@ struct config_text {
 	size_t length;
 };
 
-/* The flags count after the file, which may be NULL. The whole has been checked but for its seats.
- */
+/* Flags override the file, which may be NULL. It checks everything except the mappings. */
 int config_load(struct server_config **config, const struct serve_options *command_line,
 		const struct config_text *file, struct error *err);
 void config_free(struct server_config *config);
@@ -157,7 +156,7 @@ int config_add_group(struct server_config *config, const struct group_spec *grou
 const struct group_spec *config_find_group(const struct server_config *config, enum service service,
 					   const char *name);
 
-/* It takes NULL. */
+/* Checks that the secrets fit together. Succeeds if `credentials` is NULL. */
 int config_check_secrets(struct credentials *credentials, struct error *err);
 
 /* spec.c */
@@ -172,7 +171,7 @@ void spec_default_name(struct volume_spec *spec);
 /* "[NAME=]SOURCE". Gives the source, and the length of the name, which is 0 if there is none. */
 const char *spec_split(const char *text, size_t *name_length);
 
-/* Puts where the volume was described before the error. */
+/* Prefixes the error with the file and line that describe the volume. */
 int spec_blame(const struct server_config *config, const struct volume_spec *spec,
 	       struct error *err);
 
@@ -181,11 +180,11 @@ int config_read_file(struct server_config *config, const struct config_text *fil
 		     struct error *err);
 int config_read_volume(struct volume_spec **spec, const json_t *settings, struct error *err);
 
-/* seats.c. Claims are a JSON object of the names and numbers that are taken. */
+/* mappings.c. Claims are a JSON object of the names and numbers that are taken. */
 int mappings_resolve(const struct server_config *config, struct volume_spec *spec,
 		     struct error *err);
 
-/* But for who may use it. */
+/* Whether two mappings are the same, apart from their access lists. */
 bool mapping_same(const struct mapping_spec *a, const struct mapping_spec *b);
 
 /* Each pass is made over all volumes before the next. After a failure, release that volume's. */

@@ -199,7 +199,7 @@ static int nearest_key(const char *key, unsigned place, const struct section *se
 	return found;
 }
 
-/* Likewise, or -1 if there is no such key here. */
+/* Returns the key's index as nearest_key() does, or -1 if there is no such key here. */
 static int find_key(const char *key, unsigned place, const struct section *sections)
 {
 	const char *name = "";

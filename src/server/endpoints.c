@@ -65,10 +65,10 @@ static void add_wildcard(json_t *entry, const struct server *server,
 {
 	bool shown = false;
 
-	for (int pass = 0; pass < 2 && !shown; pass++) {
+	for (int loopback = 0; loopback < 2 && !shown; loopback++) {
 		for (size_t i = 0; i < local_count; i++) {
 			if (!address_covers(wildcard, &local[i]) ||
-			    !(pass ? address_is_loopback(&local[i]) : worth_showing(&local[i])))
+			    !(loopback ? address_is_loopback(&local[i]) : worth_showing(&local[i])))
 				continue;
 			add_endpoints(entry, server, served, local[i]);
 			shown = true;

@@ -56,7 +56,7 @@ int mappings_resolve(const struct server_config *config, struct volume_spec *spe
 			return err->code;
 		confined |= mapping->access != NULL;
 	}
-	/* Who has been given a subsystem's list does not expect the disk to be open elsewhere. */
+	/* A volume that a group's access list confines is not left open through other services. */
 	for (int i = 0; i < SERVICE_COUNT; i++) {
 		struct mapping_spec *mapping = &spec->mappings[i];
 
@@ -82,7 +82,7 @@ static struct claim claim_of(const char *kind, const char *name, int number)
 	return claim;
 }
 
-/* What has to be the volume's alone, but for numbers that it has yet to be given. */
+/* The names and numbers that no other volume may have, except numbers not yet assigned. */
 static size_t list_claims(const struct volume_spec *spec, struct claim claims[8])
 {
 	const struct {

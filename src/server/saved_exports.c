@@ -34,12 +34,12 @@ static json_t *load(const char *path, const char *text_key, struct error *err)
 	json_t *stored = json_load_file(path, JSON_REJECT_DUPLICATES, NULL);
 	json_int_t version = json_integer_value(json_object_get(stored, "version"));
 
-	if (version == NOTES_VERSION && json_is_string(json_object_get(stored, text_key)))
+	if (version == SAVED_EXPORTS_VERSION && json_is_string(json_object_get(stored, text_key)))
 		return stored;
 	json_decref(stored);
 	error_format(err, -EBADMSG, "cannot use %s: %s", path,
-		     version > NOTES_VERSION ? "it is from a newer ferry; run that one"
-					     : "it is damaged; restore it, or remove it");
+		     version > SAVED_EXPORTS_VERSION ? "it is from a newer ferry; run that one"
+						     : "it is damaged; restore it, or remove it");
 	return NULL;
 }
 
@@ -139,7 +139,7 @@ int saved_exports_set(struct saved_exports *saved_exports, const struct volume_s
 	    (empty ? json_object_get(old, key) != NULL
 		   : !json_equal(json_object_get(old, key), value))) {
 		json_t *saved = old ? json_copy(old)
-				    : must(json_pack("{s:i, s:o}", "version", NOTES_VERSION,
+				    : must(json_pack("{s:i, s:o}", "version", SAVED_EXPORTS_VERSION,
 						     "source", source_of(spec)));
 
 		if (empty)
@@ -176,8 +176,8 @@ int saved_exports_load_applied(const struct saved_exports *saved_exports, json_t
 int saved_exports_save_applied(const struct saved_exports *saved_exports,
 			       const struct config_text *file, struct error *err)
 {
-	json_t *applied = must(json_pack("{s:i, s:s, s:s%}", "version", NOTES_VERSION, "path",
-					 file->path, "text", file->text, file->length));
+	json_t *applied = must(json_pack("{s:i, s:s, s:s%}", "version", SAVED_EXPORTS_VERSION,
+					 "path", file->path, "text", file->text, file->length));
 	int code = store(applied_place(saved_exports).path, applied, err);
 
 	json_decref(applied);

@@ -6,12 +6,12 @@
 
 #include "server/config.h"
 
-#define NOTES_VERSION 1
+#define SAVED_EXPORTS_VERSION 1
 
 /* Zeroed, it remembers nothing. */
 struct saved_exports {
 	const char *state_dir;
-	json_t *by_name; /* One that cannot be used is a string that says why. */
+	json_t *by_name; /* An entry that cannot be used is a string that says why. */
 };
 
 void saved_exports_load(struct saved_exports *saved_exports, const char *state_dir);
@@ -20,7 +20,9 @@ void saved_exports_load(struct saved_exports *saved_exports, const char *state_d
 json_t *saved_exports_find(const struct saved_exports *saved_exports,
 			   const struct volume_spec *spec);
 
-/* Each is durable on return. An empty or NULL `value` takes the key away. It takes that reference.
+/*
+ * Changes are durable on return. An empty or NULL `value` removes the key. The call takes over the
+ * reference to `value`.
  */
 int saved_exports_set(struct saved_exports *saved_exports, const struct volume_spec *spec,
 		      const char *key, json_t *value, struct error *err);

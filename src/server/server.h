@@ -13,9 +13,9 @@
 
 #define REMOVAL_PATIENCE_MS 10000
 
-/* An export, with the volumes that have a seat in it. */
+/* An export, and how many volumes are mapped in it. */
 struct served_export {
-	const char *name; /* The export's. */
+	const char *name; /* Points into `export`. */
 	struct export *export;
 	struct access_list *access;
 	unsigned volume_count;
@@ -26,8 +26,8 @@ struct served_volume {
 	char name[VOLUME_NAME_BYTES];
 	struct list link;
 	struct volume_spec *spec;
-	struct volume *volume; /* NULL while it waits. */
-	char *problem;	       /* Why it does. */
+	struct volume *volume; /* NULL while it waits to be opened. */
+	char *problem;	       /* Why it waits, or NULL. */
 	struct served_export *exports[SERVICE_COUNT];
 };
 
@@ -46,7 +46,7 @@ struct server {
 	struct target *targets[SERVICE_COUNT];
 	struct catalog *catalogs[SERVICE_COUNT]; /* Each target's. */
 	struct control *control;   /* NULL if another server has the state directory's. */
-	struct error uncontrolled; /* Why. */
+	struct error uncontrolled; /* Why `control` is NULL. */
 	struct MHD_Daemon *metrics;
 	int port_numbers[SERVICE_COUNT], discovery_port, metrics_port; /* As bound, or PORT_NONE. */
 	char name[SERVER_NAME_BYTES];
@@ -56,34 +56,34 @@ struct server {
 	struct server_config *config; /* Its volumes have moved to the list. */
 	struct listener listeners[LISTENERS_MAX];
 	struct list volumes;
-	void *by_name; /* For tsearch(), like the next. */
+	void *by_name; /* A tsearch() tree of `volumes`. */
 
-	/* The changes' own. */
+	/* Only the change that is running touches these. */
 	struct work_queue changes;
-	void *exports[SERVICE_COUNT];
+	void *exports[SERVICE_COUNT]; /* tsearch() trees of struct served_export. */
 	json_t *claims;
 	struct saved_exports saved_exports;
 	size_t volume_count;
 	struct list removed;   /* Removed, while their storage has yet to finish some I/O. */
-	atomic_uint unsettled; /* Those, and the volumes that wait. */
+	atomic_uint unsettled; /* Counts `removed`, and the volumes that wait. */
 
-	/* The main loop's. */
+	/* Only the main loop touches these. */
 	struct job maintenance;
 	struct timer retry;
 	bool maintenance_running, reload_wanted;
 };
 
-/* No host is accepted before every volume has been tried. Whatever it returns, server_stop() is
- * due. */
+/* Accepts no host before every volume has been tried. Call server_stop() even if it fails. */
 int server_start(struct server *server, const struct serve_options *command_line, bool *misused,
 		 struct error *err);
 
-/* These three on the main loop. The first begins to load what a restart would; the second follows a
- * change. */
+/* On the main loop: begins to load the configuration that a restart would. */
 void server_reload(struct server *server);
+
+/* On the main loop, after a change: starts a reload that is waiting, or schedules a retry. */
 void server_changed(struct server *server);
 
-/* Blocks until backend I/O has drained and every volume is flushed. Fails if a flush does. */
+/* On the main loop: blocks until I/O has drained and every volume is flushed, or has failed to. */
 int server_stop(struct server *server);
 
 /* For a change: has the main loop call `begin`, and waits for server_main_call_done(). */
@@ -98,24 +98,25 @@ void server_call_on_main_loop(struct server *server, struct main_call *call,
 			      void (*begin)(struct main_call *call));
 void server_main_call_done(struct main_call *call);
 
-/* listeners.c. After a failure they are as they were. */
+/* listeners.c. A failure leaves the listeners as they were. */
 int server_listen(struct server *server, const struct server_config *config, struct error *err);
 void server_unlisten(struct server *server);
 
-/* volumes.c. All but the first block, and are for changes. */
+/* volumes.c. Except for served_find(), these block, and only a change calls them. */
 extern const char *const path_words[PATH_UNAVAILABLE + 1];
 
 struct served_volume *served_find(const struct server *server, const char *name);
 int served_open(struct server *server, const struct volume_spec *spec, bool fresh,
 		struct volume **volume, struct error *err);
 
-/* It takes the spec, and the volume unless that is NULL; then it opens one, or waits. */
+/* Takes over `spec` and `volume`. If `volume` is NULL, it opens one, or leaves it waiting. */
 struct served_volume *served_add(struct server *server, struct volume_spec *spec,
 				 struct volume *volume, bool fresh);
 
 /*
- * For a spec that does not need the volume to be opened again. The first leaves the seats that it
- * does not keep, which all volumes do before any takes a new one. The second takes the spec.
+ * For a spec that does not need the volume to be opened again. served_unmap_changed() removes the
+ * mappings that differ, for every volume before any gets a new one. served_change() then takes over
+ * the spec.
  */
 void served_unmap_changed(struct server *server, struct served_volume *served,
 			  const struct volume_spec *spec);
@@ -125,7 +126,7 @@ int served_resize(struct server *server, struct served_volume *served, uint64_t 
 		  struct error *err);
 void served_restore_paths(struct server *server, struct served_volume *served);
 
-/* Hosts lose it at once. It is closed by the next. */
+/* Hosts lose the volume at once, and served_close_removed() closes it. */
 void served_remove(struct server *server, struct served_volume *served);
 int served_close_removed(struct server *server, unsigned patience_ms, struct error *err);
 void served_retry(struct server *server);
@@ -139,7 +140,7 @@ struct application {
 	bool *misused;		    /* Set if the configuration itself is at fault. May be NULL. */
 };
 
-/* It takes the configuration. A failure leaves everything as it was. */
+/* Takes over `config`. A failure leaves everything as it was. */
 int server_apply(struct server *server, struct server_config *config, const struct application *how,
 		 struct error *err);
 

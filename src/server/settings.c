@@ -196,7 +196,7 @@ TAKER(take_identity_text)
 	return take_ascii(identity_field(target, which), (size_t)which & 0xff, value, err);
 }
 
-TAKER(take_plate_text)
+TAKER(take_export_text)
 {
 	return take_ascii((char *)&target->group->identity + (which >> 8), (size_t)which & 0xff,
 			  value, err);
@@ -347,7 +347,7 @@ const struct setting settings[] = {
 	  IN_SPEC(config.create_bytes) },
 	{ "read-only", NULL, "refuse every change", OF_VOLUME, take_read_only, 0 },
 	{ "block-size", "512|4096", "(default: 512)", OF_VOLUME, take_block_size, 0 },
-	{ "protection", "1|2|3", "keep T10 tags of this type, and check each read", OF_VOLUME,
+	{ "protection", "1|2|3", "keep T10 PI of this type, and check each read", OF_VOLUME,
 	  take_protection, 0 },
 	{ "iops-limit", "N", "reads and writes a second, of each volume", OF_VOLUME, take_iops, 0 },
 	{ "bandwidth-limit", "SIZE", "bytes a second, of each volume", OF_VOLUME, take_size,
@@ -361,9 +361,9 @@ const struct setting settings[] = {
 	{ "serial", "TEXT", NULL, IN_VOLUME, take_identity_text, FIELD(struct identity, serial) },
 	{ "vendor", "TEXT", NULL, IN_VOLUME, take_identity_text, FIELD(struct identity, vendor) },
 	{ "product", "TEXT", NULL, IN_VOLUME, take_identity_text, FIELD(struct identity, product) },
-	{ "serial", "TEXT", NULL, IN_SUBSYSTEM, take_plate_text,
+	{ "serial", "TEXT", NULL, IN_SUBSYSTEM, take_export_text,
 	  FIELD(struct export_identity, serial) },
-	{ "model", "TEXT", NULL, IN_SUBSYSTEM, take_plate_text,
+	{ "model", "TEXT", NULL, IN_SUBSYSTEM, take_export_text,
 	  FIELD(struct export_identity, model) },
 	{ "protocols", "LIST", "of nvme-rdma,nvme-tcp,iser,iscsi,rnbd (default: all)",
 	  OF_SERVER | IS_JOINED, take_protocols, 0 },

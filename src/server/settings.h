@@ -21,7 +21,7 @@ struct setting_target {
 	struct server_config *config;
 	struct volume_spec *volume;
 	struct group_spec *group;
-	struct access_list **access; /* Each of these two is made when it is first needed. */
+	struct access_list **access; /* The list and the credentials are made on first use. */
 	struct credentials **credentials;
 	char *host; /* SERVICE_NAME_BYTES. */
 };

@@ -31,7 +31,7 @@ struct served_volume *served_find(const struct server *server, const char *name)
 	return found ? *found : NULL;
 }
 
-/* Everything that is not the server's list is guarded only by being the changes' own. */
+/* Needs no lock of the server's, since only one change runs at a time. */
 static void set_access(struct served_export *exported, struct access_list *access)
 {
 	if (access_equal(exported->access, access))
@@ -211,7 +211,7 @@ static void set_state(struct server *server, struct served_volume *served, struc
 	pthread_mutex_unlock(&server->lock);
 }
 
-/* Its hosts let go of it on their own loops. */
+/* Unmaps the volume. Its hosts let go of it later, on their own loops. */
 static void withdraw(struct server *server, struct served_volume *served, const char *problem)
 {
 	struct volume *volume = served->volume;

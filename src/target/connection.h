@@ -12,7 +12,7 @@
 
 struct target_conn_ops {
 	const char *noun;  /* For the log: "an NVMe connection". */
-	unsigned setup_ms; /* The first value of `deadline`. */
+	unsigned setup_ms; /* How long a host has to log in, from target_conn_start(). */
 	/* `deadline` has passed. Returns the reason to log, or NULL. */
 	const char *(*overdue)(struct target_conn *conn);
 	/* Runs inside target_conn_close(), so it may only set flags. May be NULL. */
@@ -51,9 +51,11 @@ struct target_conn {
 
 /*
  * From any thread. Returns a connection of `bytes`, zeroed behind its target_conn; or NULL if the
- * target is stopping or has --max-connections of them. The second needs the target's lock.
+ * target is stopping or has --max-connections of them.
  */
 struct target_conn *target_conn_admit(struct portal *portal, struct loop *loop, size_t bytes);
+
+/* target_conn_admit(), for a caller that holds the target's lock. */
 struct target_conn *target_conn_admit_locked(struct portal *portal, struct loop *loop,
 					     size_t bytes);
 
@@ -73,7 +75,7 @@ bool target_conn_start_stream(struct target_conn *conn, struct stream *stream, i
 			      const struct stream_ops *ops);
 
 /*
- * The host has logged in. To the buffer pool, a host is its address together with these two texts,
+ * The host has logged in. To the buffer pool, a host is its address together with `name` and `id`,
  * so neither hosts behind one address nor the paths of one host hold each other up.
  */
 void target_conn_identify(struct target_conn *conn, const char *name, const char *id);

@@ -60,7 +60,7 @@ struct target_ops {
 	json_t *(*connect_command)(const struct target_endpoint *endpoint);
 };
 
-/* Everything that it points to outlives the target, but for `access`: see catalog_set_access(). */
+/* The loops and the fabric outlive the target; `access` lasts until the catalog gets another. */
 struct target_config {
 	struct loop *main_loop;
 	struct loop_pool *loops;

@@ -12,7 +12,7 @@ enum fuzz_target {
 	FUZZ_FABRIC,	      /* No target: see fuzz_connect(). */
 };
 
-extern uint8_t fuzz_protection; /* Of the next volume. */
+extern uint8_t fuzz_protection; /* The protection type of the volume that is made next. */
 
 void fuzz_begin(enum fuzz_target kind);
 void fuzz_end(void);

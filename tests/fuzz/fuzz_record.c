@@ -1,5 +1,5 @@
-/* What is stored: Ceph's state, a header of tags, a record. A record that is accepted comes back
- * the same when it is written again. */
+/* What is stored: Ceph's state, the header of a PI file, a record. A record that is accepted comes
+ * back the same when it is written again. */
 #include "fuzz.h"
 #include "volume/backends/rbd/rbd.h"
 #include "volume/protection.h"

@@ -126,7 +126,7 @@ static void a_stuck_work_queue_keeps_to_its_width_and_holds_up_no_other(void **s
 
 static struct watch *served[2];
 
-static void note_served(struct watch *watch, uint32_t events)
+static void record_served(struct watch *watch, uint32_t events)
 {
 	assert_null(served[1]);
 	served[served[0] != NULL] = watch;
@@ -135,8 +135,8 @@ static void note_served(struct watch *watch, uint32_t events)
 
 static void a_bulky_descriptor_is_served_after_the_others(void **state)
 {
-	struct watch watches[] = { { note_served, sys->doorbell_open(), .bulky = true },
-				   { note_served, sys->doorbell_open(), .bulky = false } };
+	struct watch watches[] = { { record_served, sys->doorbell_open(), .bulky = true },
+				   { record_served, sys->doorbell_open(), .bulky = false } };
 
 	for (size_t i = 0; i < ARRAY_SIZE(watches); i++) {
 		sys->doorbell_ring(watches[i].fd);
@@ -192,7 +192,7 @@ struct named_claim {
 
 static char grants[8];
 
-static void note_and_give_back(struct pool_claim *claim, void *buffer)
+static void record_and_give_back(struct pool_claim *claim, void *buffer)
 {
 	struct named_claim *named = container_of(claim, struct named_claim, claim);
 
@@ -211,7 +211,7 @@ static void waiting_accounts_take_turns(void **state)
 	void *all = pool_take(&greedy, POOL_BUFFER_MAX);
 	for (size_t i = 0; i < ARRAY_SIZE(claims); i++) {
 		claims[i] = (struct named_claim){
-			.claim = { .length = POOL_BUFFER_MAX, .granted = note_and_give_back },
+			.claim = { .length = POOL_BUFFER_MAX, .granted = record_and_give_back },
 			.account = i < 3 ? &greedy : &modest,
 			.name = i < 3 ? 'g' : 'm',
 		};

@@ -1,4 +1,4 @@
-/* SCSI commands: their data on its way in, their way to the disk, and their responses. */
+/* SCSI commands, their Data-Out and their responses (RFC 7143 sections 11.3, 11.4 and 11.7). */
 #include <stdio.h>
 
 #include "base/text.h"
@@ -135,6 +135,7 @@ void iscsi_command_abort(struct iscsi_task *task)
 		scsi_task_moved(&task->scsi, SCSI_TASK_ABORTED);
 }
 
+/* RFC 7143 section 11.4.5. */
 static void set_residual(const struct iscsi_task *task, struct iscsi_header *header)
 {
 	const struct scsi_task *scsi = &task->scsi;

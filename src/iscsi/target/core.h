@@ -32,7 +32,7 @@ struct iscsi_transport {
 	void (*send)(struct iscsi_task *task);
 	/*
 	 * Sends a command's last piece, then this PDU, and calls iscsi_task_end(). `data` is in the
-	 * task's lease, or no more than sense data, which is copied.
+	 * task's buffer, or no more than sense data, which is copied.
 	 */
 	void (*respond)(struct iscsi_task *task, struct iscsi_header *header, const void *data,
 			uint32_t length);
@@ -54,7 +54,7 @@ struct iscsi_conn {
 
 	unsigned window;
 	uint32_t peer_segment_limit; /* After the login, whatever the peer says; 0 for none. */
-	bool small_receives;	     /* That holds from its second login request on. */
+	bool small_receives;	     /* The limit holds from the second login request on. */
 	unsigned linger_ms;	     /* How long the peer has to hang up after a last response. */
 	struct iscsi_terms terms;
 
@@ -71,8 +71,8 @@ struct iscsi_conn {
 	unsigned window_used;
 	struct list tasks, spare;
 	struct list receiving;	     /* The tasks that wait for Data-Out. */
-	struct list managing;	     /* Those that wait for aborted ones to end. */
-	struct iscsi_task *arriving; /* Whose PDU's data is on its way in. */
+	struct list managing;	     /* The tasks that wait for aborted ones to end. */
+	struct iscsi_task *arriving; /* The task that the arriving PDU's data is for. */
 
 	struct iscsi_text text_in, text_out;
 	size_t text_sent;
@@ -96,7 +96,7 @@ struct iscsi_task {
 	} state;
 	bool in_window;
 	void (*left)(struct iscsi_conn *conn); /* To call when it ends. May be NULL. */
-	struct scsi_task scsi;		       /* Its lease serves the other kinds too. */
+	struct scsi_task scsi;		       /* Requests of every kind use its `buffer`. */
 
 	struct list queued; /* On `receiving` or `managing`. */
 	struct {
@@ -117,7 +117,7 @@ struct iscsi_task {
 /* Ends the session that this one replaces, and returns the new one's TSIH. */
 uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6]);
 void iscsi_session_end(struct iscsi_conn *conn);
-void iscsi_node_evict(struct iscsi_conn *conn); /* Every session of its node. */
+void iscsi_node_evict(struct iscsi_conn *conn); /* Closes every session of its node. */
 
 /* connection.c */
 extern const struct target_conn_ops iscsi_conn_ops;
@@ -148,7 +148,7 @@ uint32_t iscsi_peer_segment(const struct iscsi_conn *conn);
 extern const struct iscsi_inbox_ops iscsi_target_inbox;
 
 /* Each kind of request has two calls: one for its header, which places the data, and one after. */
-void *iscsi_text_arrives(struct iscsi_task *task); /* Login too. */
+void *iscsi_text_arrives(struct iscsi_task *task); /* For login requests too. */
 void iscsi_login_received(struct iscsi_task *task);
 void iscsi_text_received(struct iscsi_task *task);
 void *iscsi_command_arrives(struct iscsi_task *task);
@@ -177,7 +177,7 @@ void *iscsi_data_out_arrives(struct iscsi_conn *conn);
 void iscsi_data_out_received(struct iscsi_task *task);
 void iscsi_command_abort(struct iscsi_task *task);
 
-/* management.c: answers those that have nothing more to wait for. */
+/* management.c: answers the requests in `managing` whose aborted tasks have ended. */
 void iscsi_management_review(struct task *review);
 
 /* tcp.c and iser.c */

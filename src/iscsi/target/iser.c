@@ -1,17 +1,16 @@
-/* The target over iSER, on any provider of the fabric: data by RDMA Write and RDMA Read. */
+/* The target over iSER (RFC 7145), on any provider: data moves by RDMA Write and RDMA Read. */
 #include "base/log.h"
 #include "iscsi/iser_pdu.h"
 #include "iscsi/target/core.h"
 
 #define SEND_DEPTH 128
 #define WINDOW_MIN 4
-#define SHARE_OF_ONE_HOST                                                       \
-	4 /* A connection may take a quarter of the locked memory that is left. \
-	   */
+/* A connection may take a quarter of the locked memory that is left. */
+#define SHARE_OF_ONE_HOST 4
 /* After the login, ib_iser and libiscsi have receives of this much data, whatever they declared. */
 #define PEER_RECEIVE_BYTES 128
-#define LIBISCSI_TRANSFER_BYTES \
-	(256 * KIB) /* QEMU sends it whatever the disk says that it takes. */
+/* The most that libiscsi moves at once. QEMU sends it as much as the disk says that it takes. */
+#define LIBISCSI_TRANSFER_BYTES (256 * KIB)
 #define LINGER_MS 1000
 #define PROBE_MS 60000
 
@@ -179,7 +178,7 @@ static void size_window(struct iser_conn *conn, struct fabric_params *params)
 	const struct fabric_conn *fabric = conn->fabric;
 	unsigned *window = &conn->core.window;
 
-	/* A stranger is told why at its login, and gets nothing more costly. */
+	/* A host that is not allowed gets just enough to be told why at its login. */
 	if (!target_admits_address(conn->core.base.target, &fabric->peer))
 		*window = 1;
 	for (;; *window /= 2) {

@@ -1,4 +1,4 @@
-/* The login, for TCP and iSER alike: names, authentication, stages and keys. */
+/* The login (RFC 7143 section 6.3), for TCP and iSER: names, authentication, stages and keys. */
 #include "base/log.h"
 #include "base/text.h"
 #include "iscsi/challenge.h"
@@ -107,6 +107,7 @@ static enum iscsi_login_status choose_method(struct iscsi_conn *conn, const char
 	return ISCSI_LOGIN_OK;
 }
 
+/* RFC 7143 section 12.1.3. */
 static enum iscsi_login_status check_response(struct iscsi_conn *conn)
 {
 	const struct chap_config *chap = &conn->login->credentials.chap;
@@ -174,7 +175,7 @@ static enum iscsi_login_status negotiate(struct iscsi_conn *conn,
 	if (status)
 		return status;
 
-	/* Only libiscsi offers both, and only it has that habit. */
+	/* Only libiscsi offers both keys, and only it shrinks its receives in mid-login. */
 	terms->terse &= iscsi_text_find(&conn->text_in, "MaxRecvDataSegmentLength") &&
 			iscsi_text_find(&conn->text_in, "RDMAExtensions");
 	const char *impossible = iscsi_terms_take(terms, &conn->text_in, &conn->text_out);

@@ -1,12 +1,15 @@
-/* Task management and logout. Each answers only when the tasks that it ends can do no more. */
+/*
+ * Task management and logout (RFC 7143 sections 11.5 and 11.14). Each answers only when the tasks
+ * that it ends can do no more.
+ */
 #include "iscsi/target/core.h"
 
 enum function {
 	ABORT_TASK = 1,
 	ABORT_TASK_SET,
 	CLEAR_ACA,
-	CLEAR_TASK_SET, /* The same as to abort it, since each nexus has its own. */
-	UNIT_RESET,
+	CLEAR_TASK_SET, /* The same as ABORT_TASK_SET, since each nexus has its own set. */
+	LOGICAL_UNIT_RESET,
 	WARM_RESET,
 	COLD_RESET,
 	REASSIGN,
@@ -15,7 +18,7 @@ enum function {
 enum response {
 	COMPLETE = 0,
 	NO_SUCH_TASK,
-	NO_SUCH_UNIT,
+	NO_SUCH_LUN,
 	CANNOT_REASSIGN = 4,
 	UNSUPPORTED
 };
@@ -137,18 +140,18 @@ static bool skips_number(struct iscsi_task *task)
 
 void iscsi_management_received(struct iscsi_task *task)
 {
-	struct view_link *unit =
+	struct view_link *link =
 		scsi_nexus_find(&task->conn->nexus, scsi_lun_parse(task->request.lun));
 	enum function function = function_of(task);
 
 	if (function < ABORT_TASK || function == CLEAR_ACA || function >= REASSIGN)
 		answer(task, function == REASSIGN ? CANNOT_REASSIGN : UNSUPPORTED);
-	else if (!unit && function < WARM_RESET)
-		answer(task, NO_SUCH_UNIT);
+	else if (!link && function < WARM_RESET)
+		answer(task, NO_SUCH_LUN);
 	else if (!abort_tasks(task) && function == ABORT_TASK)
 		answer(task, skips_number(task) ? COMPLETE : NO_SUCH_TASK);
-	else if (function >= UNIT_RESET)
-		start_reset(task, function == UNIT_RESET ? unit : NULL);
+	else if (function >= LOGICAL_UNIT_RESET)
+		start_reset(task, function == LOGICAL_UNIT_RESET ? link : NULL);
 	else
 		await_aborted(task);
 }

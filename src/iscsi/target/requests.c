@@ -30,6 +30,7 @@ static void *ping_arrives(struct iscsi_task *task)
 	return task->owned;
 }
 
+/* RFC 7143 sections 11.18 and 11.19. */
 static void ping_received(struct iscsi_task *task)
 {
 	struct iscsi_header reply = { .opcode = ISCSI_NOP_IN,

@@ -1,4 +1,4 @@
-/* The target over TCP: data in Data-In PDUs, and asked for with R2T. */
+/* The target over TCP: Data-In and R2T (RFC 7143 sections 11.7 and 11.8). */
 
 #include "iscsi/target/core.h"
 #include "iscsi/tcp_pdu.h"

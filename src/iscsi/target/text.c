@@ -1,4 +1,4 @@
-/* Text requests, of any length both ways. */
+/* Text requests and responses of any length (RFC 7143 sections 11.10 and 11.11). */
 
 #include "iscsi/target/core.h"
 

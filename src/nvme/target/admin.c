@@ -9,7 +9,7 @@ static void keep_alive(struct nvme_request *request)
 	nvme_request_complete(request, NVME_SUCCESS);
 }
 
-/* I/O in a backend cannot be called back, so all that can be aborted is a wait for an event. */
+/* NVMe 1.4 section 5.1 makes Abort best effort. Only an Asynchronous Event Request is aborted. */
 static void abort_command(struct nvme_request *request)
 {
 	const struct nvme_command *command = &request->command;

@@ -1,4 +1,4 @@
-/* Compare, Verify, Copy, and the fused Compare and Write, as the volume's compound operations. */
+/* Compare, Verify, Copy and fused Compare and Write (NVMe 1.4 section 6.2), as emulated I/O. */
 #include "nvme/target/core.h"
 
 #define COPY_FUA (UINT32_C(1) << 30)
@@ -34,7 +34,7 @@ static struct emulated_io *describe(struct nvme_request *request, enum emulated_
 	return emulated;
 }
 
-/* The host's tags are checked and dropped. The stored ones are checked as they are read. */
+/* The host's PI is checked and dropped. The stored PI is checked as it is read. */
 static uint16_t strip_pi(struct nvme_request *request)
 {
 	struct block_request *block = &request->io.request;

@@ -225,7 +225,7 @@ void nvme_controller_leave(struct nvme_queue *queue)
 	queue->controller = NULL;
 }
 
-void nvme_controller_note_error(const struct nvme_request *request)
+void nvme_controller_log_error(const struct nvme_request *request)
 {
 	const struct nvme_queue *queue = request->queue;
 	union nvme_error_entry *entry = &queue->controller->last_error;

@@ -33,7 +33,7 @@ enum nvme_event {
 	NVME_EVENT_COUNT,
 };
 
-/* Belongs to its admin queue's loop, but for the locked part. Its last queue frees it. */
+/* Belongs to its admin queue's loop, except where it says otherwise. Its last queue frees it. */
 struct nvme_controller {
 	struct export *subsystem; /* NULL for discovery. */
 	uint16_t id;
@@ -45,7 +45,7 @@ struct nvme_controller {
 	struct nvme_request *transition; /* The Property Set that waits for I/O queues to go. */
 	uint32_t keep_alive_ms;
 	struct timer keep_alive;
-	uint32_t features[NVME_FEATURE_EVENTS + 1]; /* Those that are only stored. */
+	uint32_t features[NVME_FEATURE_EVENTS + 1]; /* The values that are stored and read back. */
 	unsigned events_reported;		    /* Held back until their log is read. */
 	uint8_t changed_namespaces[NVME_NAMESPACES_MAX / 8];
 	uint64_t ana_changes, notification_count;
@@ -89,19 +89,21 @@ static inline struct nvme_target *nvme_target_of(const struct nvme_queue *queue)
 /* request.c */
 void nvme_request_complete(struct nvme_request *request, uint16_t status);
 
-/* Sets `at` and `volume`, and the pass of `io`. */
+/* Looks up the namespace, and sets `at`, `volume` and `io.issuer`. Returns a status. */
 uint16_t nvme_request_find_volume(struct nvme_request *request);
 struct nvme_work *nvme_request_work(struct nvme_request *request, size_t data_bytes);
 
 /* controller.c */
 uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsystem,
 				const struct nvme_connect_data *host, uint32_t keep_alive_ms);
-void nvme_controller_attach(struct nvme_queue *queue); /* Opens its view, once it has joined. */
-void nvme_controller_closing(struct nvme_controller *controller); /* Its admin queue is. */
+/* Opens the view of a queue that has joined its controller. */
+void nvme_controller_attach(struct nvme_queue *queue);
+/* The controller's admin queue is closing. */
+void nvme_controller_closing(struct nvme_controller *controller);
 void nvme_controller_leave(struct nvme_queue *queue);
 void nvme_controller_configure(struct nvme_request *request, uint32_t cc);
 void nvme_controller_keep_alive(struct nvme_controller *controller);
-void nvme_controller_note_error(const struct nvme_request *request);
+void nvme_controller_log_error(const struct nvme_request *request);
 
 /* registry.c, with the target's lock held. A NULL subsystem stands for discovery. */
 /* Gives the controller an ID. False if none is free. */
@@ -120,7 +122,8 @@ void nvme_registry_raise(struct nvme_target *target, const struct export *subsys
 
 /* events.c */
 void nvme_event_request(struct nvme_request *request);
-void nvme_event_raise(struct nvme_controller *controller, enum nvme_event event); /* Locked. */
+/* From any thread, with the target's lock held. */
+void nvme_event_raise(struct nvme_controller *controller, enum nvme_event event);
 void nvme_events_collect(struct view *view);
 void nvme_events_namespace_changed(struct view *view, unsigned nsid);
 void nvme_events_deliver(struct nvme_controller *controller);
@@ -144,7 +147,7 @@ bool nvme_queue_secured_for(const struct nvme_queue *queue, const char *host_nqn
 /* compare.c */
 extern const struct nvme_handler nvme_compare_handler, nvme_copy_handler;
 
-/* Each fused command goes through both: as it arrives, and once it has its data or has failed. */
+/* Called for each fused command: as it arrives, and when it has its data or has failed. */
 void nvme_fused_arrived(struct nvme_request *request);
 void nvme_fused_ready(struct nvme_request *request, uint16_t status);
 
@@ -153,8 +156,8 @@ extern const struct nvme_handler nvme_reserve_handler, nvme_report_handler;
 void nvme_set_persistence(struct nvme_request *request, bool persistent);
 
 /* io.c */
-uint16_t
-nvme_prepare_range(struct nvme_request *request); /* Sets `io.request`, but for its data. */
+/* Checks the range, and sets `io.request` except for its data. */
+uint16_t nvme_prepare_range(struct nvme_request *request);
 bool nvme_wants_fua(const struct nvme_request *request);
 uint16_t nvme_status_of(struct nvme_request *request, const struct block_io *io, int code);
 

@@ -1,5 +1,6 @@
 /*
- * The discovery log: every subsystem, at every address where this host can reach it.
+ * The discovery log (Fabrics 1.1 section 5.3): every subsystem, at every address where this host
+ * can reach it.
  *
  * Reading the header takes a snapshot of the portals and of the subsystems that admit the host, and
  * the records are written from that as they are asked for. A host reads the header again at the

@@ -1,4 +1,4 @@
-/* Asynchronous events. One is not repeated until the host has read its log. */
+/* Asynchronous events (NVMe 1.4 section 5.2). None repeats until the host has read its log. */
 #include "nvme/target/core.h"
 
 static const struct {
@@ -31,8 +31,8 @@ void nvme_events_namespace_changed(struct view *view, unsigned nsid)
 }
 
 /* A full log loses the newest, which the host can tell from the gap in their numbers. */
-static void note_reservations(struct nvme_controller *controller, const struct view_link *link,
-			      unsigned pending)
+static void log_reservation_events(struct nvme_controller *controller, const struct view_link *link,
+				   unsigned pending)
 {
 	static const unsigned kinds[] = { [1] = VOLUME_EVENT_REGISTRATION_PREEMPTED,
 					  [2] = VOLUME_EVENT_RESERVATION_RELEASED,
@@ -64,7 +64,7 @@ void nvme_events_collect(struct view *view)
 			controller->ana_changes++;
 			controller->events_pending |= 1U << NVME_EVENT_ANA;
 		}
-		note_reservations(controller, view->links[i], pending);
+		log_reservation_events(controller, view->links[i], pending);
 	}
 	nvme_events_deliver(controller);
 }

@@ -1,4 +1,4 @@
-/* Connect, and the properties. */
+/* Connect (Fabrics 1.1 section 3.3), Property Get and Property Set. */
 #include "base/log.h"
 #include "nvme/target/core.h"
 
@@ -39,7 +39,7 @@ static struct nvme_controller *find_controller(const struct nvme_queue *queue,
 	return controller;
 }
 
-/* With the lock held. */
+/* Adds an I/O queue to its controller, with the target's lock held. */
 static uint16_t join(struct nvme_request *request, const struct export *subsystem,
 		     const struct nvme_connect_data *host, uint16_t id)
 {

@@ -1,10 +1,10 @@
-/* Get Features and Set Features. Nothing is saved across a reset. */
+/* Get Features and Set Features (NVMe 1.4 sections 5.13 and 5.21). A reset clears them all. */
 #include "nvme/target/core.h"
 
 #define SAVE (UINT32_C(1) << 31)
 #define EXTENDED_HOST_ID 1
 
-/* For those that are only stored: the bits that a host may set. */
+/* For the features that are stored and have no effect: the bits that a host may set. */
 static const struct {
 	bool exists;
 	uint32_t settable;
@@ -54,7 +54,7 @@ static uint16_t prepare(struct nvme_request *request)
 	    feature == NVME_FEATURE_RESERVATION_PERSISTENCE)
 		return nvme_request_find_volume(request);
 	if (feature == NVME_FEATURE_HOST_ID) {
-		if (setting) /* It came with Connect. */
+		if (setting) /* Connect has set it. */
 			return nvme_final(NVME_SEQUENCE_ERROR);
 		if (!(from_le32(request->command.cdw11) & EXTENDED_HOST_ID))
 			return nvme_final(NVME_INVALID_FIELD);
@@ -134,7 +134,7 @@ static void set(struct nvme_request *request)
 		nvme_events_deliver(controller);
 	} else if (feature == NVME_FEATURE_WRITE_CACHE) {
 		atomic_store(&controller->write_through, !(value & 1));
-		if (!(value & 1)) { /* A host with no cache to think of will never flush. */
+		if (!(value & 1)) { /* A host that has turned the cache off never flushes. */
 			nvme_flush_all(request, nvme_request_complete);
 			return;
 		}

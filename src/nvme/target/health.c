@@ -1,4 +1,4 @@
-/* The SMART / Health Information log, summed over the namespaces a few at a time. */
+/* The health log (NVMe 1.4 section 5.14.1.2), summed over the namespaces a few at a time. */
 #include "nvme/target/core.h"
 
 #define DATA_UNIT_BYTES 512000

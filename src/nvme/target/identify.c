@@ -1,4 +1,4 @@
-/* Identify. */
+/* Identify (NVMe 1.4 section 5.15). */
 #include "base/text.h"
 #include "nvme/target/core.h"
 
@@ -61,9 +61,9 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 	id->msdbd = 1;
 }
 
-static void describe_namespace(const struct mapping *unit, union nvme_identify_namespace *id)
+static void describe_namespace(const struct mapping *mapping, union nvme_identify_namespace *id)
 {
-	const struct volume *volume = unit->volume;
+	const struct volume *volume = mapping->volume;
 
 	id->nsze = id->ncap = id->nuse = to_le64(volume->size_bytes / volume->block_size);
 	id->nmic = 1; /* Shared, so that it can have several paths. */
@@ -73,7 +73,7 @@ static void describe_namespace(const struct mapping *unit, union nvme_identify_n
 	id->mssrl = to_le16(NVME_COPY_BLOCKS_MAX);
 	id->mcl = to_le32(NVME_COPY_BLOCKS_MAX);
 	id->msrc = NVME_COPY_RANGES_MAX - 1;
-	id->anagrpid = to_le32(unit->number); /* Each namespace is a group of its own. */
+	id->anagrpid = to_le32(mapping->number); /* Each namespace is a group of its own. */
 	if (volume->protection) {
 		id->lbaf[0].ms = to_le16(PI_BYTES);
 		id->flbas = NVME_FLBAS_EXTENDED;

@@ -1,4 +1,4 @@
-/* The NVM command set, on volumes. */
+/* The NVM command set (NVMe 1.4 section 6), on volumes. */
 #include "nvme/target/core.h"
 
 static struct nvme_request *request_of(struct block_io *io)

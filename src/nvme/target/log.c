@@ -1,4 +1,4 @@
-/* Get Log Page.  Each page writes only the part that was asked for. */
+/* Get Log Page (NVMe 1.4 section 5.14). Each page writes only the part that was asked for. */
 #include "base/text.h"
 #include "nvme/target/core.h"
 
@@ -39,7 +39,7 @@ static uint64_t firmware_log(struct nvme_request *request)
 	return whole(request, log, sizeof(log));
 }
 
-/* From the tables that dispatch the commands, so it cannot claim one that does not exist. */
+/* It is made from the dispatch tables, so it cannot claim a command that does not exist. */
 static uint64_t effects_log(struct nvme_request *request)
 {
 	le32 log[4][256] = { 0 };
@@ -106,7 +106,7 @@ static uint64_t ana_log(struct nvme_request *request)
 	return at;
 }
 
-/* Reading takes the oldest notification away. */
+/* Reading the log removes its oldest notification. */
 static uint64_t reservation_log(struct nvme_request *request)
 {
 	struct nvme_controller *controller = request->queue->controller;

@@ -1,4 +1,4 @@
-/* The target over NVMe/RDMA, on any provider of the fabric. */
+/* The target over NVMe/RDMA (Fabrics 1.1 section 7.3), on any provider of the fabric. */
 #include "base/log.h"
 #include "nvme/target/core.h"
 
@@ -184,7 +184,7 @@ static enum nvme_rdma_status check_request(const struct fabric_conn *conn,
 		return NVME_RDMA_BAD_LENGTH;
 	if (from_le16(request->recfmt))
 		return NVME_RDMA_BAD_FORMAT;
-	/* A stranger gets an admin queue, to be told why at Connect, but nothing more costly. */
+	/* A host that is not allowed gets only an admin queue, to be told why at Connect. */
 	if (id > NVME_IO_QUEUES_MAX || (id && !target_admits_address(portal->target, &conn->peer)))
 		return NVME_RDMA_BAD_QUEUE_ID;
 	if (entries < 2 || entries > (id ? entries_limit(conn) : NVME_ADMIN_ENTRIES))

@@ -1,4 +1,4 @@
-/* A command's way: checks, a buffer, the host's data, the handler, the response. */
+/* A command's life: checks, a buffer, the host's data, the handler, the response. */
 #include "nvme/target/core.h"
 
 static void wait_for_host(struct nvme_request *request, int state)
@@ -113,7 +113,7 @@ void nvme_request_complete(struct nvme_request *request, uint16_t status)
 	request->completion.cid = request->command.cid;
 	request->completion.status = to_le16((uint16_t)(status << 1));
 	if (status && queue->controller)
-		nvme_controller_note_error(request);
+		nvme_controller_log_error(request);
 	if (!status && !nvme_command_sends_data(&request->command))
 		request->reply_bytes = request->length;
 	if (!request->reply_bytes)

@@ -1,4 +1,4 @@
-/* The reservation commands, as rulings of the volume. docs/cluster.md maps them to SCSI's. */
+/* The reservation commands (NVMe 1.4 section 8.8). docs/cluster.md maps them to SCSI's. */
 
 #include "nvme/target/core.h"
 

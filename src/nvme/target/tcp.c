@@ -1,4 +1,4 @@
-/* The target over NVMe/TCP. */
+/* The target over NVMe/TCP (Fabrics 1.1 section 7.4). */
 
 #include "nvme/target/core.h"
 #include "nvme/tcp_pdu.h"

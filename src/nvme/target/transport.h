@@ -39,18 +39,18 @@ struct nvme_queue {
 
 	/* The transport sets these before the first command. */
 
-	uint32_t capsule_data_bytes; /* What an I/O queue on this kind of connection takes. */
-	unsigned entries_limit;	     /* Likewise. */
+	uint32_t capsule_data_bytes; /* The most in-capsule data on an I/O queue. */
+	unsigned entries_limit;	     /* The most entries of an I/O queue. */
 	unsigned io_queues_limit;    /* What a controller on it can be granted. */
 	int announced_id;	     /* What the Connect has to match; -1 for anything. */
 	unsigned entries;	     /* Before Connect: the most that it may ask for. */
 
-	char *secured_for; /* The two NQNs of its TLS key, one behind the other's NUL. Else NULL. */
+	char *secured_for; /* With TLS, its key's two NQNs, each ending in a NUL. Else NULL. */
 
 	struct nvme_controller *controller; /* NULL before Connect. */
 	struct dhchap *exchange;	    /* NULL until the host begins one. */
 	bool must_authenticate;
-	struct view view;		    /* Open from then on, but for discovery. */
+	struct view view;		    /* Open after Connect, unless it is for discovery. */
 	struct nvme_request *first_of_pair; /* A fused command whose second has to come next. */
 	uint16_t id, head;
 	bool flow_control;
@@ -125,7 +125,7 @@ struct nvme_request *nvme_request_take(struct nvme_queue *queue);
 /* For data that is arriving in the capsule, and so cannot wait. NULL if there is no room. */
 void *nvme_request_capsule_buffer(struct nvme_request *request, size_t length);
 
-/* With a `status` other than success, the command fails with it unseen. */
+/* With a `status` other than success, the command fails with it and is not executed. */
 void nvme_request_start(struct nvme_request *request, uint16_t status);
 void nvme_request_fetched(struct nvme_request *request, uint16_t status);
 void nvme_request_end(struct nvme_request *request);

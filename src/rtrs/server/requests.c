@@ -1,4 +1,4 @@
-/* A request's way from its chunk to the service and back. Only copies of its headers are read. */
+/* A request, from its chunk to the service and back. Only copies of its headers are read. */
 #include "rtrs/server/path.h"
 
 static unsigned chunk_of(const struct rtrs_request *request)

@@ -69,7 +69,7 @@ struct rtrs_server {
 	struct hash_table by_id, by_name; /* Its sessions. Protected by the target's lock. */
 };
 
-/* For the service's struct target_ops, whose `init` calls the first. */
+/* For the service's struct target_ops, whose `init` calls rtrs_server_init(). */
 void rtrs_server_init(struct target *target, const struct rtrs_service *service);
 void rtrs_server_requested(struct fabric_conn *conn);
 extern const struct target_conn_ops rtrs_session_ops;

@@ -57,11 +57,18 @@ def reset(server, name, disk, tags, rival):
     assert disk.reset() == 0
 
 
+def abort(server, name, disk, tags, rival):
+    """From the last, so that no abort brings another write's turn forward."""
+    for tag in reversed(tags):
+        assert disk.abort(tag) == 0 or disk.answered(tag)
+
+
 # For each way to cancel: the ways of the host that waits, and of another host of the volume.
 CANCELLATIONS = {
     disconnect: [(way, "tcp") for way in WAYS[:4]],
     preempt: [("rdma", "tcp"), ("tcp", "iscsi"), ("iscsi", "iser"), ("iser", "rdma")],
-    reset: [(way, "tcp") for way in WAYS[:2]],
+    reset: [(way, "tcp") for way in WAYS[:4]],
+    abort: [("iser", "tcp"), ("iscsi", "tcp")],
 }
 
 
@@ -133,7 +140,7 @@ def test_a_waiting_write_holds_no_place_and_meets_the_reservation_of_its_turn(se
     assert landed() in ([], [0])
 
 
-@pytest.mark.parametrize("transport", WAYS[:4])
+@each_way
 def test_waiting_writes_hold_up_neither_a_removal_nor_a_stop(serve, transport):
     server = serve_limited(serve, STANDSTILL, ["removed", "stopped"])
     for name in ("removed", "stopped"):

@@ -69,6 +69,7 @@ void buffer_account_set_host(struct buffer_account *account, const char *host)
 
 void buffer_account_stop(struct buffer_account *account)
 {
+	assert(!account->loop || loop_is_current(account->loop));
 	timer_stop(&account->watch);
 	subaccount_free(account->general);
 	subaccount_free(account->before_login);
@@ -80,6 +81,7 @@ void buffer_account_stop(struct buffer_account *account)
 struct buffer_subaccount *buffer_account_bind(struct buffer_account *account, unsigned number,
 					      const void *volume)
 {
+	assert(loop_is_current(account->loop));
 	if (number >= account->number_count) {
 		account->by_number = must(reallocarray(account->by_number, number + 1,
 						       sizeof(struct buffer_subaccount *)));
@@ -113,10 +115,9 @@ bool io_buffer_take(struct io_buffer *buffer, struct buffer_subaccount *account,
 	bool takes_its_turn =
 		length >= LARGE_BYTES && account->pool_account.held_bytes >= LARGE_BYTES;
 
-	assert(loop_is_current(account->owner->loop));
 	buffer->account = account;
 	buffer->claim.length = length;
-	buffer->from_heap = false;
+
 	if (!takes_its_turn && (buffer->data = pool_take(&account->pool_account, length)))
 		return true;
 	buffer->granted = granted;
@@ -128,13 +129,14 @@ bool io_buffer_take(struct io_buffer *buffer, struct buffer_subaccount *account,
 void io_buffer_take_now(struct io_buffer *buffer, struct buffer_subaccount *account, size_t wanted,
 			size_t needed)
 {
-	assert(loop_is_current(account->owner->loop));
+
 	buffer->account = account;
-	buffer->data = wanted ? pool_take(&account->pool_account, wanted) : NULL;
-	buffer->from_heap = !buffer->data;
-	buffer->claim.length = buffer->from_heap ? needed : wanted;
-	if (buffer->from_heap)
-		buffer->data = pool_take_heap(&account->pool_account, needed);
+	buffer->claim.length = wanted;
+	if (wanted && (buffer->data = pool_take(&account->pool_account, wanted)))
+		return;
+	buffer->claim.length = 0;
+	buffer->heap_bytes = needed;
+	buffer->data = pool_take_heap(&buffer->account->pool_account, needed);
 }
 
 void io_buffer_end(struct io_buffer *buffer)
@@ -142,10 +144,10 @@ void io_buffer_end(struct io_buffer *buffer)
 	io_buffer_peer_done(buffer);
 	if (list_linked(&buffer->claim.link))
 		pool_cancel(&buffer->account->pool_account, &buffer->claim);
-	else if (buffer->data && !buffer->from_heap)
+	else if (buffer->data && !io_buffer_on_heap(buffer))
 		pool_give(&buffer->account->pool_account, buffer->data, buffer->claim.length);
 	else if (buffer->data)
-		pool_give_heap(&buffer->account->pool_account, buffer->data, buffer->claim.length);
+		pool_give_heap(&buffer->account->pool_account, buffer->data, buffer->heap_bytes);
 	buffer->data = NULL;
 }
 

@@ -30,8 +30,8 @@ struct buffer_account {
 struct io_buffer {
 	uint8_t *data;
 	struct buffer_subaccount *account;
-	struct pool_claim claim;
-	bool from_heap;
+	struct pool_claim claim; /* Its length is 0 for a buffer from the heap. */
+	size_t heap_bytes;
 	void (*granted)(struct io_buffer *buffer);
 	struct list on_peer;
 	uint64_t since_ns;
@@ -73,6 +73,11 @@ bool io_buffer_take(struct io_buffer *buffer, struct buffer_subaccount *account,
  */
 void io_buffer_take_now(struct io_buffer *buffer, struct buffer_subaccount *account, size_t wanted,
 			size_t needed);
+
+static inline bool io_buffer_on_heap(const struct io_buffer *buffer)
+{
+	return !buffer->claim.length;
+}
 
 /* Gives the buffer back, or stops waiting for one. */
 void io_buffer_end(struct io_buffer *buffer);

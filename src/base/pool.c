@@ -22,7 +22,7 @@ struct pool {
 	size_t touched;	   /* No slab from here on has been used since the last rest. */
 	size_t ever_touched;
 	size_t quota_bytes, held_bytes, heap_bytes;
-	size_t calm_bytes; /* While less than this is held, no share can be full. */
+	size_t claim_count; /* Of all accounts. */
 	bool pinned, active;
 	struct list turns;   /* The accounts that wait for nothing but the pool. */
 	struct list crowded; /* The shares that have waiters. */
@@ -90,10 +90,12 @@ static void *allocate(struct pool_account *account, size_t length)
 	for (size_t slab = pool->first_open; slab < pool->slab_count; slab++) {
 		uint64_t starts = fits(pool->used[slab], pages);
 
-		if (slab == pool->first_open && pool->used[slab] == UINT64_MAX)
-			pool->first_open++;
-		if (!starts)
+		if (!starts) {
+			pool->first_open +=
+				slab == pool->first_open && pool->used[slab] == UINT64_MAX;
 			continue;
+		}
+
 		size_t page = (size_t)__builtin_ctzll(starts);
 		uint8_t *buffer = pool->base + slab * POOL_BUFFER_MAX + page * POOL_PAGE;
 		pool->used[slab] |= page_mask(pages) << page;
@@ -124,10 +126,9 @@ static bool is_full(const struct pool *pool, const struct pool_share *share, enu
 	       share->held_bytes >= (share->weight + (kind == WAITER_IDLE)) * unit;
 }
 
-static inline struct pool_share *full_share(const struct pool_account *account)
+static struct pool_share *full_share(const struct pool_account *account)
 {
-	if (account->pool->held_bytes < account->pool->calm_bytes)
-		return NULL;
+
 	for (int kind = 0; kind < SHARE_KINDS && account->shares[kind]; kind++)
 		if (is_full(account->pool, account->shares[kind], waiter_kind(account)))
 			return account->shares[kind];
@@ -175,7 +176,7 @@ static void leave_line(struct pool_account *account)
 }
 
 /* Gives the account a place in line exactly if its first claim is within its quota. */
-static inline void line_up(struct pool_account *account)
+static void line_up(struct pool_account *account)
 {
 	struct pool *pool = account->pool;
 	struct pool_claim *claim = list_first(&account->claims, struct pool_claim, link);
@@ -212,6 +213,7 @@ static void grant(struct task *task)
 	if (!buffer)
 		return;
 	list_remove(&claim->link);
+	pool->claim_count--;
 	leave_line(account);
 	line_up(account);
 	claim->granted(claim, buffer);
@@ -231,7 +233,7 @@ struct pool *pool_create(struct loop *loop, size_t bytes, bool pinned)
 	pool->slab_count = bytes / POOL_BUFFER_MAX;
 	pool->used = NEW_ARRAY(uint64_t, pool->slab_count);
 	pool->quota_bytes = CLAMP(bytes / 2, POOL_BUFFER_MAX, QUOTA_MAX);
-	pool->calm_bytes = MIN(bytes / 2, 2 * UNIT_MAX);
+
 	pool->pinned = pinned;
 	pool->grant.run = grant;
 	pool->rest.expired = rest;
@@ -242,7 +244,7 @@ struct pool *pool_create(struct loop *loop, size_t bytes, bool pinned)
 
 void pool_destroy(struct pool *pool)
 {
-	assert(list_empty(&pool->turns) && !pool->shares &&
+	assert(!pool->claim_count && !pool->shares &&
 	       all_zero(pool->used, pool->slab_count * sizeof(uint64_t)));
 	task_cancel(&pool->grant);
 	timer_stop(&pool->rest);
@@ -298,27 +300,53 @@ bool pool_account_contended(const struct pool_account *account)
 	return pool_starving(account->pool);
 }
 
-void *pool_take(struct pool_account *account, size_t length)
+__attribute__((noinline)) static void *take_from_busy_pool(struct pool_account *account,
+							   size_t length)
 {
-	assert(length && length <= POOL_BUFFER_MAX);
 	if (pool_starving(account->pool) || !list_empty(&account->claims) ||
 	    !within_quota(account, length) || full_share(account))
 		return NULL;
 	return allocate(account, length);
 }
 
+void *pool_take(struct pool_account *account, size_t length)
+{
+	const struct pool *pool = account->pool;
+
+	assert(length && length <= POOL_BUFFER_MAX);
+	/* No share can be full while the whole pool holds less than one account's quota. */
+	if (pool->claim_count || pool->held_bytes + length > pool->quota_bytes)
+		return take_from_busy_pool(account, length);
+	return allocate(account, length);
+}
+
 void pool_wait(struct pool_account *account, struct pool_claim *claim)
 {
+	assert(loop_is_current(account->pool->loop));
 	list_append(&account->claims, &claim->link);
+	account->pool->claim_count++;
 	line_up(account);
 }
 
 void pool_cancel(struct pool_account *account, struct pool_claim *claim)
 {
 	list_remove(&claim->link);
+	account->pool->claim_count--;
 	line_up(account);
 	if (list_empty(&account->pool->turns))
 		task_cancel(&account->pool->grant);
+}
+
+__attribute__((noinline)) static void after_give(struct pool_account *account)
+{
+	struct pool *pool = account->pool;
+
+	pool->active = true;
+	if (!pool->pinned && !timer_running(&pool->rest))
+		timer_start(pool->loop, &pool->rest, REST_MS);
+	if (account->blocker && !account->held_bytes)
+		leave_line(account); /* As an idle account, it has higher limits. */
+	line_up(account);
 }
 
 void pool_give(struct pool_account *account, void *buffer, size_t length)
@@ -334,12 +362,8 @@ void pool_give(struct pool_account *account, void *buffer, size_t length)
 	pool->used[slab] &= ~mask;
 	pool->first_open = MIN(pool->first_open, slab);
 	charge(account, -(pages * POOL_PAGE));
-	if (account->blocker && !account->held_bytes)
-		leave_line(account); /* As an idle account, it has higher limits. */
-	pool->active = true;
-	if (!pool->pinned && !timer_running(&pool->rest))
-		timer_start(pool->loop, &pool->rest, REST_MS);
-	line_up(account);
+	if (pool->claim_count || !pool->active)
+		after_give(account);
 }
 
 static void charge_heap(struct pool_account *account, size_t bytes)

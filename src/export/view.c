@@ -99,6 +99,11 @@ static void refresh(struct view *view, bool tell)
 	free(view->links);
 	view->links = links;
 	view->link_count = export->mapping_count;
+	view->first_number = view->link_count ? links[0]->mapping->number : 0;
+	view->dense_count = 0;
+	while (view->dense_count < view->link_count &&
+	       links[view->dense_count]->mapping->number == view->first_number + view->dense_count)
+		view->dense_count++;
 	view->outdated = false;
 }
 
@@ -158,6 +163,7 @@ void view_close(struct view *view)
 	free(view->links);
 	export_drop(view->export);
 	view->links = NULL;
+	view->dense_count = 0;
 	view->export = NULL;
 }
 
@@ -181,7 +187,7 @@ struct view_link *view_find_from(const struct view *view, unsigned number)
 	return above;
 }
 
-struct view_link *view_find(const struct view *view, unsigned number)
+struct view_link *view_search(const struct view *view, unsigned number)
 {
 	struct view_link *link = view_find_from(view, number);
 

@@ -32,6 +32,7 @@ struct view {
 	struct export *export;	  /* NULL unless it is open. */
 	struct view_link **links; /* By rising number. They change under the catalog's lock. */
 	size_t link_count;
+	unsigned first_number, dense_count; /* So many links are numbered from that, with no gap. */
 
 	struct address_text peer_text;
 	struct list link;
@@ -50,8 +51,16 @@ void view_close(struct view *view);
 /* From any thread, while it is open: nothing more of it reaches a volume. */
 void view_revoke(struct view *view);
 
+/* The slow half of view_find(). */
+struct view_link *view_search(const struct view *view, unsigned number);
+
 /* The link with this LUN or namespace ID, or NULL. */
-struct view_link *view_find(const struct view *view, unsigned number);
+static inline struct view_link *view_find(const struct view *view, unsigned number)
+{
+	unsigned index = number - view->first_number;
+
+	return index < view->dense_count ? view->links[index] : view_search(view, number);
+}
 
 /* The link with the lowest number that is at least `number`, or NULL. */
 struct view_link *view_find_from(const struct view *view, unsigned number);

@@ -169,7 +169,8 @@ static void claim(struct scsi_task *task)
 
 	if (buffer->data && task->inbound) {
 		io_buffer_end(buffer);
-	} else if (buffer->data && (!buffer->from_heap || task->early_bytes >= task->limit)) {
+	} else if (buffer->data &&
+		   (!io_buffer_on_heap(buffer) || task->early_bytes >= task->limit)) {
 		next_chunk(task);
 		return;
 	} else if (buffer->data) {

@@ -99,10 +99,11 @@ static void refresh(struct view *view, bool tell)
 	free(view->links);
 	view->links = links;
 	view->link_count = export->mapping_count;
-	view->first_number = view->link_count ? links[0]->mapping->number : 0;
+	view->first_number = view->link_count ? export->mappings[0]->number : 0;
 	view->dense_count = 0;
 	while (view->dense_count < view->link_count &&
-	       links[view->dense_count]->mapping->number == view->first_number + view->dense_count)
+	       export->mappings[view->dense_count]->number ==
+		       view->first_number + view->dense_count)
 		view->dense_count++;
 	view->outdated = false;
 }

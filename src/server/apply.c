@@ -86,6 +86,30 @@ static int include_added(struct plan *plan, const json_t *described, struct erro
 	return 0;
 }
 
+/* Hosts lose a disk whose number changes, so another volume's `nsid` or `lun` cannot take it. */
+static int check_numbers_stay(const struct plan *plan, const struct volume_spec *spec,
+			      struct error *err)
+{
+	const struct served_volume *served = served_find(plan->server, spec->config.name);
+
+	for (int i = 0; served && served->volume && i < NAMED_SERVICES; i++) {
+		const struct mapping_spec *old = &served->spec->mappings[i],
+					  *new = &spec->mappings[i];
+
+		if (old->given_number != NUMBER_NONE || new->given_number != NUMBER_NONE ||
+		    !old->grouped || !new->grouped || old->number == new->number ||
+		    strcmp(old->name, new->name) != 0 ||
+		    strcmp(served->spec->config.source, spec->config.source) != 0)
+			continue;
+		error_set(err, -EINVAL,
+			  "it is served as number %d of %s, which another volume asks for; give "
+			  "one of the two another number",
+			  old->number, old->name);
+		return blame(plan, spec, err);
+	}
+	return 0;
+}
+
 static int assign_mappings(struct plan *plan, struct error *err)
 {
 	struct server_config *config = plan->config;
@@ -104,6 +128,9 @@ static int assign_mappings(struct plan *plan, struct error *err)
 		for (size_t i = 0; i < config->volume_count; i++)
 			if (claim(plan, config->volumes[i], pass, err))
 				return err->code;
+	for (size_t i = 0; i < config->volume_count; i++)
+		if (check_numbers_stay(plan, config->volumes[i], err))
+			return err->code;
 	return 0;
 }
 
@@ -302,10 +329,14 @@ static void carry_out(struct plan *plan)
 	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
 		if (step->served)
 			served_unmap_changed(server, step->served, step->spec);
+	/*
+	 * An export gets a list of its own before the server's changes, and loses one afterwards,
+	 * so that a host which both configurations admit is never evicted.
+	 */
+	adopt_config(plan);
 	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
 		if (step->served && served_change(server, step->served, step->spec, &err))
 			warn(plan, err.text);
-	adopt_config(plan);
 	if (removed_any && served_close_removed(server, REMOVAL_PATIENCE_MS, &err))
 		warn(plan, err.text);
 	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {

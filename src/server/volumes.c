@@ -271,9 +271,12 @@ struct served_volume *served_add(struct server *server, struct volume_spec *spec
 void served_unmap_changed(struct server *server, struct served_volume *served,
 			  const struct volume_spec *spec)
 {
-	for (int i = 0; i < SERVICE_COUNT; i++)
+	for (int i = 0; i < SERVICE_COUNT; i++) {
 		if (!mapping_same(&served->spec->mappings[i], &spec->mappings[i]))
 			unmap_volume(server, served, i);
+		else if (served->exports[i] && spec->mappings[i].access)
+			set_access(served->exports[i], spec->mappings[i].access);
+	}
 }
 
 int served_change(struct server *server, struct served_volume *served, struct volume_spec *spec,

@@ -10,7 +10,7 @@ import pytest
 
 import iscsi_peer as scsi
 import rnbd_peer
-from harness import IQN, NQN, await_true
+from harness import IQN, NQN, await_true, refusal
 from peer import HOST_NQN, Host
 from test_config import member, namespaces, write
 
@@ -112,3 +112,21 @@ def test_old_and_new_hosts_have_it_in_the_middle_of_an_apply(server):
         applied.result()
     await_true(hosts.see_marker)
     hosts.check()
+
+
+@pytest.mark.parametrize("number", [{"nsid": NSID}, {"lun": LUN}])
+def test_a_new_volume_cannot_take_its_number(server, number):
+    hosts = Hosts(server)
+    wanting = write(LOW, KEPT, HIGH, member("new", **number))
+    assert "another volume asks for" in refusal("ctl", "apply", wanting, status=2)
+    hosts.check()
+
+
+def test_a_host_stays_while_its_entry_moves_between_lists(serve):
+    disk, other = {"source": "mem:1M", "nqn": NQN}, "nqn.2026-01.test:other"
+    server = serve("--config", write({**disk, "allow": HOST_NQN}, allow=other), nqn=None)
+    host = Host(server)
+    server.ctl("apply", write(disk, allow=[other, HOST_NQN]))
+    assert host.flush() == 0
+    server.ctl("apply", write({**disk, "allow": HOST_NQN}, allow=other))
+    assert host.flush() == 0

@@ -6,6 +6,7 @@ core_sources += files(
   'log.c',
   'loop.c',
   'loop_pool.c',
+  'loop_thread.c',
   'pool.c',
   'pool_share.c',
   'ring.c',

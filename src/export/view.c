@@ -24,7 +24,7 @@ void view_revoke(struct view *view)
 void view_evict(struct view *view)
 {
 	revoke_links(view);
-	view->evict = true;
+	view->evict = view->outdated = true;
 	loop_post(view->loop, &view->wakeup);
 }
 
@@ -92,7 +92,7 @@ static void refresh(struct view *view, bool tell)
 		if (link->removed && tell)
 			view->changed(view, link->mapping->number);
 		if (link->removed && link->holds)
-			view->lingering++;
+			list_append(&view->lingering, &link->lingering);
 		else if (link->removed)
 			link_free(link);
 	}
@@ -116,10 +116,11 @@ static void woken(struct task *task)
 
 	bool evict = view->evict;
 
-	if (view->outdated && !evict)
-		refresh(view, view->changed);
+	/* A connection can take long to close, and must not keep removed volumes open meanwhile. */
+	if (view->outdated)
+		refresh(view, view->changed && !evict);
 	pthread_mutex_unlock(lock_of(view));
-	if (view->lingering && !timer_running(&view->patience))
+	if (!list_empty(&view->lingering) && !timer_running(&view->patience))
 		timer_start(view->loop, &view->patience, PATIENCE_MS);
 	if (evict)
 		view->evicted(view);
@@ -131,7 +132,15 @@ static void lost_patience(struct timer *timer)
 {
 	struct view *view = container_of(timer, struct view, patience);
 
-	view->evicted(view);
+	/* Closing the connection would not hurry storage, and would cost the host its other disks.
+	 */
+	list_for_each (link, &view->lingering, struct view_link, lingering) {
+		if (!link->nexus.in_flight) {
+			view->evicted(view);
+			return;
+		}
+	}
+	timer_start(view->loop, timer, PATIENCE_MS);
 }
 
 void view_open(struct view *view, struct export *export)
@@ -139,6 +148,7 @@ void view_open(struct view *view, struct export *export)
 	assert(loop_is_current(view->loop));
 	view->export = export;
 	view->peer_text = address_host_text(&view->peer);
+	list_init(&view->lingering);
 	view->wakeup.run = woken;
 	view->patience.expired = lost_patience;
 	pthread_mutex_lock(lock_of(view));
@@ -154,7 +164,7 @@ void view_close(struct view *view)
 {
 	if (!view->export)
 		return;
-	assert(loop_is_current(view->loop) && !view->lingering);
+	assert(loop_is_current(view->loop) && list_empty(&view->lingering));
 	pthread_mutex_lock(lock_of(view));
 	list_remove(&view->link);
 	while (view->link_count)
@@ -200,10 +210,10 @@ void view_drop(struct view *view, struct view_link *link)
 	if (!link || --link->holds || !link->removed)
 		return;
 	assert(loop_is_current(view->loop));
-
+	list_remove(&link->lingering);
 	pthread_mutex_lock(lock_of(view));
 	link_free(link);
 	pthread_mutex_unlock(lock_of(view));
-	if (!--view->lingering)
+	if (list_empty(&view->lingering))
 		timer_stop(&view->patience);
 }

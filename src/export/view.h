@@ -11,6 +11,7 @@ struct view_link {
 	struct mapping *mapping;
 	unsigned holds; /* The commands that are using it. */
 	bool removed;
+	struct list lingering;
 	unsigned flags; /* For the protocol's own use. */
 	void *own;	/* For the protocol's own use, and freed with the link. */
 };
@@ -38,7 +39,7 @@ struct view {
 	struct list link;
 	struct task wakeup;
 	struct timer patience;
-	unsigned lingering;
+	struct list lingering; /* Links that have been removed, but that commands still hold. */
 	bool outdated, revoked, evict;
 };
 

@@ -29,7 +29,7 @@ struct session {
 struct request {
 	struct rtrs_request rtrs;
 	struct block_io io;
-	struct device *device;
+	struct device *device; /* NULL unless `io` is at its volume. */
 };
 
 static struct session *session_of(struct rtrs_session *rtrs)
@@ -208,6 +208,7 @@ static void io_done(struct block_io *io, int status)
 	struct request *request = container_of(io, struct request, io);
 
 	drop_device(request->device);
+	request->device = NULL;
 	rtrs_respond(&request->rtrs, status == -EBUSY	 ? -RNBD_RESERVED
 				     : status == -ERANGE ? -EINVAL
 				     : pi_error(status)	 ? -EILSEQ
@@ -289,13 +290,13 @@ static void serve(struct rtrs_request *request, const void *message, size_t leng
 	}
 }
 
-static void closing(struct rtrs_session *rtrs)
+/* The client sends it again on another path, if it has one. */
+static void cancel(struct rtrs_request *rtrs)
 {
-	struct session *session = session_of(rtrs);
+	struct request *request = container_of(rtrs, struct request, rtrs);
 
-	for (uint32_t i = 0; i < session->device_count; i++)
-		if (session->devices[i])
-			view_revoke(&session->devices[i]->view);
+	if (request->device)
+		volume_cancel(&request->io);
 }
 
 static void ended(struct rtrs_session *rtrs)
@@ -310,7 +311,7 @@ static void ended(struct rtrs_session *rtrs)
 static void init(struct target *target)
 {
 	static const struct rtrs_service service = { sizeof(struct session), sizeof(struct request),
-						     serve, closing, ended };
+						     serve, cancel, ended };
 
 	rtrs_server_init(target, &service);
 }

@@ -250,7 +250,6 @@ void scsi_task_submit(struct scsi_task *task, struct block_request request,
 	task->state = SCSI_TASK_SUBMITTED;
 	task->io.request = request;
 	task->io.issuer = task->issuer;
-	task->io.behind_barrier = task->io.is_inner = false;
 	task->io.done = done;
 	volume_submit(scsi_volume(task), loop_of(task), &task->io);
 }

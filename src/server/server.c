@@ -7,9 +7,11 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "base/ring.h"
 #include "base/sys.h"
 #include "base/text.h"
 #include "server/control.h"
+#include "volume/watcher.h"
 
 #define DRAIN_POLL_MS 2
 #define DRAIN_PATIENCE_NS (5 * NS_PER_S)
@@ -25,7 +27,7 @@ static void raise_limit(int resource)
 	}
 }
 
-/* With the file that was named; else with the one that was last applied. */
+/* Loads the configuration from the file that was named, or else from the last one applied. */
 static int load(struct server *server, struct server_config **config, struct error *err)
 {
 	struct config_text file = { .path = server->command_line->file };
@@ -258,6 +260,7 @@ int server_start(struct server *server, const struct serve_options *command_line
 	}
 	name_server(server);
 	make_targets(server, config->access);
+	server->watcher = volume_watcher_create(server->main_loop);
 	how.misused = misused;
 	if (server_apply(server, config, &how, err) || metrics_start(server, err))
 		return err->code;
@@ -312,6 +315,7 @@ int server_stop(struct server *server)
 		list_for_each (served, &server->volumes, struct served_volume, link)
 			served_remove(server, served);
 		code = served_close_removed(server, 0, &err);
+		volume_watcher_destroy(server->watcher);
 		loop_pool_destroy(server->loops);
 		for (int i = 0; i < SERVICE_COUNT; i++)
 			target_destroy(server->targets[i]);

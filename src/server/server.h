@@ -43,6 +43,7 @@ struct server {
 	struct loop *main_loop;
 	struct loop_pool *loops;
 	struct fabric *fabric;
+	struct volume_watcher *watcher;
 	struct target *targets[SERVICE_COUNT];
 	struct catalog *catalogs[SERVICE_COUNT]; /* Each target's. */
 	struct control *control;   /* NULL if another server has the state directory's. */
@@ -143,10 +144,6 @@ struct application {
 /* Takes over `config`. A failure leaves everything as it was. */
 int server_apply(struct server *server, struct server_config *config, const struct application *how,
 		 struct error *err);
-
-/* requests.c: does what a control request asks, on a worker. The caller owns the reply. */
-bool server_request_changes(const json_t *request);
-json_t *server_answer(struct server *server, json_t *request);
 
 /* metrics.c */
 int metrics_start(struct server *server, struct error *err);

@@ -184,11 +184,15 @@ int change_move(struct request *request)
 struct clearing {
 	struct main_call call;
 	struct reservation_request reservation;
+	int status;
 };
 
 static void cleared(struct reservation_request *reservation, int status)
 {
-	server_main_call_done(&container_of(reservation, struct clearing, reservation)->call);
+	struct clearing *clearing = container_of(reservation, struct clearing, reservation);
+
+	clearing->status = status;
+	server_main_call_done(&clearing->call);
 }
 
 static void clear_on_main_loop(struct main_call *call)
@@ -205,10 +209,10 @@ static int await_clearing(struct request *request)
 
 	server_call_on_main_loop(request->server, &clearing.call, clear_on_main_loop);
 	release_volume(request, 0);
-	if (clearing.reservation.status)
+	if (clearing.status)
 		return error_set(&request->err, -EIO, "cannot clear the reservations of %s: %s",
 				 request->name,
-				 clearing.reservation.status == -ENOLINK
+				 clearing.status == -ENOLINK
 					 ? "another gateway has it"
 					 : "they cannot be stored; see the log");
 	log_news("cleared the reservations of %s", request->name);

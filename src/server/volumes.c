@@ -172,6 +172,7 @@ int served_open(struct server *server, const struct volume_spec *spec, bool fres
 		return error_set(err, -EBADMSG, "%s", json_string_value(saved));
 	config.state_dir = *server->fixed.state_dir ? server->fixed.state_dir : NULL;
 	config.server_name = server->name;
+	config.watcher = server->watcher;
 	config.create_once = !fresh && spec->origin != FROM_FLAGS;
 	if (volume_open(volume, &config, err))
 		return err->code;

@@ -44,7 +44,6 @@ struct block_io {
 	uint64_t submitted_ns;
 	uint32_t flow; /* The same for all requests of one host, so that backends can be fair. */
 	bool cancelled;
-	bool is_inner, behind_barrier;
 	alignas(8) uint8_t contexts[BLOCK_IO_CONTEXT_BYTES];
 };
 

@@ -1,5 +1,4 @@
 core_sources += files(
-  '../base/loop_thread.c',
   'availability.c',
   'backend.c',
   'backends/file_calls.c',

@@ -105,7 +105,6 @@ static void request_done(struct block_io *io, int status)
 {
 	struct reservation_request *request = container_of(io, struct reservation_request, io);
 
-	request->status = status;
 	request->done(request, status);
 }
 

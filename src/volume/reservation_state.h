@@ -38,7 +38,6 @@ struct reservation_request {
 	 */
 	void (*done)(struct reservation_request *request, int status);
 
-	int status; /* What `done` was given. */
 	struct block_io io;
 };
 

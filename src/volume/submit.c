@@ -13,8 +13,12 @@ struct volume_channel {
 
 static void completed(struct block_channel *channel, struct block_io *io, int status)
 {
-	if (io->issuer.nexus && io->request.op != BLOCK_RESERVE)
-		usage_count(&io->issuer.nexus->usage, &io->request, status,
+	struct volume_nexus *nexus = io->issuer.nexus;
+
+	if (nexus)
+		nexus->in_flight--;
+	if (nexus && io->request.op != BLOCK_RESERVE)
+		usage_count(&nexus->usage, &io->request, status,
 			    io->submitted_ns ? sys->now_ns() - io->submitted_ns : 0);
 	io->done(io, status);
 }
@@ -67,6 +71,8 @@ void volume_submit(struct volume *volume, struct loop *loop, struct block_io *io
 	}
 	assert(channel->loop == loop);
 	io->flow = nexus ? nexus->flow : 0;
+	if (nexus)
+		nexus->in_flight++;
 	io->cancelled = false;
 	io->submitted_ns = usage_timed ? sys->now_ns() : 0;
 	/* A batch is parsed before any of it runs, so its TLB and cache misses can overlap. */

@@ -3,7 +3,6 @@
 
 #include <stdatomic.h>
 
-#include "base/ring.h"
 #include "base/work_queue.h"
 #include "volume/device.h"
 #include "volume/health.h"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import MIB, await_true, ferry, needs_root, refusal, run
-from peer import FUA, WRITE, Host, blocks
+from harness import MIB, NQN, await_true, ferry, needs_root, refusal, run
+from peer import FUA, READ, WRITE, Host, blocks
 from test_control import send
 from test_watching import scrape
 
@@ -142,3 +142,19 @@ def test_only_so_many_changes_wait(serve):
         assert "disk" in server.listed()
         server.release()
         assert all(reply_to(client)["ok"] for client in clients if client is not refused)
+
+
+@pytest.mark.parametrize("connected", [True, False])
+def test_removing_a_stuck_namespace_costs_its_neighbours_nothing(serve, connected):
+    server = serve("--size", "1M", "--subsystem", NQN, "disk.img", "b=mem:1M", "c=mem:1M",
+                   nqn=None, faults={"FAULT_CLOCK": "10"})
+    host = Host(server)
+    server.stall("io")
+    host.io.submit(blocks(WRITE, 0, 1, FUA), bytes(512), in_capsule=True)
+    server.await_stall()
+    assert "yet to finish" in refusal("ctl", "remove", "disk", status=1)
+    if connected:
+        assert host.io.status(blocks(READ, 0, 1, nsid=2), length=512) == 0
+    else:
+        server.ctl("drop", "127.0.0.1")
+    assert server.ctl("remove", "b")["removed"] and server.ctl("remove", "c")["removed"]

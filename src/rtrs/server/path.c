@@ -16,6 +16,7 @@ void rtrs_path_close(struct rtrs_path *path, const char *why)
 	list_remove(&path->link);
 	timer_stop(&path->deadline);
 	timer_stop(&path->heartbeat.timer);
+	rtrs_requests_cancel(path);
 	for (unsigned cid = 0; cid < path->conn_count; cid++)
 		if (path->conns[cid])
 			fabric_close(path->conns[cid]);

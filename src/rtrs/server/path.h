@@ -52,3 +52,6 @@ bool rtrs_session_take_name(struct rtrs_session *session, const char *name);
 
 /* Counts the end of a path, and frees the session after its last. */
 void rtrs_session_drop(struct rtrs_session *session);
+
+/* Tells the service that the requests which it has from this path need not be carried out. */
+void rtrs_requests_cancel(struct rtrs_path *path);

@@ -91,6 +91,21 @@ void rtrs_respond(struct rtrs_request *request, int status)
 	fabric_drop(conn);
 }
 
+static struct rtrs_request *request_at(const struct rtrs_path *path, unsigned chunk)
+{
+	return (struct rtrs_request *)(path->requests +
+				       chunk * path->session->server->service->request_bytes);
+}
+
+void rtrs_requests_cancel(struct rtrs_path *path)
+{
+	const struct rtrs_server *server = path->session->server;
+
+	for (unsigned chunk = 0; chunk < server->depth; chunk++)
+		if (request_at(path, chunk)->state == CHUNK_SERVING)
+			server->service->cancel(request_at(path, chunk));
+}
+
 void rtrs_request_arrived(struct rtrs_path *path, struct fabric_conn *conn, uint32_t payload)
 {
 	const struct rtrs_server *server = path->session->server;
@@ -103,8 +118,7 @@ void rtrs_request_arrived(struct rtrs_path *path, struct fabric_conn *conn, uint
 		return;
 	}
 
-	struct rtrs_request *request =
-		(struct rtrs_request *)(path->requests + chunk * server->service->request_bytes);
+	struct rtrs_request *request = request_at(path, chunk);
 
 	request->session = path->session;
 	request->path = path;

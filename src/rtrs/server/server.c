@@ -51,7 +51,6 @@ static void close_session(struct target_conn *base)
 {
 	struct rtrs_session *session = container_of(base, struct rtrs_session, base);
 
-	session->server->service->closing(session);
 	list_for_each (path, &session->paths, struct rtrs_path, link)
 		rtrs_path_close(path, NULL);
 }

@@ -56,8 +56,9 @@ struct rtrs_service {
 
 	/* `message` is a copy, good for this call, and zero up to RTRS_MESSAGE_MAX. */
 	void (*serve)(struct rtrs_request *request, const void *message, size_t length);
-	/* The session is closing, so requests that have not reached their storage need not. */
-	void (*closing)(struct rtrs_session *session);
+	/* The request's path has closed, so it need not be carried out. It still needs a response.
+	 */
+	void (*cancel)(struct rtrs_request *request);
 	/* Every request has had its response. */
 	void (*ended)(struct rtrs_session *session);
 };

@@ -10,7 +10,8 @@
 #include "base/util.h"
 
 /* This TLS model needs no call, which also makes it safe in a signal handler. */
-extern _Thread_local atomic_bool *volatile mapping_fault_flag __attribute__((tls_model("initial-exec")));
+extern _Thread_local atomic_bool *volatile mapping_fault_flag
+	__attribute__((tls_model("initial-exec")));
 
 /* Has to be called before the first mapping_enter(). */
 void mapping_catch_faults(void);

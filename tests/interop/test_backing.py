@@ -146,6 +146,20 @@ def test_nothing_is_made_durable_in_a_lost_file(serve, in_memory, transport, los
     server.stop_damaged()
 
 
+def test_a_loss_is_noticed_without_a_flush(serve, in_memory):
+    losses = {**{f"{way}.img": loss for way, loss in zip(WAYS, LOSSES)},
+              in_memory / "rnbd.img": "rm"}
+    server = serve("--size", "1M", *losses, nqn=None)
+    disks = [attach(server, way, way) for way in WAYS]
+    assert not any(disk.write(0, KEPT) for disk in disks)
+    for path, loss in losses.items():
+        LOSSES[loss][0](path, in_memory)
+    for disk in disks:
+        await_true(lambda: disk.write(8, NEW) != 0)
+        assert disk.read(0) == KEPT
+    server.stop_damaged()
+
+
 @pytest.mark.parametrize("old, new, options", [
     ("here/disk.img", "renamed.img", []), ("here", "there", []),
     ("here/disk.img.tags", "renamed.tags", PROTECTED)], ids=["file", "folder", "tags"])

@@ -65,7 +65,7 @@ def abort(server, name, disk, tags, rival):
 
 # For each way to cancel: the ways of the host that waits, and of another host of the volume.
 CANCELLATIONS = {
-    disconnect: [(way, "tcp") for way in WAYS[:4]],
+    disconnect: [(way, "tcp") for way in WAYS],
     preempt: [("rdma", "tcp"), ("tcp", "iscsi"), ("iscsi", "iser"), ("iser", "rdma")],
     reset: [(way, "tcp") for way in WAYS[:4]],
     abort: [("iser", "tcp"), ("iscsi", "tcp")],

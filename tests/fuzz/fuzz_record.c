@@ -1,9 +1,9 @@
 /* What is stored: Ceph's state, the header of a PI file, a record. A record that is accepted comes
  * back the same when it is written again. */
 #include "fuzz.h"
-#include "volume/backends/rbd/rbd.h"
 #include "volume/protection.h"
 #include "volume/record.h"
+#include "volume/sources/ceph/gateway.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

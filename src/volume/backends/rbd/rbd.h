@@ -1,3 +1,0 @@
-#pragma once
-
-#include "volume/sources/ceph/gateway.h"

@@ -146,6 +146,9 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 	socket. Of several servers on one, only the first has the last two. Default: *$STATE_DIRECTORY*, else
 	*$XDG_STATE_HOME/ferry*, else *~/.local/state/ferry*.
 
+The log goes to standard error. If that stalls, the server goes on: it drops the
+lines that it cannot queue, and logs their number afterwards.
+
 With *--json* it prints one line: *nvme_port*, *discovery_port*, *iscsi_port*,
 *rtrs_port* and *metrics_port*, each null if it is not in use, and *volumes*, each
 with *name*, *source*, *origin*, *state* (serving or waiting), *problem*,

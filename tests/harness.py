@@ -107,6 +107,15 @@ class Server:
 
     @property
     def log(self):
+        """All that has been logged so far. The log's thread ends when no lines are queued."""
+        def is_written():
+            try:
+                names = Path(f"/proc/{self.process.pid}/task").glob("*/comm")
+                return all(name.read_text() != "ferry-log\n" for name in names)
+            except OSError:  # A thread has just ended.
+                return False
+
+        await_true(is_written)
         return self.log_path.read_text()
 
     def url(self, transport="tcp", index=0):

@@ -55,8 +55,10 @@ int main(int argc, char **argv)
 	log_enable();
 	signal(SIGXFSZ, SIG_IGN); /* The write fails instead, and is reported. */
 	int status = dispatch(argc, argv);
-	if (fflush(stdout) == 0 && !ferror(stdout))
-		return status;
-	log_line("cannot write to standard output: %s", strerror(errno));
-	return EXIT_FAILED;
+	if (fflush(stdout) || ferror(stdout)) {
+		log_line("cannot write to standard output: %s", strerror(errno));
+		status = EXIT_FAILED;
+	}
+	log_flush();
+	return status;
 }

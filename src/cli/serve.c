@@ -93,6 +93,7 @@ static int serve_until_signalled(struct server *server, sigset_t *set, bool as_j
 
 	if (signals.watch.fd < 0 || loop_watch(server->main_loop, &signals.watch, EPOLLIN))
 		return error_set(err, -EMFILE, "cannot wait for signals; check ulimit -n");
+	log_flush(); /* What start-up has logged comes before the banner. */
 	print_banner(server, as_json);
 	sd_notify(0, "READY=1");
 	while (!signals.stop)
@@ -113,6 +114,7 @@ static int serve(const struct serve_options *command_line, bool as_json)
 	sigset_t signals;
 
 	signal(SIGPIPE, SIG_IGN);
+	log_never_wait();
 	sigemptyset(&signals);
 	sigaddset(&signals, SIGINT);
 	sigaddset(&signals, SIGTERM);

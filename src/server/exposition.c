@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "server/reports.h"
 
@@ -37,6 +38,11 @@ static struct label label_of(const char *text)
 static void put_version(FILE *out, const char *name)
 {
 	fprintf(out, "%s{version=\"" FERRY_VERSION "\"} 1\n", name);
+}
+
+static void put_dropped_lines(FILE *out, const char *name)
+{
+	fprintf(out, "%s %" PRIu64 "\n", name, log_dropped_lines());
 }
 
 /* A volume's name has only letters, digits, dots and hyphens, so it needs no escaping. */
@@ -152,6 +158,8 @@ static void put_connections(FILE *out, const char *name, const json_t *session)
 
 static const struct family families[] = {
 	{ "ferry_build_info", "gauge", "The version.", .of_server = put_version },
+	{ "ferry_log_lines_dropped_total", "counter", "Log lines that standard error did not take.",
+	  .of_server = put_dropped_lines },
 	{ "ferry_volume_up", "gauge", "Whether the volume is being served.", .of_volume = put_up },
 	{ "ferry_volume_size_bytes", "gauge", "The volume's size.", .of_volume = put_size },
 	{ "ferry_volume_active", "gauge",

@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 600
 # Debian's own, because that is the one for which its packages are installed.
 PYTHON ?= /usr/bin/python3
 
-.PHONY: all run test test-builds lint format fuzz soak bench install deb clean
+.PHONY: all run test test-builds lint format fuzz soak bench bench-against install deb clean
 .NOTPARALLEL:
 
 all: build/build.ninja
@@ -63,6 +63,11 @@ bench: all
 	@$(PYTHON) bench/scale.py
 	@$(PYTHON) bench/ceph.py
 	@$(PYTHON) bench/guard.py
+
+bench-against: all
+	@scripts/packages bench
+	ninja -C build bench/hosts
+	@$(PYTHON) bench/against.py '$(BASELINE)' $(BENCH)
 
 install: build/build.ninja
 	meson configure build --prefix '$(PREFIX)'

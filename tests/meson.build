@@ -39,20 +39,62 @@ endforeach
 
 shared_module('verbs_shim', 'lab/verbs_shim.c', name_prefix: '', dependencies: libraries)
 
-rig = static_library('rig', 'sim/network.c', 'sim/rig.c', dependencies: core_dep)
-planted = []
-foreach call : ['nvme_controller_create', 'file_sync', 'range_lock_take', 'store_save', 'volume_denied', 'volume_submit']
-  planted += '-Wl,--wrap=' + call
+network = static_library('network', 'sim/network.c', dependencies: core_dep)
+
+# The simulator's files, and the calls that the linker sends to each; see WRAP() in sim/sim.h.
+sim_parts = {
+  'delay': [],
+  'disk': [],
+  'fence': [],
+  'hosts': [],
+  'limits': [],
+  'links': [],
+  'main': [],
+  'model': [],
+  'operator': ['control_close', 'control_open', 'volume_close', 'volume_open'],
+  'pause': [],
+  'planted': [
+    'file_backend_close',
+    'file_sync',
+    'nexus_leave',
+    'nvme_controller_create',
+    'quiesce_is_paused',
+    'quiesce_set',
+    'range_lock_take',
+    'store_save',
+    'throttle_drop_aborted',
+    'volume_denied',
+    'volume_set_limits',
+    'volume_submit',
+  ],
+  'probe': ['ordering_layer_create'],
+  'scheduler': [
+    'inline_job_allowed',
+    'inline_job_run',
+    'loop_thread_start',
+    'loop_thread_stop',
+    'sem_wait',
+    'usleep',
+  ],
+  'streams': [],
+}
+sim_sources = []
+sim_link_args = []
+foreach name, calls : sim_parts
+  sim_sources += 'sim' / name + '.c'
+  foreach call : calls
+    sim_link_args += '-Wl,--wrap=' + call
+  endforeach
 endforeach
-executable(
-  'sim',
-  files('sim/disk.c', 'sim/fence.c', 'sim/main.c', 'sim/model.c', 'sim/planted.c', 'sim/streams.c'),
-  link_args: planted,
-  link_with: rig,
-  dependencies: core_dep,
-)
+executable('sim', sim_sources, link_args: sim_link_args, link_with: network, dependencies: core_dep)
+
 if get_option('fuzzers')
-  fuzz = static_library('fuzz', 'fuzz/fuzz.c', link_with: rig, dependencies: core_dep)
+  fuzz = static_library(
+    'fuzz',
+    files('fuzz/fuzz.c', 'fuzz/rig.c'),
+    link_with: network,
+    dependencies: core_dep,
+  )
   foreach name : ['commands', 'config', 'dhchap', 'keys', 'record', 'scsi', 'sdp', 'text', 'wire']
     executable(
       'fuzz_' + name,

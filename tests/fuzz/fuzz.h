@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../sim/network.h"
-#include "../sim/rig.h"
+#include "rig.h"
 
 enum fuzz_target {
 	FUZZ_NVME = RIG_NVME,

@@ -7,7 +7,6 @@
 #include "volume/backends/file.h"
 
 #define FILE_BYTES ((size_t)DISK_BLOCKS * BLOCK_BYTES)
-#define JOBS_MAX 64
 
 bool disk_fails_writes, disk_fails_syncs;
 
@@ -19,67 +18,66 @@ static struct image {
 	uint8_t durable[FILE_BYTES];
 } images[2] = { { .path = "disk" }, { .path = "disk.tags" } };
 
-static struct job *jobs[JOBS_MAX];
-static unsigned job_count;
 static bool powerless;
+
+/* Checks that the disk may be used now. Returns NULL for a file that is not part of the volume. */
+static struct image *access_image(int fd)
+{
+	for (struct image *image = images; image < images + ARRAY_SIZE(images); image++) {
+		if (image->fd == fd) {
+			pause_check_access("the disk was used");
+			return image;
+		}
+	}
+	return NULL;
+}
+
+static void make_durable(struct image *image)
+{
+	assert(pread(image->fd, image->durable, image->bytes, 0) == (ssize_t)image->bytes);
+}
 
 static ssize_t slow_read(int fd, void *data, size_t length, uint64_t offset, int rwf_flags)
 {
+	access_image(fd);
 	return rwf_flags && one_in(2) ? -EAGAIN : sys_linux.file_read(fd, data, length, offset, 0);
 }
 
 static ssize_t faulty_write(int fd, const void *data, size_t length, uint64_t offset)
 {
+	const struct image *image = access_image(fd);
+
 	if (powerless || (disk_fails_writes && one_in(4)))
 		return -EIO;
 	if (length > BLOCK_BYTES && one_in(8))
 		length = (size_t)BLOCK_BYTES * (1 + draw((uint32_t)length / BLOCK_BYTES));
-	if (fd == images[0].fd)
+	if (image == &images[0])
 		model_landing(data, length);
 	return sys_linux.file_write(fd, data, length, offset);
 }
 
 static int faulty_allocate(int fd, int mode, uint64_t offset, uint64_t length)
 {
+	access_image(fd);
 	return powerless ? -EIO : sys_linux.file_allocate(fd, mode, offset, length);
 }
 
 static int faulty_sync(int fd)
 {
-	struct image *image = fd == images[0].fd   ? &images[0]
-			      : fd == images[1].fd ? &images[1]
-						   : NULL;
+	struct image *image = access_image(fd);
 
 	if (image && disk_fails_syncs)
 		image->forgetful = true;
 	if (powerless || (image && disk_fails_syncs))
 		return -EIO;
 	if (image && !image->forgetful)
-		assert(pread(fd, image->durable, image->bytes, 0) == (ssize_t)image->bytes);
+		make_durable(image);
 	return 0;
 }
 
 static int no_ring(struct io_uring *ring, unsigned entries)
 {
 	return -ENOSYS;
-}
-
-static void offload(struct job *job)
-{
-	assert(job_count < JOBS_MAX);
-	jobs[job_count++] = job;
-}
-
-void disk_run_job(void)
-{
-	if (!job_count)
-		return;
-
-	unsigned index = draw(job_count);
-	struct job *job = jobs[index];
-
-	jobs[index] = jobs[--job_count];
-	job_execute(job);
 }
 
 void disk_install(struct sys_ops *calls)
@@ -90,7 +88,6 @@ void disk_install(struct sys_ops *calls)
 	calls->file_allocate = faulty_allocate;
 	calls->file_seek = sys_linux.file_seek;
 	calls->ring_open = no_ring;
-	calls->offload = offload;
 }
 
 void disk_create(void)
@@ -98,14 +95,14 @@ void disk_create(void)
 	int fd = open(images[0].path, O_WRONLY | O_CREAT | O_EXCL, 0600);
 
 	assert(fd >= 0 && !ftruncate(fd, FILE_BYTES) && !close(fd));
-	images[0].fd = images[1].fd = -1;
+	disk_closed();
 	images[0].bytes = images[1].bytes = 0;
 	disk_fails_writes = disk_fails_syncs = false;
 }
 
-void disk_opened(void)
+void disk_opened(struct volume *volume)
 {
-	struct block_backend *backends[] = { rig.volume->backend, rig.volume->pi_backend };
+	struct block_backend *backends[] = { volume->backend, volume->pi_backend };
 
 	for (size_t i = 0; i < ARRAY_SIZE(backends) && backends[i]; i++) {
 		struct file_backend *file = file_of(&backends[i]->device);
@@ -115,8 +112,18 @@ void disk_opened(void)
 		images[i].fd = file->fd;
 		images[i].bytes = backends[i]->opened_bytes;
 		images[i].forgetful = false;
-		faulty_sync(file->fd);
+		make_durable(&images[i]);
 	}
+}
+
+void disk_closed(void)
+{
+	images[0].fd = images[1].fd = -1;
+}
+
+bool disk_holds_pi(int fd)
+{
+	return fd == images[1].fd;
 }
 
 void disk_lose_power(void)
@@ -138,7 +145,6 @@ void disk_restore_power(void)
 			if (draw(3) >= kept_in_three)
 				memcpy(cached + at, image->durable + at, BLOCK_BYTES);
 		assert(pwrite(fd, cached, image->bytes, 0) == (ssize_t)image->bytes && !close(fd));
-		image->fd = -1;
 	}
 	powerless = disk_fails_writes = disk_fails_syncs = false;
 }

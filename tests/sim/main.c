@@ -1,5 +1,4 @@
 /* usage: sim [--plant FAULT] [--trace] FIRST_SEED [COUNT] */
-#include <ferry/ferry.h>
 #include <ftw.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -11,26 +10,15 @@
 #include "sim.h"
 
 #define STEPS 1500
-#define DEPTH 4
 #define SETTLE_STEPS_MAX 200000
-
-static struct host {
-	const char *url, *name;
-	struct ferry_disk *disk;
-	unsigned in_flight, failures;
-} hosts[HOSTS] = {
-	{ "nvme+rdma://127.0.0.1/" RIG_NQN, .name = "host-nqn=nqn.2026-01.test:a" },
-	{ "nvme+tcp://127.0.0.1/" RIG_NQN, .name = "host-nqn=nqn.2026-01.test:b" },
-	{ "iser://127.0.0.1/" RIG_IQN "/0", .name = "initiator-iqn=iqn.2026-01.test:c" },
-	{ "iscsi://127.0.0.1/" RIG_IQN "/0", .name = "initiator-iqn=iqn.2026-01.test:d" },
-	{ "rnbd://127.0.0.1/disk", .name = "access-mode=migration" },
-};
+#define LINK_TROUBLE_KINDS 9 /* They are the first kinds. */
+#define TROUBLE_KINDS 17
 
 static uint64_t seed, state;
 static uint32_t digest;
-static bool tracing, rough;
+static bool tracing;
+static unsigned trouble_kinds; /* How many of the kinds of trouble this run has. */
 static const char *program, *planted;
-static struct volume_config volume;
 static char folder[] = "/dev/shm/ferry-sim-XXXXXX";
 
 uint32_t draw(uint32_t below)
@@ -94,8 +82,8 @@ void violation(const char *format, ...)
 
 static void aborted(int signal_number)
 {
-	say_how_to_replay(); // NOLINT(bugprone-signal-handler,cert-sig30-c,cert-msc54-cpp): it
-			     // comes from assert().
+	// NOLINTNEXTLINE(bugprone-signal-handler,cert-sig30-c,cert-msc54-cpp): assert() raises it.
+	say_how_to_replay();
 }
 
 static void seeded_random(void *data, size_t length)
@@ -104,74 +92,19 @@ static void seeded_random(void *data, size_t length)
 		((uint8_t *)data)[i] = (uint8_t)draw(256);
 }
 
-static void step_server(void)
+static bool server_side_busy(void)
 {
-	network_clock_ns += draw(100) * NS_PER_US;
-	if (one_in(2))
-		disk_run_job();
-	else if (rig.loop)
-		loop_turn(rig.loop, 0);
-}
-
-/* Some events come late and all in any order. While a caller blocks, the server goes on. */
-static int disorderly_wait(int poll_fd, struct epoll_event *events, int room, int timeout_ms)
-{
-	int count = network_sys.poll_wait(poll_fd, events, room, 0), kept = 0;
-
-	for (int i = 0; i < count; i++) {
-		struct epoll_event event = events[i];
-		uint32_t place = draw((uint32_t)kept + 1);
-
-		if (one_in(4))
-			continue;
-		events[kept++] = events[place];
-		events[place] = event;
-	}
-	network_clock_ns += 20 * NS_PER_US;
-	network_piece_bytes = one_in(8) ? 1 + draw(2000) : SIZE_MAX;
-	if (timeout_ms && rig.loop && poll_fd == rig.loop->poll_fd)
-		disk_run_job();
-	else if (timeout_ms)
-		step_server();
-	if (timeout_ms && !count)
-		network_clock_ns += NS_PER_MS;
-	return kept;
-}
-
-static ssize_t halting_send(int fd, struct iovec *iov, size_t count, int flags)
-{
-	struct iovec part = { iov->iov_base, 1 + draw((uint32_t)iov->iov_len) };
-
-	if (one_in(20))
-		return -EAGAIN;
-	return iov->iov_len && one_in(10) ? network_sys.send(fd, &part, 1, flags)
-					  : network_sys.send(fd, iov, count, flags);
-}
-
-static void start_server(void)
-{
-	rig_start(volume, NULL);
-	disk_opened();
-	rig_listen(RIG_NVME, NVME_PORT);
-	rig_listen(RIG_ISCSI, ISCSI_PORT);
-	rig_listen(RIG_RNBD, RTRS_PORT);
-}
-
-static void fail_sockets(int code)
-{
-	for (int fd = 0; fd < network_fd_count; fd++)
-		if (network_fds[fd].kind == FD_SOCKET)
-			network_fds[fd].failure = code;
+	return fence_changing() || pause_under_way() || operator_changing();
 }
 
 /* The server is taken apart in order, but nothing that it does meanwhile reaches host or disk. */
-static void stop_server(void)
+static void kill_server(void)
 {
-	fail_sockets(-ECONNRESET);
+	links_fail_all(-ECONNRESET);
 	disk_lose_power();
-	while (fence_changing())
-		loop_turn(rig.loop, 1);
-	rig_stop();
+	while (server_side_busy())
+		scheduler_step();
+	operator_stop_server();
 	disk_restore_power();
 }
 
@@ -179,199 +112,112 @@ static void crash(void)
 {
 	trace("the server crashes");
 	model_excuses_errors = true;
-	stop_server();
+	kill_server();
 	model_crash();
-	start_server();
-	fence_check_restored();
+	operator_start_server();
 }
 
-/* One end hears at once that the link is gone. The other still gets what was sent, much later. */
-static void cut_a_link(void)
+/* A stop that succeeds has flushed the volume, so a power cut right after it loses nothing. */
+static void restart(void)
 {
-	int live[NETWORK_FDS], count = 0;
+	trace("the server stops, and its machine loses power");
+	while (server_side_busy())
+		scheduler_step();
 
-	for (int fd = 0; fd < network_fd_count; fd++)
-		if (network_fds[fd].kind == FD_SOCKET && (network_fds[fd].tail || one_in(8)))
-			live[count++] = fd;
-	if (!count)
-		return;
+	bool had_volume = operator_volume() != NULL;
 
-	struct descriptor *end = &network_fds[live[draw((uint32_t)count)]];
-
-	end->frozen_until_ns = network_clock_ns + draw(400) * NS_PER_MS;
-	if (!one_in(4))
-		network_fds[end->peer].failure = -ECONNRESET;
-	trace("a link stalls or breaks");
-}
-
-/* Every host gives its connections up, and the server learns of that only much later. */
-static void partition(void)
-{
-	uint64_t until_ns = network_clock_ns + draw(1000) * NS_PER_MS;
-
-	trace("the network is partitioned");
-	for (int fd = 0; fd < network_fd_count; fd++) {
-		if (network_fds[fd].kind == FD_SOCKET && fd < network_fds[fd].peer)
-			network_fds[fd].failure = -ETIMEDOUT;
-		network_fds[fd].frozen_until_ns = until_ns;
-	}
+	if (operator_stop_server() == 0 && had_volume)
+		model_flushed();
+	disk_lose_power();
+	disk_restore_power();
+	model_crash();
+	operator_start_server();
 }
 
 static void make_trouble(void)
 {
-	unsigned kind = draw(16);
+	unsigned kind = draw(trouble_kinds);
 
 	model_excuses_errors = true;
 	if (kind < 3) {
-		partition();
-	} else if (kind < 9) {
-		cut_a_link();
+		links_partition();
+	} else if (kind < LINK_TROUBLE_KINDS) {
+		links_cut_one();
 	} else if (kind < 12) {
 		crash();
 	} else if (kind == 12) {
 		trace("the network device is removed, and returns");
-		fail_sockets(-ENODEV);
+		links_fail_all(-ENODEV);
 	} else if (kind == 13) {
-		trace("the volume is removed, and returns");
-		rig_unexport();
-		rig_export();
+		operator_remove_volume();
+	} else if (kind == 14) {
+		restart();
 	} else {
-		bool *fails = kind == 14 ? &disk_fails_writes : &disk_fails_syncs;
+		bool *fails = kind == 15 ? &disk_fails_writes : &disk_fails_syncs;
 
 		*fails = !*fails;
 		trace("the disk %s its %s", *fails ? "fails" : "does",
-		      kind == 14 ? "writes" : "syncs");
+		      kind == 15 ? "writes" : "syncs");
 	}
 }
 
-static void done(void *context, int status)
-{
-	struct op *op = context;
-
-	hosts[op->host].in_flight--;
-	hosts[op->host].failures += status != 0;
-	model_end(op, status);
-}
-
-static void submit(struct host *host, struct op *op)
-{
-	const struct block_request *block = &op->request;
-	int code =
-		block->op == BLOCK_READ ? ferry_read(host->disk, block->data, block->length,
-						     block->offset, done, op)
-		: block->op == BLOCK_WRITE
-			? ferry_write(host->disk, block->data, block->length, block->offset,
-				      block->fua ? FERRY_FUA : 0, done, op)
-		: block->op == BLOCK_ZERO
-			? ferry_write_zeroes(host->disk, block->length, block->offset,
-					     block->may_deallocate ? FERRY_DEALLOCATE : 0, done, op)
-			: ferry_flush(host->disk, done, op);
-
-	host->in_flight++;
-	if (code)
-		done(op, code);
-}
-
-static void open_host(struct host *host)
-{
-	const char *options[] = { "fabric=iwarp", host->name,
-				  one_in(4) ? "digests=on" : "digests=off",
-				  one_in(4) ? "crc=on" : "crc=off", NULL };
-
-	if (!host->disk && ferry_open(host->url, options, &host->disk))
-		trace("%s: %s", host->url, ferry_error());
-}
-
-static void close_host(struct host *host)
-{
-	ferry_close(host->disk);
-	host->disk = NULL;
-}
-
+/* Without `more`, nothing new begins. */
 static void step(bool more)
 {
-	struct host *host = &hosts[draw(HOSTS)];
-	struct op *op;
-
-	step_server();
+	scheduler_step();
 	if (one_in(20))
 		network_clock_ns += draw(20) * NS_PER_MS;
 	if (one_in(more ? 8 : 2))
 		streams_step(more);
-	if (host->disk && ferry_poll(host->disk, 0) < 0)
-		close_host(host);
+	operator_step();
+	hosts_step(more);
 	if (!more)
 		return;
-	if (one_in(20))
-		open_host(host);
-	if (host->disk && host->in_flight < DEPTH && one_in(5) &&
-	    (op = model_begin((int)(host - hosts))))
-		submit(host, op);
 	if (one_in(400))
 		fence_change();
-	if (rough && one_in(150))
+	if (one_in(500))
+		pause_begin();
+	if (one_in(700))
+		operator_change_limits();
+	if (trouble_kinds && one_in(150))
 		make_trouble();
 }
 
 static void settle(void)
 {
-	for (int steps = 0;; steps++) {
-		bool busy = fence_changing() || !streams_finished();
-
-		for (int i = 0; i < HOSTS; i++)
-			busy |= hosts[i].in_flight > 0;
-		if (!busy)
-			return;
+	for (int steps = 0;
+	     hosts_busy() || server_side_busy() || !operator_volume() || !streams_finished();
+	     steps++) {
 		if (steps == SETTLE_STEPS_MAX)
 			violation("something never finished");
 		step(false);
 	}
 }
 
-/* Once the trouble is over, every host gets the whole disk. */
-static void read_back(struct host *host)
-{
-	for (int tries = 0; !tries || host->failures; tries++) {
-		if (tries == 3)
-			violation("%s did not recover", host->url);
-		if (tries)
-			network_clock_ns += NS_PER_S;
-		open_host(host);
-		host->failures = !host->disk;
-		for (unsigned block = 0; host->disk && block < DISK_BLOCKS; block += OP_BLOCKS_MAX)
-			submit(host, model_begin_read((int)(host - hosts), block, OP_BLOCKS_MAX));
-		settle();
-	}
-}
-
 static void run_seed(void)
 {
 	state = seed * UINT64_C(0x9e3779b97f4a7c15);
-	rough = !one_in(8);
-	volume = (struct volume_config){ .source = "disk",
-					 .state_dir = "state",
-					 .block_size = BLOCK_BYTES,
-					 .protection = one_in(3) ? (uint8_t)(1 + draw(3)) : 0 };
+	/* A crash discards the writes that a broken link has delayed, so some runs have none. */
+	trouble_kinds = one_in(8) ? 0 : one_in(3) ? LINK_TROUBLE_KINDS : TROUBLE_KINDS;
 	network_reset();
+	scheduler_reset();
 	model_reset();
 	fence_reset();
+	operator_reset();
 	disk_create();
-	trace("protection %u", volume.protection);
-	start_server();
+	operator_start_server();
 	streams_start();
-	for (int i = 0; i < HOSTS; i++)
-		open_host(&hosts[i]);
+	hosts_open();
 	for (int i = 0; i < STEPS; i++)
 		step(true);
 	settle();
 	for (int i = 0; i < HOSTS; i++)
-		read_back(&hosts[i]);
+		hosts_read_back(i, settle);
 	crash();
-	read_back(&hosts[draw(HOSTS)]);
-	for (int i = 0; i < HOSTS; i++)
-		close_host(&hosts[i]);
+	hosts_read_back((int)draw(HOSTS), settle);
+	hosts_close();
 	streams_stop();
-	stop_server();
+	kill_server();
 	assert(network_all_closed());
 	empty_folder();
 }
@@ -397,8 +243,9 @@ int main(int argc, char **argv)
 
 	calls = network_sys;
 	calls.random = seeded_random;
-	calls.poll_wait = disorderly_wait;
-	calls.send = halting_send;
+	links_install(&calls);
+	scheduler_install(&calls);
+	operator_install(&calls);
 	disk_install(&calls);
 	sys = &calls;
 	assert(mkdtemp(folder) && chdir(folder) == 0);

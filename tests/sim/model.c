@@ -7,7 +7,7 @@
 #include "sim.h"
 
 #define OPS_MAX 400
-#define OPS_KEPT_BACK (HOSTS * 8) /* For the closing reads. */
+#define OPS_KEPT_BACK (HOSTS * 8) /* Room for the reads at the end of a run. */
 #define NEVER UINT64_MAX
 #define WORDS (BLOCK_BYTES / sizeof(uint32_t))
 
@@ -162,6 +162,12 @@ void model_landing(const uint8_t *data, size_t length)
 	memcpy(&number, data, sizeof(number));
 	if (number && number < op_count && fenced(ops[number].host))
 		violation("write %u landed after its host was fenced", number);
+}
+
+void model_flushed(void)
+{
+	for (struct op *op = ops; op < ops + op_count; op++)
+		op->durable |= op->binding;
 }
 
 void model_crash(void)

@@ -1,7 +1,9 @@
 /* Each end gets the other's bytes in order, and a clean end of input only after all of them. */
-#include "sdp/sdp.h"
 #include <inttypes.h>
 
+#include "base/loop_pool.h"
+#include "net/port.h"
+#include "sdp/sdp.h"
 #include "sim.h"
 
 #define PORT 7000

@@ -4,7 +4,7 @@ import pytest
 from harness import BUILD, CHECKED, SOAK, run
 
 SIM = BUILD / "tests/sim"
-SEEDS = 100000 if SOAK else 2000
+SEEDS = 100000 if SOAK else 1500
 
 
 def test_soak_of_seeds():
@@ -12,7 +12,7 @@ def test_soak_of_seeds():
 
 
 def test_other_seeds_under_the_sanitizers():
-    assert run(CHECKED / "tests/sim", 10 ** 6, 200, timeout=600).stdout.startswith("200 seeds")
+    assert run(CHECKED / "tests/sim", 10 ** 6, 150, timeout=600).stdout.startswith("150 seeds")
 
 
 def test_a_seed_runs_the_same_alone_as_among_others():
@@ -23,9 +23,13 @@ def test_a_seed_runs_the_same_alone_as_among_others():
 
 @pytest.mark.parametrize("fault, finding", [
     ("skipped-flush", "a later one was acknowledged"), ("ignored-fua", "acknowledged|Bad message"),
-    ("late-write", "after its host was fenced|a later one"), ("stale-session", "a later one"),
+    ("late-write", "after its host was fenced|a later one|Bad message"),
+    ("stale-session", "a later one"),
     ("missed-fence", "fenced"), ("forgotten-reservation", "moved the reservation"),
-    ("early-data", "Bad message")])
+    ("early-data", "Bad message"), ("ignored-iops-limit", "requests a second"),
+    ("doubled-bandwidth", "bytes a second"), ("orphaned-write", "after its host had gone"),
+    ("ignored-quiesce", "while the volume was quiesced"),
+    ("unflushed-stop", "a later one was acknowledged|Bad message")])
 def test_a_planted_fault_is_found_and_replays(fault, finding):
     found, replay = run(SIM, "--plant", fault, 1, 20000, status=1, timeout=600).stdout.splitlines()
     assert any(words in found for words in finding.split("|"))

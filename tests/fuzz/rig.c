@@ -2,8 +2,8 @@
 
 #include <limits.h>
 
+#include "../sim/network.h"
 #include "base/text.h"
-#include "network.h"
 
 struct rig rig;
 

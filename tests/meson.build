@@ -68,6 +68,7 @@ sim_parts = {
     'volume_submit',
   ],
   'probe': ['ordering_layer_create'],
+  'reset': [],
   'scheduler': [
     'inline_job_allowed',
     'inline_job_run',

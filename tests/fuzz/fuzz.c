@@ -28,7 +28,7 @@ static int jumping_wait(int poll_fd, struct epoll_event *events, int room, int t
 
 	target_worked |= is_target && count;
 	if (!count && timeout_ms) {
-		assert(timeout_ms > 0); /* Else it would wait for ever. */
+		assert(timeout_ms > 0); /* A wait without a limit would never end. */
 		network_clock_ns += (uint64_t)timeout_ms * NS_PER_MS;
 	}
 	return count;

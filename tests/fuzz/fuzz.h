@@ -8,7 +8,7 @@ enum fuzz_target {
 	FUZZ_NVME = RIG_NVME,
 	FUZZ_ISCSI = RIG_ISCSI,
 	FUZZ_RNBD = RIG_RNBD,
-	FUZZ_ISCSI_WITH_CHAP, /* "user" with "secret", and "target" with "other". */
+	FUZZ_ISCSI_WITH_CHAP, /* The host is "user":"secret", the target "target":"other". */
 	FUZZ_FABRIC,	      /* No target: see fuzz_connect(). */
 };
 

@@ -36,8 +36,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	if (!size)
 		return 0;
-	if (!memmem(data, size, "file: /", 7) &&
-	    !memmem(data, size, "..", 2)) /* They name real files. */
+	/* Input that could name a real file is left out. */
+	if (!memmem(data, size, "file: /", 7) && !memmem(data, size, "..", 2))
 		read_config((const char *)data, size);
 	if (import_read(&import, NULL, (const char *)data, size, "/none", &err) == 0) {
 		FILE *out = must(open_memstream(&text, &length));

@@ -1,5 +1,7 @@
-/* A real exchange, in which the input changes one message: { which, keys, pairs of place and bits
- * }. */
+/*
+ * A real exchange, in which one message is damaged. The first byte of the input chooses the message
+ * and the second the keys. Each further pair of bytes gives a position and the bits to change.
+ */
 #include "auth/dhchap.h"
 #include "fuzz.h"
 

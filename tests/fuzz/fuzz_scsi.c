@@ -45,8 +45,8 @@ static int log_in(uint8_t isid)
 		 keys, sizeof(keys));
 	fuzz_run_target();
 	network_tap = network_deliver;
-	send_pdu(fd, (struct iscsi_header){ .opcode = ISCSI_COMMAND }, NULL,
-		 0); /* For the attention. */
+	/* A first command takes the unit attention. */
+	send_pdu(fd, (struct iscsi_header){ .opcode = ISCSI_COMMAND }, NULL, 0);
 	fuzz_run_target();
 	return fd;
 }

@@ -53,7 +53,7 @@ static void closing(struct fabric_conn *conn)
 	peer = NULL;
 }
 
-/* With a header that is right but for its kind, so that the body is looked at. */
+/* The header is valid apart from its kind, so that the receiver looks at the body. */
 static void send_message(bool raw, const uint8_t *bytes, size_t length)
 {
 	static struct fabric_op op;

@@ -43,7 +43,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	check_escaping(text);
 	text_parse_size(text, &number, &err);
 	text_parse_seconds(text, &number, &err);
-	/* Those would open any file, and look up any host. */
+	/* Input that would open a file or look up a host is left out. */
 	if (!strcasestr(text, "-file") && !strcasestr(text, "path"))
 		options_parse(&options, (const char *[]){ "host-nqn=nqn.host", text, NULL }, &err);
 	key_parse(&key, KEY_DHCHAP, text, &err);

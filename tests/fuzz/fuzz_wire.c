@@ -68,7 +68,7 @@ static void await_all(struct ferry_disk *disk)
 
 static void use(struct ferry_disk *disk)
 {
-	/* On the heap and exact, so that the sanitizer sees a byte too many. */
+	/* The buffer has the exact size, so that the sanitizer sees any overrun. */
 	const size_t small = 4096, large = 20480;
 	uint8_t *out = must(malloc(small + large)), *in = must(calloc(1, small + large));
 

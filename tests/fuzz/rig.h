@@ -1,4 +1,4 @@
-/* The three targets with one volume, on one loop and on whatever `sys` is. */
+/* The three targets and one volume on a single loop, which start much faster than a server. */
 #pragma once
 
 #include "iscsi/target/target.h"
@@ -16,7 +16,7 @@ enum rig_service {
 };
 
 extern struct rig {
-	struct loop *loop; /* NULL unless it runs. */
+	struct loop *loop; /* NULL while the rig is stopped. */
 	struct loop_pool *loops;
 	struct fabric *fabric;
 	struct volume *volume;

@@ -47,9 +47,13 @@ static void submit(struct host *host, struct op *op)
 
 static void open_host(struct host *host)
 {
-	const char *options[] = { "fabric=iwarp", host->name,
+	bool two_paths = host == &hosts[PROTOCOL_RNBD] && one_in(2);
+	const char *options[] = { "fabric=iwarp",
+				  host->name,
 				  one_in(4) ? "digests=on" : "digests=off",
-				  one_in(4) ? "crc=on" : "crc=off", NULL };
+				  one_in(4) ? "crc=on" : "crc=off",
+				  two_paths ? "path=127.0.0.2" : NULL,
+				  NULL };
 
 	if (!host->disk && ferry_open(host->url, options, &host->disk))
 		trace("%s: %s", host->url, ferry_error());

@@ -12,7 +12,7 @@
 #define STEPS 1500
 #define SETTLE_STEPS_MAX 200000
 #define LINK_TROUBLE_KINDS 9 /* They are the first kinds. */
-#define TROUBLE_KINDS 17
+#define TROUBLE_KINDS 18
 
 static uint64_t seed, state;
 static uint32_t digest;
@@ -94,7 +94,7 @@ static void seeded_random(void *data, size_t length)
 
 static bool server_side_busy(void)
 {
-	return fence_changing() || pause_under_way() || operator_changing();
+	return fence_changing() || reset_under_way() || pause_under_way() || operator_changing();
 }
 
 /* The server is taken apart in order, but nothing that it does meanwhile reaches host or disk. */
@@ -152,12 +152,14 @@ static void make_trouble(void)
 		operator_remove_volume();
 	} else if (kind == 14) {
 		restart();
+	} else if (kind == 15) {
+		reset_begin();
 	} else {
-		bool *fails = kind == 15 ? &disk_fails_writes : &disk_fails_syncs;
+		bool *fails = kind == 16 ? &disk_fails_writes : &disk_fails_syncs;
 
 		*fails = !*fails;
 		trace("the disk %s its %s", *fails ? "fails" : "does",
-		      kind == 15 ? "writes" : "syncs");
+		      kind == 16 ? "writes" : "syncs");
 	}
 }
 

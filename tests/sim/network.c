@@ -116,6 +116,13 @@ static uint16_t port_of(const struct sockaddr *socket_address)
 									: 0;
 }
 
+static uint8_t host_of(const struct sockaddr *address)
+{
+	return address && address->sa_family == AF_INET
+		       ? (uint8_t)ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr)
+		       : 0;
+}
+
 static int listen_on(const struct sockaddr *address, socklen_t length)
 {
 	int fd = open_as(FD_LISTENER);
@@ -142,6 +149,7 @@ static int connect_to(const struct sockaddr *address, socklen_t length)
 
 		int near = open_as(FD_SOCKET), far = open_as(FD_SOCKET);
 
+		fds[near].host = fds[far].host = host_of(address);
 		fds[near].peer = far;
 		fds[far].peer = near;
 		fds[far].listener = listener;
@@ -156,10 +164,15 @@ static int socket_error(int fd)
 	return fds[fd].failure;
 }
 
+/* Both ends have the address that was dialled, so that the paths of a session differ. */
 static int names(int fd, struct sockaddr *local, struct sockaddr *peer, socklen_t room)
 {
-	memcpy(local, &network_here, room);
-	memcpy(peer, &network_here, room);
+	struct address address = network_here;
+
+	if (fds[fd].host)
+		address.v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK - 1 + fds[fd].host);
+	memcpy(local, &address, room);
+	memcpy(peer, &address, room);
 	return 0;
 }
 

@@ -1,4 +1,5 @@
-/* The seam in memory: sockets, readiness and a clock that jumps, all on the calling thread. */
+/* A struct sys_ops in memory: sockets, readiness and a clock that jumps, all on the calling thread.
+ */
 #pragma once
 
 #include "base/sys.h"
@@ -20,11 +21,12 @@ extern struct descriptor {
 	uint32_t events;
 	void *tag;
 	bool rung;
-	int listener;		  /* Until it has been accepted; else 0. */
-	uint16_t port;		  /* A listener's. One of 0 hears everything. */
-	int failure;		  /* What every call on it gives. Its peer is not told. */
-	uint64_t frozen_until_ns; /* Until then it hears nothing. */
+	int listener;		  /* Where it waits to be accepted, or 0. */
+	uint16_t port;		  /* Where a listener listens; 0 for every port. */
+	int failure;		  /* Every call returns this error. The peer is not told. */
+	uint64_t frozen_until_ns; /* It receives nothing before this time. */
 	uint8_t *input;
+	uint8_t host; /* The last byte of the IPv4 address that was dialled, or 0. */
 	size_t head, tail;
 } network_fds[NETWORK_FDS];
 
@@ -38,12 +40,12 @@ extern void (*network_tap)(int fd, const uint8_t *bytes, size_t length);
 /* The most that one receive returns. */
 extern size_t network_piece_bytes;
 
-/* `poll_wait` never waits. It has no randomness, files or workers. */
+/* The caller adds randomness, files and workers to a copy. `poll_wait` never waits. */
 extern const struct sys_ops network_sys;
 
 void network_reset(void);
 
-/* To the other end of `fd`. */
+/* Appends the bytes to the input of the peer of `fd`. */
 void network_deliver(int fd, const uint8_t *bytes, size_t length);
 
 bool network_all_closed(void);

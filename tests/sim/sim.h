@@ -115,6 +115,10 @@ void fence_change(void);
 bool fence_changing(void);
 void fence_check_restored(struct volume *volume);
 
+/* reset.c: resets the SCSI logical unit. */
+void reset_begin(void);
+bool reset_under_way(void);
+
 /* streams.c: an SDP connection, on a loop of its own. */
 void streams_start(void);
 void streams_step(bool more);

@@ -67,8 +67,9 @@ void fence_change(void)
 	volume->holds++;
 	wanted = NOBODY;
 	list_for_each (other, &volume->nexuses, struct volume_nexus, link) {
-		if ((int)other->protocol == candidate && candidate != PROTOCOL_RNBD &&
-		    holder != candidate && !one_in(3)) {
+		/* The nexus of reset.c has no label, and is no host's. */
+		if (other->label && (int)other->protocol == candidate &&
+		    candidate != PROTOCOL_RNBD && holder != candidate && !one_in(3)) {
 			wanted = candidate;
 			host = *other->host;
 		}

@@ -15,8 +15,7 @@ bool file_read_line(const char *path, char *out, size_t size);
 /* The caller frees `*text`, which has a NUL behind it. -EFBIG past the limit. */
 int file_read_whole(const char *path, size_t limit, char **text, size_t *length, struct error *err);
 
-/* Puts `folder` before a path that is relative, and cleans it as file_clean_path() does. False if
- * it is too long. */
+/* Cleans a path, and puts `folder` before it if it is relative. False if it is too long. */
 bool file_path_within(char *out, size_t size, const char *folder, const char *text);
 
 /* Makes a folder and its parents, for the owner only, durably. */

@@ -110,8 +110,7 @@ static void claim_granted(struct pool_claim *claim, void *data)
 bool io_buffer_take(struct io_buffer *buffer, struct buffer_subaccount *account, size_t length,
 		    void (*granted)(struct io_buffer *buffer))
 {
-	/* By waiting in line, it is served once the one before has been sent, with a warm buffer.
-	 */
+	/* In line it is served once the one before has been sent, and so gets a warm buffer. */
 	bool takes_its_turn =
 		length >= LARGE_BYTES && account->pool_account.held_bytes >= LARGE_BYTES;
 

@@ -23,8 +23,7 @@ static pthread_mutex_t limits_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
 	pthread_mutex_t lock;
 	pthread_cond_t drained;
-	bool can_try; /* Standard error is a pipe or a socket, which can refuse instead of blocking.
-		       */
+	bool can_try; /* Standard error is a pipe or a socket, which can refuse a write. */
 	bool has_writer;
 	char *filling, *draining; /* The writer swaps them. Each has QUEUE_BYTES. */
 	size_t filled_bytes;
@@ -125,8 +124,7 @@ static void *writer_main(void *unused)
 	return unused;
 }
 
-/* The caller holds the lock. If no thread can be started, the next line or the flush tries again.
- */
+/* The caller holds the lock. If no thread can start, the next line or the flush tries again. */
 static void start_writer(void)
 {
 	pthread_t thread;

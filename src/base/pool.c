@@ -300,8 +300,7 @@ bool pool_account_contended(const struct pool_account *account)
 	return pool_starving(account->pool);
 }
 
-__attribute__((noinline)) static void *take_from_busy_pool(struct pool_account *account,
-							   size_t length)
+static NOINLINE void *take_from_busy_pool(struct pool_account *account, size_t length)
 {
 	if (pool_starving(account->pool) || !list_empty(&account->claims) ||
 	    !within_quota(account, length) || full_share(account))
@@ -337,7 +336,7 @@ void pool_cancel(struct pool_account *account, struct pool_claim *claim)
 		task_cancel(&account->pool->grant);
 }
 
-__attribute__((noinline)) static void after_give(struct pool_account *account)
+static NOINLINE void after_give(struct pool_account *account)
 {
 	struct pool *pool = account->pool;
 

@@ -193,8 +193,7 @@ void export_remove(struct export *export)
 
 struct export *catalog_find(const struct catalog *catalog, const char *name)
 {
-	/* NQNs are compared as bytes; iSCSI names are not case sensitive (RFC 7143 section 4.2.7).
-	 */
+	/* NQNs are compared as bytes; iSCSI names ignore case (RFC 7143 section 4.2.7). */
 	hash_for_each (export, &catalog->by_name, hash_text(HASH_START, name), struct export,
 		       by_name)
 		if ((catalog->kind == ACCESS_NQN ? strcmp : strcasecmp)(export->name, name) == 0)

@@ -132,8 +132,7 @@ static void lost_patience(struct timer *timer)
 {
 	struct view *view = container_of(timer, struct view, patience);
 
-	/* Closing the connection would not hurry storage, and would cost the host its other disks.
-	 */
+	/* Closing would not hurry storage, and would cost the host its other disks. */
 	list_for_each (link, &view->lingering, struct view_link, lingering) {
 		if (!link->nexus.in_flight) {
 			view->evicted(view);

@@ -1,11 +1,9 @@
-/* A visit to each export that admits a host, in steps that hold up neither the loop nor the lock.
- */
+/* Visits each export that admits a host, in steps that hold up neither the loop nor the lock. */
 #pragma once
 
 #include "export/catalog.h"
 
-/* Embedded by its caller, who sets the fields down to `done` and leaves it alone until that runs.
- */
+/* The caller embeds it, sets the fields up to `done`, and leaves it alone until that runs. */
 struct catalog_walk {
 	struct loop *loop;
 	const struct address *peer;

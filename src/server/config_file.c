@@ -1,5 +1,4 @@
-/* Reads the YAML file, an event at a time. Only its own shape is followed, so nesting is bounded.
- */
+/* Reads the YAML file event by event. Only its own shape is followed, so nesting is bounded. */
 #include <libgen.h>
 #include <yaml.h>
 

@@ -29,8 +29,7 @@ struct request {
 	char name[VOLUME_NAME_BYTES]; /* Of the volume that it changes; otherwise empty. */
 	char *line;
 	size_t line_bytes;
-	char *output; /* The reply or a piece of it. The main loop sends it, frees it and clears it.
-		       */
+	char *output; /* The reply or a piece of it, which the main loop sends and frees. */
 	size_t output_bytes;
 
 	json_t *arguments, *reply, *warnings;

@@ -12,8 +12,7 @@ enum block_op {
 	/* The following are only for local volumes. */
 	BLOCK_MAP,     /* Fills in the struct block_extent at `data`. */
 	BLOCK_UPDATE,  /* An atomic read-modify-write, as the struct block_update at `data` says. */
-	BLOCK_RESERVE, /* Carries the struct reservation_request at `data`. It covers every block.
-			*/
+	BLOCK_RESERVE, /* Carries the struct reservation_request at `data`. */
 };
 
 /* The run of blocks that a range begins with. */

@@ -22,8 +22,7 @@ struct emulated_io {
 	bool fua;
 	struct pi_params read_pi;
 	struct pi_params write_pi; /* Only for EMULATED_COMPARE_AND_WRITE. */
-	/* The status is a request's, or -EILSEQ with `done_bytes` at the first byte that differs.
-	 */
+	/* The status is a request's, or -EILSEQ with `done_bytes` at the first difference. */
 	void (*done)(struct emulated_io *emulated, int status);
 
 	uint64_t done_bytes;

@@ -7,8 +7,7 @@
 
 #define IDENTITY_SERIAL_BYTES 20 /* The length of NVMe's serial number, and of ferry's own. */
 
-/* The fields are independent, because a disk that came from another target keeps each of its own.
- */
+/* The fields are independent, since a disk from another target keeps each of its own. */
 struct identity {
 	uuid_t uuid;
 	uint8_t nguid[16], eui64[8]; /* NVMe's. All zeros for none. */

@@ -1,5 +1,4 @@
-/* Stored protection information (PI). docs/volumes.md has the format, and why it survives a crash.
- */
+/* Stored protection information (PI). docs/volumes.md has the format and its crash safety. */
 #pragma once
 
 #include "base/error.h"

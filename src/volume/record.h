@@ -6,8 +6,7 @@
 #include "volume/reservations.h"
 
 #define RECORD_VERSION 1
-/* The place in a record that several servers share. No one server's reboot ends its reservations.
- */
+/* The place in a record that several servers share, whose reservations no reboot ends. */
 #define RECORD_SHARED_PLACE "rbd:"
 #define RECORD_BYTES_MAX (1 * MIB)
 

@@ -129,8 +129,7 @@ static void on_data(struct iscsi_inbox *inbox, bool digest_matches)
 
 	if (!task)
 		return;
-	/* RFC 7143 section 7.8. A command can fail by itself; nothing else can be asked for again.
-	 */
+	/* RFC 7143 section 7.8. A command can fail alone; nothing else can be sent again. */
 	if (!digest_matches && task->state == ISCSI_TASK_AT_DISK) {
 		struct iscsi_task *rejection = iscsi_task_take(conn);
 

@@ -3,8 +3,7 @@
 
 struct iscsi_task *iscsi_task_take(struct iscsi_conn *conn)
 {
-	/* A response opens the window when it is queued, and its task ends only when it has left.
-	 */
+	/* A response opens the window when it is queued, but its task ends when it has left. */
 	if (conn->base.outstanding >= 2 * (conn->window + ISCSI_IMMEDIATE_ROOM)) {
 		iscsi_conn_close(conn, "it sends requests and does not take the responses");
 		return NULL;

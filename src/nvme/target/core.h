@@ -71,8 +71,7 @@ struct nvme_controller {
 struct nvme_handler {
 	/* Sets `length`, or returns a status to fail with. NULL for a command with no data. */
 	uint16_t (*prepare)(struct nvme_request *request);
-	/* Has the host's data, or room for ours. Ends with nvme_request_complete(), now or later.
-	 */
+	/* Has the host's data, or room for ours. It ends in nvme_request_complete(). */
 	void (*execute)(struct nvme_request *request);
 };
 

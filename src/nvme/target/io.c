@@ -17,8 +17,7 @@ bool nvme_wants_fua(const struct nvme_request *request)
 	return (from_le16(request->command.rw.control) & NVME_RW_FUA) || writes_through(request);
 }
 
-/* A controller's first failure is told to the whole subsystem, and its later ones only to itself.
- */
+/* A controller's first failure is told to the whole subsystem, and later ones only to itself. */
 static void report_flush_failure(const struct nvme_queue *queue)
 {
 	struct nvme_target *target = nvme_target_of(queue);

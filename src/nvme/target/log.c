@@ -161,8 +161,7 @@ void nvme_log_complete(struct nvme_request *request, uint64_t size)
 {
 	uint8_t page = request->command.log.lid;
 
-	/* The discovery log may have shrunk since the host read its header; the generation tells.
-	 */
+	/* The log may have shrunk since the host read its header, as the generation shows. */
 	if (page != NVME_LOG_DISCOVERY && from_le64(request->command.log.offset) > size) {
 		nvme_request_complete(request, nvme_final(NVME_INVALID_FIELD));
 		return;

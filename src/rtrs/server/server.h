@@ -22,8 +22,7 @@ struct rtrs_server;
 struct rtrs_session {
 	struct target_conn base;
 	struct rtrs_server *server;
-	char name[RTRS_NAME_BYTES]; /* Protected by the target's lock. Empty until a path names it.
-				     */
+	char name[RTRS_NAME_BYTES]; /* Under the target's lock. Empty until a path names it. */
 	uint8_t id[16];
 	struct hash_link by_id, by_name;
 	struct list paths; /* Those that are open. */
@@ -56,8 +55,7 @@ struct rtrs_service {
 
 	/* `message` is a copy, good for this call, and zero up to RTRS_MESSAGE_MAX. */
 	void (*serve)(struct rtrs_request *request, const void *message, size_t length);
-	/* The request's path has closed, so it need not be carried out. It still needs a response.
-	 */
+	/* The request's path has closed. It need not be carried out, but needs a response. */
 	void (*cancel)(struct rtrs_request *request);
 	/* Every request has had its response. */
 	void (*ended)(struct rtrs_session *session);

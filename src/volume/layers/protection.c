@@ -11,9 +11,8 @@
 #include "volume/protection.h"
 #include "volume/range_lock.h"
 
-#define STEP_BYTES                                                                    \
-	(4 * MIB) /* A long range of zeros goes in such steps. No transfer is longer. \
-		   */
+/* A long range of zeros goes in such steps. No transfer is longer. */
+#define STEP_BYTES (4 * MIB)
 
 struct protection {
 	struct block_device device; /* The data is below it. */
@@ -21,8 +20,7 @@ struct protection {
 	const char *name;
 	uint8_t type;
 	uint32_t block_size;
-	/* Changes hold it, so that a read that finds a mismatch can look again with none under way.
-	 */
+	/* Changes hold it, so that a read which finds a mismatch can look again undisturbed. */
 	struct range_lock lock;
 };
 

@@ -36,8 +36,7 @@ struct rbd_image {
 	pthread_mutex_t client_lock; /* Protects `client`, and is held across calls to Ceph. */
 	struct rbd_client client;
 
-	/* I/O uses the client without the lock, while it counts in `in_flight` and the lease holds.
-	 */
+	/* I/O uses the client unlocked, while it counts in `in_flight` and the lease holds. */
 	_Atomic uint64_t lease_ns; /* When the lease ends. */
 	atomic_uint in_flight;
 	atomic_bool spoiled; /* The client has been blocklisted, or has given up on a request. */

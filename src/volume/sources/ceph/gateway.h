@@ -13,8 +13,7 @@ struct rbd_document {
 	uint64_t version;
 };
 
-/* This server as one image's gateway. If the volume closes before the thread ends, that frees it.
- */
+/* This server as one image's gateway. Its thread frees it if it outlives the volume. */
 struct gateway {
 	/* Set at open and constant afterwards. Gateways take turns only at a writable image. */
 	struct rbd_source source;

@@ -1,5 +1,5 @@
 /* Makes and opens the store of a volume's protection information. */
-#include "volume/protection.h"
+#include "volume/pi_store.h"
 
 #include <fcntl.h>
 #include <stdio.h>

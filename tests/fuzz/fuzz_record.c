@@ -1,7 +1,7 @@
 /* What is stored: Ceph's state, the header of a PI file, a record. A record that is accepted comes
  * back the same when it is written again. */
 #include "fuzz.h"
-#include "volume/protection.h"
+#include "volume/pi_store.h"
 #include "volume/record.h"
 #include "volume/sources/ceph/gateway.h"
 

@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "base/pool.h"
 #include "volume/layers/layers.h"
-#include "volume/protection.h"
+#include "volume/pi_store.h"
 #include "volume/range_lock.h"
 
 /* A long range of zeros goes in such steps. No transfer is longer. */

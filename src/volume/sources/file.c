@@ -7,7 +7,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "volume/backends/file.h"
-#include "volume/protection.h"
+#include "volume/pi_store.h"
 #include "volume/source.h"
 #include "volume/store.h"
 

@@ -1,7 +1,7 @@
 /* mem:SIZE and null:SIZE. They start empty, so they have a new identity each time and no record. */
 #include "base/text.h"
 #include "volume/backend.h"
-#include "volume/protection.h"
+#include "volume/pi_store.h"
 #include "volume/source.h"
 
 static int size_and_identify(struct volume *volume, const char *location,

@@ -15,6 +15,7 @@ static struct block_channel *open_one(struct block_device *device, struct loop *
 	*channel = (struct block_channel){ .submit = ops->submit, .device = device, .loop = loop };
 	if (parent) {
 		channel->above = parent->device->ops->completed ? parent : parent->above;
+		assert(channel->above); /* The top of a stack sees completions. */
 		channel->complete = channel->above->device->ops->completed;
 		channel->context_at = parent->context_at + context_bytes(parent->device);
 	}

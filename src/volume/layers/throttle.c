@@ -34,8 +34,8 @@ struct throttle_channel {
 
 struct throttled_io {
 	struct list link;
-	struct throttle_channel *channel; /* NULL once it has left the line. */
-	bool dropped;
+	struct throttle_channel *channel;
+	bool released, dropped;
 };
 
 static struct throttle *throttle_of(struct block_device *device)
@@ -87,7 +87,7 @@ static void release(struct throttled_io *waiter, const struct throttle_channel *
 	list_append(&waiter->channel->released, &waiter->link);
 	if (waiter->channel != running)
 		wake(waiter->channel);
-	waiter->channel = NULL;
+	waiter->released = true;
 }
 
 /* The caller holds the lock. Releases what is due, and sees that someone waits for the next. */
@@ -198,7 +198,7 @@ static void cancel(struct block_channel *channel, struct block_io *io)
 	struct throttled_io *waiter = block_io_context(channel, io);
 
 	pthread_mutex_lock(&throttle->lock);
-	if (waiter->channel) {
+	if (!waiter->released) {
 		drop(waiter);
 		wake_first(throttle);
 	}

@@ -1,6 +1,5 @@
 #include "base/loop_thread.h"
 
-#include <semaphore.h>
 #include <setjmp.h>
 #include <unistd.h>
 
@@ -8,7 +7,7 @@
 #include "base/threads.h"
 
 #define TICK_US 5000		      /* A call that spans two ticks has overstayed. */
-#define TICKS_BEFORE_SLEEP 200	      /* Ticks without a call, after which the standby sleeps. */
+#define IDLE_MS 1000		      /* After so long without a call, the standby ends. */
 #define EXCESS_MAX_NS (2 * NS_PER_MS) /* Lost to slow calls before they move to workers. */
 #define SLOW_FACTOR 50		      /* They stay there for so many times the time lost. */
 #define SLOW_MAX_NS (1 * NS_PER_S)
@@ -26,11 +25,13 @@ struct loop_thread {
 	uint64_t cautious_until_ns;
 	bool has_standby, stopped;
 	struct task stop;
+	struct timer idle;
+	uint64_t calls_when_looked;
 
 	/* Odd during an inline call. Whichever thread makes it even again has the loop. */
 	_Atomic uint64_t calls;
-	atomic_bool asleep, ending;
-	sem_t wake;
+	atomic_bool ending;
+	atomic_uint dismissals; /* A standby ends when this changes. */
 
 	pthread_mutex_t lock; /* Protects `thread_count`. */
 	pthread_cond_t thread_ended;
@@ -77,32 +78,34 @@ static void *turn_loop(void *argument)
 	return NULL;
 }
 
-static void sleep_until_call(struct loop_thread *thread, uint64_t calls)
-{
-	thread->asleep = true;
-	if (thread->calls == calls)
-		sem_wait(&thread->wake);
-	thread->asleep = false;
-}
-
-/* Returns true when this thread has won the loop, and false when the loop has ended. */
+/* Returns true when this thread has won the loop, and false when it has been dismissed. */
 static bool await_overstay(struct loop_thread *thread)
 {
-	uint64_t before = 0;
+	unsigned dismissals = thread->dismissals;
 
-	for (unsigned quiet_ticks = 0; !thread->ending; usleep(TICK_US)) {
+	for (uint64_t before = 0; !thread->ending && thread->dismissals == dismissals;
+	     usleep(TICK_US)) {
 		uint64_t calls = thread->calls;
 
-		if (calls != before)
-			quiet_ticks = 0;
-		else if (calls % 2 == 0 && ++quiet_ticks >= TICKS_BEFORE_SLEEP)
-			sleep_until_call(thread, calls);
-		else if (calls % 2 &&
-			 atomic_compare_exchange_strong(&thread->calls, &calls, calls + 1))
+		if (calls == before && calls % 2 &&
+		    atomic_compare_exchange_strong(&thread->calls, &calls, calls + 1))
 			return true;
 		before = calls;
 	}
 	return false;
+}
+
+static void dismiss_if_idle(struct timer *timer)
+{
+	struct loop_thread *thread = container_of(timer, struct loop_thread, idle);
+
+	if (thread->calls != thread->calls_when_looked) {
+		thread->calls_when_looked = thread->calls;
+		timer_start(thread->loop, timer, IDLE_MS);
+	} else {
+		thread->has_standby = false;
+		thread->dismissals++;
+	}
 }
 
 static void *stand_by(void *argument)
@@ -127,8 +130,10 @@ bool inline_job_allowed(struct loop *loop, const struct inline_pace *pace)
 	if (!thread || loop->now_ns < thread->cautious_until_ns ||
 	    loop->now_ns < atomic_load_explicit(&pace->slow_until_ns, memory_order_relaxed))
 		return false;
-	if (!thread->has_standby)
-		thread->has_standby = spawn(thread, "ferry-standby", stand_by) == 0;
+	if (!thread->has_standby && spawn(thread, "ferry-standby", stand_by) == 0) {
+		thread->has_standby = true;
+		timer_start(loop, &thread->idle, IDLE_MS);
+	}
 	return thread->has_standby;
 }
 
@@ -172,8 +177,6 @@ void inline_job_run(struct inline_job *inline_job, struct loop *loop, uint64_t e
 
 	uint64_t call = ++thread->calls;
 
-	if (thread->asleep && atomic_exchange(&thread->asleep, false))
-		sem_post(&thread->wake);
 	job->work(job);
 	if (!atomic_compare_exchange_strong(&thread->calls, &call, call + 1)) {
 		job->finish = (struct task){ .run = finish_overstayed };
@@ -191,13 +194,12 @@ static void stop(struct task *task)
 
 	thread->stopped = true;
 	thread->ending = true;
-	sem_post(&thread->wake);
+	timer_stop(&thread->idle);
 }
 
 static void destroy(struct loop_thread *thread)
 {
 	loop_destroy(thread->loop);
-	sem_destroy(&thread->wake);
 	free(thread);
 }
 
@@ -212,9 +214,9 @@ int loop_thread_start(struct loop **out, struct error *err)
 
 	*thread = (struct loop_thread){ .loop = loop,
 					.stop.run = stop,
+					.idle.expired = dismiss_if_idle,
 					.lock = PTHREAD_MUTEX_INITIALIZER,
 					.thread_ended = PTHREAD_COND_INITIALIZER };
-	sem_init(&thread->wake, 0, 0);
 
 	int code = spawn(thread, "ferry-loop", turn_loop);
 

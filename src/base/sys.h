@@ -45,6 +45,11 @@ struct sys_ops {
 	/* If this fails, the ring's I/O comes through the file calls instead. */
 	int (*ring_open)(struct io_uring *ring, unsigned entries);
 
+	int (*inotify_open)(void);
+	int (*inotify_add)(int fd, int file_fd, uint32_t events); /* It can block. */
+	void (*inotify_remove)(int fd, int watch);
+	ssize_t (*inotify_read)(int fd, void *events, size_t room);
+
 	/* Has job_execute() called away from the caller's loop. */
 	void (*offload)(struct job *job);
 };

@@ -6,7 +6,9 @@
 #include <linux/fs.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <stdio.h>
 #include <sys/eventfd.h>
+#include <sys/inotify.h>
 #include <sys/ioctl.h>
 #include <sys/random.h>
 #include <time.h>
@@ -217,6 +219,29 @@ static int linux_ring_open(struct io_uring *ring, unsigned entries)
 	return code == -EINVAL ? io_uring_queue_init(entries, ring, 0) : code;
 }
 
+static int linux_inotify_open(void)
+{
+	return (int)RESULT(inotify_init1(IN_NONBLOCK | IN_CLOEXEC));
+}
+
+static int linux_inotify_add(int fd, int file_fd, uint32_t events)
+{
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", file_fd);
+	return (int)RESULT(inotify_add_watch(fd, path, events));
+}
+
+static void linux_inotify_remove(int fd, int watch)
+{
+	inotify_rm_watch(fd, watch);
+}
+
+static ssize_t linux_inotify_read(int fd, void *events, size_t room)
+{
+	return RESULT(read(fd, events, room));
+}
+
 const struct sys_ops sys_linux = {
 	.now_ns = linux_now_ns,
 	.random = linux_random,
@@ -242,6 +267,10 @@ const struct sys_ops sys_linux = {
 	.file_seek = linux_file_seek,
 	.device_discard = linux_device_discard,
 	.ring_open = linux_ring_open,
+	.inotify_open = linux_inotify_open,
+	.inotify_add = linux_inotify_add,
+	.inotify_remove = linux_inotify_remove,
+	.inotify_read = linux_inotify_read,
 	.offload = threads_offload,
 };
 

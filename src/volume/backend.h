@@ -19,6 +19,7 @@ struct block_backend {
 	uint64_t mapped_bytes;
 	/* Blocks, and brings `state` up to date. NULL: nothing can happen to this storage. */
 	void (*inspect)(struct block_backend *backend);
+	int fd; /* With `inspect`: the file whose events call for an inspection. */
 
 	/* Any thread may read these. */
 	atomic_uchar state;	  /* An enum backing_state. */

@@ -75,8 +75,10 @@ int volume_open(struct volume **out, const struct volume_config *config, struct 
 		volume_close(volume);
 		return error_prefix(err, config->source);
 	}
-	if (config->watcher && volume->backend->inspect)
-		volume->watch = volume_watch_start(config->watcher, volume);
+	if (config->watcher) {
+		volume->watch = volume_watch_start(config->watcher, volume->backend);
+		volume->pi_watch = volume_watch_start(config->watcher, volume->pi_backend);
+	}
 	*out = volume;
 	return 0;
 }
@@ -85,6 +87,7 @@ int volume_close(struct volume *volume)
 {
 	assert(list_empty(&volume->nexuses));
 	volume_watch_stop(volume->watch);
+	volume_watch_stop(volume->pi_watch);
 	volume_close_channels(volume);
 
 	int code = block_device_close(volume->top.below);

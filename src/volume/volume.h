@@ -45,7 +45,7 @@ struct volume {
 	unsigned server_number; /* This server's number among those that share it, from 1; or 0. */
 	const struct source_ops *source;
 	void *source_state;
-	struct volume_watch *watch;
+	struct volume_watch *watch, *pi_watch;
 
 	/* The stack, and those of its devices that the volume talks to. */
 	struct block_device top;

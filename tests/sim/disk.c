@@ -75,6 +75,12 @@ static int faulty_sync(int fd)
 	return 0;
 }
 
+/* The watcher then inspects the files every second. */
+static int no_inotify(void)
+{
+	return -ENOSYS;
+}
+
 static int no_ring(struct io_uring *ring, unsigned entries)
 {
 	return -ENOSYS;
@@ -88,6 +94,7 @@ void disk_install(struct sys_ops *calls)
 	calls->file_allocate = faulty_allocate;
 	calls->file_seek = sys_linux.file_seek;
 	calls->ring_open = no_ring;
+	calls->inotify_open = no_inotify;
 }
 
 void disk_create(void)

@@ -3,6 +3,7 @@
 
 #include "support.h"
 #include "volume/backends/file.h"
+#include "volume/volume.h"
 #include "volume/watcher.h"
 
 struct request {
@@ -185,11 +186,10 @@ static void holes_and_growth_are_no_cut_but_a_cut_of_the_new_part_is(void **stat
 static void the_watcher_notices_an_idle_volume_s_loss(void **state)
 {
 	struct volume_watcher *watcher = volume_watcher_create(test_loop);
-	struct volume_watch *watch = volume_watch_start(watcher, volume);
+	struct volume_watch *watch = volume_watch_start(watcher, volume->backend);
 
 	test_sys.offload = job_execute;
 	assert_int_equal(unlink("disk.img"), 0);
-	clock_skip_ms(1000);
 	turn_until(volume_backing_state(volume) == BACKING_DELETED);
 	volume_watch_stop(watch);
 	volume_watcher_destroy(watcher);

@@ -131,6 +131,7 @@ int file_backend_open(struct file_backend **out, const char *path,
 	file->direct_fd = file->reads_nowait && file->backend.opened_bytes >= LARGE_FILE_BYTES
 				  ? open_again(file, O_RDONLY | O_DIRECT)
 				  : -1;
+	file->backend.fd = file->fd;
 	file_watch_open(file, path);
 	file_map_open(file);
 	*out = file;

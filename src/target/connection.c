@@ -35,6 +35,8 @@ static void teardown(struct task *task)
 		return;
 	task_cancel(task);
 	timer_stop(&conn->deadline);
+	/* A registered pool can go with the transport, so the account has to go first. */
+	buffer_account_stop(&conn->account);
 	ops_of(conn)->drained(conn);
 }
 
@@ -100,6 +102,8 @@ struct target_conn *target_conn_admit(struct portal *portal, struct loop *loop, 
 void target_conn_start(struct target_conn *conn, struct pool *pool)
 {
 	assert(loop_is_current(conn->loop));
+	if (conn->closed)
+		return;
 	buffer_account_start(&conn->account, conn->loop, pool, address_host_text(&conn->peer).text,
 			     stalled);
 	if (!conn->closing)
@@ -133,7 +137,6 @@ void target_conn_free(struct target_conn *conn)
 
 	assert(loop_is_current(conn->loop) && conn->closed && !conn->outstanding);
 	ops_of(conn)->release(conn);
-	buffer_account_stop(&conn->account);
 	pthread_mutex_lock(&target->lock);
 	list_remove(&conn->link);
 	loop_unpost(conn->loop, &conn->eviction);

@@ -33,35 +33,46 @@ struct loop_thread {
 	atomic_bool ending;
 	atomic_uint dismissals; /* A standby ends when this changes. */
 
-	pthread_mutex_t lock; /* Protects `thread_count`. */
+	pthread_mutex_t lock; /* Protects the following fields. */
 	pthread_cond_t thread_ended;
 	unsigned thread_count;
+	bool any_ended;
+	pthread_t
+		last_ended; /* The next thread to end joins it, or else loop_thread_stop() does. */
 };
 
 /* Where a thread goes when it has lost its loop. */
 static _Thread_local jmp_buf *lost_loop;
 
-static void count_threads(struct loop_thread *thread, int change)
-{
-	pthread_mutex_lock(&thread->lock);
-	thread->thread_count += (unsigned)change;
-	pthread_cond_signal(&thread->thread_ended);
-	pthread_mutex_unlock(&thread->lock);
-}
-
 static int spawn(struct loop_thread *thread, const char *name, void *(*run)(void *))
 {
 	pthread_t started;
 
-	count_threads(thread, 1);
+	pthread_mutex_lock(&thread->lock);
 
 	int code = thread_start(&started, name, run, thread);
 
-	if (code)
-		count_threads(thread, -1);
-	else
-		pthread_detach(started);
+	thread->thread_count += !code;
+	pthread_mutex_unlock(&thread->lock);
 	return code;
+}
+
+/* Threads are joined, since OpenSSL frees a thread's state only after its function has returned. */
+static void *end_thread(struct loop_thread *thread)
+{
+	pthread_mutex_lock(&thread->lock);
+
+	pthread_t before = thread->last_ended;
+	bool joins = thread->any_ended;
+
+	thread->last_ended = pthread_self();
+	thread->any_ended = true;
+	thread->thread_count--;
+	pthread_cond_signal(&thread->thread_ended);
+	pthread_mutex_unlock(&thread->lock);
+	if (joins)
+		pthread_join(before, NULL);
+	return NULL;
 }
 
 static void *turn_loop(void *argument)
@@ -74,8 +85,7 @@ static void *turn_loop(void *argument)
 		while (!thread->stopped)
 			loop_turn(thread->loop, -1);
 	lost_loop = NULL;
-	count_threads(thread, -1);
-	return NULL;
+	return end_thread(thread);
 }
 
 /* Returns true when this thread has won the loop, and false when it has been dismissed. */
@@ -112,10 +122,8 @@ static void *stand_by(void *argument)
 {
 	struct loop_thread *thread = argument;
 
-	if (!await_overstay(thread)) {
-		count_threads(thread, -1);
-		return NULL;
-	}
+	if (!await_overstay(thread))
+		return end_thread(thread);
 	pthread_setname_np(pthread_self(), "ferry-loop");
 	thread->has_standby = false;
 	thread->current->pace->slow_until_ns = UINT64_MAX;
@@ -238,5 +246,6 @@ void loop_thread_stop(struct loop *loop)
 	while (thread->thread_count)
 		pthread_cond_wait(&thread->thread_ended, &thread->lock);
 	pthread_mutex_unlock(&thread->lock);
+	pthread_join(thread->last_ended, NULL);
 	destroy(thread);
 }

@@ -282,7 +282,7 @@ static NOINLINE void start(struct block_channel *channel, struct block_io *io)
 		start_sync(context);
 	else if (request->op <= BLOCK_WRITE && file->direct_unit)
 		start_direct(context);
-	else if (request->op > BLOCK_WRITE || wants_sync(request))
+	else if (request->op > BLOCK_WRITE)
 		start_worker(context);
 	else if (request->op == BLOCK_WRITE || !file->reads_nowait)
 		block_defer(channel, io, try_inline);

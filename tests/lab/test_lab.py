@@ -23,12 +23,12 @@ def boot(suite):
                           stderr=subprocess.STDOUT, text=True, errors="replace").stdout
 
 
-lab_runner, booting = ThreadPoolExecutor(1), {}
+runner, booting = ThreadPoolExecutor(1), {}
 
 
 def start_booting(suites):
     """One after another, beside the other tests. A guest with two CPUs waits until it is asked."""
-    booting.update({suite: lab_runner.submit(boot, suite) for suite in suites if SUITES[suite] == "1"})
+    booting.update({suite: runner.submit(boot, suite) for suite in suites if SUITES[suite] == "1"})
 
 
 @needs_root
@@ -38,7 +38,7 @@ def start_booting(suites):
 ])
 def test_linux(suite, name):
     if suite not in booting:
-        booting[suite] = lab_runner.submit(boot, suite)
+        booting[suite] = runner.submit(boot, suite)
     # Each test's output, then its verdict, then its name; and what came after the last.
     parts = re.split(r"^(ok|not ok) test_(\w+) # .*$", booting[suite].result(),
                      flags=re.MULTILINE)

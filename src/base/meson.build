@@ -2,6 +2,7 @@ core_sources += files(
   'error.c',
   'files.c',
   'hash.c',
+  'image_format.c',
   'io_buffer.c',
   'log.c',
   'loop.c',

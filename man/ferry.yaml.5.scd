@@ -80,7 +80,12 @@ These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 *allow*, and the secrets
 	In place of the server's, for what the volume does not share.
 
-*read-only*, *block-size*, *protection*, *adopt-identity*
+*write-cache*
+	*on*, the default, or *off*, with which every change is durable before it
+	completes. Hosts are told, and then send no flushes, so have them reconnect
+	when it is turned on again.
+
+*read-only*, *write-cache*, *block-size*, *protection*, *adopt-identity*
 	A change to one of these, to the source or to the identity closes the volume
 	and opens it again. Its hosts lose it meanwhile.
 

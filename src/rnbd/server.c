@@ -156,7 +156,7 @@ static void describe(const struct volume *volume, uint32_t id, struct rtrs_reque
 		.physical_block_size = to_le16((uint16_t)volume->block_size),
 		.logical_block_size = to_le16((uint16_t)volume->block_size),
 		.max_segments = to_le16(RTRS_DATA_BYTES / RNBD_SECTOR_BYTES),
-		.cache = RNBD_CACHE_FUA | RNBD_CACHE_WRITE_BACK,
+		.cache = volume->write_through ? 0 : RNBD_CACHE_FUA | RNBD_CACHE_WRITE_BACK,
 	};
 
 	memcpy(response.mark, RNBD_IDENTITY_MARK, sizeof(response.mark));

@@ -105,8 +105,8 @@ static size_t extended(const struct scsi_task *task, uint8_t *out)
 	static const uint8_t types[] = { 0, 0x05, 0x15, 0x24 }; /* SPT, GRD_CHK and REF_CHK. */
 
 	out[4] = types[scsi_volume(task)->protection];
-	out[5] = 0x07; /* Head of queue, ordered and simple tasks. */
-	out[6] = 0x01; /* A volatile cache. */
+	out[5] = 0x07;				    /* Head of queue, ordered and simple tasks. */
+	out[6] = !scsi_volume(task)->write_through; /* V_SUP: a volatile cache. */
 	return 64;
 }
 

@@ -9,8 +9,8 @@
 #define PAGE_FORMAT 0x10
 
 /*
- * The write cache cannot be turned off. Linux would go on sending no flushes after a restart of the
- * server had turned it on again.
+ * WCE follows the volume's configuration, and a host cannot change it. If a host could turn it off,
+ * Linux would go on sending no flushes after a restart of the server had turned it on again.
  */
 static const uint8_t pages[][PAGE_BYTES_MAX] = {
 	{ 0x01, 10 }, /* Error recovery. */
@@ -43,11 +43,14 @@ static uint32_t data_length(const struct scsi_task *task)
 	return is_short(task) ? task->cdb[4] : (uint32_t)be_load(task->cdb + 7, 2);
 }
 
-static size_t fill_page(uint8_t *out, const uint8_t *page, unsigned settings, bool switches_only)
+static size_t fill_page(const struct volume *volume, uint8_t *out, const uint8_t *page,
+			unsigned settings, bool switches_only)
 {
 	size_t length = 2U + page[1];
 
 	memcpy(out, page, switches_only ? 2 : length);
+	if (page[0] == SCSI_PAGE_CACHING && volume->write_through)
+		out[2] &= (uint8_t)~SCSI_CACHING_WCE;
 	for (size_t i = 0; i < ARRAY_SIZE(switches); i++)
 		if (switches[i].page == page[0] && (settings & switches[i].setting))
 			out[switches[i].byte] |= switches[i].bit;
@@ -90,8 +93,8 @@ static int describe(struct scsi_task *task, uint8_t *out)
 		return -scsi_bad_field(task, 3);
 	for (size_t i = 0; i < ARRAY_SIZE(pages); i++)
 		if (code == PAGE_ALL || code == pages[i][0])
-			length +=
-				fill_page(out + length, pages[i], settings, control == CHANGEABLE);
+			length += fill_page(scsi_volume(task), out + length, pages[i], settings,
+					    control == CHANGEABLE);
 	if (length == before)
 		return -scsi_bad_field(task, 2);
 	if (is_short(task))
@@ -111,7 +114,7 @@ void scsi_mode_sense(struct scsi_task *task)
 }
 
 /* Takes a page that differs from ours in nothing but its switches. */
-static bool take_page(const uint8_t *given, unsigned *settings)
+static bool take_page(const struct volume *volume, const uint8_t *given, unsigned *settings)
 {
 	uint8_t code = given[0] & 0x7f; /* Hosts send back the bit that says "can be saved". */
 	uint8_t expected[PAGE_BYTES_MAX];
@@ -125,7 +128,7 @@ static bool take_page(const uint8_t *given, unsigned *settings)
 						    ? *settings | switches[j].setting
 						    : *settings & ~switches[j].setting;
 		return memcmp(expected + 2, given + 2,
-			      fill_page(expected, pages[i], *settings, false) - 2) == 0;
+			      fill_page(volume, expected, pages[i], *settings, false) - 2) == 0;
 	}
 	return false;
 }
@@ -149,7 +152,7 @@ static uint32_t parse_list(struct scsi_task *task, unsigned *settings)
 	for (; at < length; at += 2U + list[at + 1]) {
 		if (length - at < 2 || length - at - 2 < list[at + 1])
 			return SCSI_BAD_LIST_LENGTH;
-		if (!take_page(list + at, settings))
+		if (!take_page(scsi_volume(task), list + at, settings))
 			return SCSI_BAD_LIST;
 	}
 	return SCSI_GOOD;

@@ -126,6 +126,15 @@ TAKER(take_read_only)
 	return text_parse_switch(value, &target->volume->config.read_only, err);
 }
 
+TAKER(take_write_cache)
+{
+	bool on;
+	int code = text_parse_switch(value, &on, err);
+
+	target->volume->config.write_through = !on;
+	return code;
+}
+
 TAKER(take_block_size)
 {
 	uint64_t bytes;
@@ -346,6 +355,8 @@ const struct setting settings[] = {
 	{ "size", "SIZE", "create a missing file, sparse", OF_VOLUME, take_size,
 	  IN_SPEC(config.create_bytes) },
 	{ "read-only", NULL, "refuse every change", OF_VOLUME, take_read_only, 0 },
+	{ "write-cache", "on|off", "off makes every write durable (default: on)", OF_VOLUME,
+	  take_write_cache, 0 },
 	{ "block-size", "512|4096", "(default: 512)", OF_VOLUME, take_block_size, 0 },
 	{ "protection", "1|2|3", "keep T10 PI of this type, and check each read", OF_VOLUME,
 	  take_protection, 0 },

@@ -26,6 +26,14 @@ static void completed(struct block_channel *channel, struct block_io *io, int st
 const struct block_ops volume_top_ops = { .channel_bytes = sizeof(struct volume_channel),
 					  .completed = completed };
 
+static NOINLINE void force_unit_access(struct block_request *request)
+{
+	if (request->op == BLOCK_UPDATE)
+		((struct block_update *)request->data)->write.fua = true;
+	if (block_op_changes_data(request->op))
+		request->fua = true;
+}
+
 static void dispatch(struct task *task)
 {
 	struct block_io *io = block_io_of_task(task);
@@ -35,6 +43,8 @@ static void dispatch(struct task *task)
 	int status = block_request_check(request, volume->size_bytes, volume->block_size,
 					 volume->read_only);
 
+	if (volume->write_through)
+		force_unit_access(&io->request);
 	if (status || (!request->length && request->op != BLOCK_FLUSH))
 		completed(channel, io, status);
 	else

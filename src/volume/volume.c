@@ -61,6 +61,7 @@ int volume_open(struct volume **out, const struct volume_config *config, struct 
 	text_copy(volume->name, sizeof(volume->name), config->name);
 	volume->block_size = config->block_size;
 	volume->read_only = config->read_only;
+	volume->write_through = config->write_through;
 	volume->source = source_for(config->source);
 	pthread_mutex_init(&volume->lock, NULL);
 	list_init(&volume->nexuses);

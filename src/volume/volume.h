@@ -28,6 +28,7 @@ struct volume_config {
 	bool grows;		 /* The caller will grow a smaller source to `create_bytes`. */
 	uint32_t block_size;
 	bool read_only;
+	bool write_through;		/* The write cache is off. */
 	uint8_t protection;		/* The protection type to give it, unless it has one. */
 	uuid_t adopt;			/* The identity to take over, unless null. */
 	struct volume_watcher *watcher; /* Inspects the storage while it is idle. May be NULL. */
@@ -41,6 +42,7 @@ struct volume {
 	uint32_t block_size;
 	uint8_t protection; /* The protection type, or 0. */
 	bool read_only;
+	bool write_through;	/* Every change is durable before it completes. */
 	bool discard_zeroes;	/* What was discarded reads as zeros. */
 	unsigned server_number; /* This server's number among those that share it, from 1; or 0. */
 	const struct source_ops *source;

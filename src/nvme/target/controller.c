@@ -154,6 +154,33 @@ void nvme_controller_attach(struct nvme_queue *queue)
 		view_open(&queue->view, controller->subsystem);
 }
 
+/* A subsystem that is still empty reports a cache, because most volumes have one. */
+static enum nvme_cache cache_of_namespaces(const struct view *view)
+{
+	for (size_t i = 0; i < view->link_count; i++)
+		if (!view->links[i]->mapping->volume->write_through)
+			return NVME_CACHE_PRESENT;
+	return view->link_count ? NVME_CACHE_ABSENT : NVME_CACHE_PRESENT;
+}
+
+/*
+ * A host reads VWC once, and sends no flushes to a controller without a cache. So that controller
+ * writes through even to a namespace that is added later and has one. All of a host's paths report
+ * the same, because it may write on one and flush on another.
+ */
+static void decide_cache(struct nvme_controller *controller)
+{
+	struct nvme_queue *admin = controller->admin;
+
+	pthread_mutex_lock(lock_of(admin));
+	controller->cache = nvme_registry_cache_of_host(nvme_target_of(admin),
+							controller->subsystem, controller->hostid);
+	if (controller->cache == NVME_CACHE_UNDECIDED)
+		controller->cache = cache_of_namespaces(&admin->view);
+	pthread_mutex_unlock(lock_of(admin));
+	atomic_store(&controller->write_through, controller->cache == NVME_CACHE_ABSENT);
+}
+
 uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsystem,
 				const struct nvme_connect_data *host, uint32_t keep_alive_ms)
 {
@@ -184,6 +211,7 @@ uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsyst
 		export_hold(subsystem);
 	queue->controller = controller;
 	nvme_controller_attach(queue);
+	decide_cache(controller);
 	nvme_controller_keep_alive(controller);
 	return NVME_SUCCESS;
 }

@@ -33,13 +33,21 @@ enum nvme_event {
 	NVME_EVENT_COUNT,
 };
 
+/* What a controller reports as its Volatile Write Cache. */
+enum nvme_cache {
+	NVME_CACHE_UNDECIDED,
+	NVME_CACHE_PRESENT,
+	NVME_CACHE_ABSENT,
+};
+
 /* Belongs to its admin queue's loop, except where it says otherwise. Its last queue frees it. */
 struct nvme_controller {
 	struct export *subsystem; /* NULL for discovery. */
 	uint16_t id;
 	uint8_t hostid[16], session_id[16];
 	char hostnqn[NVME_NQN_FIELD];
-	atomic_bool write_through; /* The host has turned the write cache off. */
+	enum nvme_cache cache; /* Set once, under the target's lock, before Connect completes. */
+	atomic_bool write_through; /* It reports no write cache, or the host has turned that off. */
 
 	uint32_t cc, csts;
 	struct nvme_request *transition; /* The Property Set that waits for I/O queues to go. */
@@ -113,6 +121,10 @@ struct nvme_controller *nvme_registry_find(struct nvme_target *target,
 /* The ID of one of that host's controllers, or NVME_ANY_CONTROLLER. */
 uint16_t nvme_registry_id_of_host(struct nvme_target *target, const struct export *subsystem,
 				  const uint8_t hostid[16]);
+/* What the host's other controllers of the subsystem report; undecided if it has none. */
+enum nvme_cache nvme_registry_cache_of_host(struct nvme_target *target,
+					    const struct export *subsystem,
+					    const uint8_t hostid[16]);
 /* Makes the controller its session's, and returns the one that was, or NULL. */
 struct nvme_controller *nvme_registry_take_session(struct nvme_target *target,
 						   struct nvme_controller *controller);

@@ -33,7 +33,7 @@ void nvme_features_reset(struct nvme_controller *controller)
 
 	memset(controller->features, 0, sizeof(controller->features));
 	controller->events_reported = 0;
-	atomic_store(&controller->write_through, false);
+	atomic_store(&controller->write_through, controller->cache == NVME_CACHE_ABSENT);
 	pthread_mutex_lock(lock);
 	controller->io_queue_limit =
 		!controller->subsystem ? 0 : controller->admin->io_queues_limit;
@@ -47,6 +47,10 @@ static uint16_t prepare(struct nvme_request *request)
 
 	if (!request->queue->controller->subsystem && feature != NVME_FEATURE_EVENTS &&
 	    feature != NVME_FEATURE_KEEP_ALIVE)
+		return nvme_final(NVME_INVALID_FIELD);
+	/* NVMe 1.4 section 5.21.1.6: without a cache, the feature does not exist. */
+	if (feature == NVME_FEATURE_WRITE_CACHE &&
+	    request->queue->controller->cache == NVME_CACHE_ABSENT)
 		return nvme_final(NVME_INVALID_FIELD);
 	if (setting && (from_le32(request->command.cdw10) & SAVE))
 		return nvme_final(NVME_FEATURE_NOT_SAVEABLE);

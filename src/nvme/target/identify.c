@@ -11,7 +11,8 @@
 #define FRMW_ONE_READ_ONLY_SLOT 0x03
 #define LPA_EFFECTS 0x02
 #define LPA_OFFSETS 0x04
-#define VWC_PRESENT_AND_FLUSH_ALL 0x07
+#define VWC_PRESENT 0x01
+#define VWC_FLUSH_ALL 0x06
 #define DLFEAT_READS_ZEROS_AND_DEALLOCATES 0x09
 #define WZSL_32_MIB 13
 
@@ -55,7 +56,7 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 			   NVME_ONCS_RESERVATIONS | NVME_ONCS_VERIFY | NVME_ONCS_COPY);
 	id->fuses = id->ocfs = to_le16(1);
 	id->acwu = to_le16(NVME_FUSED_BLOCKS_MAX - 1);
-	id->vwc = VWC_PRESENT_AND_FLUSH_ALL;
+	id->vwc = VWC_FLUSH_ALL | (queue->controller->cache == NVME_CACHE_ABSENT ? 0 : VWC_PRESENT);
 	id->ioccsz = to_le32((sizeof(struct nvme_command) + queue->capsule_data_bytes) / 16);
 	id->iorcsz = to_le32(sizeof(struct nvme_completion) / 16);
 	id->msdbd = 1;

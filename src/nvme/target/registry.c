@@ -29,6 +29,19 @@ uint16_t nvme_registry_id_of_host(struct nvme_target *target, const struct expor
 	return NVME_ANY_CONTROLLER;
 }
 
+enum nvme_cache nvme_registry_cache_of_host(struct nvme_target *target,
+					    const struct export *subsystem,
+					    const uint8_t hostid[16])
+{
+	hash_for_each (controller, &target->by_host, key_of(subsystem, hostid, 16),
+		       struct nvme_controller, by_host)
+		if (controller->subsystem == subsystem && controller->admin &&
+		    controller->cache != NVME_CACHE_UNDECIDED &&
+		    memcmp(controller->hostid, hostid, sizeof(controller->hostid)) == 0)
+			return controller->cache;
+	return NVME_CACHE_UNDECIDED;
+}
+
 void nvme_registry_raise(struct nvme_target *target, const struct export *subsystem,
 			 enum nvme_event event)
 {

@@ -1,8 +1,6 @@
 #include "base/image_format.h"
 
-#include <errno.h>
-#include <unistd.h>
-
+#include "base/sys.h"
 #include "base/util.h"
 
 /* O_DIRECT needs whole, aligned logical blocks, and Linux has none larger than this. */
@@ -55,8 +53,8 @@ const char *image_format_of(int fd)
 	ssize_t length;
 
 	do
-		length = pread(fd, head, HEAD_BYTES, 0);
-	while (length < 0 && errno == EINTR);
+		length = sys->file_read(fd, head, HEAD_BYTES, 0, 0);
+	while (length == -EINTR);
 
 	const char *format = length > 0 ? format_of(head, (size_t)length) : NULL;
 

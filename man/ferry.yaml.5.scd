@@ -59,12 +59,17 @@ These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 # VOLUMES
 
 *source*, *name*
-	Only the source is needed.
+	Only the source is needed. A name has at most 64 bytes.
 
 *size*
 	Creates a missing file, and grows a smaller volume. At a start, a file that
 	was served before and is missing now is not made anew: its volume waits, as
 	one on an absent device does, and is served once it is back.
+
+*format*
+	Only *raw*: the source is served byte for byte even if it begins like a qcow2,
+	VMDK or VHDX image. Without it, such a source is refused unless it has been
+	served before.
 
 *iops-limit*, *bandwidth-limit*
 	For all of the volume's hosts together.
@@ -106,7 +111,7 @@ other protocol, unless the volume has a name for that protocol, or *allow* too.
 
 Each entry of *allow* is a value of *--allow*, or a mapping of that as *host* with
 secrets. An empty list admits nobody. A host that a new list does not admit is
-disconnected.
+disconnected. A network with host bits set, such as 192.0.2.5/24, is refused.
 
 The secrets are *chap-user*, *chap-secret-file*, *mutual-chap-user*,
 *mutual-chap-secret-file*, *dhchap-key-file*, *mutual-dhchap-key-file* and

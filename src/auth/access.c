@@ -35,6 +35,16 @@ static int parse_network(struct access_entry *entry, char *text, struct error *e
 		return error_set(err, -EINVAL, "no host has the address %s; write 'any'", text);
 	entry->type = ACCESS_NETWORK;
 	entry->bits = (unsigned)bits;
+
+	/* A digit lost from the prefix length would otherwise admit far more hosts, unnoticed. */
+	struct address network = address_network(&entry->network, entry->bits);
+
+	if (!address_same_host(&network, &entry->network))
+		return error_set(err, -EINVAL,
+				 "'%s' has host bits set; write %s/%u for that whole network, or "
+				 "%s for the one address",
+				 entry->name, address_host_text(&network).text, entry->bits,
+				 address_host_text(&entry->network).text);
 	return 0;
 }
 

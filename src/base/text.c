@@ -142,10 +142,10 @@ int text_parse_number(const char *text, uint64_t low, uint64_t high, uint64_t *v
 	return 0;
 }
 
-/* The power of two that "", "B", "k", "MB" or "GiB" stands for, or -1. */
+/* The power of two that "", "B", "k", "MB", "Mi" or "GiB" stands for, or -1. */
 static int unit_shift(const char *unit)
 {
-	static const char *const endings[] = { "", "b", "ib" };
+	static const char *const endings[] = { "", "b", "i", "ib" };
 	static const char prefixes[] = "kmgtpe";
 
 	unit += strspn(unit, " ");

@@ -41,7 +41,7 @@ unsigned text_distance(const char *a, const char *b);
 int text_parse_number(const char *text, uint64_t low, uint64_t high, uint64_t *value,
 		      struct error *err);
 
-/* Parses a size such as "4096", "4k", "1.5T" or "1 GiB". Every unit is a power of 1024. */
+/* Parses a size such as "4096", "4k", "16Mi", "1.5T" or "1 GiB". Every unit is a power of 1024. */
 int text_parse_size(const char *text, uint64_t *bytes, struct error *err);
 
 /* Parses seconds such as "5" or "0.5", up to a year. */

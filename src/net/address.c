@@ -136,6 +136,16 @@ bool address_in_network(const struct address *address, const struct address *net
 	return bits % 8 == 0 || (a[bits / 8] ^ b[bits / 8]) >> (8 - bits % 8) == 0;
 }
 
+struct address address_network(const struct address *address, unsigned bits)
+{
+	struct address network = *address;
+	uint8_t *bytes = (uint8_t *)host_bytes(&network);
+
+	for (unsigned bit = bits; bit < address_bits(address); bit++)
+		bytes[bit / 8] &= (uint8_t) ~(0x80U >> bit % 8);
+	return network;
+}
+
 bool address_same_host(const struct address *a, const struct address *b)
 {
 	if (!address_in_network(a, b, address_bits(b)))

@@ -44,6 +44,9 @@ unsigned address_bits(const struct address *address);
 bool address_in_network(const struct address *address, const struct address *network,
 			unsigned bits);
 
+/* The network of that prefix length: the address with every later bit cleared. */
+struct address address_network(const struct address *address, unsigned bits);
+
 /* Compares everything but the port. */
 bool address_same_host(const struct address *a, const struct address *b);
 

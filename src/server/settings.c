@@ -39,6 +39,10 @@ TAKER(take_source)
 
 TAKER(take_name)
 {
+	if (strlen(value) >= VOLUME_NAME_BYTES)
+		return error_set(err, -EINVAL,
+				 "it has %zu bytes, and a name can have %d; shorten it",
+				 strlen(value), VOLUME_NAME_BYTES - 1);
 	spec_make_name(target->volume->config.name, value, strlen(value));
 	return *target->volume->config.name
 		       ? 0
@@ -133,6 +137,17 @@ TAKER(take_write_cache)
 
 	target->volume->config.write_through = !on;
 	return code;
+}
+
+TAKER(take_format)
+{
+	if (text_choice(value, (const char *[]){ "raw" }, 1) < 0)
+		return error_set(err, -EINVAL,
+				 "'%s' is not raw, the only format that ferry serves; "
+				 "convert the image with 'qemu-img convert -O raw'",
+				 value);
+	target->volume->config.raw = true;
+	return 0;
 }
 
 TAKER(take_block_size)
@@ -354,6 +369,8 @@ const struct setting settings[] = {
 	{ "lun", "N", "its number there", IN_VOLUME, take_number, SERVICE_ISCSI },
 	{ "size", "SIZE", "create a missing file, sparse", OF_VOLUME, take_size,
 	  IN_SPEC(config.create_bytes) },
+	{ "format", "raw", "serve even what looks like qcow2, VMDK or VHDX", OF_VOLUME, take_format,
+	  0 },
 	{ "read-only", NULL, "refuse every change", OF_VOLUME, take_read_only, 0 },
 	{ "write-cache", "on|off", "off makes every write durable (default: on)", OF_VOLUME,
 	  take_write_cache, 0 },

@@ -27,7 +27,7 @@ struct found {
 struct search {
 	char folder[PATH_MAX];
 	char place[PLACE_DIGITS + 1], inode_link[PATH_BYTES];
-	const struct record *wanted;
+	const struct fingerprint *wanted;
 	const uint8_t *adopt;
 	struct found same, adopted, earlier;
 	char path[PATH_BYTES]; /* Where the record lies once the search is over. */
@@ -64,7 +64,7 @@ static bool later(struct timespec a, struct timespec b)
 
 static void consider(struct search *search, const struct found *found, bool at_place)
 {
-	const struct fingerprint *source = &search->wanted->source;
+	const struct fingerprint *source = search->wanted;
 
 	if (uuid_compare(found->record.identity.uuid, search->adopt) == 0)
 		search->adopted = *found;
@@ -128,6 +128,15 @@ static void follow_inode(struct search *search)
 		target[PLACE_DIGITS] = '\0';
 		look_elsewhere(search, target, target + PLACE_DIGITS + 1);
 	}
+}
+
+static int find_same(struct search *search, struct error *err)
+{
+	if (scan_place(search, err))
+		return err->code;
+	if (!*search->same.path)
+		follow_inode(search);
+	return 0;
 }
 
 static void find_adopted(struct search *search)
@@ -201,10 +210,8 @@ static int identify(struct search *search, struct record *record, const char *la
 {
 	bool adopting = !uuid_is_null(search->adopt);
 
-	if (scan_place(search, err))
+	if (find_same(search, err))
 		return err->code;
-	if (!*search->same.path)
-		follow_inode(search);
 	if (adopting)
 		find_adopted(search);
 
@@ -254,21 +261,39 @@ bool store_knows_place(const char *state_dir, const char *place)
 	return access(path, F_OK) == 0;
 }
 
-int store_identify(const char *state_dir, struct record *record, const uuid_t adopt,
-		   const char *label, char **path, struct error *err)
+/* The caller frees it. */
+static struct search *search_create(const char *state_dir, const struct fingerprint *source,
+				    const uuid_t adopt)
 {
 	struct search *search = NEW(struct search);
 	char inode[2 * FINGERPRINT_FIELD], digits[PLACE_DIGITS + 1];
 
-	search->wanted = record;
+	search->wanted = source;
 	search->adopt = adopt;
-	hash_of(search->place, record->source.place);
-	snprintf(inode, sizeof(inode), "%s %s", record->source.file_system, record->source.inode);
+	hash_of(search->place, source->place);
+	snprintf(inode, sizeof(inode), "%s %s", source->file_system, source->inode);
 	hash_of(digits, inode);
 	snprintf(search->folder, sizeof(search->folder), "%s/volumes", state_dir);
 	snprintf(search->inode_link, sizeof(search->inode_link), "%s/%s.inode", search->folder,
 		 digits);
+	return search;
+}
 
+bool store_knows_source(const char *state_dir, const struct fingerprint *source)
+{
+	static const uuid_t none;
+	struct search *search = search_create(state_dir, source, none);
+	struct error ignored;
+	bool known = find_same(search, &ignored) || *search->same.path;
+
+	free(search);
+	return known;
+}
+
+int store_identify(const char *state_dir, struct record *record, const uuid_t adopt,
+		   const char *label, char **path, struct error *err)
+{
+	struct search *search = search_create(state_dir, &record->source, adopt);
 	int code = file_make_folders(search->folder, err);
 	if (code) {
 		struct error cause = *err;

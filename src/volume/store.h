@@ -11,6 +11,9 @@
 int store_identify(const char *state_dir, struct record *record, const uuid_t adopt,
 		   const char *label, char **path, struct error *err);
 
+/* Whether `source` has a record. One that cannot be read counts, for store_identify() to report. */
+bool store_knows_source(const char *state_dir, const struct fingerprint *source);
+
 /* Whether a source has ever been served from `place`. */
 bool store_knows_place(const char *state_dir, const char *place);
 

@@ -26,6 +26,7 @@ struct volume_config {
 	uint64_t create_bytes;	 /* If not 0, a missing file is made with this size. */
 	bool create_once;	 /* No file is made where one has been served before. */
 	bool grows;		 /* The caller will grow a smaller source to `create_bytes`. */
+	bool raw; /* It is served byte for byte even if it looks like a qcow2 or other image. */
 	uint32_t block_size;
 	bool read_only;
 	bool write_through;		/* The write cache is off. */

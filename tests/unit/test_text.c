@@ -15,11 +15,22 @@ static void sizes_read_as_people_type_them(void **state)
 		{ "4096", 4096 },	{ "1G", 1 << 30 },    { "1g", 1 << 30 },
 		{ "1GiB", 1 << 30 },	{ "1gb", 1 << 30 },   { " 512 M\r\n", 512 << 20 },
 		{ "1.5T", 3ULL << 39 }, { ".5k", 512 },	      { "512B", 512 },
-		{ "1.1G", 1181114368 }, { "7E", 7ULL << 60 },
+		{ "1.1G", 1181114368 }, { "7E", 7ULL << 60 }, { "16Mi", 16 << 20 },
+		{ "4Ki", 4096 },	{ "1Gi", 1 << 30 },   { "2Ti", 2ULL << 40 },
 	};
-	static const char *const bad[] = { "",	   "G",	 "-1",	"1.5",
-					   "1,5G", "1X", "1GG", "1.2.3",
-					   "0x10", "8E", "1e9", "99999999999999999999" };
+	static const char *const bad[] = { "",
+					   "G",
+					   "-1",
+					   "1.5",
+					   "1,5G",
+					   "1X",
+					   "1GG",
+					   "1i",
+					   "1.2.3",
+					   "0x10",
+					   "8E",
+					   "1e9",
+					   "99999999999999999999" };
 	struct error err;
 	uint64_t bytes;
 
@@ -96,9 +107,11 @@ static bool admits(const char *entry, const char *peer, const char *nqn)
 
 static void an_access_entry_admits_just_whom_it_names(void **state)
 {
-	static const char *const bad[] = { "",		"host",	       "10.1",
-					   "010.0.0.1", "10.0.0.0/33", "10.0.0.0/",
-					   "0.0.0.0",	"::1,::2",     "::/129" };
+	static const char *const bad[] = {
+		"",	    "host",    "10.1",	 "010.0.0.1",	   "10.0.0.0/33",  "10.0.0.0/",
+		"0.0.0.0",  "::1,::2", "::/129", "192.0.2.128/24", "192.0.2.1/31", "::1/127",
+		"1.0.0.0/0"
+	};
 	struct access_list *list = access_create();
 	struct error err;
 

@@ -1,9 +1,11 @@
 /* A file or a device as a source: creates it if asked to, and finds or makes its record. */
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/files.h"
+#include "base/image_format.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "volume/backends/file.h"
@@ -66,6 +68,47 @@ static int create_if_missing(const char *path, const struct volume_config *confi
 	return create(path, config, err);
 }
 
+/* NULL for a disk that has a record: its first bytes are a guest's, and say nothing about it. */
+static const char *format_if_new(int fd, const char *path, const char *state_dir)
+{
+	struct fingerprint source;
+
+	fingerprint_take(&source, fd, path);
+	if (state_dir && store_knows_source(state_dir, &source))
+		return NULL;
+	posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM); /* Read-ahead would only fill the cache. */
+	return image_format_of(fd);
+}
+
+/*
+ * This comes before the backend's checks, which would advise growing an image to whole blocks. A
+ * source that cannot be opened is left for them to explain.
+ */
+static int refuse_image(const char *path, const struct volume_config *config, struct error *err)
+{
+	struct stat about;
+
+	if (config->raw || !uuid_is_null(config->adopt) || stat(path, &about) ||
+	    !(S_ISREG(about.st_mode) || S_ISBLK(about.st_mode)))
+		return 0;
+
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0)
+		return 0;
+
+	const char *format = format_if_new(fd, path, config->state_dir);
+
+	close(fd);
+	if (!format)
+		return 0;
+	return error_set(
+		err, -EINVAL,
+		"it is a %s image, and ferry serves only raw ones; make one with "
+		"'qemu-img convert -O raw', or give --format raw to serve these very bytes",
+		format);
+}
+
 /* A file's protection information lies beside it, and a device's beside its record. */
 static int protect(struct volume *volume, const struct file_backend *file,
 		   const struct volume_config *config, struct record *record, struct error *err)
@@ -126,7 +169,8 @@ static int file_open(struct volume *volume, const char *path, const struct volum
 	struct file_options options = { volume->name, volume->block_size, volume->read_only };
 	struct file_backend *file;
 
-	if (create_if_missing(path, config, err) || file_backend_open(&file, path, &options, err))
+	if (refuse_image(path, config, err) || create_if_missing(path, config, err) ||
+	    file_backend_open(&file, path, &options, err))
 		return err->code;
 	volume_set_backend(volume, &file->backend);
 	if (config->create_bytes && config->create_bytes != volume->size_bytes && !config->grows)

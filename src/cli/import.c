@@ -72,6 +72,9 @@ static int run(const struct command *command, int argc, char **argv)
 				  &err) ||
 		      settle_secrets(&import, folder, &err);
 
+	for (size_t i = 0; i < json_array_size(import.refusals); i++)
+		log_line("cannot carry over: %s",
+			 json_string_value(json_array_get(import.refusals, i)));
 	if (failed)
 		log_line("%s", err.text);
 	for (size_t i = 0; !failed && i < json_array_size(import.losses); i++)

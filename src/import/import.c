@@ -1,23 +1,42 @@
 #include "import/import.h"
 
 #include <stdarg.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <yaml.h>
 
+#include "base/files.h"
 #include "base/text.h"
 #include "server/config.h"
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
-void import_lose(struct import *import, const char *format, ...)
+PRINTF_LIKE(2, 0) static void add_sentence(json_t *list, const char *format, va_list arguments)
 {
 	char raw[1024], line[sizeof(raw)];
+
+	vsnprintf(raw, sizeof(raw), format, arguments);
+	text_escape(line, sizeof(line), raw);
+	json_array_append_new(list, json_string(line));
+}
+
+void import_lose(struct import *import, const char *format, ...)
+{
 	va_list arguments;
 
 	va_start(arguments, format);
-	vsnprintf(raw, sizeof(raw), format, arguments);
+	add_sentence(import->losses, format, arguments);
 	va_end(arguments);
-	text_escape(line, sizeof(line), raw);
-	json_array_append_new(import->losses, json_string(line));
+}
+
+void import_refuse(struct import *import, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	add_sentence(import->refusals, format, arguments);
+	va_end(arguments);
 }
 
 const char *import_text(const json_t *object, const char *key)
@@ -57,18 +76,97 @@ void import_append(json_t *object, const char *key, json_t *value)
 	json_array_append_new(json_object_get(object, key), value);
 }
 
-void import_listener(struct import *import, const char *address, const char *port_key,
-		     json_int_t port, const char *protocol)
+void import_listener(struct import *import, const char *name, const char *address,
+		     const char *port_key, json_int_t port, const char *protocol)
 {
+	if (!json_object_get(import->portals, name))
+		json_object_set_new(import->portals, name, json_object());
+	import_append(json_object_get(import->portals, name), protocol, json_string(address));
 	import_append(import->config, "listen", json_string(address));
 	import_append(import->config, "protocols", json_string(protocol));
 	if (!json_object_get(import->config, port_key))
 		json_object_set_new(import->config, port_key, json_integer(port));
 	else if (import_number(import->config, port_key) != port)
-		import_lose(import,
-			    "port %" JSON_INTEGER_FORMAT
-			    " on %s: ferry has one %s for all addresses",
-			    port, address, port_key);
+		import_refuse(import,
+			      "port %" JSON_INTEGER_FORMAT
+			      " on %s for %s, beside port %" JSON_INTEGER_FORMAT
+			      ": ferry has one %s for all addresses",
+			      port, address, name, import_number(import->config, port_key),
+			      port_key);
+}
+
+void import_tcp_listener(struct import *import, const char *name, const char *address,
+			 const char *port_key, json_int_t port, const char *protocol)
+{
+	struct address parsed;
+
+	if (address_parse(&parsed, address) && address_is_wildcard(&parsed) &&
+	    parsed.any.sa_family == AF_INET6) {
+		import_listener(import, name, "0.0.0.0", port_key, port, protocol);
+		address = "::";
+	}
+	import_listener(import, name, address, port_key, port, protocol);
+}
+
+static bool any_covers(const json_t *addresses, const json_t *address)
+{
+	struct address wide, narrow;
+	const json_t *item;
+	size_t i;
+
+	json_array_foreach (addresses, i, item)
+		if (json_equal(item, address) ||
+		    (address_parse(&wide, json_string_value(item)) &&
+		     address_parse(&narrow, json_string_value(address)) &&
+		     address_covers(&wide, &narrow)))
+			return true;
+	return false;
+}
+
+/* ferry offers every export over every protocol on every address, so the old target has to. */
+static void check_portals(struct import *import, const char *name, const json_t *portals)
+{
+	const json_t *protocol, *address;
+	size_t i, j;
+
+	json_array_foreach (json_object_get(import->config, "protocols"), i, protocol) {
+		json_array_foreach (json_object_get(import->config, "listen"), j, address) {
+			if (any_covers(json_object_get(portals, json_string_value(protocol)),
+				       address))
+				continue;
+			import_refuse(import,
+				      "that %s is not offered over %s on %s: a server offers "
+				      "everything on all of its addresses and protocols",
+				      name, json_string_value(protocol),
+				      json_string_value(address));
+			return;
+		}
+	}
+}
+
+void import_check_host(struct import *import, const char *name, bool nvme)
+{
+	if (nvme ? strncasecmp(name, "nqn.", 4) != 0
+		 : strncasecmp(name, "iqn.", 4) != 0 && strncasecmp(name, "eui.", 4) != 0 &&
+			    strncasecmp(name, "naa.", 4) != 0)
+		import_refuse(import, "the host '%s', whose name is no %s", name,
+			      nvme ? "NQN" : "IQN");
+}
+
+json_int_t import_device_block_size(const char *path)
+{
+	struct stat about;
+	char file[96], size[16];
+
+	if (stat(path, &about) != 0 || !S_ISBLK(about.st_mode))
+		return 0;
+	for (int parent = 0; parent < 2; parent++) {
+		snprintf(file, sizeof(file), "/sys/dev/block/%u:%u/%squeue/logical_block_size",
+			 major(about.st_rdev), minor(about.st_rdev), parent ? "../" : "");
+		if (file_read_line(file, size, sizeof(size)))
+			return strtol(size, NULL, 10);
+	}
+	return 0;
 }
 
 void import_secret(struct import *import, json_t *owner, const char *key, const char *secret)
@@ -88,6 +186,8 @@ void import_chap(struct import *import, json_t *owner, bool mutual, const char *
 		 const char *secret)
 {
 	import_set(owner, mutual ? "mutual-chap-user" : "chap-user", user);
+	if (*user && !*secret)
+		import_refuse(import, "the CHAP account '%s', which has no secret", user);
 	if (*user)
 		import_secret(import, owner,
 			      mutual ? "mutual-chap-secret-file" : "chap-secret-file", secret);
@@ -165,13 +265,62 @@ static void move_to_end(json_t *object, const char *key)
 	json_object_set_new(object, key, value);
 }
 
+/* The files of the secrets are not written yet, so the server's reader cannot be shown them. */
+static void strip_secrets(json_t *value)
+{
+	const char *key;
+	json_t *item;
+	void *next;
+	size_t i;
+
+	json_array_foreach (value, i, item)
+		strip_secrets(item);
+	json_object_foreach_safe(value, next, key, item)
+	{
+		if (strstr(key, "chap-"))
+			json_object_del(value, key);
+		else
+			strip_secrets(item);
+	}
+}
+
+/* Refuses a result that the server would not read. */
+static void check_result(struct import *import)
+{
+	struct import bare = { .config = json_deep_copy(import->config) };
+	struct server_config *config;
+	struct error err;
+	size_t length;
+	char *text;
+	FILE *out = must(open_memstream(&text, &length));
+
+	strip_secrets(bare.config);
+	import_write_yaml(&bare, out);
+	fclose(out);
+	if (config_load(&config, &(struct serve_options){ 0 },
+			&(struct config_text){ "/ferry.yaml", text, length }, &err))
+		import_refuse(import, "a value that ferry does not take: %s", err.text);
+	else
+		config_free(config);
+	free(text);
+	json_decref(bare.config);
+}
+
 int import_read(struct import *import, const char *path, const char *text, size_t length,
 		const char *secrets_dir, struct error *err)
 {
 	json_t *whole = memchr(text, 0, length) ? NULL : json_stringn(text, length);
+	const char *name;
+	json_t *portals;
 
-	*import = (struct import){ json_object(), json_array(),	 json_object(),
-				   secrets_dir,	  json_object(), json_object() };
+	*import = (struct import){ .config = json_object(),
+				   .losses = json_array(),
+				   .refusals = json_array(),
+				   .portals = json_object(),
+				   .secrets = json_object(),
+				   .secrets_dir = secrets_dir,
+				   .names = json_object(),
+				   .sources = json_object() };
 	if (!whole)
 		return error_set(err, -EINVAL, "%s is not text in UTF-8; save it as that",
 				 path ? path : "it");
@@ -188,13 +337,26 @@ int import_read(struct import *import, const char *path, const char *text, size_
 	move_to_end(import->config, "subsystems");
 	move_to_end(import->config, "targets");
 	move_to_end(import->config, "volumes");
-	return code;
+	if (code)
+		return code;
+	json_object_foreach (import->portals, name, portals)
+		check_portals(import, name, portals);
+	if (!json_array_size(import->refusals))
+		check_result(import);
+	return json_array_size(import->refusals)
+		       ? error_set(err, -ENOTSUP,
+				   "%s is not imported; change those parts in a copy, or split it "
+				   "among several servers",
+				   path ? path : "it")
+		       : 0;
 }
 
 void import_free(struct import *import)
 {
 	json_decref(import->config);
 	json_decref(import->losses);
+	json_decref(import->refusals);
+	json_decref(import->portals);
 	json_decref(import->secrets);
 	json_decref(import->names);
 	json_decref(import->sources);

@@ -10,8 +10,10 @@
 
 struct import {
 	json_t *config;
-	json_t *losses;	 /* Sentences on what was not carried over. */
-	json_t *secrets; /* Each secret's text, keyed by the path of its file. */
+	json_t *losses;	  /* Sentences on what was not carried over. */
+	json_t *refusals; /* Sentences on what would change its meaning. Any of them fails it. */
+	json_t *portals;  /* By export, and then by protocol, the addresses that offered it. */
+	json_t *secrets;  /* Each secret's text, keyed by the path of its file. */
 	const char *secrets_dir;
 	json_t *names, *sources; /* The volume names and sources already in use. */
 };
@@ -30,7 +32,9 @@ void import_nvmet(struct import *import, const json_t *saved);
 void import_lio(struct import *import, const json_t *saved);
 int import_tgt(struct import *import, const char *path, const char *text, struct error *err);
 
+/* A loss gives no host more access, another disk or weaker writes. Whatever would is refused. */
 void import_lose(struct import *import, const char *format, ...) PRINTF_LIKE(2, 3);
+void import_refuse(struct import *import, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* A missing key gives "" or 0. A number may be saved as text, or as true. */
 const char *import_text(const json_t *object, const char *key);
@@ -41,8 +45,20 @@ void import_set(json_t *object, const char *key, const char *text);
 
 /* Appends to the list `key`, unless `value` is a string already there. Takes the reference. */
 void import_append(json_t *object, const char *key, json_t *value);
-void import_listener(struct import *import, const char *address, const char *port_key,
-		     json_int_t port, const char *protocol);
+
+/* Records that the subsystem or target `name` is offered there. */
+void import_listener(struct import *import, const char *name, const char *address,
+		     const char *port_key, json_int_t port, const char *protocol);
+
+/* The same for a TCP socket of Linux's, which takes IPv4 too if it is bound to "::". */
+void import_tcp_listener(struct import *import, const char *name, const char *address,
+			 const char *port_key, json_int_t port, const char *protocol);
+
+/* Refuses a host's name that "allow" would read as something else, such as "any". */
+void import_check_host(struct import *import, const char *name, bool nvme);
+
+/* The logical block size of a block device, or 0 if `path` is none. */
+json_int_t import_device_block_size(const char *path);
 void import_secret(struct import *import, json_t *owner, const char *key, const char *secret);
 void import_chap(struct import *import, json_t *owner, bool mutual, const char *user,
 		 const char *secret);

@@ -7,6 +7,14 @@
 
 #define NAA_PREFIX "6001405"
 
+/* Above this LIO and ferry address a LUN differently, so that Linux shows another number. */
+#define SAME_LUN_MAX 255
+
+static json_int_t number_or(const json_t *object, const char *key, json_int_t otherwise)
+{
+	return json_object_get(object, key) ? import_number(object, key) : otherwise;
+}
+
 static const json_t *find_store(const json_t *saved, const char *path)
 {
 	const json_t *store;
@@ -74,6 +82,11 @@ static json_t *take_store(struct import *import, const json_t *store, const char
 		else
 			import_lose(import, "the size of %s: hosts will see all of its file", path);
 	}
+	/* Hosts that were told of no cache send no flushes, and do not ask again on reconnecting.
+	 */
+	if (!in_memory && !(import_number(store, "write_back") &&
+			    number_or(attributes, "emulate_write_cache", 1)))
+		import_set(volume, "write-cache", "off");
 	if (import_number(store, "readonly"))
 		json_object_set(volume, "read-only", json_true());
 	if (import_number(attributes, "pi_prot_type"))
@@ -86,124 +99,187 @@ static json_t *take_store(struct import *import, const json_t *store, const char
 	return volume;
 }
 
-/* Maps each LUN of a portal group to the number that a host sees and whether it is read-only. */
+static const char *store_at(const json_t *group, json_int_t index)
+{
+	const json_t *lun;
+	size_t i;
+
+	json_array_foreach (json_object_get(group, "luns"), i, lun)
+		if (import_number(lun, "index") == index)
+			return import_text(lun, "storage_object");
+	return "";
+}
+
+/* Maps each LUN that a host sees to its store and protection. Without `acl`, for any host. */
 static json_t *view_of(const json_t *group, const json_t *acl)
 {
-	bool protected =
-		import_number(json_object_get(group, "attributes"), "demo_mode_write_protect");
+	const json_t *attributes = json_object_get(group, "attributes"), *lun;
+	json_int_t protected = acl ? import_number(attributes, "prod_mode_write_protect")
+				   : number_or(attributes, "demo_mode_write_protect", 1);
 	json_t *view = json_object();
-	const json_t *lun;
 	char key[32];
 	size_t i;
 
 	json_array_foreach (acl ? json_object_get(acl, "mapped_luns")
 				: json_object_get(group, "luns"),
 			    i, lun) {
-		snprintf(key, sizeof(key), "%" JSON_INTEGER_FORMAT,
-			 import_number(lun, acl ? "tpg_lun" : "index"));
+		snprintf(key, sizeof(key), "%" JSON_INTEGER_FORMAT, import_number(lun, "index"));
 		json_object_set_new(
 			view, key,
-			json_pack("{s:I, s:b}", "lun", import_number(lun, "index"), "read-only",
-				  acl ? import_number(lun, "write_protect") != 0 : protected));
+			json_pack("{s:I, s:s, s:b}", "lun", import_number(lun, "index"), "store",
+				  store_at(group, import_number(lun, acl ? "tpg_lun" : "index")),
+				  "read-only", number_or(lun, "write_protect", protected) != 0));
 	}
 	return view;
 }
 
-/* `account` is NULL if the group does not authenticate. */
-static void admit(struct import *import, json_t *target, const char *who, const json_t *account)
+/* A host's account and view, or NULL if it can use no disk. Without `acl`, for any host. */
+static json_t *host_of(struct import *import, const char *iqn, const json_t *group,
+		       const json_t *acl)
 {
-	if (account && !*import_text(account, "chap_userid")) {
-		import_lose(import,
-			    "the host '%s' of %s, which has no CHAP account and so cannot log in",
-			    who, import_text(target, "iqn"));
-		return;
+	const json_t *account = acl ? acl : group;
+	const char *who = acl ? import_text(acl, "node_wwn") : "any";
+	bool has_account =
+		     *import_text(account, "chap_userid") && *import_text(account, "chap_password"),
+	     mutual = has_account && *import_text(account, "chap_mutual_userid");
+	json_int_t required = number_or(json_object_get(acl, "attributes"), "authentication", -1);
+	json_t *view = view_of(group, acl);
+
+	if (required < 0)
+		required = number_or(json_object_get(group, "attributes"), "authentication", 1);
+	if (!json_object_size(view) || (required && !has_account)) {
+		import_lose(import, "the host '%s' of %s, which %s", who, iqn,
+			    json_object_size(view) ? "has no CHAP account and so cannot log in"
+						   : "sees no LUN");
+		json_decref(view);
+		return NULL;
 	}
+	if (has_account && !required)
+		import_lose(import, "that the host '%s' of %s may log in without its CHAP account",
+			    who, iqn);
+	if (acl)
+		import_check_host(import, who, false);
+	return json_pack("{s:o, s:s, s:s, s:s, s:s}", "view", view, "user",
+			 has_account ? import_text(account, "chap_userid") : "", "secret",
+			 has_account ? import_text(account, "chap_password") : "", "mutual-user",
+			 mutual ? import_text(account, "chap_mutual_userid") : "", "mutual-secret",
+			 mutual ? import_text(account, "chap_mutual_password") : "");
+}
 
-	json_t *entry = must(json_pack(account ? "{s:s}" : "s", account ? "host" : who, who));
+/* The hosts that can use a disk through a portal group, by name. */
+static json_t *hosts_of(struct import *import, const char *iqn, const json_t *group)
+{
+	json_t *hosts = json_object();
+	const json_t *acl;
+	size_t i;
 
-	import_chap(import, entry, false, import_text(account, "chap_userid"),
-		    import_text(account, "chap_password"));
-	import_chap(import, entry, true, import_text(account, "chap_mutual_userid"),
-		    import_text(account, "chap_mutual_password"));
+	if (import_number(json_object_get(group, "attributes"), "generate_node_acls"))
+		json_object_set_new(hosts, "any", host_of(import, iqn, group, NULL));
+	json_array_foreach (json_object_get(group, "node_acls"), i, acl) {
+		json_t *host = host_of(import, iqn, group, acl);
+
+		if (host)
+			json_object_set_new(hosts, import_text(acl, "node_wwn"), host);
+		else if (json_object_get(hosts, "any"))
+			import_refuse(import, "that %s keeps out %s while it admits any other host",
+				      iqn, import_text(acl, "node_wwn"));
+	}
+	return hosts;
+}
+
+static void admit(struct import *import, json_t *target, const char *who, const json_t *host)
+{
+	json_t *entry = must(*import_text(host, "user") ? json_pack("{s:s}", "host", who)
+							: json_string(who));
+
+	import_chap(import, entry, false, import_text(host, "user"), import_text(host, "secret"));
+	import_chap(import, entry, true, import_text(host, "mutual-user"),
+		    import_text(host, "mutual-secret"));
 	import_append(target, "allow", entry);
 }
 
-static void take_group(struct import *import, const json_t *saved, const char *iqn,
-		       const json_t *group)
+static void take_hosts(struct import *import, const json_t *saved, const char *iqn, json_t *hosts)
 {
-	const json_t *attributes = json_object_get(group, "attributes"),
-		     *acls = json_object_get(group, "node_acls"), *item;
-	bool open = import_number(attributes, "generate_node_acls"),
-	     authenticates = import_number(attributes, "authentication");
-	json_t *target = import_group(import, "targets", "iqn", iqn),
-	       *view = view_of(group, open ? NULL : json_array_get(acls, 0));
-	char key[32];
-	size_t i;
+	json_t *target = import_group(import, "targets", "iqn", iqn), *item;
+	const char *first = json_object_iter_key(json_object_iter(hosts)), *key;
+	json_t *view = json_object_get(json_object_get(hosts, first), "view");
 
-	if (open)
-		admit(import, target, "any", authenticates ? group : NULL);
-	json_array_foreach (acls, i, item) {
-		json_t *own = view_of(group, item);
-
-		if (json_equal(own, view))
-			admit(import, target, import_text(item, "node_wwn"),
-			      authenticates ? item : NULL);
-		else
-			import_lose(
-				import,
-				"the entry for %s in %s: all hosts of a target see the same LUNs",
-				import_text(item, "node_wwn"), iqn);
-		json_decref(own);
+	json_object_foreach (hosts, key, item) {
+		if (!json_equal(json_object_get(item, "view"), view))
+			import_refuse(import,
+				      "that the hosts '%s' and '%s' of %s differ in their LUNs or "
+				      "write protection: all hosts of a target see the same",
+				      first, key, iqn);
+		admit(import, target, key, item);
 	}
-	json_array_foreach (json_object_get(group, "luns"), i, item) {
-		const char *path = import_text(item, "storage_object");
+	json_object_foreach (view, key, item) {
+		const char *path = import_text(item, "store");
+		json_t *volume = take_store(import, find_store(saved, path), path);
 
-		snprintf(key, sizeof(key), "%" JSON_INTEGER_FORMAT, import_number(item, "index"));
-
-		const json_t *seen = json_object_get(view, key);
-		json_t *volume = seen ? take_store(import, find_store(saved, path), path) : NULL;
-
-		if (!seen)
-			import_lose(import,
-				    "%s, which the hosts of %s that are carried over do not see",
-				    path, iqn);
 		if (!volume)
 			continue;
+		if (import_number(item, "lun") > SAME_LUN_MAX)
+			import_refuse(
+				import,
+				"LUN %s of %s: Linux would show one above %d under another number",
+				key, iqn, SAME_LUN_MAX);
 		import_set(volume, "target", iqn);
-		json_object_set(volume, "lun", json_object_get(seen, "lun"));
-		if (import_number(seen, "read-only"))
+		json_object_set(volume, "lun", json_object_get(item, "lun"));
+		if (import_number(item, "read-only"))
 			json_object_set(volume, "read-only", json_true());
 	}
-	json_decref(view);
 }
 
+static void take_portals(struct import *import, const char *iqn, const json_t *group)
+{
+	const json_t *portal;
+	size_t i;
+
+	json_array_foreach (json_object_get(group, "portals"), i, portal) {
+		const char *address = import_text(portal, "ip_address");
+		json_int_t port = import_number(portal, "port");
+
+		import_tcp_listener(import, iqn, address, "iscsi-port", port, "iscsi");
+		if (import_number(portal, "iser"))
+			import_tcp_listener(import, iqn, address, "iscsi-port", port, "iser");
+	}
+}
+
+/* Portal groups that give the same hosts the same disks become one target. */
 static void take_target(struct import *import, const json_t *saved, const json_t *target)
 {
 	const char *iqn = import_text(target, "wwn");
-	const json_t *group, *portal;
-	bool taken = false;
-	size_t i, j;
+	const json_t *group;
+	json_t *taken = NULL;
+	size_t i;
 
 	json_array_foreach (json_object_get(target, "tpgs"), i, group) {
-		if (!import_number(group, "enable")) {
-			import_lose(import, "a disabled portal group of %s", iqn);
-			continue;
+		bool reachable = number_or(group, "enable", 1) &&
+				 json_array_size(json_object_get(group, "portals"));
+		json_t *hosts = reachable ? hosts_of(import, iqn, group) : NULL;
+		json_int_t tag = import_number(group, "tag");
+
+		if (!json_object_size(hosts)) {
+			import_lose(import, "portal group %" JSON_INTEGER_FORMAT " of %s, which %s",
+				    tag, iqn,
+				    reachable ? "gives no host a disk"
+					      : "is disabled or has no portal");
+		} else if (taken && !json_equal(hosts, taken)) {
+			import_refuse(import,
+				      "portal group %" JSON_INTEGER_FORMAT
+				      " of %s, whose hosts or LUNs differ from another's: a target "
+				      "is the same on all addresses",
+				      tag, iqn);
+		} else {
+			take_portals(import, iqn, group);
+			if (!taken)
+				taken = json_incref(hosts);
 		}
-		json_array_foreach (json_object_get(group, "portals"), j, portal) {
-			import_listener(import, import_text(portal, "ip_address"), "iscsi-port",
-					import_number(portal, "port"), "iscsi");
-			if (import_number(portal, "iser"))
-				import_append(import->config, "protocols", json_string("iser"));
-		}
-		if (taken)
-			import_lose(import,
-				    "the LUNs and hosts of a further portal group of %s: its "
-				    "addresses have those of the first",
-				    iqn);
-		else
-			take_group(import, saved, iqn, group);
-		taken = true;
+		json_decref(hosts);
 	}
+	if (taken)
+		take_hosts(import, saved, iqn, taken);
+	json_decref(taken);
 }
 
 void import_lio(struct import *import, const json_t *saved)
@@ -226,7 +302,4 @@ void import_lio(struct import *import, const json_t *saved)
 		if (import_number(item, "discovery_enable_auth"))
 			import_lose(import, "CHAP for discovery: ferry lists a target only to "
 					    "hosts that it admits");
-	if (json_array_size(json_object_get(import->config, "listen")) > 1 &&
-	    json_array_size(json_object_get(import->config, "targets")) > 1)
-		import_lose(import, "which target is on which address: ferry offers each on all");
 }

@@ -1,24 +1,25 @@
 /* What nvmetcli saves of Linux's NVMe target. */
 #include <sys/stat.h>
-#include <sys/sysmacros.h>
+#include <sys/statfs.h>
 
-#include "base/files.h"
 #include "import/import.h"
 
-/* nvmet saves no block size. It uses a device's own, or a file system's up to 4096 bytes. */
+#define ZFS_MAGIC 0x2fc12fc1
+
+/*
+ * nvmet saves no block size. It uses a device's own, or that of a file's inode up to 4096 bytes.
+ * An inode has its file system's, except on ZFS, which reports its record size and uses 512.
+ */
 static json_int_t block_size_of(struct import *import, const char *source)
 {
+	json_int_t of_device = import_device_block_size(source);
+	struct statfs system;
 	struct stat about;
-	char path[96], size[16];
 
-	if (stat(source, &about) == 0 && !S_ISBLK(about.st_mode))
-		return MIN(about.st_blksize, 4096);
-	for (int parent = 0; parent < 2 && stat(source, &about) == 0; parent++) {
-		snprintf(path, sizeof(path), "/sys/dev/block/%u:%u/%squeue/logical_block_size",
-			 major(about.st_rdev), minor(about.st_rdev), parent ? "../" : "");
-		if (file_read_line(path, size, sizeof(size)))
-			return strtol(size, NULL, 10);
-	}
+	if (of_device)
+		return of_device;
+	if (stat(source, &about) == 0 && !S_ISBLK(about.st_mode) && statfs(source, &system) == 0)
+		return system.f_type == ZFS_MAGIC ? 512 : MIN(system.f_bsize, 4096);
 
 	int guess = strncmp(source, "/dev/", 5) == 0 ? 512 : 4096;
 
@@ -54,20 +55,30 @@ static void take_namespace(struct import *import, const char *nqn, const json_t 
 			source);
 }
 
+/* nvmetcli saves the attribute dhchap_key as "key" in "dhchap". Other tools keep its name. */
+static const char *key_of(const json_t *host, const char *attribute)
+{
+	const char *key =
+		import_text(json_object_get(host, "dhchap"), attribute + strlen("dhchap_"));
+
+	return *key ? key : import_text(host, attribute);
+}
+
 static json_t *host_entry(struct import *import, const json_t *saved, const char *nqn)
 {
 	const json_t *host;
 	size_t i;
 
+	import_check_host(import, nqn, true);
 	json_array_foreach (json_object_get(saved, "hosts"), i, host) {
-		if (strcmp(import_text(host, "nqn"), nqn) != 0 || !*import_text(host, "dhchap_key"))
+		if (strcmp(import_text(host, "nqn"), nqn) != 0 || !*key_of(host, "dhchap_key"))
 			continue;
 
 		json_t *entry = must(json_pack("{s:s}", "host", nqn));
 
-		import_secret(import, entry, "dhchap-key-file", import_text(host, "dhchap_key"));
+		import_secret(import, entry, "dhchap-key-file", key_of(host, "dhchap_key"));
 		import_secret(import, entry, "mutual-dhchap-key-file",
-			      import_text(host, "dhchap_ctrl_key"));
+			      key_of(host, "dhchap_ctrl_key"));
 		return entry;
 	}
 	return json_string(nqn);
@@ -97,8 +108,7 @@ static void take_subsystem(struct import *import, const json_t *saved, const jso
 		take_namespace(import, nqn, item);
 }
 
-/* Counts, for each subsystem, the ports that have it. */
-static bool take_port(struct import *import, const json_t *port, json_t *counts)
+static void take_port(struct import *import, const json_t *port)
 {
 	const json_t *address = json_object_get(port, "addr"), *item;
 	const char *type = import_text(address, "trtype"), *host = import_text(address, "traddr");
@@ -106,15 +116,13 @@ static bool take_port(struct import *import, const json_t *port, json_t *counts)
 
 	if (strcmp(type, "tcp") != 0 && strcmp(type, "rdma") != 0) {
 		import_lose(import, "a port of the type '%s'", type);
-		return false;
+		return;
 	}
 	if (strcmp(import_text(address, "treq"), "required") == 0) {
 		import_lose(import,
 			    "the port on %s, which requires TLS: add it with a tls-key-file", host);
-		return false;
+		return;
 	}
-	import_listener(import, host, "nvme-port", import_number(address, "trsvcid"),
-			*type == 't' ? "nvme-tcp" : "nvme-rdma");
 	if (json_array_size(json_object_get(port, "referrals")))
 		import_lose(import, "the referrals of the port on %s", host);
 	json_array_foreach (json_object_get(port, "ana_groups"), i, item)
@@ -123,37 +131,30 @@ static bool take_port(struct import *import, const json_t *port, json_t *counts)
 				    host);
 	json_array_foreach (json_object_get(port, "subsystems"), i, item)
 		if (json_is_string(item))
-			json_object_set_new(
-				counts, json_string_value(item),
-				json_integer(import_number(counts, json_string_value(item)) + 1));
-	return true;
+			(*type == 't' ? import_tcp_listener : import_listener)(
+				import, json_string_value(item), host, "nvme-port",
+				import_number(address, "trsvcid"),
+				*type == 't' ? "nvme-tcp" : "nvme-rdma");
 }
 
 void import_nvmet(struct import *import, const json_t *saved)
 {
-	json_t *counts = json_object();
-	json_int_t port_count = 0;
 	const json_t *item;
 	size_t i;
 
 	json_array_foreach (json_object_get(saved, "ports"), i, item)
-		port_count += take_port(import, item, counts);
+		take_port(import, item);
 	json_array_foreach (json_object_get(saved, "subsystems"), i, item) {
 		const char *nqn = import_text(item, "nqn");
-		json_int_t count = import_number(counts, nqn);
 
-		if (!count || strncmp(nqn, "nqn.", 4) != 0) {
-			import_lose(import, "the subsystem '%s', %s", nqn,
-				    count ? "whose name is no NQN" : "which is on no port");
-			continue;
-		}
-		if (count < port_count)
-			import_lose(import, "that %s is on only some ports: ferry offers it on all",
-				    nqn);
-		take_subsystem(import, saved, item);
+		if (!json_object_get(import->portals, nqn))
+			import_lose(import, "the subsystem '%s', which is on no port", nqn);
+		else if (strncmp(nqn, "nqn.", 4) != 0)
+			import_refuse(import, "the subsystem '%s', whose name is no NQN", nqn);
+		else
+			take_subsystem(import, saved, item);
 	}
 	if (json_array_size(json_object_get(saved, "hosts")) && !json_object_size(import->secrets))
 		import_lose(import, "any DH-HMAC-CHAP keys, since the file has none: add a "
 				    "dhchap-key-file for each host that had one");
-	json_decref(counts);
 }

@@ -284,13 +284,36 @@ What the disk does not have is null.
 # COPY
 
 Copies between files, block devices and URLs, keeping holes, and flushes the
-copy. A destination file is replaced. A destination disk keeps what lies beyond
-the source's size. Progress is shown on a terminal. JSON: *size_bytes*,
-*zero_bytes*, *seconds* and *verified*.
+copy. A destination disk keeps what lies beyond the source's size. Progress is
+shown on a terminal. JSON: *size_bytes*, *zero_bytes*, *seconds* and *verified*.
+
+A destination file is written beside the old one and renamed when it is
+complete, so a failed or interrupted copy leaves the old one. That needs room for
+both, and the right to write in the folder. A symbolic link is followed; other
+hard links keep the old data. A file that a ferry or QEMU has locked is refused,
+and no file is made under _/dev_, except in _/dev/shm_.
+
+The new file keeps the old one's owner and group where that is permitted, but not
+its ACL or extended attributes. It gives other users no right that the source or
+the old file withholds. From a URL or standard input its mode is 0600.
+To *ferry serve* it is a new disk: after restoring a backup, give
+*--adopt-identity* so that hosts know it as the old one.
+
+*-* is standard input or output; for the latter, the report goes to standard
+error. Empty input is refused, but input that ends early looks complete. A copy
+from standard input fails if its destination had to be reconnected to.
 
 *--verify*
 	Reads both sides again, and compares. A copy whose destination had to be
-	reconnected to is always verified.
+	reconnected to is always verified. It does not work with *-*.
+
+*--format* raw
+	Copies a qcow2, VMDK or VHDX file byte for byte. Without this, such a file or
+	input is refused: use *qemu-img convert* to get the disk that it holds.
+
+*--yes*
+	Does not ask. On a terminal, ferry otherwise asks before it overwrites a disk
+	or block device, unless that has at most 256 MiB and is all zeros.
 
 # BENCH
 

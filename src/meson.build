@@ -33,6 +33,7 @@ cli_sources = files(
   'cli/info.c',
   'cli/ls.c',
   'cli/main.c',
+  'cli/replacement.c',
   'cli/run.c',
   'cli/serve.c',
   'cli/serving.c',

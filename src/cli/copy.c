@@ -1,7 +1,12 @@
 /* ferry copy */
 #include <inttypes.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/files.h"
+#include "base/image_format.h"
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/text.h"
@@ -12,10 +17,19 @@
 #define CHUNKS 32
 #define GRAIN_BYTES (4 * KIB) /* The smallest hole, and a whole number of any disk's blocks. */
 #define HOLE_STEP_BYTES (256 * MIB)
+#define INSPECT_BYTES (256 * MIB) /* How much of a disk is searched for data before asking. */
 #define PROGRESS_EVERY_NS (200 * NS_PER_MS)
 
+enum {
+	OPTION_VERIFY,
+	OPTION_FORMAT,
+	OPTION_YES
+};
+
 static const struct option_spec options[] = {
-	{ "verify", NULL, "read both sides again afterwards, and compare" },
+	[OPTION_VERIFY] = { "verify", NULL, "read both sides again afterwards, and compare" },
+	[OPTION_FORMAT] = { "format", "raw", "copy a qcow2, VMDK or VHDX file byte for byte" },
+	[OPTION_YES] = { "yes", NULL, "overwrite a disk that holds data without asking" },
 	{ 0 },
 };
 
@@ -30,9 +44,12 @@ struct chunk {
 
 struct copy {
 	struct endpoint from, to;
-	bool verify;
+	bool verify, as_raw, yes;
 	struct chunk chunks[CHUNKS];
+	uint64_t sweep_bytes;	 /* Where the current sweep ends. A chunk may lower it. */
+	uint64_t streamed_bytes; /* How much has gone to a destination that is a stream. */
 	uint64_t zero_bytes;
+	bool found_data, found_unreadable; /* In the destination, before the copy. */
 	/* The destination's block in which the source ends. Its remaining bytes are preserved. */
 	uint8_t last_block[GRAIN_BYTES];
 	struct error error;
@@ -68,6 +85,7 @@ static void put(struct chunk *chunk, const uint8_t *data, uint64_t length, uint6
 	else
 		endpoint_zero(&chunk->copy->to, length, offset, destination_done, chunk);
 	chunk->copy->zero_bytes += data ? 0 : length;
+	chunk->copy->streamed_bytes += chunk->copy->to.is_stream ? length : 0;
 }
 
 static void write_chunk(struct chunk *chunk)
@@ -137,15 +155,91 @@ static void begin_verifying(struct chunk *chunk)
 		      destination_done, chunk);
 }
 
-static void begin_reading_last_block(struct chunk *chunk)
+static void read_last_block(struct chunk *chunk)
 {
 	struct copy *copy = chunk->copy;
 	uint32_t block_size = copy->to.block_size;
 
-	chunk->length = 1;
 	chunk->pending++;
 	endpoint_read(&copy->to, copy->last_block, block_size,
 		      copy->from.size_bytes / block_size * block_size, destination_done, chunk);
+}
+
+static void begin_reading_last_block(struct chunk *chunk)
+{
+	chunk->length = 1;
+	read_last_block(chunk);
+}
+
+/* Only a file is checked: what a guest has written in a disk is no reason to refuse the disk. */
+static int check_format(struct copy *copy, int fd)
+{
+	struct stat about;
+
+	if (copy->as_raw || fd < 0 || fstat(fd, &about) || !S_ISREG(about.st_mode))
+		return 0;
+	const char *format = image_format_of(fd);
+	if (!format)
+		return 0;
+	return error_set(
+		&copy->error, -EMEDIUMTYPE,
+		"%s is a %s image, not a raw one; convert it with 'qemu-img convert -O raw', "
+		"or give --format raw to copy its bytes as they are",
+		copy->from.name, format);
+}
+
+static int check_first_chunk(const struct chunk *chunk)
+{
+	struct copy *copy = chunk->copy;
+
+	if (!chunk->length) /* Most likely the program before ferry in the pipeline failed. */
+		return error_set(&copy->error, -ENODATA, "%s is empty, so %s is left as it was",
+				 copy->from.name, copy->to.name);
+	int fd = memfd_create("first chunk", MFD_CLOEXEC);
+	if (fd < 0)
+		return error_set(&copy->error, -EIO, "cannot check the format of %s: %s",
+				 copy->from.name, strerror(errno));
+	int code = file_write_all(fd, chunk->data, chunk->length, 0) ? 0 : check_format(copy, fd);
+	close(fd);
+	return code;
+}
+
+static void begin_streaming(struct chunk *chunk)
+{
+	struct copy *copy = chunk->copy;
+
+	chunk->length = CHUNK_BYTES;
+	if (endpoint_read_stream(&copy->from, chunk->data, &chunk->length, chunk->offset,
+				 &copy->error) ||
+	    copy->error.code || (!chunk->offset && check_first_chunk(chunk)) ||
+	    endpoint_make_room(&copy->to, chunk->offset + chunk->length, &copy->error))
+		return;
+	copy->sweep_bytes = copy->from.size_bytes;
+	chunk->then = chunk->length ? write_chunk : NULL;
+	if (chunk->length % copy->to.block_size)
+		read_last_block(chunk);
+}
+
+/* A disk with unreadable blocks can still be overwritten, so a failure only ends the search. */
+static void inspected(void *context, int status)
+{
+	struct chunk *chunk = context;
+	struct copy *copy = chunk->copy;
+
+	copy->found_unreadable |= status != 0;
+	copy->found_data |= !status && !all_zero(chunk->other, chunk->length);
+	if (copy->found_data || copy->found_unreadable)
+		copy->sweep_bytes = 0;
+	chunk->pending--;
+}
+
+static void begin_inspecting(struct chunk *chunk)
+{
+	struct copy *copy = chunk->copy;
+
+	chunk->length = MIN(CHUNK_BYTES, copy->sweep_bytes - chunk->offset);
+	chunk->pending++;
+	endpoint_read(&copy->to, chunk->other, chunk->length, chunk->offset, inspected, chunk);
 }
 
 static void begin_flushing(struct chunk *chunk)
@@ -162,8 +256,20 @@ static void show_progress(struct copy *copy, const char *doing, uint64_t done, u
 	if (!doing || now_ns < copy->shown_ns + PROGRESS_EVERY_NS || !isatty(STDERR_FILENO))
 		return;
 	copy->shown_ns = now_ns;
-	fprintf(stderr, "\r%s: %s of %s (%.0f%%)\033[K", doing, text_size(done).text,
-		text_size(total).text, 100.0 * (double)done / (double)MAX(total, 1));
+	if (total == SIZE_UNKNOWN)
+		fprintf(stderr, "\r%s: %s\033[K", doing, text_size(done).text);
+	else
+		fprintf(stderr, "\r%s: %s of %s (%.0f%%)\033[K", doing, text_size(done).text,
+			text_size(total).text, 100.0 * (double)done / (double)MAX(total, 1));
+}
+
+/* Reads complete in any order, but a stream is written in order. */
+static bool may_continue(const struct chunk *chunk)
+{
+	const struct copy *copy = chunk->copy;
+
+	return !chunk->pending && chunk->then && !copy->error.code &&
+	       (!copy->to.is_stream || chunk->offset == copy->streamed_bytes);
 }
 
 /* Calls `begin` on free chunks until they cover `total` bytes. `begin` sets each one's length. */
@@ -172,47 +278,85 @@ static void sweep(struct copy *copy, const char *doing, uint64_t total,
 {
 	uint64_t next = 0;
 
+	copy->sweep_bytes = total;
 	for (bool busy = true; busy && !copy->error.code;) {
-		bool waiting = false;
+		bool waiting = false, ready = false;
 
 		for (struct chunk *chunk = copy->chunks; chunk < copy->chunks + CHUNKS; chunk++) {
-			if (!chunk->pending && !chunk->then && next < total && !copy->error.code) {
+			if (!chunk->pending && !chunk->then && next < copy->sweep_bytes &&
+			    !copy->error.code) {
 				chunk->offset = next;
 				begin(chunk);
 				next += chunk->length;
 			}
-			if (!chunk->pending && chunk->then && !copy->error.code) {
+			if (may_continue(chunk)) {
 				void (*then)(struct chunk * chunk) = chunk->then;
 
 				chunk->then = NULL;
 				then(chunk);
 			}
-			waiting |= chunk->pending;
 		}
-		show_progress(copy, doing, next, total);
-		if (waiting)
+		/* This is a second pass because requests complete while a stream is waited for. */
+		for (struct chunk *chunk = copy->chunks; chunk < copy->chunks + CHUNKS; chunk++) {
+			waiting |= chunk->pending;
+			ready |= may_continue(chunk);
+		}
+		show_progress(copy, doing, next, copy->sweep_bytes);
+		if (waiting && !ready && !copy->error.code)
 			endpoint_wait(&copy->from, &copy->to, &copy->error);
-		busy = waiting || next < total;
+		busy = waiting || ready || next < copy->sweep_bytes;
 	}
+}
+
+/* On a terminal, asks before a disk is overwritten, unless the whole disk is seen to be blank. */
+static int confirm(struct copy *copy)
+{
+	static const char *const agreement[] = { "y", "yes" };
+	int terminal = copy->from.is_stream ? STDERR_FILENO : STDIN_FILENO;
+	struct endpoint *to = &copy->to;
+	char answer[64] = "";
+
+	if (copy->yes || to->is_new_file || to->is_stream || !isatty(terminal) ||
+	    !isatty(STDERR_FILENO))
+		return 0;
+	sweep(copy, NULL, MIN(to->size_bytes, INSPECT_BYTES), begin_inspecting);
+	if (copy->error.code ||
+	    (!copy->found_data && !copy->found_unreadable && to->size_bytes <= INSPECT_BYTES))
+		return copy->error.code;
+	fprintf(stderr, "%s (%s) %s data. Overwrite it? [y/N] ", to->name,
+		text_size(to->size_bytes).text, copy->found_data ? "holds" : "may hold");
+	if (!endpoint_await_fd(to, terminal, POLLIN) &&
+	    read(terminal, answer, sizeof(answer) - 1) > 0 &&
+	    text_choice(answer, agreement, ARRAY_SIZE(agreement)) >= 0)
+		return 0;
+	return error_set(&copy->error, -ECANCELED,
+			 "%s is left as it was; answer y, or give --yes, to overwrite it",
+			 to->name);
 }
 
 static void transfer(struct copy *copy)
 {
 	uint64_t size = copy->from.size_bytes;
 
-	for (size_t i = 0; i < CHUNKS; i++)
-		copy->chunks[i].copy = copy;
-	if (size % copy->to.block_size)
+	if (!copy->from.is_stream && size % copy->to.block_size)
 		sweep(copy, NULL, 1, begin_reading_last_block);
-	sweep(copy, "Copying", size, begin_copying);
+	sweep(copy, "Copying", size, copy->from.is_stream ? begin_streaming : begin_copying);
 	sweep(copy, NULL, 1, begin_flushing);
 	/* If the target's machine restarted, it has forgotten writes that no flush had covered. */
+	if (!copy->error.code && copy->from.is_stream && endpoint_reconnects(&copy->to))
+		error_format(
+			&copy->error, -EIO,
+			"%s was reconnected to and may have lost writes, and %s cannot be read "
+			"again to verify them; copy it again",
+			copy->to.name, copy->from.name);
 	if (!copy->error.code && !copy->verify && endpoint_reconnects(&copy->to)) {
 		log_line("the destination was reconnected to, so the copy is verified");
 		copy->verify = true;
 	}
 	if (copy->verify)
 		sweep(copy, "Verifying", size, begin_verifying);
+	if (!copy->error.code)
+		endpoint_commit(&copy->to, &copy->error);
 	if (copy->shown_ns)
 		fputs("\r\033[K", stderr);
 }
@@ -221,20 +365,50 @@ static void report(const struct copy *copy, uint64_t elapsed_ns, bool as_json)
 {
 	uint64_t size = copy->from.size_bytes, zeros = MIN(copy->zero_bytes, size);
 	double seconds = (double)elapsed_ns / NS_PER_S;
+	FILE *out = copy->to.is_stream ? stderr : stdout;
 
-	if (as_json)
-		print_json(json_pack("{s:I, s:I, s:f, s:b}", "size_bytes", (json_int_t)size,
-				     "zero_bytes", (json_int_t)zeros, "seconds", seconds,
-				     "verified", copy->verify));
-	else
-		printf("Copied%s %s, %s of it zeros, in %.1f s\n",
-		       copy->verify ? " and verified" : "", text_size(size).text,
-		       text_size(zeros).text, seconds);
+	if (!as_json) {
+		fprintf(out, "Copied%s %s, %s of it zeros, in %.1f s\n",
+			copy->verify ? " and verified" : "", text_size(size).text,
+			text_size(zeros).text, seconds);
+		return;
+	}
+	json_t *document =
+		must(json_pack("{s:I, s:I, s:f, s:b}", "size_bytes", (json_int_t)size, "zero_bytes",
+			       (json_int_t)zeros, "seconds", seconds, "verified", copy->verify));
+	json_dumpf(document, out, JSON_REAL_PRECISION(12));
+	fputc('\n', out);
+	json_decref(document);
 }
 
-static int take_option(void *copy, int index, const char *value, struct error *err)
+static int take_option(void *context, int index, const char *value, struct error *err)
 {
-	((struct copy *)copy)->verify = true;
+	static const char *const formats[] = { "raw" };
+	struct copy *copy = context;
+
+	if (index == OPTION_FORMAT && text_choice(value, formats, ARRAY_SIZE(formats)) < 0)
+		return error_set(err, -EINVAL,
+				 "'%s' is not raw; convert other formats with 'qemu-img convert'",
+				 value);
+	copy->verify |= index == OPTION_VERIFY;
+	copy->as_raw |= index == OPTION_FORMAT;
+	copy->yes |= index == OPTION_YES;
+	return 0;
+}
+
+static int open_both(struct copy *copy, const struct arguments *arguments)
+{
+	struct error *err = &copy->error;
+
+	if (endpoint_open_source(&copy->from, arguments->operands[0], reading_options(arguments),
+				 err) ||
+	    (!copy->from.is_stream && check_format(copy, copy->from.fd)) ||
+	    endpoint_open_destination(&copy->to, arguments->operands[1], &copy->from,
+				      remote_options(arguments), err))
+		return err->code;
+	if (copy->verify && (copy->from.is_stream || copy->to.is_stream))
+		return error_set(err, -EINVAL, "--verify cannot read %s again; name a file instead",
+				 copy->from.is_stream ? copy->from.name : copy->to.name);
 	return 0;
 }
 
@@ -242,17 +416,17 @@ static int run(const struct command *command, int argc, char **argv)
 {
 	static struct copy copy;
 	struct arguments arguments;
-	uint64_t start_ns = sys->now_ns();
 
 	copy.to.fd = -1;
+	for (size_t i = 0; i < CHUNKS; i++)
+		copy.chunks[i].copy = &copy;
 	arguments_parse(&arguments, command, argc, argv, take_option, &copy);
 
-	int code = endpoint_open_source(&copy.from, arguments.operands[0],
-					reading_options(&arguments), &copy.error);
+	int code = open_both(&copy, &arguments);
 	if (!code)
-		code = endpoint_open_destination(&copy.to, arguments.operands[1],
-						 copy.from.size_bytes, remote_options(&arguments),
-						 &copy.error);
+		code = confirm(&copy);
+
+	uint64_t start_ns = sys->now_ns();
 	if (!code)
 		transfer(&copy);
 	endpoint_close(&copy.from);
@@ -270,10 +444,11 @@ const struct command copy_command = {
 	.name = "copy",
 	.synopsis = "[OPTION]... SOURCE DESTINATION",
 	.summary = "Copy a disk, keeping its holes, and flush the copy.\n"
-		   "Each side is a file, a block device or a URL.",
+		   "Each side is a file, a block device, a URL, or - for standard input or output.",
 	.examples =
 		"  ferry copy image.raw nvme+rdma://192.0.2.1/nqn.2026-01.com.example:disk\n"
-		"  ferry copy --verify nvme+tcp://nas/nqn.2026-01.com.example:disk backup.img\n",
+		"  ferry copy --verify nvme+tcp://nas/nqn.2026-01.com.example:disk backup.img\n"
+		"  ferry copy nvme+tcp://nas/nqn.2026-01.com.example:disk - | zstd >backup.zst\n",
 	.options = options,
 	.is_client = true,
 	.operands = 2,

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <signal.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -49,9 +50,11 @@ static int open_local(struct endpoint *endpoint, bool writing, struct error *err
 		return error_set(err, -EIO, "%s is %s; name a file, a block device or a URL",
 				 endpoint->name,
 				 S_ISDIR(about.st_mode) ? "a folder" : "not a disk");
-	endpoint->is_blank = writing && S_ISREG(about.st_mode);
-	int mode = !writing ? O_RDONLY : O_RDWR | (endpoint->is_blank ? O_CREAT : O_EXCL);
-	endpoint->fd = open(endpoint->name, mode | O_CLOEXEC, 0666);
+	if (writing && S_ISREG(about.st_mode)) {
+		endpoint->is_new_file = true;
+		return 0;
+	}
+	endpoint->fd = open(endpoint->name, (writing ? O_RDWR | O_EXCL : O_RDONLY) | O_CLOEXEC);
 	off_t end = endpoint->fd < 0 ? -1 : lseek(endpoint->fd, 0, SEEK_END);
 	if (end < 0)
 		return local_failed(endpoint, err);
@@ -61,12 +64,33 @@ static int open_local(struct endpoint *endpoint, bool writing, struct error *err
 	return 0;
 }
 
+static int open_standard(struct endpoint *endpoint, bool writing, struct error *err)
+{
+	text_copy(endpoint->name, sizeof(endpoint->name),
+		  writing ? "standard output" : "standard input");
+	endpoint->fd =
+		fcntl(writing ? STDOUT_FILENO : STDIN_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+	if (endpoint->fd < 0)
+		return error_set(err, -EIO, "%s: %s", endpoint->name, strerror(errno));
+	if (isatty(endpoint->fd))
+		return error_set(err, -EINVAL, "%s is a terminal; redirect it, or name a file",
+				 endpoint->name);
+	endpoint->is_stream = true;
+	endpoint->can_zero = false;
+	endpoint->size_bytes = SIZE_UNKNOWN;
+	if (writing)
+		signal(SIGPIPE, SIG_IGN); /* The write fails instead, and is reported. */
+	return 0;
+}
+
 static int open_either(struct endpoint *endpoint, const char *name, bool writing,
 		       const char *const *options, struct error *err)
 {
 	*endpoint = (struct endpoint){ .fd = -1, .block_size = 1, .can_zero = true };
 	if (!file_clean_path(endpoint->name, sizeof(endpoint->name), name))
 		return error_set(err, -EINVAL, "a name is empty or too long");
+	if (strcmp(endpoint->name, "-") == 0)
+		return open_standard(endpoint, writing, err);
 	return url_like(endpoint->name) ? open_remote(endpoint, writing, options, err)
 					: open_local(endpoint, writing, err);
 }
@@ -77,29 +101,117 @@ int endpoint_open_source(struct endpoint *endpoint, const char *name, const char
 	return open_either(endpoint, name, false, options, err);
 }
 
-int endpoint_open_destination(struct endpoint *endpoint, const char *name, uint64_t size_bytes,
+int endpoint_open_destination(struct endpoint *endpoint, const char *name, struct endpoint *source,
 			      const char *const *options, struct error *err)
 {
 	if (open_either(endpoint, name, true, options, err))
 		return err->code;
-	if (endpoint->is_blank) {
+	endpoint->peer = source;
+	source->peer = endpoint;
+	if (endpoint->is_new_file) {
+		if (replacement_open(&endpoint->file, endpoint->name,
+				     source->is_stream ? -1 : source->fd, err))
+			return error_prefix(err, endpoint->name);
+		endpoint->fd = endpoint->file.fd;
+	}
+	return source->is_stream ? 0 : endpoint_make_room(endpoint, source->size_bytes, err);
+}
+
+int endpoint_make_room(struct endpoint *endpoint, uint64_t size_bytes, struct error *err)
+{
+	if (endpoint->is_new_file) {
 		endpoint->size_bytes = size_bytes;
-		if (ftruncate(endpoint->fd, 0) || ftruncate(endpoint->fd, (off_t)size_bytes))
+		if (ftruncate(endpoint->fd, (off_t)size_bytes))
 			return local_failed(endpoint, err);
 	}
 	if (endpoint->size_bytes < size_bytes)
 		return error_set(
 			err, -ENOSPC,
-			"%s is too small: it holds %ju bytes, and the source has %ju; grow it",
-			endpoint->name, (uintmax_t)endpoint->size_bytes, (uintmax_t)size_bytes);
+			"%s is too small: it holds %ju bytes, and the source has %s%ju; grow it",
+			endpoint->name, (uintmax_t)endpoint->size_bytes,
+			endpoint->peer->is_stream ? "at least " : "", (uintmax_t)size_bytes);
+	return 0;
+}
+
+int endpoint_commit(struct endpoint *endpoint, struct error *err)
+{
+	if (endpoint->is_new_file && replacement_commit(&endpoint->file, err))
+		return error_prefix(err, endpoint->name);
 	return 0;
 }
 
 void endpoint_close(struct endpoint *endpoint)
 {
 	ferry_close(endpoint->disk);
-	if (endpoint->fd >= 0)
+	if (endpoint->is_new_file)
+		replacement_close(&endpoint->file);
+	else if (endpoint->fd >= 0)
 		close(endpoint->fd);
+}
+
+int endpoint_await_fd(struct endpoint *endpoint, int fd, short events)
+{
+	struct ferry_disk *disks[] = { endpoint->disk,
+				       endpoint->peer ? endpoint->peer->disk : NULL };
+	struct pollfd waits[1 + ARRAY_SIZE(disks)] = { { .fd = fd, .events = events } };
+
+	for (int timeout_ms = 0;;) {
+		for (size_t i = 0; i < ARRAY_SIZE(disks); i++)
+			waits[1 + i] = (struct pollfd){ .fd = disks[i] ? ferry_fd(disks[i]) : -1,
+							.events = POLLIN };
+		if (poll(waits, ARRAY_SIZE(waits), timeout_ms) < 0 && errno != EINTR)
+			return -errno;
+		if (waits[0].revents)
+			return 0;
+		timeout_ms = WAIT_MS;
+		for (size_t i = 0; i < ARRAY_SIZE(disks); i++) {
+			/* A lost disk is reported by the next request or endpoint_wait(). */
+			if (disks[i] && ferry_poll(disks[i], 0) < 0)
+				disks[i] = NULL;
+			int due_ms = disks[i] ? ferry_timeout(disks[i]) : -1;
+
+			timeout_ms = due_ms < 0 ? timeout_ms : MIN(timeout_ms, due_ms);
+		}
+	}
+}
+
+int endpoint_read_stream(struct endpoint *endpoint, void *data, uint64_t *length, uint64_t offset,
+			 struct error *err)
+{
+	for (uint64_t done = 0; done < *length;) {
+		ssize_t count =
+			endpoint_await_fd(endpoint, endpoint->fd, POLLIN)
+				? -1
+				: read(endpoint->fd, (uint8_t *)data + done, *length - done);
+
+		if (count < 0 && errno != EINTR && errno != EAGAIN)
+			return error_set(err, -EIO, "%s: %s", endpoint->name, strerror(errno));
+		if (count == 0) {
+			*length = done;
+			endpoint->size_bytes = offset + done;
+		}
+		done += count > 0 ? (uint64_t)count : 0;
+	}
+	return 0;
+}
+
+static int write_stream(struct endpoint *endpoint, const uint8_t *data, size_t length)
+{
+	/* A pipe that polls as writable takes PIPE_BUF bytes; more could block the connection. */
+	bool must_not_block = endpoint->peer->disk && lseek(endpoint->fd, 0, SEEK_CUR) < 0;
+	size_t step = must_not_block ? PIPE_BUF : length;
+
+	for (size_t done = 0; done < length;) {
+		ssize_t count =
+			endpoint_await_fd(endpoint, endpoint->fd, POLLOUT)
+				? -1
+				: write(endpoint->fd, data + done, MIN(step, length - done));
+
+		if (count < 0 && errno != EINTR && errno != EAGAIN)
+			return -errno;
+		done += count > 0 ? (size_t)count : 0;
+	}
+	return 0;
 }
 
 static void conclude(const struct endpoint *endpoint, int code, ferry_done_fn *done, void *context)
@@ -120,11 +232,15 @@ void endpoint_read(struct endpoint *endpoint, void *data, size_t length, uint64_
 void endpoint_write(struct endpoint *endpoint, const void *data, size_t length, uint64_t offset,
 		    ferry_done_fn *done, void *context)
 {
-	conclude(endpoint,
-		 endpoint->disk
-			 ? ferry_write(endpoint->disk, data, length, offset, 0, done, context)
-			 : file_write_all(endpoint->fd, data, length, offset),
-		 done, context);
+	int code;
+
+	if (endpoint->disk)
+		code = ferry_write(endpoint->disk, data, length, offset, 0, done, context);
+	else if (endpoint->is_stream)
+		code = write_stream(endpoint, data, length);
+	else
+		code = file_write_all(endpoint->fd, data, length, offset);
+	conclude(endpoint, code, done, context);
 }
 
 void endpoint_zero(struct endpoint *endpoint, uint64_t length, uint64_t offset, ferry_done_fn *done,
@@ -135,7 +251,7 @@ void endpoint_zero(struct endpoint *endpoint, uint64_t length, uint64_t offset, 
 	if (endpoint->disk)
 		code = ferry_write_zeroes(endpoint->disk, length, offset, FERRY_DEALLOCATE, done,
 					  context);
-	else if (!endpoint->is_blank)
+	else if (!endpoint->is_new_file)
 		code = file_zero(endpoint->fd, offset, length, true);
 	conclude(endpoint, code, done, context);
 }
@@ -145,8 +261,8 @@ void endpoint_flush(struct endpoint *endpoint, ferry_done_fn *done, void *contex
 	int code = endpoint->disk ? ferry_flush(endpoint->disk, done, context)
 				  : sys->file_sync(endpoint->fd);
 
-	if (!code && endpoint->is_blank)
-		code = file_sync_entry(endpoint->name);
+	if (code == -EINVAL && endpoint->is_stream) /* A pipe has nothing to sync. */
+		code = 0;
 	if (!endpoint->disk) /* Drops the cache, so that verifying reads the medium. */
 		posix_fadvise(endpoint->fd, 0, 0, POSIX_FADV_DONTNEED);
 	conclude(endpoint, code, done, context);

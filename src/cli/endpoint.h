@@ -1,19 +1,25 @@
-/* One side of a copy: a remote disk, or a local file or device, behind the same calls. */
+/* One side of a copy: a remote disk, a local file or device, or a stream, behind the same calls. */
 #pragma once
 
 #include <ferry/ferry.h>
 #include <limits.h>
 
 #include "base/error.h"
+#include "cli/replacement.h"
+
+#define SIZE_UNKNOWN UINT64_MAX
 
 struct endpoint {
 	char name[PATH_MAX];
 	struct ferry_disk *disk; /* NULL for a local file or device. */
 	int fd;
-	uint64_t size_bytes;
+	uint64_t size_bytes; /* SIZE_UNKNOWN for a stream, until it has been read to its end. */
 	uint32_t block_size; /* 1 for a local file or device. */
-	bool is_blank;	     /* It is one hole, so zeros need not be written. */
+	bool is_stream;	     /* Standard input or output: each byte passes once, in order. */
+	bool is_new_file;    /* It begins as one hole, so zeros need not be written. */
 	bool can_zero;
+	struct replacement file; /* Owns `fd` if `is_new_file`. */
+	struct endpoint *peer;	 /* The other side, whose connection is kept alive during a wait. */
 };
 
 /* The caller calls endpoint_close() even after a failure. -EINVAL means a wrong URL or option. */
@@ -21,11 +27,17 @@ int endpoint_open_source(struct endpoint *endpoint, const char *name, const char
 			 struct error *err);
 
 /*
- * Opens as endpoint_open_source() does, but for writing. A file is created or cut to `size_bytes`;
- * a disk or device has to be at least that large.
+ * Opens as endpoint_open_source() does, but for writing. A disk or device has to be at least as
+ * large as the source. A file is not changed until endpoint_commit().
  */
-int endpoint_open_destination(struct endpoint *endpoint, const char *name, uint64_t size_bytes,
+int endpoint_open_destination(struct endpoint *endpoint, const char *name, struct endpoint *source,
 			      const char *const *options, struct error *err);
+
+/* Makes sure that a destination holds `size_bytes`: a file is given that size. */
+int endpoint_make_room(struct endpoint *endpoint, uint64_t size_bytes, struct error *err);
+
+/* Puts a destination file, once flushed, in the place of the old one. Others need nothing. */
+int endpoint_commit(struct endpoint *endpoint, struct error *err);
 void endpoint_close(struct endpoint *endpoint);
 
 /* `done` always runs: for a local endpoint or a refused request, inside the call. */
@@ -36,6 +48,13 @@ void endpoint_write(struct endpoint *endpoint, const void *data, size_t length, 
 void endpoint_zero(struct endpoint *endpoint, uint64_t length, uint64_t offset, ferry_done_fn *done,
 		   void *context);
 void endpoint_flush(struct endpoint *endpoint, ferry_done_fn *done, void *context);
+
+/* Reads the next `*length` bytes of a stream. At its end, `*length` is less and the size is set. */
+int endpoint_read_stream(struct endpoint *endpoint, void *data, uint64_t *length, uint64_t offset,
+			 struct error *err);
+
+/* Waits for poll() `events` on `fd`. Both sides' connections stay alive, and requests complete. */
+int endpoint_await_fd(struct endpoint *endpoint, int fd, short events);
 
 /* Returns where the hole at `offset` ends, or `offset` if no hole is known to be there. */
 uint64_t endpoint_hole_end(const struct endpoint *endpoint, uint64_t offset);

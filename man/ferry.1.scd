@@ -80,6 +80,13 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 *--block-size* *512*|*4096*
 	Default: 512.
 
+*--write-cache* *on*|*off*
+	With *off*, every change is durable before it completes, and hosts are told.
+	Default: on.
+
+*--format* *raw*
+	Serves even what looks like a qcow2, VMDK or VHDX image, byte for byte.
+
 *--protection* *1*|*2*|*3*
 	Gives a volume T10 protection information of that type, for good, and checks
 	it on every read. A file's protection information is kept beside it, in
@@ -307,7 +314,7 @@ from standard input fails if its destination had to be reconnected to.
 	Reads both sides again, and compares. A copy whose destination had to be
 	reconnected to is always verified. It does not work with *-*.
 
-*--format* raw
+*--format* *raw*
 	Copies a qcow2, VMDK or VHDX file byte for byte. Without this, such a file or
 	input is refused: use *qemu-img convert* to get the disk that it holds.
 

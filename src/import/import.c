@@ -153,6 +153,16 @@ void import_check_host(struct import *import, const char *name, bool nvme)
 			      nvme ? "NQN" : "IQN");
 }
 
+void import_check_network(struct import *import, const char *text)
+{
+	struct address parsed;
+	char host[64];
+
+	text_copy(host, MIN(sizeof(host), strcspn(text, "/") + 1), text);
+	if (!address_parse(&parsed, host))
+		import_refuse(import, "the host '%s', which is no address", text);
+}
+
 json_int_t import_device_block_size(const char *path)
 {
 	struct stat about;

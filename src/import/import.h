@@ -57,6 +57,9 @@ void import_tcp_listener(struct import *import, const char *name, const char *ad
 /* Refuses a host's name that "allow" would read as something else, such as "any". */
 void import_check_host(struct import *import, const char *name, bool nvme);
 
+/* The same for an address, which may have a prefix length. */
+void import_check_network(struct import *import, const char *text);
+
 /* The logical block size of a block device, or 0 if `path` is none. */
 json_int_t import_device_block_size(const char *path);
 void import_secret(struct import *import, json_t *owner, const char *key, const char *secret);

@@ -9,7 +9,6 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "import/import.h"
-#include "net/address.h"
 
 #define INCLUDE_DEPTH_MAX 4
 #define LINE_BYTES (PATH_MAX + 64)
@@ -434,19 +433,15 @@ static void take_hosts(struct import *import, json_t *group, const json_t *targe
 	json_t *addresses = json_object_get(target, "initiator-address"),
 	       *names = json_object_get(target, "initiator-name"), *who;
 	bool anywhere = !addresses;
-	struct address parsed;
-	char host[64];
 	size_t i;
 
 	json_array_foreach (addresses, i, who) {
 		const char *text = json_string_value(who);
 
-		text_copy(host, MIN(sizeof(host), strcspn(text, "/") + 1), text);
 		if (strcmp(text, "ALL") == 0)
 			anywhere = true;
-		else if (!address_parse(&parsed, host))
-			import_refuse(import, "the initiator-address '%s', which is no address",
-				      text);
+		else
+			import_check_network(import, text);
 	}
 	json_array_foreach (names, i, who)
 		import_check_host(import, json_string_value(who), false);

@@ -3,6 +3,7 @@ listen: localhost
 # allow: [192.0.2.0/24]
 # metrics: 127.0.0.1:9420
 
-volumes:
+# To list volumes, remove the brackets.
+volumes: []
 # - name: vm
 #   source: /dev/zvol/tank/vm

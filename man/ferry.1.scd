@@ -15,7 +15,8 @@ ferry - RDMA storage in userspace
 *ferry ctl* [_OPTION_]... _VERB_ [_ARGUMENT_]...++
 *ferry top* [_OPTION_]...++
 *ferry doctor* [_OPTION_]... [_URL_]++
-*ferry import* [_OPTION_]... _FILE_
+*ferry import* [_OPTION_]... _FILE_++
+*ferry check* [_OPTION_]... _FILE_
 
 # DESCRIPTION
 
@@ -25,7 +26,7 @@ TCP socket. The other commands are clients, for ferry and for other targets.
 
 Results go to standard output, and messages to standard error. Every command
 takes *--help*, and *--json* for a report that programs read. Sizes are written
-like 4096, 512M, 1GiB or 1.5T; every unit is a power of 1024.
+like 4096, 512M, 16Mi, 1GiB or 1.5T; every unit is a power of 1024.
 
 # SERVE
 
@@ -51,7 +52,7 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 *--allow* _WHO_
 	*any*, an address, a network such as 192.0.2.0/24, a host's NQN, which
 	admits only NVMe, or an initiator's IQN, which admits only iSER and iSCSI.
-	RNBD needs an address or *any*.
+	RNBD needs an address or *any*. A network with host bits set is refused.
 	Repeatable; a host has to match one entry. Required once an address is
 	not loopback. Once given, it binds loopback too. A host states its own
 	name, so only addresses keep out one that lies.
@@ -416,11 +417,19 @@ warning or failed), *detail* and *remedy*.
 # IMPORT
 
 Prints, as *ferry.yaml*(5), what nvmetcli or targetcli has saved, or tgt's
-targets.conf. What it cannot carry over is listed on standard error and at the top
-of the output. JSON: *config* and *not_carried_over*.
+targets.conf. If the result would admit more hosts, offer a disk in more places or
+change its number, it prints no configuration, names each cause and exits with 1.
+Anything else that it leaves out is listed on standard error and at the top of
+the output. JSON: *config* and *not_carried_over*.
 
 *--secrets-dir* _DIR_
 	Writes each secret to a file there, for its owner only.
+
+# CHECK
+
+Reads a configuration file and its secrets as a server would, and names the first
+mistake. It needs no server, and opens no source. JSON: *ok* and *volumes*, their
+number.
 
 # EXIT STATUS
 

@@ -34,7 +34,9 @@ changes, and then only what differs does. A mistake is refused with its line.
 
 Keys have the names and meanings of the options in *ferry*(1). Options on the
 command line count after the file. Paths are relative to the file's folder. A
-list of one can be written as that one. Anchors and aliases are not supported.
+list of one can be written as that one. Aliases may stand for up to 16 MiB of
+text; merge keys (*<<*) are not supported. For no volumes, write *volumes: []*.
+*ferry check* checks a file without a server.
 
 # THE SERVER
 
@@ -64,7 +66,8 @@ These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 *size*
 	Creates a missing file, and grows a smaller volume. At a start, a file that
 	was served before and is missing now is not made anew: its volume waits, as
-	one on an absent device does, and is served once it is back.
+	one on an absent device does, and is served once it is back. Nor is a file
+	made for a name that has had another source.
 
 *format*
 	Only *raw*: the source is served byte for byte even if it begins like a qcow2,
@@ -79,8 +82,10 @@ These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 
 *subsystem*, *target*, *nsid*, *lun*
 	A subsystem or a target that it shares, and its number there. Without a
-	number it gets the lowest that is free, and keeps it however the file is
-	reordered.
+	number it gets the lowest that no other disk has had, and keeps it when the
+	file is reordered or the volume renamed. A freed number is used again only
+	when no other is left. If the file declares any subsystem, or any target, a
+	volume can name only one that it declares.
 
 *allow*, and the secrets
 	In place of the server's, for what the volume does not share.
@@ -117,6 +122,9 @@ The secrets are *chap-user*, *chap-secret-file*, *mutual-chap-user*,
 *mutual-chap-secret-file*, *dhchap-key-file*, *mutual-dhchap-key-file* and
 *tls-key-file*. For each of CHAP, DH-HMAC-CHAP and TLS, a host's entry goes before
 its list, and that before the server's.
+
+A secret guards every way to a disk. A protocol that would admit a host without
+one does not offer the disk, and the log says so. RNBD can check none.
 
 To rotate a secret, rewrite its file and apply the configuration again. Sessions
 stay; new ones need the new secret.

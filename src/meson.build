@@ -21,6 +21,7 @@ subdir('volume')
 
 cli_sources = files(
   'cli/bench.c',
+  'cli/check.c',
   'cli/checks_rdma.c',
   'cli/checks_url.c',
   'cli/command.c',

@@ -149,6 +149,19 @@ bool access_admits(const struct access_list *list, const struct address *peer,
 	return admits_everyone(list) || access_index_find(&list->index, peer, kind, name, NULL);
 }
 
+bool access_admits_unproven(const struct access_list *list, enum access_name kind,
+			    access_proof_fn *proves, bool all_hosts)
+{
+	for (size_t i = 0; i < list->count; i++) {
+		const struct access_entry *entry = &list->entries[i];
+
+		if ((entry->type != ACCESS_NAME || entry->kind == kind) &&
+		    (entry->credentials ? !proves(entry->credentials) : all_hosts))
+			return true;
+	}
+	return all_hosts && admits_everyone(list);
+}
+
 void access_union_add(struct access_index *index, const struct access_list *list)
 {
 	if (list && admits_everyone(list))

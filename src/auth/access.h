@@ -40,3 +40,13 @@ void access_union_remove(struct access_index *index, const struct access_list *l
 /* Overrides what `out` has with the list's own, and then with those of the host's entry. */
 void access_credentials(const struct access_list *list, const struct address *peer,
 			enum access_name kind, const char *name, struct credentials *out);
+
+/* Whether these secrets include one that a protocol makes its hosts prove. */
+typedef bool access_proof_fn(const struct credentials *credentials);
+
+/*
+ * Whether the list admits a host of that kind whose own entry has nothing that it must prove.
+ * Unless `all_hosts`, only entries that have secrets, for another protocol, count.
+ */
+bool access_admits_unproven(const struct access_list *list, enum access_name kind,
+			    access_proof_fn *proves, bool all_hosts);

@@ -142,7 +142,8 @@ int replacement_open(struct replacement *file, const char *path, int source_fd, 
 	if (lock_old(file, err))
 		return err->code;
 	if (file->old_fd < 0 && access(path, F_OK) == 0) /* Such as /proc/PID/fd/N. */
-		return error_set(err, -EIO, "it is a deleted file, which cannot be replaced; name another");
+		return error_set(err, -EIO,
+				 "it is a deleted file, which cannot be replaced; name another");
 	/* A file with no name leaves nothing even after SIGKILL. Naming it later needs /proc. */
 	if (access("/proc/self/fd", X_OK) == 0)
 		file->fd = open(file->folder, O_TMPFILE | O_RDWR | O_CLOEXEC, OWNER_ONLY);

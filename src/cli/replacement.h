@@ -17,8 +17,8 @@ struct replacement {
 
 /*
  * Makes the new file, empty. It has the owner of the old one where that is permitted, and gives
- * nobody else a right that the old one or `source_fd` withholds. If `source_fd` is -1, it is for its
- * owner only. The caller calls replacement_close() even after a failure.
+ * nobody else a right that the old one or `source_fd` withholds. If `source_fd` is -1, it is for
+ * its owner only. The caller calls replacement_close() even after a failure.
  */
 int replacement_open(struct replacement *file, const char *path, int source_fd, struct error *err);
 

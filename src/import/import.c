@@ -308,7 +308,7 @@ static void check_result(struct import *import)
 	import_write_yaml(&bare, out);
 	fclose(out);
 	if (config_load(&config, &(struct serve_options){ 0 },
-			&(struct config_text){ "/ferry.yaml", text, length }, &err))
+			&(struct config_text){ "/ferry.yaml", text, length, false }, &err))
 		import_refuse(import, "a value that ferry does not take: %s", err.text);
 	else
 		config_free(config);

@@ -71,7 +71,7 @@ static int include_added(struct plan *plan, const json_t *described, struct erro
 			continue;
 		if (served && served->spec->origin == FROM_CONTROL)
 			spec = spec_copy(served->spec);
-		else if (config_read_volume(&spec, json_object_get(saved, "added"), err))
+		else if (config_read_volume(&spec, json_object_get(saved, "added"), true, err))
 			error_prefix(err, name);
 		if (spec && claim(plan, spec, CLAIM_GIVEN, err) == 0) {
 			if (config_add_volume(plan->config, spec, err))
@@ -124,6 +124,7 @@ static int assign_mappings(struct plan *plan, struct error *err)
 	json_decref(described);
 	if (code)
 		return code;
+	saved_exports_mark_used(&plan->server->saved_exports, plan->claims);
 	for (enum claim_pass pass = CLAIM_REMEMBERED; pass < CLAIM_PASSES; pass++)
 		for (size_t i = 0; i < config->volume_count; i++)
 			if (claim(plan, config->volumes[i], pass, err))
@@ -146,6 +147,7 @@ static json_t *reasons_to_reopen(const struct volume_spec *old, const struct vol
 
 	add_if(what, strcmp(old->config.source, new->config.source) != 0, "source");
 	add_if(what, old->config.block_size != new->config.block_size, "block-size");
+	add_if(what, old->config.write_through != new->config.write_through, "write-cache");
 	add_if(what, old->config.read_only != new->config.read_only, "read-only");
 	add_if(what, new->config.protection && old->config.protection != new->config.protection,
 	       "protection");
@@ -283,6 +285,8 @@ static int open_new(struct plan *plan, struct error *err)
 		else if (!config->create_bytes && !volume_source_has_scheme(config->source) &&
 			 access(config->source, R_OK))
 			code = error_set(err, -errno, "%s: %s", config->source, strerror(errno));
+		else
+			code = served_check_spec(plan->server, step->spec, err);
 		if (code && !may_wait(plan, step->spec, code))
 			return blame(plan, step->spec, err);
 	}
@@ -375,6 +379,9 @@ static int prepare(struct plan *plan, struct error *err)
 	if (server->config)
 		compare_servers(plan);
 	compare_volumes(plan);
+	if (server->running && !plan->how->dry_run && json_array_size(plan->how->changes) &&
+	    saved_exports_check_room(&server->saved_exports, err))
+		return err->code;
 	if (check_resizes(plan, err) || open_new(plan, err))
 		return err->code;
 	if (plan->how->dry_run)

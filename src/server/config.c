@@ -18,8 +18,6 @@ const struct service_kind services[SERVICE_COUNT] = {
 		.port_option = "--nvme-port",
 		.port_key = "nvme_port",
 		.has_discovery_port = true,
-		.unguarded_warning = "NVMe's keys guard only NVMe; to close the other ways in, add "
-				     "--protocols nvme-rdma,nvme-tcp",
 		.name_key = "nqn",
 		.group_key = "subsystem",
 		.number_key = "nsid",
@@ -35,8 +33,6 @@ const struct service_kind services[SERVICE_COUNT] = {
 		.default_port = ISCSI_PORT,
 		.port_option = "--iscsi-port",
 		.port_key = "iscsi_port",
-		.unguarded_warning = "CHAP guards only iSER and iSCSI; to close the other ways in, "
-				     "add --protocols iser,iscsi",
 		.name_key = "iqn",
 		.group_key = "target",
 		.number_key = "lun",
@@ -108,6 +104,48 @@ const struct group_spec *config_find_group(const struct server_config *config, e
 	const struct group_spec *group = index ? &config->groups[json_integer_value(index)] : NULL;
 
 	return group && group->service == service ? group : NULL;
+}
+
+int config_check_groups(const struct server_config *config, const struct volume_spec *spec,
+			struct error *err)
+{
+	for (enum service service = 0; service < NAMED_SERVICES; service++) {
+		const struct mapping_spec *mapping = &spec->mappings[service];
+		const char *nearest = NULL;
+		unsigned best = UINT_MAX;
+
+		if (!mapping->grouped || config_find_group(config, service, mapping->name))
+			continue;
+		for (size_t i = 0; i < config->group_count; i++) {
+			const struct group_spec *group = &config->groups[i];
+			unsigned distance = group->service == service
+						    ? text_distance(mapping->name, group->name)
+						    : UINT_MAX;
+
+			nearest = distance < best ? group->name : nearest;
+			best = MIN(best, distance);
+		}
+		if (nearest)
+			return error_set(
+				err, -EINVAL,
+				"%s is not declared under '%ss'; the nearest that is, is %s",
+				mapping->name, services[service].group_key, nearest);
+	}
+	return 0;
+}
+
+int config_check_slips(const struct server_config *config, struct error *err)
+{
+	if (config->bare_volumes_line)
+		return error_set(
+			err, -EINVAL,
+			"%s:%u: nothing follows 'volumes:', as if the file were cut short; "
+			"for no volumes, write 'volumes: []'",
+			config->path, config->bare_volumes_line);
+	for (size_t i = 0; i < config->volume_count; i++)
+		if (config_check_groups(config, config->volumes[i], err))
+			return spec_blame(config, config->volumes[i], err);
+	return 0;
 }
 
 int config_add_group(struct server_config *config, const struct group_spec *group,
@@ -230,6 +268,12 @@ static int add_operand(struct server_config *config, const struct volume_spec *e
 		return error_set(err, -EINVAL,
 				 "'%s' is not [NAME=]SOURCE, like disk.img or scratch=mem:1G",
 				 text);
+	}
+	if (name_length >= VOLUME_NAME_BYTES) {
+		spec_free(spec);
+		return error_set(err, -EINVAL,
+				 "'%.20s...' has %zu bytes, and a name can have %d; shorten it",
+				 text, name_length, VOLUME_NAME_BYTES - 1);
 	}
 	spec_make_name(spec->config.name, text, name_length);
 	if (!*spec->config.name)

@@ -31,8 +31,6 @@ struct service_kind {
 	int default_port;
 	const char *port_option, *port_key;
 	bool has_discovery_port;
-	/* What to log if it has secrets, and a service that is served beside it has none. */
-	const char *unguarded_warning;
 
 	/* Only the NAMED_SERVICES have the remaining fields. */
 	const char *name_key, *group_key, *number_key;
@@ -56,6 +54,7 @@ struct mapping_spec {
 
 	/* Set by mappings_resolve() and mappings_claim(). */
 	bool enabled;
+	bool lacks_secret; /* It is not enabled, because it cannot check the volume's secret. */
 	int number;
 	struct access_list *access;	 /* Held. NULL for the server's. */
 	struct export_identity identity; /* Its serial is empty for the volume's. */
@@ -110,8 +109,9 @@ struct server_config {
 	size_t volume_count;
 	struct group_spec *groups;
 	size_t group_count;
-	json_t *group_index; /* By service and name. */
-	char *path;	     /* The file's, or NULL. */
+	json_t *group_index;	    /* By service and name. */
+	char *path;		    /* The file's, or NULL. */
+	unsigned bare_volumes_line; /* Of a 'volumes:' with nothing behind it, or 0. */
 };
 
 /* A command line. It points into the program's arguments. */
@@ -130,11 +130,22 @@ struct config_text {
 	const char *path; /* For messages, and for the paths in it. */
 	const char *text;
 	size_t length;
+	bool stored; /* The server has accepted it before, perhaps under looser rules. */
 };
 
 /* Flags override the file, which may be NULL. It checks everything except the mappings. */
 int config_load(struct server_config **config, const struct serve_options *command_line,
 		const struct config_text *file, struct error *err);
+
+/*
+ * Refuses what is valid but most likely a slip: a file that ends at 'volumes:', or a misspelt
+ * subsystem or target. It is not asked of what the server has stored, which has to keep opening.
+ */
+int config_check_slips(const struct server_config *config, struct error *err);
+
+/* Where the file declares subsystems or targets, the volume's has to be one of them. */
+int config_check_groups(const struct server_config *config, const struct volume_spec *spec,
+			struct error *err);
 void config_free(struct server_config *config);
 
 /* Leaves `out` empty if there is no home folder. */
@@ -178,7 +189,8 @@ int spec_blame(const struct server_config *config, const struct volume_spec *spe
 /* config_file.c */
 int config_read_file(struct server_config *config, const struct config_text *file,
 		     struct error *err);
-int config_read_volume(struct volume_spec **spec, const json_t *settings, struct error *err);
+int config_read_volume(struct volume_spec **spec, const json_t *settings, bool stored,
+		       struct error *err);
 
 /* mappings.c. Claims are a JSON object of the names and numbers that are taken. */
 int mappings_resolve(const struct server_config *config, struct volume_spec *spec,
@@ -191,10 +203,23 @@ bool mapping_same(const struct mapping_spec *a, const struct mapping_spec *b);
 enum claim_pass {
 	CLAIM_GIVEN,
 	CLAIM_REMEMBERED,
+	CLAIM_RENAMED, /* The number that its source had under another name. */
 	CLAIM_FREE,
 	CLAIM_PASSES
 };
 int mappings_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass,
 		   const json_t *saved, struct error *err);
+
+/*
+ * Marks the numbers of a saved export as used before. CLAIM_FREE gives out such a number only when
+ * no other is left, since a host may still take it for the old disk. Unless the export has been
+ * `retired`, CLAIM_RENAMED gives its numbers to a volume with the same source.
+ */
+void mappings_mark_used(json_t *claims, const json_t *saved, bool retired);
+
+/* Resolves and claims a whole configuration as a server with no state would. */
+int mappings_check(struct server_config *config, struct error *err);
 bool mappings_have_name(const json_t *claims, const char *name);
-void mappings_release(json_t *claims, const struct volume_spec *spec);
+
+/* If the volume `was_served`, its numbers count as used from now on. */
+void mappings_release(json_t *claims, const struct volume_spec *spec, bool was_served);

@@ -28,6 +28,9 @@ static bool same_description(const struct volume_spec *a, const struct volume_sp
 	return strcmp(a->config.source, b->config.source) == 0 &&
 	       a->config.create_bytes == b->config.create_bytes &&
 	       a->config.block_size == b->config.block_size &&
+	       uuid_compare(a->config.adopt, b->config.adopt) == 0 &&
+	       memcmp(&a->identity_mask, &b->identity_mask, sizeof(a->identity)) == 0 &&
+	       a->config.write_through == b->config.write_through &&
 	       a->config.read_only == b->config.read_only &&
 	       a->config.protection == b->config.protection && a->iops_limit == b->iops_limit &&
 	       a->bandwidth_limit == b->bandwidth_limit &&
@@ -44,7 +47,9 @@ static int add_new(struct request *request, struct volume_spec *spec, json_t *de
 
 	if (server->volume_count >= VOLUMES_MAX)
 		return error_set(err, -ENOSPC, "a server has up to %d volumes", VOLUMES_MAX);
-	if (mappings_resolve(server->config, spec, err) ||
+	if (config_check_groups(server->config, spec, err) ||
+	    saved_exports_check_room(&server->saved_exports, err) ||
+	    mappings_resolve(server->config, spec, err) ||
 	    mappings_claim(server->claims, spec, CLAIM_GIVEN, NULL, err))
 		return err->code;
 	if (mappings_claim(server->claims, spec, CLAIM_FREE, NULL, err) == 0 &&
@@ -63,7 +68,7 @@ static int add_new(struct request *request, struct volume_spec *spec, json_t *de
 			saved_exports_forget(&server->saved_exports, spec->config.name, &ignored);
 		}
 	}
-	mappings_release(server->claims, spec);
+	mappings_release(server->claims, spec, false);
 	return err->code;
 }
 
@@ -73,7 +78,7 @@ int change_add(struct request *request)
 	json_t *description;
 
 	if (request_unpack(request, "{s:o}", "volume", &description) ||
-	    config_read_volume(&spec, description, &request->err))
+	    config_read_volume(&spec, description, false, &request->err))
 		return request->err.code;
 
 	const struct served_volume *served = served_find(request->server, spec->config.name);
@@ -160,6 +165,10 @@ int change_apply(struct request *request)
 			   &file.length, "dry_run", &dry_run) ||
 	    config_load(&config, server->command_line, &file, &request->err))
 		return request->err.code;
+	if (config_check_slips(config, &request->err)) {
+		config_free(config);
+		return request->err.code;
+	}
 
 	const char *own = server->command_line->file;
 	char *real = own ? realpath(own, NULL) : NULL, *given = realpath(file.path, NULL);

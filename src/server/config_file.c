@@ -1,17 +1,17 @@
 /* Reads the YAML file event by event. Only its own shape is followed, so nesting is bounded. */
 #include <libgen.h>
-#include <yaml.h>
 
 #include "base/files.h"
 #include "base/text.h"
 #include "server/settings.h"
+#include "server/yaml_events.h"
 
 #define HOSTS_MAX 4096
 
 struct reader {
-	yaml_parser_t parser;
-	yaml_event_t event;
+	struct yaml_events yaml;
 	const char *path; /* NULL for a request. */
+	bool stored;
 	char folder[PATH_MAX];
 	struct server_config *config;
 	struct error *err;
@@ -25,7 +25,7 @@ struct section {
 
 static unsigned line_of(const struct reader *reader)
 {
-	return (unsigned)reader->event.start_mark.line + 1;
+	return (unsigned)reader->yaml.event.start_mark.line + 1;
 }
 
 static int blame(struct reader *reader, unsigned line)
@@ -43,47 +43,71 @@ static int blame(struct reader *reader, unsigned line)
 
 static const char *scalar_of(const struct reader *reader)
 {
-	return reader->event.type == YAML_SCALAR_EVENT
-		       ? (const char *)reader->event.data.scalar.value
+	return reader->yaml.event.type == YAML_SCALAR_EVENT
+		       ? (const char *)reader->yaml.event.data.scalar.value
 		       : NULL;
 }
 
 static int advance(struct reader *reader)
 {
-	const yaml_parser_t *parser = &reader->parser;
+	unsigned line;
 
-	yaml_event_delete(&reader->event);
-	if (!yaml_parser_parse(&reader->parser, &reader->event))
-		return parser->error == YAML_READER_ERROR
-			       ? REFUSE(reader, (unsigned)parser->mark.line + 1,
-					"%s at byte %zu; save the file as UTF-8", parser->problem,
-					parser->problem_offset)
-			       : REFUSE(reader, (unsigned)parser->problem_mark.line + 1,
-					"%s; check the indentation, which takes spaces and no "
-					"tabs, and put quotes around text that begins with a sign",
-					parser->problem);
-	if (reader->event.type == YAML_ALIAS_EVENT)
-		return REFUSE(reader, line_of(reader),
-			      "aliases are not supported; write the value out");
-	if (scalar_of(reader) && strlen(scalar_of(reader)) != reader->event.data.scalar.length)
+	if (yaml_events_next(&reader->yaml, &line, reader->err))
+		return blame(reader, line);
+	if (scalar_of(reader) && strlen(scalar_of(reader)) != reader->yaml.event.data.scalar.length)
 		return REFUSE(reader, line_of(reader), "a value has a NUL in it");
 	return 0;
 }
 
 typedef int item_fn(struct reader *reader, const struct setting_target *target, int which);
 
+static item_fn read_volume;
+
 /* A list; or one item, or nothing, in its place. */
 static int read_list(struct reader *reader, const struct setting_target *target, item_fn *read,
 		     int which)
 {
-	if (scalar_of(reader) && !*scalar_of(reader))
+	if (scalar_of(reader) && !*scalar_of(reader)) {
+		if (read == read_volume)
+			reader->config->bare_volumes_line = line_of(reader);
 		return 0;
-	if (reader->event.type != YAML_SEQUENCE_START_EVENT)
+	}
+	if (reader->yaml.event.type != YAML_SEQUENCE_START_EVENT)
 		return read(reader, target, which);
-	while (advance(reader) == 0 && reader->event.type != YAML_SEQUENCE_END_EVENT)
+	while (advance(reader) == 0 && reader->yaml.event.type != YAML_SEQUENCE_END_EVENT)
 		if (read(reader, target, which))
 			break;
 	return reader->err->code;
+}
+
+/*
+ * What the server has stored keeps its meaning, though a user could no longer give it: a name that
+ * is too long is cut, and a network loses its host bits. The result may be in `room`.
+ */
+static const char *migrate(int index, const char *value, char room[SERVICE_NAME_BYTES])
+{
+	struct address address;
+	uint64_t bits;
+
+	if (index == SETTING_NAME) {
+		spec_make_name(room, value, strlen(value));
+		return room;
+	}
+
+	char *slash = index == SETTING_ALLOW && text_trim(room, SERVICE_NAME_BYTES, value)
+			      ? strchr(room, '/')
+			      : NULL;
+
+	if (!slash)
+		return value;
+	*slash = '\0';
+	if (!address_parse(&address, room) ||
+	    text_parse_number(slash + 1, 0, address_bits(&address), &bits, &(struct error){ 0 }))
+		return value;
+	address = address_network(&address, (unsigned)bits);
+	snprintf(room, SERVICE_NAME_BYTES, "%s/%u", address_host_text(&address).text,
+		 (unsigned)bits);
+	return room;
 }
 
 static int take(struct reader *reader, const struct setting_target *target, int index,
@@ -91,8 +115,10 @@ static int take(struct reader *reader, const struct setting_target *target, int 
 {
 	bool is_path = (settings[index].traits & IS_PATH) && reader->path &&
 		       !(index == SETTING_SOURCE && volume_source_has_scheme(value));
-	char path[PATH_MAX];
+	char path[PATH_MAX], room[SERVICE_NAME_BYTES];
 
+	if (reader->stored)
+		value = migrate(index, value, room);
 	if (is_path && !file_path_within(path, sizeof(path), reader->folder, value))
 		return REFUSE(reader, line_of(reader), "%s: it is empty, or too long",
 			      settings[index].name);
@@ -115,9 +141,9 @@ static int read_joined(struct reader *reader, const struct setting_target *targe
 {
 	char text[256] = "";
 
-	if (reader->event.type != YAML_SEQUENCE_START_EVENT)
+	if (reader->yaml.event.type != YAML_SEQUENCE_START_EVENT)
 		return read_value(reader, target, index);
-	while (advance(reader) == 0 && reader->event.type != YAML_SEQUENCE_END_EVENT) {
+	while (advance(reader) == 0 && reader->yaml.event.type != YAML_SEQUENCE_END_EVENT) {
 		if (!scalar_of(reader))
 			return read_value(reader, target, index);
 		snprintf(text + strlen(text), sizeof(text) - strlen(text), "%s,",
@@ -132,12 +158,12 @@ static int read_mapping(struct reader *reader, const struct setting_target *targ
 static int read_host(struct reader *reader, const struct setting_target *target, int index)
 {
 	struct credentials *credentials = NULL;
-	char host[SERVICE_NAME_BYTES] = "";
+	char host[SERVICE_NAME_BYTES] = "", room[SERVICE_NAME_BYTES];
 	unsigned line = line_of(reader);
 
 	if ((*target->access)->count == HOSTS_MAX)
 		return REFUSE(reader, line, "a list has up to %d hosts", HOSTS_MAX);
-	if (reader->event.type != YAML_MAPPING_START_EVENT)
+	if (reader->yaml.event.type != YAML_MAPPING_START_EVENT)
 		return read_value(reader, target, index);
 
 	int code = read_mapping(
@@ -152,8 +178,10 @@ static int read_host(struct reader *reader, const struct setting_target *target,
 		free(credentials);
 		return code;
 	}
-	return access_add(*target->access, host, credentials, reader->err) ? blame(reader, line)
-									   : 0;
+
+	const char *who = reader->stored ? migrate(SETTING_ALLOW, host, room) : host;
+
+	return access_add(*target->access, who, credentials, reader->err) ? blame(reader, line) : 0;
 }
 
 static int read_setting(struct reader *reader, const struct setting_target *target, int index)
@@ -212,13 +240,17 @@ static int read_mapping(struct reader *reader, const struct setting_target *targ
 {
 	bool seen[2 * SETTINGS_MAX] = { 0 };
 
-	if (reader->event.type != YAML_MAPPING_START_EVENT)
+	if (reader->yaml.event.type != YAML_MAPPING_START_EVENT)
 		return REFUSE(reader, line_of(reader),
 			      "lines like 'key: value' belong here; check the indentation");
-	while (advance(reader) == 0 && reader->event.type != YAML_MAPPING_END_EVENT) {
+	while (advance(reader) == 0 && reader->yaml.event.type != YAML_MAPPING_END_EVENT) {
 		const char *key = scalar_of(reader) ? scalar_of(reader) : "", *nearest = "";
 		int index = find_key(key, place, sections);
 
+		if (strcmp(key, "<<") == 0)
+			return REFUSE(
+				reader, line_of(reader),
+				"merge keys ('<<') are not supported; give each key its own alias");
 		if (index < 0)
 			nearest_key(key, place, sections, text_distance, &nearest);
 		if (index < 0 && find_key(key, ~0U, NULL) >= 0)
@@ -327,28 +359,29 @@ static int read_document(struct reader *reader, const char *text, size_t length,
 			 struct volume_spec *spec)
 {
 	reader->err->code = 0;
-	yaml_parser_initialize(&reader->parser);
-	yaml_parser_set_input_string(&reader->parser, (const uint8_t *)text, length);
+	yaml_events_open(&reader->yaml, text, length);
 
 	int code = advance(reader);
 
-	if (!code && !(code = advance(reader)) && reader->event.type != YAML_DOCUMENT_START_EVENT)
+	if (!code && !(code = advance(reader)) &&
+	    reader->yaml.event.type != YAML_DOCUMENT_START_EVENT)
 		code = REFUSE(reader, 1, "the file is empty; for no volumes, write 'volumes: []'");
 	if (!code && !(code = advance(reader)))
 		code = spec ? read_spec(reader, spec) : read_top(reader);
 	if (!code && !(code = advance(reader)) && !(code = advance(reader)) &&
-	    reader->event.type != YAML_STREAM_END_EVENT)
+	    reader->yaml.event.type != YAML_STREAM_END_EVENT)
 		code = REFUSE(reader, line_of(reader),
 			      "a second document begins here; remove the '---'");
-	yaml_event_delete(&reader->event);
-	yaml_parser_delete(&reader->parser);
+	yaml_events_close(&reader->yaml);
 	return code;
 }
 
 int config_read_file(struct server_config *config, const struct config_text *file,
 		     struct error *err)
 {
-	struct reader reader = { .path = file->path, .config = config, .err = err };
+	struct reader reader = {
+		.path = file->path, .stored = file->stored, .config = config, .err = err
+	};
 	char copy[PATH_MAX];
 
 	if (file->length > CONFIG_BYTES_MAX)
@@ -364,13 +397,15 @@ int config_read_file(struct server_config *config, const struct config_text *fil
 	return read_document(&reader, file->text, file->length, NULL);
 }
 
-int config_read_volume(struct volume_spec **spec, const json_t *description, struct error *err)
+int config_read_volume(struct volume_spec **spec, const json_t *description, bool stored,
+		       struct error *err)
 {
 	char *text = must(json_dumps(description, JSON_ENCODE_ANY));
 
 	*spec = spec_create(FROM_CONTROL);
 
-	int code = read_document(&(struct reader){ .err = err }, text, strlen(text), *spec);
+	int code = read_document(&(struct reader){ .stored = stored, .err = err }, text,
+				 strlen(text), *spec);
 
 	free(text);
 	if (code) {

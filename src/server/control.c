@@ -61,7 +61,7 @@ static int listen_in(struct control *control, const char *state_dir, struct erro
 		return err->code;
 	control->folder = open(state_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	if (control->folder < 0 || flock(control->folder, LOCK_EX | LOCK_NB))
-		return error_set(err, -EBUSY, "%s: %s", state_dir,
+		return error_set(err, errno == EWOULDBLOCK ? -EBUSY : -EIO, "%s: %s", state_dir,
 				 errno == EWOULDBLOCK ? "another ferry has its control socket"
 						      : strerror(errno));
 

@@ -38,6 +38,52 @@ static int resolve_group(const struct server_config *config, const struct volume
 	return 0;
 }
 
+static bool checks_nothing(const struct credentials *credentials)
+{
+	return false;
+}
+
+static access_proof_fn *proof_of(enum service service)
+{
+	return services[service].ops->authenticates ? services[service].ops->authenticates
+						    : checks_nothing;
+}
+
+/* Whether the service can check a secret that is set for all hosts of the volume's mapping. */
+static bool has_common_secret(const struct server_config *config, const struct volume_spec *spec,
+			      enum service service)
+{
+	const struct access_list *own = spec->mappings[service].access;
+
+	return (config->access->credentials && proof_of(service)(config->access->credentials)) ||
+	       (own && own->credentials && proof_of(service)(own->credentials));
+}
+
+/*
+ * A secret that is set for a disk guards every way to it. So a service is closed if it would admit
+ * a host without proof, although the disk has a secret for all hosts, or that host has its own.
+ */
+static void close_unguarded(const struct server_config *config, struct volume_spec *spec)
+{
+	bool guarded = false;
+
+	for (enum service i = 0; i < SERVICE_COUNT; i++)
+		guarded |= spec->mappings[i].enabled && has_common_secret(config, spec, i);
+	for (enum service i = 0; i < SERVICE_COUNT; i++) {
+		struct mapping_spec *mapping = &spec->mappings[i];
+		enum access_name kind = services[i].ops->host_names;
+
+		/* The server's entry for a host gives it secrets under a list of the volume's too.
+		 */
+		mapping->lacks_secret =
+			mapping->enabled && !has_common_secret(config, spec, i) &&
+			(access_admits_unproven(mapping->access ? mapping->access : config->access,
+						kind, proof_of(i), guarded) ||
+			 access_admits_unproven(config->access, kind, proof_of(i), false));
+		mapping->enabled &= !mapping->lacks_secret;
+	}
+}
+
 int mappings_resolve(const struct server_config *config, struct volume_spec *spec,
 		     struct error *err)
 {
@@ -63,8 +109,10 @@ int mappings_resolve(const struct server_config *config, struct volume_spec *spe
 		if (!mapping->grouped)
 			mapping->access = access_hold(spec->access);
 		mapping->enabled = mapping->access || !confined || *mapping->name;
-		reachable |= mapping->enabled && !mapping->access;
 	}
+	close_unguarded(config, spec);
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		reachable |= spec->mappings[i].enabled && !spec->mappings[i].access;
 	if (reachable && !config->access->count && config_public_address(config))
 		return error_set(err, -EINVAL,
 				 "other machines can reach %s, so say who may connect: --allow "
@@ -156,6 +204,49 @@ static bool take_number(json_t *claims, struct volume_spec *spec, enum service s
 	return mapping->number != NUMBER_NONE;
 }
 
+static struct claim used_mark(const char *group, int number)
+{
+	return claim_of("used", group, number);
+}
+
+static struct claim source_mark(const char *group, const char *source)
+{
+	char digits[UUID_STR_LEN];
+	uuid_t hash;
+
+	identity_name_uuid(hash, source);
+	text_hex(digits, hash, 12);
+	return claim_of(digits, group, NUMBER_NONE);
+}
+
+void mappings_mark_used(json_t *claims, const json_t *saved, bool retired)
+{
+	const char *source = json_string_value(json_object_get(saved, "source")), *group;
+	/* Two volumes in memory can have the same source, and are still two disks. */
+	bool may_be_renamed = !retired && source && strchr(source, '/');
+	json_t *number;
+
+	json_object_foreach (json_object_get(saved, "numbers"), group, number) {
+		json_object_set_nocheck(
+			claims, used_mark(group, (int)json_integer_value(number)).key, json_true());
+		if (may_be_renamed)
+			json_object_set_nocheck(claims, source_mark(group, source).key, number);
+	}
+}
+
+static bool take_free_number(json_t *claims, struct volume_spec *spec, enum service service,
+			     bool used_too)
+{
+	const char *group = spec->mappings[service].name;
+	int first = services[service].first_number;
+
+	for (int number = first; number < first + GROUP_VOLUMES_MAX; number++)
+		if ((used_too || !json_object_get(claims, used_mark(group, number).key)) &&
+		    take_number(claims, spec, service, number))
+			return true;
+	return false;
+}
+
 int mappings_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass,
 		   const json_t *saved, struct error *err)
 {
@@ -165,18 +256,41 @@ int mappings_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pas
 		const struct mapping_spec *mapping = &spec->mappings[i];
 		const json_t *remembered =
 			json_object_get(json_object_get(saved, "numbers"), mapping->name);
-		int number = services[i].first_number;
+		char source[PATH_MAX];
 
 		if (mapping->number != NUMBER_NONE)
 			continue;
-		if (pass == CLAIM_REMEMBERED && remembered)
+		if (pass == CLAIM_RENAMED) {
+			text_escape(source, sizeof(source), spec->config.source);
+			remembered =
+				json_object_get(claims, source_mark(mapping->name, source).key);
+		}
+		if (pass != CLAIM_FREE && remembered)
 			take_number(claims, spec, i, json_integer_value(remembered));
-		while (pass == CLAIM_FREE && !take_number(claims, spec, i, number))
-			if (++number > GROUP_VOLUMES_MAX)
-				return error_set(err, -EINVAL, "a %s holds up to %d volumes",
-						 services[i].group_key, GROUP_VOLUMES_MAX);
+		if (pass == CLAIM_FREE && !take_free_number(claims, spec, i, false) &&
+		    !take_free_number(claims, spec, i, true))
+			return error_set(err, -EINVAL, "a %s holds up to %d volumes",
+					 services[i].group_key, GROUP_VOLUMES_MAX);
 	}
 	return 0;
+}
+
+int mappings_check(struct server_config *config, struct error *err)
+{
+	json_t *claims = json_object();
+	int code = 0;
+
+	for (enum claim_pass pass = 0; pass < CLAIM_PASSES; pass++) {
+		for (size_t i = 0; i < config->volume_count && !code; i++) {
+			struct volume_spec *spec = config->volumes[i];
+
+			if ((pass == CLAIM_GIVEN && mappings_resolve(config, spec, err)) ||
+			    mappings_claim(claims, spec, pass, NULL, err))
+				code = spec_blame(config, spec, err);
+		}
+	}
+	json_decref(claims);
+	return code;
 }
 
 bool mappings_have_name(const json_t *claims, const char *name)
@@ -184,10 +298,16 @@ bool mappings_have_name(const json_t *claims, const char *name)
 	return holder_of(claims, claim_of("name", name, NUMBER_NONE));
 }
 
-void mappings_release(json_t *claims, const struct volume_spec *spec)
+void mappings_release(json_t *claims, const struct volume_spec *spec, bool was_served)
 {
 	struct claim held[8];
 
+	for (int i = 0; was_served && i < NAMED_SERVICES; i++)
+		if (spec->mappings[i].grouped)
+			json_object_set_nocheck(
+				claims,
+				used_mark(spec->mappings[i].name, spec->mappings[i].number).key,
+				json_true());
 	for (size_t count = list_claims(spec, held); count--;)
 		json_object_del(claims, held[count].key);
 }

@@ -21,4 +21,5 @@ core_sources += files(
   'storage_changes.c',
   'volume_walk.c',
   'volumes.c',
+  'yaml_events.c',
 )

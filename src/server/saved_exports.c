@@ -1,12 +1,16 @@
 #include "server/saved_exports.h"
 
 #include <dirent.h>
+#include <fnmatch.h>
+#include <ftw.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
+
+#define RETIRED_ENDING ".retired"
 
 struct place {
 	char path[PATH_MAX + VOLUME_NAME_BYTES + 32];
@@ -18,6 +22,15 @@ static struct place place_of(const struct saved_exports *saved_exports, const ch
 
 	snprintf(place.path, sizeof(place.path), *name ? "%s/exports/%s.json" : "%s/exports",
 		 saved_exports->state_dir, name);
+	return place;
+}
+
+static struct place place_among_exports(const struct saved_exports *saved_exports, const char *file)
+{
+	struct place place;
+
+	snprintf(place.path, sizeof(place.path), "%s/exports/%.64s", saved_exports->state_dir,
+		 file);
 	return place;
 }
 
@@ -52,9 +65,55 @@ static int store(const char *path, const json_t *document, struct error *err)
 	return code;
 }
 
+static int is_entry(const struct dirent *entry)
+{
+	return *entry->d_name != '.';
+}
+
+bool saved_exports_exist(const char *state_dir)
+{
+	struct saved_exports places = { .state_dir = state_dir };
+	struct dirent **entries = NULL;
+	int count = *state_dir ? scandir(place_of(&places, "").path, &entries, is_entry, NULL) : 0;
+
+	for (int i = 0; i < count; i++)
+		free(entries[i]);
+	free(entries);
+	return count > 0 || (*state_dir && access(applied_place(&places).path, F_OK) == 0);
+}
+
+int saved_exports_check_room(const struct saved_exports *saved_exports, struct error *err)
+{
+	if (!saved_exports->by_name)
+		return 0;
+
+	struct place place = place_among_exports(saved_exports, "room.json.new-trying");
+
+	if (file_make_folders(place_of(saved_exports, "").path, err) ||
+	    file_replace(place.path, "\n", err))
+		return err->code;
+	unlink(place.path);
+	return 0;
+}
+
+static int remove_if_draft(const char *path, const struct stat *about, int type, struct FTW *walk)
+{
+	const char *name = path + walk->base;
+
+	if (type == FTW_F && fnmatch("*.json.new-*", name, 0) == 0)
+		unlink(path);
+	/* The state directory may be one that holds other things too. */
+	return type == FTW_D && walk->level == 1 && strcmp(name, "exports") != 0 &&
+			       strcmp(name, "volumes") != 0
+		       ? FTW_SKIP_SUBTREE
+		       : FTW_CONTINUE;
+}
+
 void saved_exports_load(struct saved_exports *saved_exports, const char *state_dir)
 {
-	*saved_exports = (struct saved_exports){ state_dir, json_object() };
+	*saved_exports = (struct saved_exports){ state_dir, json_object(), json_object() };
+
+	nftw(state_dir, remove_if_draft, 4, FTW_PHYS | FTW_ACTIONRETVAL);
 
 	struct dirent **entries;
 	int count = scandir(place_of(saved_exports, "").path, &entries, NULL, alphasort);
@@ -73,11 +132,28 @@ void saved_exports_load(struct saved_exports *saved_exports, const char *state_d
 				log_line("%s", err.text);
 			json_object_set_new(saved_exports->by_name, name,
 					    saved ? saved : json_string_nocheck(err.text));
+		} else if (ending && strcmp(ending, RETIRED_ENDING) == 0 &&
+			   json_object_set_new_nocheck(
+				   saved_exports->retired, entries[i]->d_name,
+				   load(place_among_exports(saved_exports, entries[i]->d_name).path,
+					"source", &err))) {
+			log_line("%s", err.text);
 		}
 		free(entries[i]);
 	}
 	if (count >= 0)
 		free(entries);
+}
+
+void saved_exports_mark_used(const struct saved_exports *saved_exports, json_t *claims)
+{
+	const char *name;
+	json_t *saved;
+
+	json_object_foreach (saved_exports->by_name, name, saved)
+		mappings_mark_used(claims, saved, false);
+	json_object_foreach (saved_exports->retired, name, saved)
+		mappings_mark_used(claims, saved, true);
 }
 
 static json_t *source_of(const struct volume_spec *spec)
@@ -99,13 +175,33 @@ json_t *saved_exports_find(const struct saved_exports *saved_exports,
 	return fits ? saved : NULL;
 }
 
+/* The file is named after its numbers, so there are never more such files than sets of numbers. */
+static int retire(struct saved_exports *saved_exports, const char *path, json_t *saved)
+{
+	char *numbers = must(json_dumps(json_object_get(saved, "numbers"), JSON_SORT_KEYS));
+	char file[UUID_STR_LEN + sizeof(RETIRED_ENDING)];
+	uuid_t hash;
+
+	identity_name_uuid(hash, numbers);
+	free(numbers);
+	uuid_unparse_lower(hash, file);
+	text_copy(file + strlen(file), sizeof(RETIRED_ENDING), RETIRED_ENDING);
+	json_object_set(saved_exports->retired, file, saved);
+	return rename(path, place_among_exports(saved_exports, file).path);
+}
+
 int saved_exports_forget(struct saved_exports *saved_exports, const char *name, struct error *err)
 {
-	if (!json_object_get(saved_exports->by_name, name))
+	json_t *saved = json_object_get(saved_exports->by_name, name);
+
+	if (!saved)
 		return 0;
 
 	struct place place = place_of(saved_exports, name);
-	int code = unlink(place.path) && errno != ENOENT ? -errno : file_sync_entry(place.path);
+	int failed = json_is_object(json_object_get(saved, "numbers"))
+			     ? retire(saved_exports, place.path, saved)
+			     : unlink(place.path);
+	int code = failed && errno != ENOENT ? -errno : file_sync_entry(place.path);
 
 	if (code)
 		return error_set(err, code, "cannot remove %s: %s", place.path, strerror(-code));
@@ -146,7 +242,11 @@ int saved_exports_set(struct saved_exports *saved_exports, const struct volume_s
 			json_object_del(saved, key);
 		else
 			json_object_set(saved, key, value);
-		code = replace(saved_exports, spec->config.name, saved, err);
+		/* The entry of another source under this name has numbers of its own. */
+		if (json_object_get(other, "numbers"))
+			code = saved_exports_forget(saved_exports, spec->config.name, err);
+		if (!code)
+			code = replace(saved_exports, spec->config.name, saved, err);
 		json_decref(saved);
 	}
 	json_decref(value);

@@ -40,36 +40,19 @@ static int load(struct server *server, struct server_config **config, struct err
 	if (code)
 		return code;
 	file.text = text;
+	file.stored = applied;
 	if (applied)
 		json_unpack(applied, "{s:s%, s:s}", "text", &file.text, &file.length, "path",
 			    &file.path);
 
 	code = config_load(config, server->command_line, file.path ? &file : NULL, err);
-
+	if (!code && !applied && (code = config_check_slips(*config, err))) {
+		config_free(*config);
+		*config = NULL;
+	}
 	json_decref(applied);
 	free(text);
 	return code;
-}
-
-static bool guards(const struct service_kind *service, const struct credentials *credentials)
-{
-	return credentials && service->ops->authenticates &&
-	       service->ops->authenticates(credentials);
-}
-
-static void warn_of_open_endpoints(const struct server *server)
-{
-	const char *warning = NULL;
-	bool open = false;
-
-	for (int i = 0; i < SERVICE_COUNT; i++) {
-		if (guards(&services[i], server->config->access->credentials))
-			warning = services[i].unguarded_warning;
-		else
-			open |= config_serves(&server->fixed, i);
-	}
-	if (warning && open)
-		log_line("%s", warning);
 }
 
 static void reload(struct server *server)
@@ -223,6 +206,12 @@ static int configure(struct server *server, struct server_config **config, struc
 	if (loop_create(&server->main_loop, err))
 		return err->code;
 	server->control = control_open(server, &server->uncontrolled);
+	/* Without what is stored, disks would get each other's numbers, and added ones vanish. */
+	if (!server->control && server->uncontrolled.code != -EBUSY &&
+	    saved_exports_exist(server->fixed.state_dir))
+		return error_set(err, -EIO,
+				 "%s; the volumes' numbers are stored there, so make it writable",
+				 server->uncontrolled.text);
 	if (server->control)
 		saved_exports_load(&server->saved_exports, server->fixed.state_dir);
 	if (server->control && !server->command_line->file) {
@@ -267,7 +256,6 @@ int server_start(struct server *server, const struct serve_options *command_line
 	if (!server->control)
 		log_line("%s; 'ferry ctl' reaches this server only with a --state-dir of its own",
 			 server->uncontrolled.text);
-	warn_of_open_endpoints(server);
 	ring_available(); /* So that a refusal is logged now, and not in the middle of I/O. */
 	server->running = true;
 	server_changed(server);
@@ -327,5 +315,6 @@ int server_stop(struct server *server)
 	config_free(server->config);
 	json_decref(server->claims);
 	json_decref(server->saved_exports.by_name);
+	json_decref(server->saved_exports.retired);
 	return code;
 }

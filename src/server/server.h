@@ -107,6 +107,10 @@ void server_unlisten(struct server *server);
 extern const char *const path_words[PATH_UNAVAILABLE + 1];
 
 struct served_volume *served_find(const struct server *server, const char *name);
+
+/* Refuses a spec that would put a blank disk, or a second one, in a known disk's place. */
+int served_check_spec(const struct server *server, const struct volume_spec *spec,
+		      struct error *err);
 int served_open(struct server *server, const struct volume_spec *spec, bool fresh,
 		struct volume **volume, struct error *err);
 

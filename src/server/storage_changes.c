@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/sys.h"
+#include "base/text.h"
 #include "server/changes.h"
 #include "volume/nexus.h"
 
@@ -76,6 +77,24 @@ static int close_removed(struct request *request)
 		    : 0;
 }
 
+/* Removing what is not there succeeds, so that a request can be repeated. It may be a typo, too. */
+static void warn_of_no_volume(struct request *request, const char *name)
+{
+	const char *nearest = NULL;
+	unsigned best = UINT_MAX;
+
+	list_for_each (served, &request->server->volumes, struct served_volume, link) {
+		unsigned distance = text_distance(name, served->name);
+
+		nearest = distance < best ? served->name : nearest;
+		best = MIN(best, distance);
+	}
+	json_array_append_new(request->warnings,
+			      json_sprintf(nearest ? "no volume is named '%s'; the nearest is '%s'"
+						   : "no volume is named '%s'",
+					   name, nearest));
+}
+
 int change_remove(struct request *request)
 {
 	struct server *server = request->server;
@@ -100,9 +119,11 @@ int change_remove(struct request *request)
 				     served->spec->origin == FROM_FILE ? "file" : "command line"));
 	request_put(request, "removed", json_boolean(served));
 	if (served) {
-		mappings_release(server->claims, served->spec);
+		mappings_release(server->claims, served->spec, true);
 		served_remove(server, served);
 		log_news("removed %s", name);
+	} else {
+		warn_of_no_volume(request, name);
 	}
 	request->removed = take_removed(server, name);
 	return request->removed ? request_then(request, REQUEST_STORAGE, close_removed) : 0;

@@ -122,16 +122,52 @@ void served_restore_paths(struct server *server, struct served_volume *served)
 	}
 }
 
-static int remember_numbers(struct server *server, const struct volume_spec *spec,
-			    struct error *err)
+/* It fails only if the server has chosen a number, and cannot store it. */
+static int remember(struct server *server, const struct volume_spec *spec, struct error *err)
 {
 	json_t *numbers = json_object();
+	bool has_chosen = false;
 
-	for (int i = 0; i < NAMED_SERVICES; i++)
-		if (spec->mappings[i].grouped && spec->mappings[i].given_number == NUMBER_NONE)
-			json_object_set_new(numbers, spec->mappings[i].name,
-					    json_integer(spec->mappings[i].number));
-	return saved_exports_set(&server->saved_exports, spec, "numbers", numbers, err);
+	/* Hosts of a subsystem or target that it has left may still hold its number there. */
+	json_object_update(
+		numbers,
+		json_object_get(saved_exports_find(&server->saved_exports, spec), "numbers"));
+	for (int i = 0; i < NAMED_SERVICES; i++) {
+		const struct mapping_spec *mapping = &spec->mappings[i];
+		const json_t *stored = json_object_get(numbers, mapping->name);
+
+		if (!mapping->grouped || (stored && json_integer_value(stored) == mapping->number))
+			continue;
+		has_chosen |= mapping->given_number == NUMBER_NONE;
+		json_object_set_new(numbers, mapping->name, json_integer(mapping->number));
+	}
+
+	int code = saved_exports_set(&server->saved_exports, spec, "numbers", numbers, err);
+
+	/* An entry also keeps the source, for served_check_spec() after a restart. */
+	if (!code && spec->origin == FROM_FILE && spec->config.create_bytes &&
+	    !saved_exports_find(&server->saved_exports, spec))
+		saved_exports_set(&server->saved_exports, spec, "has_size", json_true(), err);
+	return has_chosen ? code : 0;
+}
+
+/* `old` is the spec that was last logged, or NULL. */
+static void log_closed_protocols(const struct server *server, const struct volume_spec *old,
+				 const struct volume_spec *spec)
+{
+	char names[128] = "";
+
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		for (int carrier = 0; carrier < CARRIER_COUNT; carrier++)
+			if (spec->mappings[i].lacks_secret &&
+			    !(old && old->mappings[i].lacks_secret) &&
+			    server->fixed.services[i].carried[carrier])
+				snprintf(names + strlen(names), sizeof(names) - strlen(names),
+					 "%s%s", *names ? ", " : "",
+					 services[i].protocols[carrier]);
+	if (*names)
+		log_limited("%s is not offered over %s, which cannot check its secret",
+			    spec->config.name, names);
 }
 
 /* Brings an open volume into line with its spec. */
@@ -141,7 +177,7 @@ static int settle(struct server *server, struct served_volume *served, struct er
 	struct volume *volume = served->volume;
 
 	volume_set_limits(volume, spec->iops_limit, spec->bandwidth_limit);
-	if (remember_numbers(server, spec, err))
+	if (remember(server, spec, err))
 		return err->code;
 	for (int i = 0; i < SERVICE_COUNT; i++) {
 		if (served->exports[i])
@@ -162,6 +198,43 @@ static int grow_as_described(const struct volume_spec *spec, uint64_t saved_byte
 		       : 0;
 }
 
+/* The source that the volume of this name has, or last had. NULL if none is known. */
+static const char *former_source(const struct server *server, const struct volume_spec *spec)
+{
+	const struct served_volume *served = served_find(server, spec->config.name);
+	const json_t *saved = json_object_get(server->saved_exports.by_name, spec->config.name);
+
+	if (served && served->volume)
+		return served->spec->config.source;
+	return saved_exports_find(&server->saved_exports, spec)
+		       ? spec->config.source
+		       : json_string_value(json_object_get(saved, "source"));
+}
+
+int served_check_spec(const struct server *server, const struct volume_spec *spec,
+		      struct error *err)
+{
+	const struct volume_config *config = &spec->config;
+	const char *former = spec->origin == FROM_FILE ? former_source(server, spec) : NULL;
+
+	if (former && config->create_bytes && strcmp(former, config->source) != 0 &&
+	    !volume_source_has_scheme(former) && !volume_source_has_scheme(config->source) &&
+	    access(config->source, F_OK))
+		return error_set(err, -EINVAL,
+				 "%s is missing, and '%s' had the source %s; correct the path, or "
+				 "for a blank disk create the file first",
+				 config->source, config->name, former);
+	if (uuid_is_null(config->adopt))
+		return 0;
+	list_for_each (other, &server->volumes, struct served_volume, link)
+		if (other->volume && strcmp(other->name, config->name) != 0 &&
+		    uuid_compare(other->volume->identity.uuid, config->adopt) == 0)
+			return error_set(err, -EINVAL,
+					 "'%s' is being served with that identity; remove it first",
+					 other->name);
+	return 0;
+}
+
 int served_open(struct server *server, const struct volume_spec *spec, bool fresh,
 		struct volume **volume, struct error *err)
 {
@@ -170,6 +243,8 @@ int served_open(struct server *server, const struct volume_spec *spec, bool fres
 
 	if (json_is_string(saved))
 		return error_set(err, -EBADMSG, "%s", json_string_value(saved));
+	if (served_check_spec(server, spec, err))
+		return err->code;
 	config.state_dir = *server->fixed.state_dir ? server->fixed.state_dir : NULL;
 	config.server_name = server->name;
 	config.watcher = server->watcher;
@@ -265,6 +340,7 @@ struct served_volume *served_add(struct server *server, struct volume_spec *spec
 	must(tsearch(served, &server->by_name, by_name));
 	pthread_mutex_unlock(&server->lock);
 	server->volume_count++;
+	log_closed_protocols(server, NULL, spec);
 	bring_up(server, served, volume, fresh);
 	return served;
 }
@@ -288,6 +364,7 @@ int served_change(struct server *server, struct served_volume *served, struct vo
 	pthread_mutex_lock(&server->lock);
 	served->spec = spec;
 	pthread_mutex_unlock(&server->lock);
+	log_closed_protocols(server, old, spec);
 	spec_free(old);
 	if (!served->volume)
 		return 0;

@@ -10,7 +10,7 @@ static void read_config(const char *text, size_t length)
 	int code = 0;
 
 	if (config_load(&config, &(struct serve_options){ 0 },
-			&(struct config_text){ "/none/file", text, length }, &err))
+			&(struct config_text){ "/none/file", text, length, false }, &err))
 		return;
 
 	json_t *claims = json_object();
@@ -21,7 +21,7 @@ static void read_config(const char *text, size_t length)
 		for (size_t i = 0; i < config->volume_count && !code; i++)
 			code = mappings_claim(claims, config->volumes[i], pass, NULL, &err);
 	for (size_t i = 0; i < config->volume_count && !code; i++)
-		mappings_release(claims, config->volumes[i]);
+		mappings_release(claims, config->volumes[i], false);
 	assert(code || !json_object_size(claims));
 	json_decref(claims);
 	config_free(config);

@@ -86,6 +86,8 @@ def server(serve):
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_unchanged_volume_is_never_mapped_again(server, change):
     hosts, (volumes, top) = Hosts(server), CHANGES[change]
+    with open("other.img", "wb") as other:
+        other.truncate(1 << 20)
     changes = server.ctl("apply", write(*volumes, **top))["changes"]
     assert "kept" not in [each["name"] for each in changes]
     # Hosts learn of changes in order, so one that sees the marker has been told of the rest.

@@ -82,7 +82,7 @@ def test_the_sample_gives_what_it_says_however_it_is_saved(serve, save):
     ("volumes:\n- {source: 'mem:1M', nqn: nqn.a}\n- {source: 'null:1M', nqn: nqn.a}", 3, "both"),
     ("volumes:\n- {source: 'mem:1M', subsystem: nqn.a, allow: any}", 2, "under 'subsystems'"),
     ("volumes:\n- {source: 'mem:1M', tls-key-file: none}", 2, "cannot read that file"),
-    ("allow: &a [any]\nlisten: *a", 2, "aliases"), ("volumes: []\n---\na: b", 2, "second document"),
+    ("allow: &a [any]\nlisten: *b", 2, "anchor"), ("volumes: []\n---\na: b", 2, "second document"),
     ("listen: 0.0.0.0\nvolumes:\n- source: mem:1M", 3, "say who may connect"),
     ("allow: " + "[" * 100000, 1, "one value"), ("allow: caf\udce9", 1, "UTF-8")], ids=range(22))
 def test_a_mistake_is_refused_with_its_line_and_changes_nothing(serve, text, line, cause):
@@ -158,7 +158,7 @@ def test_a_restart_with_the_file_reordered_keeps_identities_and_numbers(serve):
                 for each in server.volumes}
 
     before, after = facts("a", "b", "c"), facts("d", "c", "b")
-    assert (after["b"], after["c"]) == (before["b"], before["c"]) and after["d"][1:3] == (1, 0)
+    assert (after["b"], after["c"]) == (before["b"], before["c"]) and after["d"][1:3] == (4, 3)
 
 
 def test_a_volume_that_is_absent_at_the_start_comes_up_by_itself(serve):

@@ -47,7 +47,8 @@ static ssize_t faulty_write(int fd, const void *data, size_t length, uint64_t of
 {
 	const struct image *image = access_image(fd);
 
-	if (powerless || (disk_fails_writes && one_in(4)))
+	/* A change that cannot be stored is refused, which the operator here does not expect. */
+	if (powerless || (disk_fails_writes && (image || !operator_changing()) && one_in(4)))
 		return -EIO;
 	if (length > BLOCK_BYTES && one_in(8))
 		length = (size_t)BLOCK_BYTES * (1 + draw((uint32_t)length / BLOCK_BYTES));

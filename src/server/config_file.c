@@ -292,7 +292,7 @@ static int read_with_list(struct reader *reader, struct setting_target target, u
 		code = REFUSE(reader, line, "secrets here need an 'allow' beside them");
 	if (!code && config_check_secrets(credentials, reader->err))
 		code = blame(reader, line);
-	if (!code && credentials)
+	if (!code && credentials && *target.access)
 		(*target.access)->credentials = credentials;
 	else
 		free(credentials);

@@ -158,7 +158,7 @@ int change_apply(struct request *request)
 {
 	struct server *server = request->server;
 	struct server_config *config;
-	struct config_text file;
+	struct config_text file = { 0 };
 	int dry_run = false;
 
 	if (request_unpack(request, "{s:s, s:s%, s?b}", "path", &file.path, "text", &file.text,

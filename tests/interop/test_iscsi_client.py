@@ -22,7 +22,7 @@ def test_a_secret_comes_from_the_url_a_file_or_the_environment(serve, monkeypatc
                    *mutual)
     url = server.url(carrier)
     with_secret = url.replace("//", f"//iqn.a:b%{SECRET}@")
-    assert "--protocols iser,iscsi" in server.log
+    assert "not offered over nvme-tcp" in server.log
     assert "it may want CHAP" in refusal("info", url, status=1)
     assert "needs a secret" in refusal("info", "--chap-user", "iqn.a:b", url, status=2)
     assert ferry("ls", url).stdout == url.removesuffix("/0") + "\n"

@@ -125,12 +125,22 @@ test_iscsi_verifies_with_and_without_chap() {
   logs_in_and_verifies default 'node.conn[0].iscsi.HeaderDigest' CRC32C node.session.auth.chap_algs SHA256
 }
 
-test_nvme_and_iser_show_one_disk() {
-  serve "${chap_options[@]}"
-  connect rdma $host
+log_in_as_printed() {
   start_iscsid
   eval "$(on_host printed_commands | grep -m1 'I iser')"
   await scsi_disk
+}
+
+test_the_printed_command_logs_in_with_chap() {
+  serve "${chap_options[@]}"
+  log_in_as_printed
+  on_host stop_server
+}
+
+test_nvme_and_iser_show_one_disk() {
+  serve
+  connect rdma $host
+  log_in_as_printed
   sg_inq -p 0x83 "$(scsi_disk)" | grep -F "[0x$(nvme id-ns "$(disk)" -o json | jq -r .nguid)]"
   head -c 3M /dev/urandom >"$LAB/sample"
   dd if="$LAB/sample" of="$(disk)" bs=1M oflag=direct status=none

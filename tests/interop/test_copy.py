@@ -57,7 +57,9 @@ def test_an_interrupted_copy_leaves_the_old_file(serve, number):
     sample("disk.img")
     server = serve("disk.img", faults={})
     server.stall("io")
-    with subprocess.Popen([FERRY, "copy", server.url(), "out/backup"]) as process:
+    # A test run in the background inherits an ignored SIGINT.
+    command = ["env", "--default-signal=INT", FERRY, "copy", server.url(), "out/backup"]
+    with subprocess.Popen(command) as process:
         server.await_stall()
         process.send_signal(number)
         (server.faults / "stall-io").unlink()

@@ -182,7 +182,7 @@ void log_never_wait(void)
 void log_flush(void)
 {
 	uint64_t end_ns = sys_linux.now_ns() + FLUSH_PATIENCE_NS;
-	struct timespec deadline = { (time_t)(end_ns / NS_PER_S), (long)(end_ns % NS_PER_S) };
+	struct timespec deadline = timespec_of_ns(end_ns);
 
 	pthread_mutex_lock(&queue.lock);
 	start_writer();

@@ -114,7 +114,7 @@ static int sleep_for(struct wait *wait, uint64_t ns)
 		ns = MIN(ns, NS_PER_MS);
 	deaf = false;
 
-	struct timespec timeout = { (time_t)(ns / NS_PER_S), (long)(ns % NS_PER_S) };
+	struct timespec timeout = timespec_of_ns(ns);
 	struct pollfd own, *fds = wait->fds ? wait->fds : &own;
 
 	fds[wait->fd_count] =

@@ -5,7 +5,7 @@
 
 void catalog_init(struct catalog *catalog, enum access_name kind, const struct access_list *access)
 {
-	*catalog = (struct catalog){ PTHREAD_MUTEX_INITIALIZER, kind, access, .listener_count = 1 };
+	*catalog = (struct catalog){ PTHREAD_MUTEX_INITIALIZER, kind, access, .listeners = 1 };
 	list_init(&catalog->exports);
 	list_init(&catalog->cursors);
 }
@@ -131,7 +131,7 @@ void export_map_volume(struct export *export, unsigned number, struct volume *vo
 	struct mapping *mapping = NEW(struct mapping);
 
 	*mapping = (struct mapping){ volume, number, .references = 1 };
-	volume->holds++;
+	volume_hold(volume);
 	pthread_mutex_lock(&export->catalog->lock);
 
 	size_t at = export->mapping_count++;
@@ -150,7 +150,7 @@ void mapping_drop(struct mapping *mapping)
 {
 	if (--mapping->references)
 		return;
-	mapping->volume->holds--;
+	volume_release(mapping->volume);
 	free(mapping);
 }
 

@@ -54,7 +54,7 @@ struct catalog {
 	struct list exports, cursors;
 	struct hash_table by_name;
 	struct access_index own_lists; /* The union of the lists that exports have of their own. */
-	atomic_uint listener_count;
+	_Atomic uint64_t listeners;    /* A bit for each listener's number. */
 
 	/* Runs without the lock, when the exports or who may use them have changed. May be NULL. */
 	void (*changed)(struct catalog *catalog);

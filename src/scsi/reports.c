@@ -80,7 +80,9 @@ static int describe_port_groups(struct scsi_task *task, uint8_t *out)
 	uint8_t *at = out + (extended ? 8 : 4);
 
 	out[4] = extended ? 0x10 : 0;
-	for (unsigned i = 0; i < catalog->listener_count; i++, at += PORT_GROUP_BYTES) {
+	for (uint64_t left = catalog->listeners; left; left &= left - 1, at += PORT_GROUP_BYTES) {
+		unsigned i = (unsigned)__builtin_ctzll(left);
+
 		at[0] = (uint8_t)volume_path(scsi_volume(task), i);
 		at[1] = 0x8f; /* The five states that it can have. */
 		be_store(at + 2, 2, export_port(task->nexus->view.export, i));

@@ -304,7 +304,7 @@ static void adopt_config(struct plan *plan)
 	plan->config->volume_count = 0;
 	for (int i = 0; i < SERVICE_COUNT; i++) {
 		catalog_set_access(server->catalogs[i], plan->config->access);
-		server->catalogs[i]->listener_count = (unsigned)plan->config->address_count;
+		server->catalogs[i]->listeners = config_listener_set(plan->config);
 	}
 	pthread_mutex_lock(&server->lock);
 	server->config = plan->config;
@@ -386,12 +386,12 @@ static int prepare(struct plan *plan, struct error *err)
 		return err->code;
 	if (plan->how->dry_run)
 		return 0;
-	if (server_listen(server, plan->config, err))
+	if (listeners_prepare(server, plan->config, err))
 		return err->code;
 	if (!plan->how->file ||
 	    saved_exports_save_applied(&server->saved_exports, plan->how->file, err) == 0)
 		return 0;
-	server_listen(server, server->config, &(struct error){ 0 });
+	listeners_abort(server);
 	return err->code;
 }
 
@@ -402,8 +402,10 @@ int server_apply(struct server *server, struct server_config *config, const stru
 			     json_object(), json_object(), .freed_sources = json_object() };
 	int code = prepare(&plan, err);
 
-	if (!code && !how->dry_run)
+	if (!code && !how->dry_run) {
 		carry_out(&plan);
+		listeners_commit(server);
+	}
 	for (size_t i = 0; i < plan.step_count; i++)
 		if (plan.steps[i].opened)
 			volume_close(plan.steps[i].opened);

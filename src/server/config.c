@@ -213,6 +213,15 @@ const struct address *config_public_address(const struct server_config *config)
 	return NULL;
 }
 
+uint64_t config_listener_set(const struct server_config *config)
+{
+	uint64_t set = 0;
+
+	for (size_t i = 0; i < config->address_count; i++)
+		set |= UINT64_C(1) << config->listener_numbers[i];
+	return set;
+}
+
 int config_check_secrets(struct credentials *credentials, struct error *err)
 {
 	return credentials && (chap_config_finish(&credentials->chap, err) ||
@@ -321,6 +330,8 @@ int config_load(struct server_config **out, const struct serve_options *command_
 	}
 	if (!config->address_count)
 		config_add_address(config, "localhost", err);
+	for (size_t i = 0; i < config->address_count; i++)
+		config->listener_numbers[i] = (uint8_t)i;
 	config->access->closed |= config_public_address(config) != NULL;
 	if (!*config->fixed.state_dir)
 		config_default_state_dir(config->fixed.state_dir, sizeof(config->fixed.state_dir));

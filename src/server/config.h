@@ -103,6 +103,7 @@ struct server_config {
 	struct fixed_config fixed;
 	struct address *addresses;
 	size_t address_count;
+	uint8_t listener_numbers[LISTENERS_MAX]; /* Of each address. Hosts know ports by them. */
 	bool ipv6_optional; /* The IPv6 address was implied, so a machine may lack it. */
 	struct access_list *access;
 	struct volume_spec **volumes;
@@ -159,6 +160,9 @@ static inline bool config_serves(const struct fixed_config *fixed, enum service 
 
 /* The first address that other machines can reach, or NULL. */
 const struct address *config_public_address(const struct server_config *config);
+
+/* A bit for each listener's number. */
+uint64_t config_listener_set(const struct server_config *config);
 
 int config_add_address(struct server_config *config, const char *text, struct error *err);
 int config_add_volume(struct server_config *config, struct volume_spec *spec, struct error *err);

@@ -35,7 +35,7 @@ static int open_port(struct server *server, struct opening opening, struct error
 			return error_prefix(err, opening.discovery_only
 							 ? "--discovery-port"
 							 : services[opening.service].port_option);
-		server->listeners[opening.listener]
+		server->listeners.by_number[opening.listener]
 			.ports[opening.discovery_only ? SERVICE_COUNT : opening.service] =
 			where->port;
 		where->address = *port_address(where->port);
@@ -77,7 +77,7 @@ static int listen_on(struct server *server, unsigned index, const struct address
 	const struct fixed_config *config = &server->fixed;
 	struct opening opening = { .listener = index, .where.address = *address };
 
-	server->listeners[index].address = *address;
+	server->listeners.by_number[index].address = *address;
 
 	for (opening.service = 0; opening.service < SERVICE_COUNT; opening.service++)
 		if (config_serves(config, opening.service) && open_port(server, opening, err))
@@ -92,7 +92,7 @@ static int listen_on(struct server *server, unsigned index, const struct address
 
 static void close_listener(struct server *server, unsigned index)
 {
-	struct listener *listener = &server->listeners[index];
+	struct listener *listener = &server->listeners.by_number[index];
 
 	if (!listener->address.any.sa_family)
 		return;
@@ -104,7 +104,7 @@ static void close_listener(struct server *server, unsigned index)
 	*listener = (struct listener){ 0 };
 }
 
-void server_unlisten(struct server *server)
+void listeners_close(struct server *server)
 {
 	for (unsigned i = 0; i < LISTENERS_MAX; i++)
 		close_listener(server, i);
@@ -115,13 +115,14 @@ static int relisten(struct server *server, const struct server_config *config, s
 {
 	for (unsigned i = 0; i < LISTENERS_MAX; i++)
 		if (i >= config->address_count ||
-		    !address_same_host(&server->listeners[i].address, &config->addresses[i]))
+		    !address_same_host(&server->listeners.by_number[i].address,
+				       &config->addresses[i]))
 			close_listener(server, i);
 	for (unsigned i = 0; i < config->address_count; i++) {
 		const struct address *address = &config->addresses[i];
 		bool optional = config->ipv6_optional && address->any.sa_family == AF_INET6 &&
 				(address_is_loopback(address) || address_is_wildcard(address));
-		int code = server->listeners[i].address.any.sa_family
+		int code = server->listeners.by_number[i].address.any.sa_family
 				   ? 0
 				   : listen_on(server, i, address, err);
 
@@ -152,7 +153,7 @@ static void relisten_on_main_loop(struct main_call *call)
 	server_main_call_done(call);
 }
 
-int server_listen(struct server *server, const struct server_config *config, struct error *err)
+int listeners_prepare(struct server *server, const struct server_config *config, struct error *err)
 {
 	struct relistening task = { .config = config, .err = err };
 
@@ -160,4 +161,13 @@ int server_listen(struct server *server, const struct server_config *config, str
 	server_call_on_main_loop(server, &task.call, relisten_on_main_loop);
 	pthread_mutex_unlock(&server->lock);
 	return task.code;
+}
+
+void listeners_commit(struct server *server)
+{
+}
+
+void listeners_abort(struct server *server)
+{
+	listeners_prepare(server, server->config, &(struct error){ 0 });
 }

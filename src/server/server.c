@@ -276,7 +276,7 @@ static void drain(struct server *server)
 
 	for (int i = 0; i < SERVICE_COUNT; i++)
 		target_stop(server->targets[i]);
-	server_unlisten(server);
+	listeners_close(server);
 	while (!idle(server)) {
 		loop_turn(server->main_loop, DRAIN_POLL_MS);
 		if (server->main_loop->now_ns > complain_ns) {

@@ -9,6 +9,7 @@
 #include <semaphore.h>
 
 #include "server/config.h"
+#include "server/listeners.h"
 #include "server/saved_exports.h"
 
 #define REMOVAL_PATIENCE_MS 10000
@@ -31,11 +32,6 @@ struct served_volume {
 	struct served_export *exports[SERVICE_COUNT];
 };
 
-struct listener {
-	struct address address; /* Of no family while it is closed. */
-	struct port *ports[SERVICE_COUNT + 1];
-};
-
 /* Embedded by its caller, whose thread turns `main_loop`. */
 struct server {
 	const struct serve_options *command_line;
@@ -55,7 +51,7 @@ struct server {
 
 	pthread_mutex_t lock;
 	struct server_config *config; /* Its volumes have moved to the list. */
-	struct listener listeners[LISTENERS_MAX];
+	struct listeners listeners;
 	struct list volumes;
 	void *by_name; /* A tsearch() tree of `volumes`. */
 
@@ -98,10 +94,6 @@ struct main_call {
 void server_call_on_main_loop(struct server *server, struct main_call *call,
 			      void (*begin)(struct main_call *call));
 void server_main_call_done(struct main_call *call);
-
-/* listeners.c. A failure leaves the listeners as they were. */
-int server_listen(struct server *server, const struct server_config *config, struct error *err);
-void server_unlisten(struct server *server);
 
 /* volumes.c. Except for served_find(), these block, and only a change calls them. */
 extern const char *const path_words[PATH_UNAVAILABLE + 1];

@@ -18,7 +18,7 @@ static struct list resizes = { &resizes, &resizes };
 
 static int wait_for_storage(struct request *request, struct volume *volume, request_step_fn *step)
 {
-	volume->holds++;
+	volume_hold(volume);
 	request->volume = volume;
 	return request_then(request, REQUEST_STORAGE, step);
 }
@@ -26,7 +26,7 @@ static int wait_for_storage(struct request *request, struct volume *volume, requ
 /* Ends the hold of wait_for_storage(), and returns `code`. */
 static int release_volume(struct request *request, int code)
 {
-	request->volume->holds--;
+	volume_release(request->volume);
 	request->volume = NULL;
 	return code;
 }
@@ -61,7 +61,7 @@ static int close_removed(struct request *request)
 	bool repeated = json_is_false(json_object_get(request->reply, "removed"));
 	uint64_t deadline_ns = sys->now_ns() + (repeated ? 0 : REMOVAL_PATIENCE_MS * NS_PER_MS);
 
-	while (volume->holds) {
+	while (volume->holds > 1) {
 		if (sys->now_ns() >= deadline_ns)
 			return request_then(request, REQUEST_CHANGING, postpone_close);
 		usleep(REMOVAL_POLL_US);

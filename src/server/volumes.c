@@ -408,7 +408,7 @@ int served_close_removed(struct server *server, unsigned patience_ms, struct err
 
 		list_init(&held);
 		while ((removed = list_pop(&server->removed, struct served_volume, link))) {
-			if (removed->volume->holds) {
+			if (removed->volume->holds > 1) {
 				list_append(&held, &removed->link);
 				continue;
 			}

@@ -63,6 +63,7 @@ int volume_open(struct volume **out, const struct volume_config *config, struct 
 	volume->read_only = config->read_only;
 	volume->write_through = config->write_through;
 	volume->source = source_for(config->source);
+	volume->holds = 1;
 	pthread_mutex_init(&volume->lock, NULL);
 	list_init(&volume->nexuses);
 	build_stack(volume);
@@ -100,6 +101,19 @@ int volume_close(struct volume *volume)
 	free(volume->availability.portals);
 	free(volume);
 	return code;
+}
+
+void volume_release(struct volume *volume)
+{
+	if (--volume->holds == 0)
+		loop_post(volume->released_loop, volume->released);
+}
+
+void volume_disown(struct volume *volume, struct loop *loop, struct task *released)
+{
+	volume->released_loop = loop;
+	volume->released = released;
+	volume_release(volume);
 }
 
 int volume_resize(struct volume *volume, uint64_t size_bytes, struct error *err)

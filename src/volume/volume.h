@@ -57,7 +57,9 @@ struct volume {
 	struct volume_channel *_Atomic channels;    /* One for each loop that has used it. */
 
 	_Atomic uint64_t size_bytes;
-	atomic_uint holds; /* By exports. It is not closed while it has any. */
+	atomic_uint holds;     /* Its owner has one, until volume_disown(). */
+	struct task *released; /* Posted to `released_loop` when the last hold ends. */
+	struct loop *released_loop;
 	struct availability availability;
 
 	pthread_mutex_t lock; /* Protects `nexuses`, `past_usage` and `reservations`. */
@@ -71,6 +73,17 @@ int volume_open(struct volume **volume, const struct volume_config *config, stru
 
 /* Blocks to flush, and returns how that went. No request may be in flight. */
 int volume_close(struct volume *volume);
+
+/* From any thread. A hold keeps the volume from being closed. */
+static inline void volume_hold(struct volume *volume)
+{
+	volume->holds++;
+}
+
+void volume_release(struct volume *volume);
+
+/* Ends the owner's hold. `released` is posted to `loop` once no other is left. */
+void volume_disown(struct volume *volume, struct loop *loop, struct task *released);
 
 /* Whether `source` begins with a prefix such as "mem:", and so is not a path. */
 bool volume_source_has_scheme(const char *source);

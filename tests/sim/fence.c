@@ -44,7 +44,7 @@ static void reservation_done(struct reservation_request *done, int status)
 		return;
 	}
 	nexus_leave(&nexus);
-	volume->holds--;
+	volume_release(volume);
 	volume = NULL;
 	if (status && !model_excuses_errors)
 		violation("a reservation change failed for no reason: %s", strerror(-status));
@@ -64,7 +64,7 @@ void fence_change(void)
 
 	if (volume || !(volume = operator_volume()))
 		return;
-	volume->holds++;
+	volume_hold(volume);
 	wanted = NOBODY;
 	list_for_each (other, &volume->nexuses, struct volume_nexus, link) {
 		/* The nexus of reset.c has no label, and is no host's. */

@@ -37,7 +37,7 @@ static void change_stack(void)
 static void resumed(struct task *done)
 {
 	trace("the volume has resumed");
-	volume->holds--;
+	volume_release(volume);
 	volume = NULL;
 }
 
@@ -64,7 +64,7 @@ void pause_begin(void)
 {
 	if (volume || !(volume = operator_volume()))
 		return;
-	volume->holds++;
+	volume_hold(volume);
 	loop = scheduler_any_loop();
 	task.run = paused;
 	volume_quiesce(volume, loop, &task);

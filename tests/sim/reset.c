@@ -21,7 +21,7 @@ static void reset_done(struct reservation_request *done, int status)
 		violation("a reset failed: %s", strerror(-status));
 	trace("the logical unit has been reset");
 	nexus_leave(&nexus);
-	volume->holds--;
+	volume_release(volume);
 	volume = NULL;
 }
 
@@ -39,7 +39,7 @@ void reset_begin(void)
 
 	if (volume || !(volume = operator_volume()))
 		return;
-	volume->holds++;
+	volume_hold(volume);
 	nexus = (struct volume_nexus){ .host = &host, .loop = scheduler_any_loop() };
 	nexus_join(&nexus, volume);
 	start.run = submit;

@@ -5,4 +5,5 @@ core_sources += files(
   'credentials.c',
   'dhchap.c',
   'keys.c',
+  'visibility.c',
 )

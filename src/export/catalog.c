@@ -126,11 +126,12 @@ struct export *catalog_add(struct catalog *catalog, const char *name,
 	return export;
 }
 
-void export_map_volume(struct export *export, unsigned number, struct volume *volume)
+void export_map_volume(struct export *export, unsigned number, struct volume *volume,
+		       struct visibility *visibility)
 {
 	struct mapping *mapping = NEW(struct mapping);
 
-	*mapping = (struct mapping){ volume, number, .references = 1 };
+	*mapping = (struct mapping){ volume, number, .references = 1, visibility_hold(visibility) };
 	volume_hold(volume);
 	pthread_mutex_lock(&export->catalog->lock);
 
@@ -146,11 +147,28 @@ void export_map_volume(struct export *export, unsigned number, struct volume *vo
 	pthread_mutex_unlock(&export->catalog->lock);
 }
 
+void export_set_visibility(struct export *export, unsigned number, struct visibility *visibility)
+{
+	pthread_mutex_lock(&export->catalog->lock);
+	for (size_t i = 0; i < export->mapping_count; i++) {
+		struct mapping *mapping = export->mappings[i];
+
+		if (mapping->number != number || visibility_equal(mapping->visibility, visibility))
+			continue;
+		visibility_drop(mapping->visibility);
+		mapping->visibility = visibility_hold(visibility);
+		list_for_each (view, &export->views, struct view, link)
+			view_outdate(view, NULL);
+	}
+	pthread_mutex_unlock(&export->catalog->lock);
+}
+
 void mapping_drop(struct mapping *mapping)
 {
 	if (--mapping->references)
 		return;
 	volume_release(mapping->volume);
+	visibility_drop(mapping->visibility);
 	free(mapping);
 }
 

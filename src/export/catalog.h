@@ -6,6 +6,7 @@
 #pragma once
 
 #include "auth/access.h"
+#include "auth/visibility.h"
 #include "volume/availability.h"
 
 #define EXPORT_NAME_BYTES 224
@@ -23,7 +24,10 @@ struct mapping {
 	struct volume *volume;
 	unsigned number;
 	atomic_uint settings; /* For the protocol's own use. */
-	unsigned references;  /* Protected by the catalog's lock. */
+
+	/* Protected by the catalog's lock. */
+	unsigned references;
+	struct visibility *visibility;
 };
 
 /* Freed with its last reference. */
@@ -79,7 +83,11 @@ struct export *catalog_add(struct catalog *catalog, const char *name,
 			   const struct export_identity *identity,
 			   const struct access_list *access);
 void export_set_access(struct export *export, const struct access_list *access);
-void export_map_volume(struct export *export, unsigned number, struct volume *volume);
+
+/* Both take a reference of their own to `visibility`, which may be NULL. */
+void export_map_volume(struct export *export, unsigned number, struct volume *volume,
+		       struct visibility *visibility);
+void export_set_visibility(struct export *export, unsigned number, struct visibility *visibility);
 
 /* Neither lets another request reach the volumes. Their `holds` drop as the connections let go. */
 void export_unmap_volume(struct export *export, unsigned number);

@@ -24,6 +24,7 @@ const struct service_kind services[SERVICE_COUNT] = {
 		.group_settings = IN_SUBSYSTEM,
 		.name_prefix = "nqn.2026-12.ferry:",
 		.first_number = 1,
+		.last_number = NVME_NAMESPACES_MAX,
 		.parse_name = nvme_parse_nqn,
 	},
 	[SERVICE_ISCSI] = {
@@ -38,6 +39,7 @@ const struct service_kind services[SERVICE_COUNT] = {
 		.number_key = "lun",
 		.group_settings = IN_TARGET,
 		.name_prefix = "iqn.2026-12.ferry:",
+		.last_number = ISCSI_LUN_MAX,
 		.url_has_number = true,
 		.parse_name = iscsi_parse_name,
 	},

@@ -36,7 +36,7 @@ struct service_kind {
 	const char *name_key, *group_key, *number_key;
 	unsigned group_settings; /* The trait of the settings that a group takes; see settings.h. */
 	const char *name_prefix; /* Of a default name. Hosts store those, so it never changes. */
-	int first_number;
+	int first_number, last_number;
 	bool url_has_number; /* Even for a volume that has its export to itself. */
 	int (*parse_name)(char *out, const char *text, struct error *err);
 };
@@ -74,6 +74,7 @@ struct volume_spec {
 	uint64_t iops_limit, bandwidth_limit;
 	struct identity identity, identity_mask; /* The mask's bits are set for what was given. */
 	struct access_list *access;
+	struct visibility *visibility; /* Held. NULL if every admitted host sees it. */
 	struct mapping_spec mappings[SERVICE_COUNT];
 };
 

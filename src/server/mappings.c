@@ -108,7 +108,10 @@ int mappings_resolve(const struct server_config *config, struct volume_spec *spe
 
 		if (!mapping->grouped)
 			mapping->access = access_hold(spec->access);
-		mapping->enabled = mapping->access || !confined || *mapping->name;
+		mapping->enabled =
+			(mapping->access || !confined || *mapping->name) &&
+			(mapping->grouped ||
+			 visibility_has_kind(spec->visibility, services[i].ops->host_names));
 	}
 	close_unguarded(config, spec);
 	for (int i = 0; i < SERVICE_COUNT; i++)
@@ -197,8 +200,7 @@ static bool take_number(json_t *claims, struct volume_spec *spec, enum service s
 {
 	struct mapping_spec *mapping = &spec->mappings[service];
 
-	if (number >= services[service].first_number &&
-	    number < services[service].first_number + GROUP_VOLUMES_MAX &&
+	if (number >= services[service].first_number && number <= services[service].last_number &&
 	    take(claims, claim_of(services[service].name_key, mapping->name, (int)number), spec))
 		mapping->number = (int)number;
 	return mapping->number != NUMBER_NONE;

@@ -106,7 +106,7 @@ TAKER(take_number)
 	uint64_t first = (uint64_t)services[which].first_number;
 
 	return take_int(&target->volume->mappings[which].given_number, 0, value, first,
-			first + GROUP_VOLUMES_MAX - 1, err);
+			(uint64_t)services[which].last_number, err);
 }
 
 TAKER(take_size)

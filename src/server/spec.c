@@ -25,6 +25,7 @@ struct volume_spec *spec_copy(const struct volume_spec *spec)
 
 	copy->config.source = spec->config.source ? must(strdup(spec->config.source)) : NULL;
 	access_hold(copy->access);
+	visibility_hold(copy->visibility);
 	for (int i = 0; i < SERVICE_COUNT; i++)
 		access_hold(copy->mappings[i].access);
 	return copy;
@@ -37,6 +38,7 @@ void spec_free(struct volume_spec *spec)
 	for (int i = 0; i < SERVICE_COUNT; i++)
 		access_drop(spec->mappings[i].access);
 	access_drop(spec->access);
+	visibility_drop(spec->visibility);
 	free((char *)spec->config.source);
 	free(spec);
 }

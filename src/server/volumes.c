@@ -81,7 +81,8 @@ static int map_volume(struct server *server, struct served_volume *served, enum 
 	}
 	set_access(exported, mapping->access);
 	exported->volume_count++;
-	export_map_volume(exported->export, (unsigned)mapping->number, served->volume);
+	export_map_volume(exported->export, (unsigned)mapping->number, served->volume,
+			  served->spec->visibility);
 	pthread_mutex_lock(&server->lock);
 	served->exports[service] = exported;
 	pthread_mutex_unlock(&server->lock);
@@ -180,10 +181,13 @@ static int settle(struct server *server, struct served_volume *served, struct er
 	if (remember(server, spec, err))
 		return err->code;
 	for (int i = 0; i < SERVICE_COUNT; i++) {
-		if (served->exports[i])
+		if (served->exports[i]) {
 			set_access(served->exports[i], spec->mappings[i].access);
-		else if (spec->mappings[i].enabled && map_volume(server, served, i, err))
+			export_set_visibility(served->exports[i]->export,
+					      (unsigned)spec->mappings[i].number, spec->visibility);
+		} else if (spec->mappings[i].enabled && map_volume(server, served, i, err)) {
 			return err->code;
+		}
 	}
 	return 0;
 }

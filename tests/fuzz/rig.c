@@ -22,7 +22,7 @@ void rig_export(void)
 	for (int i = 0; i < RIG_SERVICES; i++) {
 		rig.exports[i] = catalog_add(&rig.targets[i]->catalog, services[i].export_name,
 					     &(struct export_identity){ .serial = "1" }, NULL);
-		export_map_volume(rig.exports[i], services[i].number, rig.volume);
+		export_map_volume(rig.exports[i], services[i].number, rig.volume, NULL);
 	}
 }
 

@@ -4,4 +4,6 @@
 #include "iscsi/wire.h"
 #include "target/target.h"
 
+#define ISCSI_LUN_MAX 1023
+
 extern const struct target_ops iscsi_target_ops;

@@ -10,6 +10,7 @@ foreach name : [
   'range_lock',
   'stack',
   'text',
+  'visibility',
   'write_merging',
 ]
   executable(

@@ -53,6 +53,13 @@ static bool begins(const char *text, const char *prefix)
 	return strncasecmp(text, prefix, strlen(prefix)) == 0;
 }
 
+enum access_name access_name_kind(const char *text)
+{
+	if (begins(text, "iqn.") || begins(text, "eui.") || begins(text, "naa."))
+		return ACCESS_IQN;
+	return begins(text, "nqn.") ? ACCESS_NQN : ACCESS_NAMELESS;
+}
+
 static int parse_entry(struct access_entry *entry, const char *who, struct error *err)
 {
 	char text[NAME_BYTES];
@@ -60,17 +67,14 @@ static int parse_entry(struct access_entry *entry, const char *who, struct error
 	if (!text_trim(entry->name, sizeof(entry->name), who))
 		return error_set(err, -EINVAL, "a host's name has at most %d bytes",
 				 NAME_BYTES - 1);
-	if (strpbrk(entry->name, ", ") && !begins(entry->name, "nqn."))
+	entry->kind = access_name_kind(entry->name);
+	if (strpbrk(entry->name, ", ") && entry->kind != ACCESS_NQN)
 		return error_set(err, -EINVAL, "'%s' names several hosts; give each on its own",
 				 who);
 	text_copy(text, sizeof(text), entry->name);
 	if (strcasecmp(text, "any") == 0)
 		entry->type = ACCESS_ANY;
-	else if (begins(text, "nqn."))
-		entry->kind = ACCESS_NQN;
-	else if (begins(text, "iqn.") || begins(text, "eui.") || begins(text, "naa."))
-		entry->kind = ACCESS_IQN;
-	else
+	else if (entry->kind == ACCESS_NAMELESS)
 		return parse_network(entry, text, err);
 	return 0;
 }

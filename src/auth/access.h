@@ -27,6 +27,9 @@ void access_drop(struct access_list *list);
 int access_add(struct access_list *list, const char *who, struct credentials *credentials,
 	       struct error *err);
 
+/* The kind of a host's name, by its prefix; ACCESS_NAMELESS if it is neither an NQN nor an IQN. */
+enum access_name access_name_kind(const char *text);
+
 bool access_equal(const struct access_list *a, const struct access_list *b);
 
 /* With a NULL name: whether a host at this address could be admitted under some name. */

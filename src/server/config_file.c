@@ -184,6 +184,28 @@ static int read_host(struct reader *reader, const struct setting_target *target,
 	return access_add(*target->access, who, credentials, reader->err) ? blame(reader, line) : 0;
 }
 
+static int read_visible_host(struct reader *reader, const struct setting_target *target, int index)
+{
+	struct visibility *visibility = target->volume->visibility;
+	struct visible_host entry = { .lun = VISIBLE_OWN_NUMBER };
+	char host[SERVICE_NAME_BYTES] = "";
+	unsigned line = line_of(reader);
+
+	if (visibility->count == HOSTS_MAX)
+		return REFUSE(reader, line, "a list has up to %d hosts", HOSTS_MAX);
+	if (reader->yaml.event.type != YAML_MAPPING_START_EVENT)
+		return read_value(reader, target, index);
+	if (read_mapping(reader, &(struct setting_target){ .host = host, .visible = &entry },
+			 IN_VISIBLE_HOST, NULL))
+		return reader->err->code;
+	if (!*host)
+		return REFUSE(reader, line, "this entry needs a 'host'");
+	if (visibility_add(visibility, host, entry.lun, entry.read_only, reader->err) == 0)
+		return 0;
+	error_prefix(reader->err, settings[index].name);
+	return blame(reader, line);
+}
+
 static int read_setting(struct reader *reader, const struct setting_target *target, int index)
 {
 	if (index == SETTING_ALLOW) {
@@ -191,6 +213,10 @@ static int read_setting(struct reader *reader, const struct setting_target *targ
 			*target->access = access_create();
 		(*target->access)->closed = true;
 		return read_list(reader, target, read_host, index);
+	}
+	if (index == SETTING_VISIBLE_TO) {
+		target->volume->visibility = visibility_create();
+		return read_list(reader, target, read_visible_host, index);
 	}
 	if (settings[index].traits & IS_LIST)
 		return read_list(reader, target, read_value, index);

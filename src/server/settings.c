@@ -57,6 +57,23 @@ TAKER(take_allow)
 	return access_add(*target->access, value, NULL, err);
 }
 
+TAKER(take_visible_to)
+{
+	if (!target->volume->visibility)
+		target->volume->visibility = visibility_create();
+	return visibility_add(target->volume->visibility, value, VISIBLE_OWN_NUMBER, false, err);
+}
+
+TAKER(take_visible_lun)
+{
+	return take_int(&target->visible->lun, 0, value, 0, ISCSI_LUN_MAX, err);
+}
+
+TAKER(take_visible_read_only)
+{
+	return text_parse_switch(value, &target->visible->read_only, err);
+}
+
 TAKER(take_host)
 {
 	return text_trim(target->host, SERVICE_NAME_BYTES, value)
@@ -354,7 +371,12 @@ const struct setting settings[] = {
 	[SETTING_ALLOW] = { "allow", "WHO",
 			    "any, an address, a network, an NQN or an IQN; repeatable",
 			    OF_LIST | IS_LIST, take_allow, 0 },
-	CREDENTIALS(CREDENTIAL){ "host", "WHO", NULL, IN_HOST, take_host, 0 },
+	[SETTING_VISIBLE_TO] = { "visible-to", "HOST",
+				 "show it only to this NQN or IQN; repeatable", IN_VOLUME | IS_LIST,
+				 take_visible_to, 0 },
+	CREDENTIALS(CREDENTIAL){ "host", "WHO", NULL, IN_HOST | IN_VISIBLE_HOST, take_host, 0 },
+	{ "lun", "N", NULL, IN_VISIBLE_HOST, take_visible_lun, 0 },
+	{ "read-only", NULL, NULL, IN_VISIBLE_HOST, take_visible_read_only, 0 },
 	{ "listen", "ADDR", "IPv4, IPv6 or '*'; repeatable (default: loopback)",
 	  OF_SERVER | IS_LIST, take_listen, 0 },
 	{ "nqn", "NQN", "name the one volume's subsystem", OF_VOLUME | IN_SUBSYSTEM, take_own_name,

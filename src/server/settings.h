@@ -10,10 +10,11 @@ enum {
 	IN_SUBSYSTEM = 1 << 3,
 	IN_TARGET = 1 << 4,
 	IN_HOST = 1 << 5,
+	IN_VISIBLE_HOST = 1 << 6,
 
-	IS_LIST = 1 << 6,   /* It can be given several times. */
-	IS_JOINED = 1 << 7, /* A list that is taken as one text. */
-	IS_PATH = 1 << 8,
+	IS_LIST = 1 << 7,   /* It can be given several times. */
+	IS_JOINED = 1 << 8, /* A list that is taken as one text. */
+	IS_PATH = 1 << 9,
 };
 
 /* What a setting goes into. Only what its place has is set. */
@@ -24,6 +25,7 @@ struct setting_target {
 	struct access_list **access; /* The list and the credentials are made on first use. */
 	struct credentials **credentials;
 	char *host; /* SERVICE_NAME_BYTES. */
+	struct visible_host *visible;
 };
 
 struct setting {
@@ -40,10 +42,11 @@ enum {
 	SETTING_SOURCE,
 	SETTING_NAME,
 	SETTING_ALLOW,
+	SETTING_VISIBLE_TO,
 	SETTING_FIRST_CREDENTIAL
 };
 
-#define SETTINGS_MAX 64
+#define SETTINGS_MAX 96
 
 extern const struct setting settings[]; /* It ends with a zeroed one. */
 

@@ -5,6 +5,7 @@ foreach name : [
   'fabric_contract',
   'file_backend',
   'lifecycle',
+  'listeners',
   'loop',
   'loop_thread',
   'range_lock',

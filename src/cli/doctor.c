@@ -100,6 +100,20 @@ static void check_problem(json_t *checks, const json_t *volume)
 		  "%s: %s", text_in(volume, "name"), text_in(volume, "problem"));
 }
 
+static void check_listeners(json_t *checks, const json_t *listeners)
+{
+	const json_t *listener;
+	size_t i;
+
+	json_array_foreach (listeners, i, listener)
+		if (strcmp(text_in(listener, "state"), "waiting") == 0)
+			check_add(checks, "listener", VERDICT_WARNING,
+				  "give an interface that address, or correct 'listen'; if the "
+				  "machine has it, the log says why it is not bound",
+				  "%s is waited for, so no host can connect there",
+				  text_in(listener, "address"));
+}
+
 static void check_server(json_t *checks, const json_t *list)
 {
 	const json_t *volumes = json_object_get(list, "volumes"), *volume;
@@ -107,6 +121,7 @@ static void check_server(json_t *checks, const json_t *list)
 
 	check_add(checks, "server", VERDICT_OK, NULL, "it is running; volumes: %zu",
 		  json_array_size(volumes));
+	check_listeners(checks, json_object_get(list, "listeners"));
 	json_array_foreach (volumes, i, volume) {
 		if (json_is_string(json_object_get(volume, "problem")))
 			check_problem(checks, volume);

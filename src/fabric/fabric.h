@@ -208,6 +208,7 @@ struct fabric_listen_params {
 		FABRIC_DEVICES_BESIDE_TCP, /* InfiniBand and RoCE, whose ports are their own. */
 		FABRIC_ALL_DEVICES,	   /* iWARP devices too, which take the real TCP port. */
 	} devices;
+	bool device_may_follow; /* It succeeds although no device has the address yet. */
 	bool by_gid; /* On native InfiniBand, with AF_IB too. A GID counts as an IPv6 address. */
 	void *owner; /* Must stay valid until fabric_idle(), even after the listener is closed. */
 	/*

@@ -14,6 +14,7 @@ struct fabric {
 	/* In the order in which a client tries them; NULL after the last. */
 	const struct fabric_provider *providers[FABRIC_PROVIDERS_MAX + 1];
 	atomic_uint users; /* Connections, listeners, and what providers still have under way. */
+	unsigned closing_listeners; /* They may still hold their ports. Only for the main loop. */
 };
 
 /*

@@ -9,24 +9,45 @@
 #define KERNEL_UEVENTS 1
 
 /* An overrun counts as a change, since it may have hidden one. */
-static void read_event(struct changes *changes, int fd, const char *mentioning)
+static void read_event(struct changes *changes, int fd,
+		       bool (*matters)(const void *event, size_t length))
 {
 	ssize_t count = recv(fd, changes->loop->scratch, LOOP_SCRATCH_BYTES, 0);
 
-	if (count < 0 ? errno == ENOBUFS
-		      : memmem(changes->loop->scratch, (size_t)count, mentioning,
-			       strlen(mentioning)) != NULL)
+	if (count < 0 ? errno == ENOBUFS : matters(changes->loop->scratch, (size_t)count))
 		changes->changed(changes);
+}
+
+/*
+ * Linux announces an IPv4 address before it adds the local route that bind() looks for, so that
+ * route is a change too. No other route is.
+ */
+static bool is_about_an_address(const void *event, size_t length)
+{
+	struct {
+		struct nlmsghdr header;
+		struct rtmsg route;
+	} message = { 0 };
+
+	memcpy(&message, event, MIN(length, sizeof(message)));
+	return (message.header.nlmsg_type != RTM_NEWROUTE &&
+		message.header.nlmsg_type != RTM_DELROUTE) ||
+	       message.route.rtm_type == RTN_LOCAL;
+}
+
+static bool is_about_rdma(const void *event, size_t length)
+{
+	return memmem(event, length, "infiniband", strlen("infiniband"));
 }
 
 static void routes_ready(struct watch *watch, uint32_t events)
 {
-	read_event(container_of(watch, struct changes, routes), watch->fd, "");
+	read_event(container_of(watch, struct changes, routes), watch->fd, is_about_an_address);
 }
 
 static void devices_ready(struct watch *watch, uint32_t events)
 {
-	read_event(container_of(watch, struct changes, devices), watch->fd, "infiniband");
+	read_event(container_of(watch, struct changes, devices), watch->fd, is_about_rdma);
 }
 
 static void subscribe(struct loop *loop, struct watch *watch, int protocol, uint32_t groups)
@@ -49,7 +70,7 @@ void changes_start(struct changes *changes, struct loop *loop, void (*changed)(s
 		.devices.ready = devices_ready,
 	};
 	subscribe(loop, &changes->routes, NETLINK_ROUTE,
-		  RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR);
+		  RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_IFADDR);
 	subscribe(loop, &changes->devices, NETLINK_KOBJECT_UEVENT, KERNEL_UEVENTS);
 }
 
@@ -64,4 +85,20 @@ void changes_stop(struct changes *changes)
 {
 	unsubscribe(changes->loop, &changes->routes);
 	unsubscribe(changes->loop, &changes->devices);
+}
+
+bool changes_address_absent(const struct address *address)
+{
+	struct address any_port = *address;
+	int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+
+	if (fd < 0)
+		return false;
+	address_set_port(&any_port, 0);
+
+	bool absent = bind(fd, &any_port.any, address_length(address)) &&
+		      (errno == EADDRNOTAVAIL || errno == ENODEV);
+
+	close(fd);
+	return absent;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/loop.h"
+#include "net/address.h"
 
 /* Embedded by its owner. */
 struct changes {
@@ -13,3 +14,6 @@ struct changes {
 /* Where netlink is forbidden, logs that and never calls `changed`. */
 void changes_start(struct changes *changes, struct loop *loop, void (*changed)(struct changes *));
 void changes_stop(struct changes *changes);
+
+/* Whether a bind would fail because the machine lacks the address, or it is still tentative. */
+bool changes_address_absent(const struct address *address);

@@ -322,12 +322,17 @@ static json_t *connect_command(const struct target_endpoint *endpoint)
 	const struct volume *volume = endpoint->volume;
 	const struct address *address = endpoint->address;
 	char id[2 * 4 + 1];
+	char name[4 * EXPORT_NAME_BYTES];
+
+	text_shell_word(name, sizeof(name), endpoint->export_name);
+	/* A name that needs quotes of its own stands outside the double quotes. */
+	const char *gap = *name == '\'' ? "\"" : "";
 
 	text_hex(id, volume->identity.uuid, 4);
 	return json_sprintf("echo \"sessname=$(hostname -s)-%s path=ip:%s dest_port=%u "
-			    "device_path=%s%s\" >/sys/class/rnbd-client/ctl/map_device",
-			    id, address_host_text(address).text, address_port(address),
-			    volume->name, volume->read_only ? " access_mode=ro" : "");
+			    "device_path=%s%s%s%s\" >/sys/class/rnbd-client/ctl/map_device",
+			    id, address_host_text(address).text, address_port(address), gap, name,
+			    gap, volume->read_only ? " access_mode=ro" : "");
 }
 
 const struct target_ops rnbd_target_ops = {

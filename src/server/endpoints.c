@@ -1,54 +1,60 @@
-/* A volume's endpoints: its URLs, and the commands that connect to it. */
+/* A volume's endpoints, and what is made from them: URLs, commands and other servers' portals. */
 
 #include "base/text.h"
 #include "net/url.h"
 #include "server/reports.h"
 
-static void add_endpoint(json_t *entry, const struct server *server,
-			 const struct served_volume *served, enum service service,
-			 enum carrier carrier, const struct address *address)
+/* One way for a host to reach a volume. */
+struct endpoint {
+	enum service service;
+	enum carrier carrier;
+	struct address address;
+	unsigned listener;
+	bool waiting; /* The machine does not have the address at the moment. */
+};
+
+struct endpoints {
+	const struct server *server;
+	const struct served_volume *served;
+	struct endpoint *items;
+	size_t count;
+};
+
+/* What a device will serve at an address that has yet to come is not known, so it is left out. */
+static bool is_served(const struct server *server, const struct endpoint *endpoint)
 {
-	const struct mapping_spec *mapping = &served->spec->mappings[service];
-	const char *name = served->exports[service]->name;
-	bool numbered = services[service].url_has_number || mapping->grouped;
-	struct credentials credentials = { 0 };
+	int port = address_port(&endpoint->address);
 
-	credentials_override(&credentials, server->config->access->credentials);
-	credentials_override(&credentials, mapping->access ? mapping->access->credentials : NULL);
-
-	json_t *command = services[service].ops->connect_command(
-		&(struct target_endpoint){ name, served->volume, carrier, address, &credentials });
-
-	if (!command)
-		return;
-
-	json_array_append_new(json_object_get(entry, "urls"),
-			      json_string(url_format(services[service].schemes[carrier], address,
-						     name, numbered ? mapping->number : -1)
-						  .text));
-	json_array_append_new(json_object_get(entry, "commands"), command);
+	if (!endpoint->waiting)
+		return target_serves(server->targets[endpoint->service], endpoint->carrier,
+				     &endpoint->address);
+	return server->fixed.services[endpoint->service].carried[endpoint->carrier] && port &&
+	       port == server->port_numbers[endpoint->service];
 }
 
-static void add_endpoints(json_t *entry, const struct server *server,
-			  const struct served_volume *served, struct address address)
+static void add_port(struct endpoints *list, struct endpoint endpoint, enum carrier carrier,
+		     int port)
 {
-	for (enum service service = 0; service < SERVICE_COUNT; service++) {
-		int port = server->port_numbers[service],
-		    verbs_port = server->fixed.services[service].verbs_port;
-		const struct {
-			enum carrier carrier;
-			int port;
-		} endpoints[] = { { OVER_RDMA, verbs_port == port ? PORT_NONE : verbs_port },
-				  { OVER_RDMA, port },
-				  { OVER_TCP, port } };
+	endpoint.carrier = carrier;
+	address_set_port(&endpoint.address, (uint16_t)port);
+	if (port == PORT_NONE || !is_served(list->server, &endpoint))
+		return;
+	list->items = must(reallocarray(list->items, list->count + 1, sizeof(endpoint)));
+	list->items[list->count++] = endpoint;
+}
 
-		for (size_t i = 0; i < ARRAY_SIZE(endpoints); i++) {
-			address_set_port(&address, (uint16_t)endpoints[i].port);
-			if (served->exports[service] && endpoints[i].port != PORT_NONE &&
-			    target_serves(server->targets[service], endpoints[i].carrier, &address))
-				add_endpoint(entry, server, served, service, endpoints[i].carrier,
-					     &address);
-		}
+static void add_address(struct endpoints *list, struct endpoint at)
+{
+	for (at.service = 0; at.service < SERVICE_COUNT; at.service++) {
+		int port = list->server->port_numbers[at.service],
+		    verbs_port = list->server->fixed.services[at.service].verbs_port;
+
+		if (!list->served->exports[at.service])
+			continue;
+		if (verbs_port != port)
+			add_port(list, at, OVER_RDMA, verbs_port);
+		add_port(list, at, OVER_RDMA, port);
+		add_port(list, at, OVER_TCP, port);
 	}
 }
 
@@ -59,64 +65,102 @@ static bool worth_showing(const struct address *address)
 }
 
 /* A wildcard stands for the addresses that other machines can use, or else for loopback. */
-static void add_wildcard(json_t *entry, const struct server *server,
-			 const struct served_volume *served, const struct address *wildcard,
-			 const struct address *local, size_t local_count)
+static void add_wildcard(struct endpoints *list, struct endpoint at, const struct address *local,
+			 size_t local_count)
 {
+	struct address wildcard = at.address;
 	bool shown = false;
 
 	for (int loopback = 0; loopback < 2 && !shown; loopback++) {
 		for (size_t i = 0; i < local_count; i++) {
-			if (!address_covers(wildcard, &local[i]) ||
+			if (!address_covers(&wildcard, &local[i]) ||
 			    !(loopback ? address_is_loopback(&local[i]) : worth_showing(&local[i])))
 				continue;
-			add_endpoints(entry, server, served, local[i]);
+			at.address = local[i];
+			add_address(list, at);
 			shown = true;
 		}
 	}
 }
 
+/* The caller holds server->lock, and frees `items`. */
+static struct endpoints list_endpoints(const struct server *server,
+				       const struct served_volume *served,
+				       const struct address *local, size_t local_count)
+{
+	const struct server_config *config = server->config;
+	struct endpoints list = { .server = server, .served = served };
+
+	for (size_t i = 0; i < config->address_count; i++) {
+		struct endpoint at = { .address = config->addresses[i],
+				       .listener = config->listener_numbers[i],
+				       .waiting =
+					       listeners_wait_for(server, &config->addresses[i]) };
+
+		if (address_is_wildcard(&at.address))
+			add_wildcard(&list, at, local, local_count);
+		else
+			add_address(&list, at);
+	}
+	return list;
+}
+
+/* NULL if no host can use the endpoint with the volume's secrets. */
+static json_t *command_of(const struct endpoints *list, const struct endpoint *endpoint)
+{
+	const struct served_volume *served = list->served;
+	const struct access_list *own = served->spec->mappings[endpoint->service].access;
+	struct credentials credentials = { 0 };
+
+	credentials_override(&credentials, list->server->config->access->credentials);
+	credentials_override(&credentials, own ? own->credentials : NULL);
+	return services[endpoint->service].ops->connect_command(
+		&(struct target_endpoint){ served->exports[endpoint->service]->name, served->volume,
+					   endpoint->carrier, &endpoint->address, &credentials });
+}
+
+static struct url_text url_of(const struct served_volume *served, const struct endpoint *endpoint)
+{
+	const struct service_kind *kind = &services[endpoint->service];
+	const struct mapping_spec *mapping = &served->spec->mappings[endpoint->service];
+
+	return url_format(kind->schemes[endpoint->carrier], &endpoint->address,
+			  served->exports[endpoint->service]->name,
+			  kind->url_has_number || mapping->grouped ? mapping->number : -1);
+}
+
+static struct remote_portal portal_of(const struct served_volume *served,
+				      const struct endpoint *endpoint)
+{
+	struct remote_portal portal = {
+		.protocol = services[endpoint->service].ops->protocols[endpoint->carrier],
+		.port = address_port(&endpoint->address),
+		.group =
+			export_port(served->exports[endpoint->service]->export, endpoint->listener),
+	};
+
+	text_copy(portal.host, sizeof(portal.host), address_host_text(&endpoint->address).text);
+	return portal;
+}
+
 void endpoints_add(json_t *entry, const struct server *server, const struct served_volume *served,
 		   const struct address *local, size_t local_count)
 {
-	for (size_t i = 0; i < server->config->address_count; i++) {
-		const struct address *address = &server->config->addresses[i];
+	struct endpoints list = list_endpoints(server, served, local, local_count);
 
-		if (address_is_wildcard(address))
-			add_wildcard(entry, server, served, address, local, local_count);
-		else
-			add_endpoints(entry, server, served, *address);
-	}
-}
+	for (size_t i = 0; i < list.count; i++) {
+		json_t *command = list.items[i].waiting ? NULL : command_of(&list, &list.items[i]);
 
-/* False for the URL of a service whose discovery cannot name other servers. */
-static bool portal_of(const struct server *server, const struct served_volume *served,
-		      const char *text, struct remote_portal *portal)
-{
-	struct address address;
-	struct error err;
-	struct url url;
-	unsigned listener = 0;
-
-	if (url_parse(&url, text, &err) || !address_parse(&address, url.host))
-		return false;
-	while (listener + 1 < server->config->address_count &&
-	       !address_covers(&server->config->addresses[listener], &address))
-		listener++;
-	for (int i = 0; i < NAMED_SERVICES; i++) {
-		int carrier = text_choice(url.scheme, services[i].schemes, CARRIER_COUNT);
-
-		if (carrier < 0)
+		if (!command)
 			continue;
-		*portal = (struct remote_portal){ services[i].ops->protocols[carrier], url.port,
-						  .group = export_port(served->exports[i]->export,
-								       listener) };
-		text_copy(portal->host, sizeof(portal->host), url.host);
-		return true;
+		json_array_append_new(json_object_get(entry, "urls"),
+				      json_string(url_of(served, &list.items[i]).text));
+		json_array_append_new(json_object_get(entry, "commands"), command);
 	}
-	return false;
+	free(list.items);
 }
 
+/* An address that is waited for is announced too, since nothing announces it when it comes. */
 void endpoints_announce(struct server *server, const struct served_volume *served)
 {
 	if (!served->volume || !volume_availability_ops(served->volume))
@@ -124,18 +168,23 @@ void endpoints_announce(struct server *server, const struct served_volume *serve
 
 	size_t local_count, count = 0;
 	struct address *local = address_list_local(&local_count);
-	json_t *entry = must(json_pack("{s:[], s:[]}", "urls", "commands")),
-	       *urls = json_object_get(entry, "urls");
 
-	endpoints_add(entry, server, served, local, local_count);
+	pthread_mutex_lock(&server->lock);
 
-	struct remote_portal *portals = NEW_ARRAY(struct remote_portal, json_array_size(urls));
+	struct endpoints list = list_endpoints(server, served, local, local_count);
+	struct remote_portal *portals = NEW_ARRAY(struct remote_portal, list.count);
 
-	for (size_t i = 0; i < json_array_size(urls); i++)
-		count += portal_of(server, served, json_string_value(json_array_get(urls, i)),
-				   &portals[count]);
+	for (size_t i = 0; i < list.count; i++) {
+		json_t *command = command_of(&list, &list.items[i]);
+
+		/* Only the named services have a discovery that can name other servers. */
+		if (command && list.items[i].service < NAMED_SERVICES)
+			portals[count++] = portal_of(served, &list.items[i]);
+		json_decref(command);
+	}
+	pthread_mutex_unlock(&server->lock);
 	volume_availability_ops(served->volume)->announce(served->volume, portals, count);
-	json_decref(entry);
+	free(list.items);
 	free(portals);
 	free(local);
 }

@@ -1,4 +1,4 @@
-/* Opens each protocol's ports on each address, and says which devices serve RDMA there. */
+/* Opens each protocol's ports on each address, and follows the addresses as they come and go. */
 #include "base/log.h"
 #include "server/server.h"
 
@@ -6,15 +6,15 @@
 struct opening {
 	enum service service;
 	bool discovery_only;
-	unsigned listener;
+	struct listener *listener;
 	struct fabric_listen_params where;
 };
 
 static int listen_with(struct server *server, const struct opening *opening, enum carrier carrier,
 		       struct error *err)
 {
-	struct portal_config portal = { carrier, opening->listener, opening->discovery_only,
-					opening->where };
+	struct portal_config portal = { carrier, opening->listener->number, opening->discovery_only,
+					opening->where, .shut = true };
 
 	if (!server->fixed.services[opening->service].carried[carrier])
 		return 0;
@@ -35,11 +35,12 @@ static int open_port(struct server *server, struct opening opening, struct error
 			return error_prefix(err, opening.discovery_only
 							 ? "--discovery-port"
 							 : services[opening.service].port_option);
-		server->listeners.by_number[opening.listener]
-			.ports[opening.discovery_only ? SERVICE_COUNT : opening.service] =
+		opening.listener->ports[opening.discovery_only ? SERVICE_COUNT : opening.service] =
 			where->port;
 		where->address = *port_address(where->port);
+		pthread_mutex_lock(&server->lock);
 		*number = address_port(&where->address);
+		pthread_mutex_unlock(&server->lock);
 	}
 
 	bool verbs_apart = !opening.discovery_only && service->verbs_port != PORT_NONE &&
@@ -71,16 +72,11 @@ static bool needs_discovery_port(const struct server *server, enum service servi
 		config->discovery_port != config->services[service].port);
 }
 
-static int listen_on(struct server *server, unsigned index, const struct address *address,
-		     struct error *err)
+static int open_ports(struct server *server, struct opening opening, struct error *err)
 {
-	const struct fixed_config *config = &server->fixed;
-	struct opening opening = { .listener = index, .where.address = *address };
-
-	server->listeners.by_number[index].address = *address;
-
 	for (opening.service = 0; opening.service < SERVICE_COUNT; opening.service++)
-		if (config_serves(config, opening.service) && open_port(server, opening, err))
+		if (config_serves(&server->fixed, opening.service) &&
+		    open_port(server, opening, err))
 			return err->code;
 	opening.discovery_only = true;
 	for (opening.service = 0; opening.service < SERVICE_COUNT; opening.service++)
@@ -90,84 +86,321 @@ static int listen_on(struct server *server, unsigned index, const struct address
 	return 0;
 }
 
-static void close_listener(struct server *server, unsigned index)
+/* Steps to the next slot that is in use, or from NULL to the first. */
+static bool next(struct server *server, struct listener **at)
 {
-	struct listener *listener = &server->listeners.by_number[index];
+	struct listener *slots = server->listeners.slots;
 
-	if (!listener->address.any.sa_family)
-		return;
+	for (*at = *at ? *at + 1 : slots; *at < slots + ARRAY_SIZE(server->listeners.slots); ++*at)
+		if ((*at)->address.any.sa_family)
+			return true;
+	return false;
+}
+
+static void set_waiting(struct server *server, struct listener *listener, bool waiting)
+{
+	pthread_mutex_lock(&server->lock);
+	listener->waiting = waiting;
+	pthread_mutex_unlock(&server->lock);
+}
+
+static void unbind(struct server *server, struct listener *listener)
+{
 	for (int i = 0; i < SERVICE_COUNT; i++)
-		target_unlisten(server->targets[i], index);
-	for (size_t i = 0; i < ARRAY_SIZE(listener->ports); i++)
+		target_unlisten(server->targets[i], &listener->address);
+	for (size_t i = 0; i < ARRAY_SIZE(listener->ports); i++) {
 		if (listener->ports[i])
 			port_close(listener->ports[i]);
+		listener->ports[i] = NULL;
+	}
+	listener->bound = false;
+	set_waiting(server, listener, true);
+}
+
+/* A wildcard and IPv4's loopback network do not depend on an interface's addresses. */
+static bool comes_and_goes(const struct address *address)
+{
+	return !address_is_wildcard(address) &&
+	       !(address->any.sa_family == AF_INET && address_is_loopback(address));
+}
+
+static bool is_absent(const struct address *address)
+{
+	return comes_and_goes(address) && changes_address_absent(address);
+}
+
+/* Binds all of an address's ports or none. It lets no host in yet. */
+static int bind_listener(struct server *server, struct listener *listener, struct error *err)
+{
+	struct opening opening = { .listener = listener, .where.address = listener->address };
+
+	listener->is_ip = !is_absent(&listener->address);
+	/* An address that has just come can be ahead of its RDMA device. */
+	opening.where.device_may_follow = listener->waiting && listener->is_ip;
+	if (open_ports(server, opening, err)) {
+		unbind(server, listener);
+		return err->code;
+	}
+	listener->bound = true;
+	set_waiting(server, listener, false);
+	return 0;
+}
+
+static bool failed_for_absence(const struct listener *listener, int code)
+{
+	return comes_and_goes(&listener->address) &&
+	       (code == -EADDRNOTAVAIL || (code == -ENODEV && !listener->is_ip));
+}
+
+static void admit_hosts(struct server *server, const struct listener *listener)
+{
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		target_set_listener(server->targets[i], &listener->address, listener->number,
+				    listener->role == LISTENER_KEPT && !listener->waiting);
+}
+
+static void release(struct server *server, struct listener *listener)
+{
+	unbind(server, listener);
+	pthread_mutex_lock(&server->lock);
 	*listener = (struct listener){ 0 };
+	pthread_mutex_unlock(&server->lock);
+}
+
+static void log_waiting(const struct listener *listener)
+{
+	log_line("%s: waiting for this address, which the machine does not have (ip address shows "
+		 "those that it has)",
+		 address_host_text(&listener->address).text);
+}
+
+/* The sockets of an address that goes stay bound, and work again when it is back. */
+static void catch_up(struct server *server, struct listener *listener)
+{
+	bool waited = listener->waiting;
+	struct error err;
+
+	if (listener->bound)
+		set_waiting(server, listener, listener->is_ip && is_absent(&listener->address));
+	else if (bind_listener(server, listener, &err) && !failed_for_absence(listener, err.code))
+		log_limited("%s; a reload tries again", err.text);
+	if (listener->waiting == waited)
+		return;
+	admit_hosts(server, listener);
+	if (listener->waiting)
+		log_waiting(listener);
+	else
+		log_news("%s: listening", address_host_text(&listener->address).text);
+}
+
+static void addresses_changed(struct changes *changes)
+{
+	struct server *server = container_of(changes, struct server, listeners.changes);
+
+	for (struct listener *listener = NULL; next(server, &listener);)
+		if (listener->role != LISTENER_LEAVING)
+			catch_up(server, listener);
 }
 
 void listeners_close(struct server *server)
 {
-	for (unsigned i = 0; i < LISTENERS_MAX; i++)
-		close_listener(server, i);
+	if (server->listeners.following)
+		changes_stop(&server->listeners.changes);
+	server->listeners.following = false;
+	for (struct listener *listener = NULL; next(server, &listener);)
+		release(server, listener);
 }
 
-/* A listener's number is its place in the list, now as after a restart. */
-static int relisten(struct server *server, const struct server_config *config, struct error *err)
+static const struct listener *find(const struct server *server, const struct address *address)
 {
-	for (unsigned i = 0; i < LISTENERS_MAX; i++)
-		if (i >= config->address_count ||
-		    !address_same_host(&server->listeners.by_number[i].address,
-				       &config->addresses[i]))
-			close_listener(server, i);
-	for (unsigned i = 0; i < config->address_count; i++) {
-		const struct address *address = &config->addresses[i];
-		bool optional = config->ipv6_optional && address->any.sa_family == AF_INET6 &&
-				(address_is_loopback(address) || address_is_wildcard(address));
-		int code = server->listeners.by_number[i].address.any.sa_family
-				   ? 0
-				   : listen_on(server, i, address, err);
+	const struct listener *slots = server->listeners.slots;
 
-		if (code)
-			close_listener(server, i);
-		if (code && !(optional && (code == -EADDRNOTAVAIL || code == -EAFNOSUPPORT)))
-			return code;
+	for (size_t i = 0; i < ARRAY_SIZE(server->listeners.slots); i++)
+		if (address_same_host(&slots[i].address, address))
+			return &slots[i];
+	return NULL;
+}
+
+/* Ends a change: the listeners with the role `dropped` go, and the others take hosts. */
+static void settle(struct server *server, unsigned dropped)
+{
+	for (struct listener *listener = NULL; next(server, &listener);)
+		if (listener->role == dropped)
+			release(server, listener);
+	for (struct listener *listener = NULL; next(server, &listener);) {
+		if (dropped == LISTENER_LEAVING)
+			listener->number = listener->next_number;
+		listener->role = LISTENER_KEPT;
+		catch_up(server, listener);
+		admit_hosts(server, listener);
+	}
+}
+
+/* The kernel does not let a wildcard and an address behind it listen on the same port. */
+static bool in_the_way(const struct listener *listener, const struct address *address)
+{
+	return listener->role == LISTENER_LEAVING && (address_covers(&listener->address, address) ||
+						      address_covers(address, &listener->address));
+}
+
+static bool displaces(struct server *server, const struct address *address)
+{
+	for (struct listener *listener = NULL; next(server, &listener);)
+		if (in_the_way(listener, address))
+			return true;
+	return false;
+}
+
+/* A machine without IPv6 lacks the address that 'localhost' or '*' implies. */
+static bool is_optional(const struct server_config *config, const struct address *address)
+{
+	return config->ipv6_optional && address->any.sa_family == AF_INET6 &&
+	       (address_is_loopback(address) || address_is_wildcard(address));
+}
+
+static int add(struct server *server, const struct server_config *config, size_t index,
+	       struct error *err)
+{
+	const struct address *address = &config->addresses[index];
+	struct listeners *listeners = &server->listeners;
+	struct listener *listener = listeners->slots;
+	unsigned number = config->listener_numbers[index];
+
+	/* This comes before the bind, so that no announcement is missed. */
+	if (!listeners->following && comes_and_goes(address) && !is_optional(config, address)) {
+		changes_start(&listeners->changes, server->main_loop, addresses_changed);
+		listeners->following = true;
+	}
+	for (struct listener *old = NULL; next(server, &old);)
+		if (in_the_way(old, address))
+			unbind(server, old);
+	while (listener->address.any.sa_family)
+		listener++;
+	pthread_mutex_lock(&server->lock);
+	*listener = (struct listener){ *address, .number = number, .next_number = number,
+				       .role = LISTENER_ARRIVING };
+	pthread_mutex_unlock(&server->lock);
+
+	int code = bind_listener(server, listener, err);
+
+	if (is_optional(config, address) && (code == -EADDRNOTAVAIL || code == -EAFNOSUPPORT)) {
+		release(server, listener);
+		return 0;
+	}
+	return !listeners->started && failed_for_absence(listener, code) ? 0 : code;
+}
+
+static void mark_leaving(struct server *server, const struct server_config *config)
+{
+	for (struct listener *listener = NULL; next(server, &listener);) {
+		listener->role = LISTENER_LEAVING;
+		for (size_t i = 0; i < config->address_count; i++) {
+			if (address_same_host(&listener->address, &config->addresses[i])) {
+				listener->role = LISTENER_KEPT;
+				listener->next_number = config->listener_numbers[i];
+			}
+		}
+	}
+}
+
+static int prepare(struct server *server, const struct server_config *config, struct error *err)
+{
+	bool any_bound = false;
+
+	mark_leaving(server, config);
+	/* Those that need an old socket closed come last, so that most failures close none. */
+	for (int displacing = 0; displacing < 2; displacing++)
+		for (size_t i = 0; i < config->address_count; i++)
+			if (!find(server, &config->addresses[i]) &&
+			    (displacing || !displaces(server, &config->addresses[i])) &&
+			    add(server, config, i, err))
+				return err->code;
+	for (struct listener *listener = NULL; next(server, &listener);)
+		any_bound |= listener->bound;
+	/* On a command line, that is a typing mistake. `err` has the last address's failure. */
+	if (!server->listeners.started && !any_bound && !config->path && err->code)
+		return err->code;
+	for (struct listener *listener = NULL; next(server, &listener);) {
+		if (listener->role == LISTENER_ARRIVING && listener->waiting)
+			log_waiting(listener);
+		admit_hosts(server, listener);
 	}
 	return 0;
 }
 
-struct relistening {
+struct preparation {
 	struct main_call call;
 	const struct server_config *config;
-	struct error *err;
+	struct error error;
 	int code;
 };
 
-static void relisten_on_main_loop(struct main_call *call)
+static void prepare_on_main_loop(struct main_call *call)
 {
-	struct relistening *task = container_of(call, struct relistening, call);
-	struct server *server = call->server;
-	struct error err;
+	struct preparation *task = container_of(call, struct preparation, call);
 
-	task->code = relisten(server, task->config, task->err);
-	if (task->code && server->config && relisten(server, server->config, &err))
-		log_line("%s", err.text);
+	task->code = prepare(call->server, task->config, &task->error);
+	if (task->code)
+		settle(call->server, LISTENER_ARRIVING);
 	server_main_call_done(call);
 }
 
 int listeners_prepare(struct server *server, const struct server_config *config, struct error *err)
 {
-	struct relistening task = { .config = config, .err = err };
+	struct preparation task = { .config = config };
 
-	pthread_mutex_lock(&server->lock);
-	server_call_on_main_loop(server, &task.call, relisten_on_main_loop);
-	pthread_mutex_unlock(&server->lock);
+	server_call_on_main_loop(server, &task.call, prepare_on_main_loop);
+	if (task.code)
+		*err = task.error;
 	return task.code;
+}
+
+static void commit_on_main_loop(struct main_call *call)
+{
+	settle(call->server, LISTENER_LEAVING);
+	call->server->listeners.started = true;
+	server_main_call_done(call);
 }
 
 void listeners_commit(struct server *server)
 {
+	server_call_on_main_loop(server, &(struct main_call){ 0 }, commit_on_main_loop);
+}
+
+static void abort_on_main_loop(struct main_call *call)
+{
+	settle(call->server, LISTENER_ARRIVING);
+	server_main_call_done(call);
 }
 
 void listeners_abort(struct server *server)
 {
-	listeners_prepare(server, server->config, &(struct error){ 0 });
+	server_call_on_main_loop(server, &(struct main_call){ 0 }, abort_on_main_loop);
+}
+
+bool listeners_wait_for(const struct server *server, const struct address *address)
+{
+	const struct listener *listener = find(server, address);
+
+	return listener && listener->waiting;
+}
+
+json_t *listeners_report(struct server *server)
+{
+	const struct server_config *config = server->config;
+	json_t *report = json_array();
+
+	for (size_t i = 0; config && i < config->address_count; i++) {
+		const struct listener *listener = find(server, &config->addresses[i]);
+
+		if (listener)
+			json_array_append_new(
+				report,
+				must(json_pack("{s:s, s:i, s:s}", "address",
+					       address_host_text(&listener->address).text,
+					       "port_group", config->listener_numbers[i] + 1,
+					       "state",
+					       listener->waiting ? "waiting" : "listening")));
+	}
+	return report;
 }

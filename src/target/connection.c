@@ -69,7 +69,7 @@ struct target_conn *target_conn_admit_locked(struct portal *portal, struct loop 
 {
 	struct target *target = portal->target;
 
-	if (target->stopping)
+	if (target->stopping || !portal->open)
 		return NULL;
 	if (target->connection_count == target->config.max_connections) {
 		log_limited("refused a connection, since there are %u of its kind; raise "
@@ -116,6 +116,7 @@ void target_conn_identify(struct target_conn *conn, const char *name, const char
 
 	snprintf(host, sizeof(host), "%s %s %s", address_host_text(&conn->peer).text, name, id);
 	buffer_account_set_host(&conn->account, host);
+	conn->identified = true;
 }
 
 bool target_conn_start_stream(struct target_conn *conn, struct stream *stream, int fd,

@@ -39,6 +39,7 @@ struct target_conn {
 	struct timer deadline;	       /* The protocol stops it when the host has logged in. */
 	unsigned outstanding;	       /* The requests that teardown waits for. */
 	bool closing, closed;
+	atomic_bool identified; /* target_conn_identify() has been called. */
 
 	struct list link; /* In `target->connections`, under the target's lock. */
 	struct task eviction, teardown;
@@ -51,7 +52,7 @@ struct target_conn {
 
 /*
  * From any thread. Returns a connection of `bytes`, zeroed behind its target_conn; or NULL if the
- * target is stopping or has --max-connections of them.
+ * portal is not open, or the target is stopping or has --max-connections of them.
  */
 struct target_conn *target_conn_admit(struct portal *portal, struct loop *loop, size_t bytes);
 

@@ -66,10 +66,9 @@ static void addresses_changed(void *owner)
 		target_discovery_changed(portal->target);
 }
 
-static int listen_rdma(struct portal *portal, struct error *err)
+static int listen_rdma(struct portal *portal, struct fabric_listen_params params, struct error *err)
 {
 	const struct target *target = portal->target;
-	struct fabric_listen_params params = portal->config.where;
 
 	params.by_gid = target->ops->rdma_by_gid;
 	params.owner = portal;
@@ -78,54 +77,132 @@ static int listen_rdma(struct portal *portal, struct error *err)
 	return fabric_listen(target->config.fabric, &params, &portal->listener, err);
 }
 
-int target_listen(struct target *target, const struct portal_config *config, struct error *err)
+/* A device's port that is apart from the TCP port is a third portal of its address. */
+static void number_portal(struct portal *portal, unsigned listener)
 {
+	portal->config.listener = listener;
+	portal->id = (uint16_t)(1 + 2 * listener + (portal->config.carrier == OVER_TCP) +
+				(portal->config.where.port ? 0 : 2 * LISTENERS_MAX));
+}
+
+static bool is_at(const struct portal *portal, const struct address *address)
+{
+	return address_same_host(&portal->config.where.address, address);
+}
+
+/* Connections point to a portal, so a closed one is kept, and used when its address returns. */
+static struct portal *find_or_add_portal(struct target *target, const struct portal_config *config)
+{
+	const struct address *address = &config->where.address;
+
+	list_for_each (portal, &target->portals, struct portal, link)
+		if (!portal->bound && portal->config.carrier == config->carrier &&
+		    portal->config.discovery_only == config->discovery_only &&
+		    is_at(portal, address) &&
+		    address_port(&portal->config.where.address) == address_port(address))
+			return portal;
+
 	struct portal *portal = NEW(struct portal);
 
-	assert(loop_is_current(target->config.main_loop));
 	portal->target = target;
 	portal->config = *config;
-	if (config->carrier == OVER_TCP) {
-		listen_tcp(portal);
-	} else if (listen_rdma(portal, err)) {
-		free(portal);
-		return err->code;
-	}
 	pthread_mutex_lock(&target->lock);
-	if (!list_empty(&target->portals))
-		portal->id = container_of(target->portals.prev, struct portal, link)->id;
-	portal->id++;
-	portal->open = true;
 	list_append(&target->portals, &portal->link);
 	pthread_mutex_unlock(&target->lock);
-	target_discovery_changed(target);
+	return portal;
+}
+
+int target_listen(struct target *target, const struct portal_config *config, struct error *err)
+{
+	assert(loop_is_current(target->config.main_loop));
+
+	struct portal *portal = find_or_add_portal(target, config);
+
+	portal->config.where.port = config->where.port;
+	if (config->carrier == OVER_TCP)
+		listen_tcp(portal);
+	else if (listen_rdma(portal, config->where, err))
+		return err->code;
+	pthread_mutex_lock(&target->lock);
+	number_portal(portal, config->listener);
+	portal->bound = true;
+	portal->open = !config->shut;
+	pthread_mutex_unlock(&target->lock);
+	if (!config->shut)
+		target_discovery_changed(target);
 	return 0;
 }
 
-void target_unlisten(struct target *target, unsigned listener)
+/*
+ * With the target's lock held. A host that has yet to log in would do so under access lists that
+ * were not written for this address. A protocol without names has checked its hosts on arrival.
+ */
+static void shut(struct portal *portal)
 {
+	struct target *target = portal->target;
+
+	if (portal->open && target->ops->host_names != ACCESS_NAMELESS)
+		list_for_each (conn, &target->connections, struct target_conn, link)
+			if (conn->portal == portal && !conn->identified)
+				target_conn_evict(conn);
+	portal->open = false;
+}
+
+void target_set_listener(struct target *target, const struct address *address, unsigned number,
+			 bool open)
+{
+	bool changed = false;
+
 	assert(loop_is_current(target->config.main_loop));
 	pthread_mutex_lock(&target->lock);
 	list_for_each (portal, &target->portals, struct portal, link) {
-		if (!portal->open ||
-		    (listener != LISTENERS_MAX && listener != portal->config.listener))
+		if (!portal->bound || !is_at(portal, address))
+			continue;
+		changed |= portal->open != open || portal->config.listener != number;
+		number_portal(portal, number);
+		if (open)
+			portal->open = true;
+		else
+			shut(portal);
+	}
+	pthread_mutex_unlock(&target->lock);
+	if (changed)
+		target_discovery_changed(target);
+}
+
+void target_unlisten(struct target *target, const struct address *address)
+{
+	bool changed = false;
+
+	assert(loop_is_current(target->config.main_loop));
+	pthread_mutex_lock(&target->lock);
+	list_for_each (portal, &target->portals, struct portal, link) {
+		if (!portal->bound || (address && !is_at(portal, address)))
 			continue;
 		if (portal->listener)
 			fabric_listener_close(portal->listener);
 		list_remove(&portal->service.link);
 		list_remove(&portal->tls_service.link);
-		portal->open = false;
+		changed |= portal->open;
+		shut(portal);
+		portal->bound = false;
 	}
 	pthread_mutex_unlock(&target->lock);
-	target_discovery_changed(target);
+	if (changed)
+		target_discovery_changed(target);
+}
+
+static bool leads_to_exports(const struct portal *portal, const struct address *local)
+{
+	if (!portal->bound || portal->config.discovery_only)
+		return false;
+	return portal->listener ? fabric_listener_serves(portal->listener, local)
+				: address_covers(&portal->config.where.address, local);
 }
 
 bool portal_serves(const struct portal *portal, const struct address *local)
 {
-	if (!portal->open || portal->config.discovery_only)
-		return false;
-	return portal->listener ? fabric_listener_serves(portal->listener, local)
-				: address_covers(&portal->config.where.address, local);
+	return portal->open && leads_to_exports(portal, local);
 }
 
 bool target_serves(struct target *target, enum carrier carrier, const struct address *address)
@@ -136,7 +213,7 @@ bool target_serves(struct target *target, enum carrier carrier, const struct add
 	list_for_each (portal, &target->portals, struct portal, link)
 		serves |= portal->config.carrier == carrier &&
 			  address_port(&portal->config.where.address) == address_port(address) &&
-			  portal_serves(portal, address);
+			  leads_to_exports(portal, address);
 	pthread_mutex_unlock(&target->lock);
 	return serves;
 }

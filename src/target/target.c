@@ -43,7 +43,7 @@ void target_stop(struct target *target)
 	list_for_each (conn, &target->connections, struct target_conn, link)
 		target_conn_evict(conn);
 	pthread_mutex_unlock(&target->lock);
-	target_unlisten(target, LISTENERS_MAX);
+	target_unlisten(target, NULL);
 }
 
 bool target_idle(struct target *target)

@@ -88,9 +88,10 @@ struct target {
 
 struct portal_config {
 	enum carrier carrier;
-	unsigned listener; /* The address's number: an NVMe port, an iSCSI portal group. */
+	atomic_uint listener; /* The address's number: an NVMe port, an iSCSI portal group. */
 	bool discovery_only;
 	struct fabric_listen_params where; /* Its address, port and devices. TCP needs the port. */
+	bool shut; /* It lets no host in until target_set_listener() opens it. */
 };
 
 /* One listening address and carrier. It lasts as long as the target, so connections point to it. */
@@ -98,8 +99,10 @@ struct portal {
 	struct list link;
 	struct target *target;
 	struct portal_config config;
-	uint16_t id; /* From 1, in the order of opening. */
-	bool open;   /* Protected by the target's lock. */
+	/* The target's lock protects these three. */
+	uint16_t id; /* From 1. It follows from the listener's number and the carrier. */
+	bool bound;
+	bool open; /* It is bound, and lets hosts in. */
 	struct port_service service, tls_service;
 	struct fabric_listener *listener; /* NULL over TCP. */
 };
@@ -109,8 +112,12 @@ struct portal {
 struct target *target_create(const struct target_ops *ops, const struct target_config *config);
 int target_listen(struct target *target, const struct portal_config *config, struct error *err);
 
-/* Closes one listener's portals, or with LISTENERS_MAX all. Connected hosts stay. */
-void target_unlisten(struct target *target, unsigned listener);
+/* Gives the portals of one address their number, and has them let new hosts in or refuse them. */
+void target_set_listener(struct target *target, const struct address *address, unsigned number,
+			 bool open);
+
+/* Closes the portals of one address, or with NULL all. Connected hosts stay. */
+void target_unlisten(struct target *target, const struct address *address);
 
 /* Stops listening, and closes every connection once its backend I/O has finished. */
 void target_stop(struct target *target);
@@ -123,7 +130,7 @@ void target_destroy(struct target *target);
 /* Whether no connection is left. */
 bool target_idle(struct target *target);
 
-/* Whether a host can reach exports at this address and port, over that carrier. */
+/* Whether this address and port lead to exports over that carrier, once the portal is open. */
 bool target_serves(struct target *target, enum carrier carrier, const struct address *address);
 
 /* Whether a host at this address could be admitted to something, under some name. */

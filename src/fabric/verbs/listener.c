@@ -263,6 +263,7 @@ static void scan_done(struct job *job)
 	scan_apply(listener);
 	listener->scanning = false;
 	if (listener->closed && list_empty(&listener->dead)) {
+		listener->fabric->closing_listeners--;
 		atomic_fetch_sub(&listener->fabric->users, 1);
 		free(listener);
 	} else if (listener->closed) {
@@ -321,11 +322,18 @@ static int first_scan(struct listener *listener, bool required, struct error *er
 	scan_work(&listener->scan.job);
 	scan_apply(listener);
 	listener->started = true;
+	if (params->device_may_follow)
+		rescan_soon(listener);
+	/* A wildcard that replaces one of its addresses, or the reverse, finds the port held. */
+	if (listener->scan.error.code == -EADDRINUSE && listener->fabric->closing_listeners) {
+		rescan_soon(listener);
+		return 0;
+	}
 	if (listener->scan.error.code) {
 		*err = listener->scan.error;
 		return err->code;
 	}
-	if (required && list_empty(&listener->bindings) &&
+	if (required && !params->device_may_follow && list_empty(&listener->bindings) &&
 	    !(address_is_wildcard(&params->address) && fabric_has_devices()))
 		return no_device(params, err);
 	return 0;
@@ -380,6 +388,7 @@ void verbs_unlisten(void *state)
 	struct listener *listener = state;
 
 	listener->closed = true;
+	listener->fabric->closing_listeners++;
 	changes_stop(&listener->changes);
 	list_for_each (binding, &listener->bindings, struct binding, link)
 		drop(binding, NULL);

@@ -112,7 +112,9 @@ static struct loop *find_session(struct rtrs_server *server, const struct fabric
 	if (!found && (request->first_conn & 1))
 		found = create_session(server, conn, request);
 
-	struct loop *loop = found && !server->base.stopping ? found->base.loop : NULL;
+	const struct portal *portal = conn->owner;
+	struct loop *loop =
+		found && portal->open && !server->base.stopping ? found->base.loop : NULL;
 
 	pthread_mutex_unlock(&server->base.lock);
 	*out = found;

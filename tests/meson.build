@@ -12,6 +12,7 @@ foreach name : [
   'stack',
   'text',
   'visibility',
+  'volume_changes',
   'write_merging',
 ]
   executable(

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -55,6 +56,36 @@ int file_sync_entry(const char *path)
 	return code;
 }
 
+int file_check_creation(const char *path, bool with_folders)
+{
+	char copy[PATH_MAX], inside[PATH_MAX + 2];
+	char *folder = copy;
+	int code;
+
+	text_copy(copy, sizeof(copy), path);
+	do {
+		folder = dirname(folder);
+		snprintf(inside, sizeof(inside), "%s/.", folder);
+		code = access(inside, W_OK | X_OK) ? -errno : 0;
+	} while (code == -ENOENT && with_folders && strlen(folder) > 1);
+	return code;
+}
+
+/* With the lock, no thread finds a folder that another has made but not yet synced. */
+static int make_folder(const char *path)
+{
+	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+	pthread_mutex_lock(&lock);
+
+	int code = mkdir(path, 0700) ? -errno : 0;
+
+	if (!code && (code = file_sync_entry(path)))
+		rmdir(path);
+	pthread_mutex_unlock(&lock);
+	return code;
+}
+
 int file_make_folders(const char *path, struct error *err)
 {
 	char partial[PATH_MAX];
@@ -64,7 +95,7 @@ int file_make_folders(const char *path, struct error *err)
 		if (path[end] && path[end] != '/')
 			continue;
 		text_copy(partial, MIN(end + 1, sizeof(partial)), path);
-		int code = mkdir(partial, 0700) ? -errno : file_sync_entry(partial);
+		int code = make_folder(partial);
 		if (code && code != -EEXIST)
 			return error_set(err, code, "cannot make the folder %s: %s", partial,
 					 strerror(-code));
@@ -81,10 +112,10 @@ int file_replace(const char *path, const char *text, struct error *err)
 	int code = fd < 0 ? -errno : file_write_all(fd, text, strlen(text), 0);
 	if (!code)
 		code = sys->file_sync(fd);
-	if (!code)
-		code = rename(draft, path) ? -errno : file_sync_entry(path);
 	if (fd >= 0)
 		close(fd);
+	if (!code)
+		code = rename(draft, path) ? -errno : file_sync_entry(path);
 	if (!code)
 		return 0;
 	unlink(draft);

@@ -21,6 +21,12 @@ bool file_path_within(char *out, size_t size, const char *folder, const char *te
 /* Makes a folder and its parents, for the owner only, durably. */
 int file_make_folders(const char *path, struct error *err);
 
+/*
+ * Returns 0 if this user may make or remove an entry at `path`, or else why not. `with_folders`:
+ * its missing folders would be made first.
+ */
+int file_check_creation(const char *path, bool with_folders);
+
 /* Makes the entry of `path` in its folder durable. */
 int file_sync_entry(const char *path);
 

@@ -1,5 +1,6 @@
 #include "volume/backend.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 
 #include "base/log.h"
@@ -27,6 +28,11 @@ void backend_fail(struct block_channel *channel, struct block_io *io, int code)
 			    verbs[request->op], request->length, request->offset,
 			    code == -ENODATA ? "the file has been cut short" : strerror(-code));
 	block_complete(channel, io, code == -ENOSPC || code == -EDQUOT ? -ENOSPC : -EIO);
+}
+
+int backend_hold_lock(const struct block_backend *backend)
+{
+	return backend && backend->inspect ? fcntl(backend->fd, F_DUPFD_CLOEXEC, 0) : -1;
 }
 
 void backend_set_state(struct block_backend *backend, enum backing_state state)

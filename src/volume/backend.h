@@ -6,23 +6,22 @@
 #include "volume/device.h"
 #include "volume/health.h"
 
-#define BACKEND_NAME_BYTES 96
-
 struct block_backend {
 	struct block_device device;
 
 	/* Set at open and constant afterwards. */
-	char name[BACKEND_NAME_BYTES]; /* For the log. */
-	uint64_t opened_bytes;	       /* Its size then. */
-	bool discard_zeroes;	       /* What was discarded reads as zeros. */
-	uint8_t *mapping;	       /* Its first `mapped_bytes`, if it has them in memory. */
+	uint64_t opened_bytes; /* Its size then. */
+	bool discard_zeroes;   /* What was discarded reads as zeros. */
+	uint8_t *mapping;      /* Its first `mapped_bytes`, if it has them in memory. */
 	uint64_t mapped_bytes;
 	/* Blocks, and brings `state` up to date. NULL: nothing can happen to this storage. */
 	void (*inspect)(struct block_backend *backend);
 	int fd; /* With `inspect`: the file whose events call for an inspection. */
 
 	/* Any thread may read these. */
-	atomic_uchar state;	  /* An enum backing_state. */
+	const char *_Atomic name;   /* For the log. The volume sets and owns it. */
+	_Atomic int64_t used_bytes; /* The space that it takes, or -1 if that is unknown. */
+	atomic_uchar state;	    /* An enum backing_state. */
 	atomic_bool flush_failed; /* Writes may have been lost. That is final until it is closed. */
 };
 
@@ -35,6 +34,9 @@ void backend_fail(struct block_channel *channel, struct block_io *io, int code);
 
 /* Logs a change of state. From any thread. Storage that has gone or been cut stays so. */
 void backend_set_state(struct block_backend *backend, enum backing_state state);
+
+/* Returns a descriptor that keeps the backend's file locked after it is closed, or else -1. */
+int backend_hold_lock(const struct block_backend *backend);
 
 /* backends/memory.c. A null backend reads as zeros, and drops what is written. */
 int memory_backend_open(struct block_backend **backend, uint64_t size_bytes, struct error *err);

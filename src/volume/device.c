@@ -57,11 +57,24 @@ size_t block_device_context_bytes(const struct block_device *device)
 	return sum;
 }
 
-int block_device_grow(struct block_device *device, uint64_t size_bytes, struct error *err)
+static struct block_device *first_that_grows(struct block_device *device)
 {
 	while (device && !device->ops->grow)
 		device = device->below;
+	return device;
+}
+
+int block_device_grow(struct block_device *device, uint64_t size_bytes, struct error *err)
+{
+	device = first_that_grows(device);
 	return device ? device->ops->grow(device, size_bytes, err) : 0;
+}
+
+void block_device_end_grow(struct block_device *device, bool keep)
+{
+	device = first_that_grows(device);
+	if (device && device->ops->end_grow)
+		device->ops->end_grow(device, keep);
 }
 
 int block_device_close(struct block_device *device)

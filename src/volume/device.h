@@ -65,8 +65,14 @@ struct block_ops {
 	/* Called on any thread, with no request in the channel. May be NULL. */
 	void (*channel_close)(struct block_channel *channel);
 
-	/* Blocks until it has durably grown, while I/O goes on. NULL: the device below decides. */
+	/*
+	 * Blocks until it has durably grown, while I/O goes on. A failure changes nothing. NULL:
+	 * the device below decides.
+	 */
 	int (*grow)(struct block_device *device, uint64_t size_bytes, struct error *err);
+	/* Follows `grow`. It keeps the new size without blocking, or blocks to undo it. May be
+	 * NULL. */
+	void (*end_grow)(struct block_device *device, bool keep);
 	/* Flushes, and frees what it owns besides `below`. It has no channels left. May be NULL. */
 	int (*close)(struct block_device *device);
 };
@@ -100,6 +106,7 @@ void block_channel_close(struct block_channel *channel);
 size_t block_device_context_bytes(const struct block_device *device);
 
 int block_device_grow(struct block_device *device, uint64_t size_bytes, struct error *err);
+void block_device_end_grow(struct block_device *device, bool keep);
 
 /* Closes a device and those below it, and returns the first failure. `device` may be NULL. */
 int block_device_close(struct block_device *device);

@@ -2,7 +2,7 @@
 #include "volume/pi_store.h"
 
 #include <fcntl.h>
-#include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/files.h"
@@ -97,7 +97,7 @@ static int make_file(const struct volume *volume, const char *path, int data_fd)
 	return code ? code : file_sync_entry(path);
 }
 
-static int check_file(const struct volume *volume, const char *path, struct error *err)
+static int check_header_of(const struct volume *volume, const char *path, struct error *err)
 {
 	uint8_t header[sizeof(struct header)];
 	int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -114,24 +114,64 @@ static int check_file(const struct volume *volume, const char *path, struct erro
 			       volume->block_size, err);
 }
 
+static int cannot_make(const char *path, int code, struct error *err)
+{
+	return error_set(err, code, "cannot make %s: %s", path, strerror(-code));
+}
+
+int pi_check_file(const struct volume *volume, const char *path, bool make, struct error *err)
+{
+	struct file_options options = { sizeof(struct pi_entry), volume->read_only };
+	struct file_facts facts;
+	struct stat about;
+
+	if (make) {
+		int code = stat(path, &about) == 0 && S_ISDIR(about.st_mode)
+				   ? -EISDIR
+				   : file_check_creation(path, true);
+
+		return code ? cannot_make(path, code, err) : 0;
+	}
+	if (check_header_of(volume, path, err) || file_backend_check(&facts, path, &options, err))
+		return error_prefix(err, path);
+	close(facts.fd);
+	if (volume->read_only &&
+	    facts.size_bytes < pi_offset(volume->size_bytes, volume->block_size))
+		return error_set(err, -ENOSPC,
+				 "%s is too short for it; serve it writable once to extend that",
+				 path);
+	return 0;
+}
+
 int pi_open_file(struct volume *volume, const char *path, int data_fd, bool make, struct error *err)
 {
-	char name[BACKEND_NAME_BYTES];
-	struct file_options options = { name, sizeof(struct pi_entry), volume->read_only };
+	struct file_options options = { sizeof(struct pi_entry), volume->read_only };
 	uint64_t needed = pi_offset(volume->size_bytes, volume->block_size);
 	struct file_backend *file;
-	int code = make ? make_file(volume, path, data_fd) : 0;
 
-	if (code)
-		return error_set(err, code, "cannot make %s: %s", path, strerror(-code));
-	snprintf(name, sizeof(name), "%s's tags", volume->name);
-	if (check_file(volume, path, err) || file_backend_open(&file, path, &options, err))
+	if (pi_check_file(volume, path, make, err))
+		return err->code;
+	if (make) {
+		if (undo_remove(&volume->undo, path, err))
+			return err->code;
+		undo_note_file(&volume->undo, path, 0);
+
+		int code = make_file(volume, path, data_fd);
+
+		if (code)
+			return cannot_make(path, code, err);
+	}
+	if (file_backend_open(&file, path, &options, err))
 		return error_prefix(err, path);
 	volume_protect(volume, &file->backend);
-	/* If the data file has been grown meanwhile, its new blocks count as unwritten. */
-	return file->backend.opened_bytes < needed
-		       ? block_device_grow(&file->backend.device, needed, err)
-		       : 0;
+	if (file->backend.opened_bytes >= needed)
+		return 0;
+	/* The data file has been grown meanwhile. Its new blocks count as unwritten. */
+	if (block_device_grow(&file->backend.device, needed, err))
+		return err->code;
+	block_device_end_grow(&file->backend.device, true);
+	undo_note_length(&volume->undo, path, file->backend.opened_bytes);
+	return 0;
 }
 
 int pi_open_memory(struct volume *volume, struct error *err)

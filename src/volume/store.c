@@ -7,6 +7,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -16,6 +17,7 @@
 #include "base/text.h"
 
 #define PLACE_DIGITS 16
+#define FOLDER_TRIES 8
 #define PATH_BYTES (PATH_MAX + 128)
 
 struct found {
@@ -24,7 +26,8 @@ struct found {
 	struct timespec written;
 };
 
-struct search {
+struct store_search {
+	const char *state_dir;
 	char folder[PATH_MAX];
 	char place[PLACE_DIGITS + 1], inode_link[PATH_BYTES];
 	const struct fingerprint *wanted;
@@ -62,7 +65,7 @@ static bool later(struct timespec a, struct timespec b)
 	return a.tv_sec != b.tv_sec ? a.tv_sec > b.tv_sec : a.tv_nsec > b.tv_nsec;
 }
 
-static void consider(struct search *search, const struct found *found, bool at_place)
+static void consider(struct store_search *search, const struct found *found, bool at_place)
 {
 	const struct fingerprint *source = search->wanted;
 
@@ -76,7 +79,7 @@ static void consider(struct search *search, const struct found *found, bool at_p
 		search->earlier = *found;
 }
 
-static int scan_place(struct search *search, struct error *err)
+static int scan_place(struct store_search *search, struct error *err)
 {
 	char path[PATH_BYTES];
 	struct dirent *entry;
@@ -110,7 +113,7 @@ static int scan_place(struct search *search, struct error *err)
 	return code;
 }
 
-static void look_elsewhere(struct search *search, const char *place, const char *name)
+static void look_elsewhere(struct store_search *search, const char *place, const char *name)
 {
 	struct found found;
 	struct error ignored;
@@ -120,7 +123,7 @@ static void look_elsewhere(struct search *search, const char *place, const char 
 		consider(search, &found, false);
 }
 
-static void follow_inode(struct search *search)
+static void follow_inode(struct store_search *search)
 {
 	char target[PLACE_DIGITS + UUID_STR_LEN + 8] = "";
 
@@ -130,7 +133,7 @@ static void follow_inode(struct search *search)
 	}
 }
 
-static int find_same(struct search *search, struct error *err)
+static int find_same(struct store_search *search, struct error *err)
 {
 	if (scan_place(search, err))
 		return err->code;
@@ -139,7 +142,7 @@ static int find_same(struct search *search, struct error *err)
 	return 0;
 }
 
-static void find_adopted(struct search *search)
+static void find_adopted(struct store_search *search)
 {
 	DIR *folder = opendir(search->folder);
 	char uuid[UUID_STR_LEN], name[UUID_STR_LEN + 8];
@@ -152,46 +155,12 @@ static void find_adopted(struct search *search)
 		closedir(folder);
 }
 
-static void forget(const struct found *found, const char *kept)
-{
-	if (*found->path && strcmp(found->path, kept) != 0 && unlink(found->path) == 0)
-		file_sync_entry(found->path);
-}
-
 int store_save(const char *path, const struct record *record, struct error *err)
 {
 	char *text = record_format(record);
 	int code = file_replace(path, text, err);
 
 	free(text);
-	return code;
-}
-
-static int save(struct search *search, const struct record *record, struct error *err)
-{
-	char uuid[UUID_STR_LEN];
-
-	uuid_unparse_lower(record->identity.uuid, uuid);
-	int used = snprintf(search->path, sizeof(search->path), "%s/%s", search->folder,
-			    search->place);
-	char target[PLACE_DIGITS + UUID_STR_LEN + 8];
-
-	snprintf(target, sizeof(target), "%s/%s.json", search->place, uuid);
-	unlink(search->inode_link);
-
-	/* A file system without links costs only the recognition of a renamed file. */
-	bool linked = *record->source.file_system && symlink(target, search->inode_link) == 0;
-	int code = file_make_folders(search->path, err);
-
-	if (linked)
-		file_sync_entry(search->inode_link);
-	snprintf(search->path + used, sizeof(search->path) - (size_t)used, "/%s.json", uuid);
-	if (!code)
-		code = store_save(search->path, record, err);
-	if (!code) {
-		forget(&search->same, search->path);
-		forget(&search->adopted, search->path);
-	}
 	return code;
 }
 
@@ -205,18 +174,22 @@ static void log_replaced(const struct found *earlier, const char *label)
 		 label, uuid);
 }
 
-static int identify(struct search *search, struct record *record, const char *label,
-		    struct error *err)
+/* The record that the source has, or takes over. */
+static const struct found *known_of(const struct store_search *search)
 {
+	return uuid_is_null(search->adopt) ? &search->same : &search->adopted;
+}
+
+static int identify(struct store_search *search, struct record *record, struct error *err)
+{
+	const struct found *known = known_of(search);
 	bool adopting = !uuid_is_null(search->adopt);
+	char uuid[UUID_STR_LEN];
 
 	if (find_same(search, err))
 		return err->code;
 	if (adopting)
 		find_adopted(search);
-
-	const struct found *known = adopting ? &search->adopted : &search->same;
-	text_copy(search->path, sizeof(search->path), known->path);
 	record->reservations = known->record.reservations;
 	record->protection = known->record.protection;
 	if (record->protection && known->record.block_size != record->block_size)
@@ -228,20 +201,108 @@ static int identify(struct search *search, struct record *record, const char *la
 		identity_from_uuid(&record->identity, search->adopt);
 	else
 		identity_generate(&record->identity);
-	if (!*known->path && !adopting && *search->earlier.path)
+	uuid_unparse_lower(record->identity.uuid, uuid);
+	if (*known->path && fingerprint_same(&known->record.source, &record->source))
+		text_copy(search->path, sizeof(search->path), known->path);
+	else
+		snprintf(search->path, sizeof(search->path), "%s/%s/%s.json", search->folder,
+			 search->place, uuid);
+	return 0;
+}
+
+static bool is_current(const struct store_search *search, const struct record *record)
+{
+	const struct found *known = known_of(search);
+
+	return *known->path && known->record.block_size == record->block_size &&
+	       known->record.protection == record->protection &&
+	       fingerprint_same(&known->record.source, &record->source) &&
+	       strcmp(known->record.source.file_system, record->source.file_system) == 0 &&
+	       !(known == &search->adopted && *search->same.path);
+}
+
+static int choose_another(struct error *err)
+{
+	struct error cause = *err;
+
+	return error_set(err, cause.code, "%s; choose another --state-dir", cause.text);
+}
+
+int store_check(const struct store_search *search, const struct record *record, struct error *err)
+{
+	int code = is_current(search, record) ? 0 : file_check_creation(search->path, true);
+
+	return code ? error_set(err, code, "cannot write %s: %s; choose another --state-dir",
+				search->path, strerror(-code))
+		    : 0;
+}
+
+int store_make_room(const struct store_search *search, const struct record *record,
+		    struct undo *undo, struct error *err)
+{
+	char place[PATH_BYTES];
+	int code = -ENOENT;
+
+	if (is_current(search, record))
+		return 0;
+	if (file_make_folders(search->state_dir, err))
+		return choose_another(err);
+	snprintf(place, sizeof(place), "%s/%s", search->folder, search->place);
+	/* Whoever made the outer folder removes it again on undoing, as long as it is empty. */
+	for (int tries = 0; code == -ENOENT && tries < FOLDER_TRIES; tries++)
+		if (!(code = undo_make_folder(undo, search->folder)))
+			code = undo_make_folder(undo, place);
+	return code ? error_set(err, code,
+				"cannot make the folder %s: %s; choose another --state-dir", place,
+				strerror(-code))
+		    : 0;
+}
+
+/* A file system without links costs only the recognition of a renamed file. */
+static int link_inode(const struct store_search *search, struct undo *undo, struct error *err)
+{
+	if (!*search->wanted->file_system)
+		return 0;
+	if (undo_remove(undo, search->inode_link, err))
+		return err->code;
+	if (symlink(search->path + strlen(search->folder) + 1, search->inode_link) == 0) {
+		undo_note_file(undo, search->inode_link, 0);
+		file_sync_entry(search->inode_link);
+	}
+	return 0;
+}
+
+static int forget(const struct found *found, const char *kept, struct undo *undo, struct error *err)
+{
+	return *found->path && strcmp(found->path, kept) != 0 ? undo_remove(undo, found->path, err)
+							      : 0;
+}
+
+int store_settle(const struct store_search *search, const struct record *record, const char *label,
+		 struct undo *undo, struct error *err)
+{
+	const struct found *known = known_of(search);
+
+	if (is_current(search, record))
+		return 0;
+	/* Until the record is at its new place, the link has to lead to the old one. */
+	if (undo_save(undo, search->path, err) || store_save(search->path, record, err) ||
+	    link_inode(search, undo, err) || forget(&search->same, search->path, undo, err) ||
+	    forget(&search->adopted, search->path, undo, err))
+		return err->code;
+	if (!*known->path && uuid_is_null(search->adopt) && *search->earlier.path)
 		log_replaced(&search->earlier, label);
 	if (*known->path && known->record.block_size != record->block_size)
 		log_line("%s had %u-byte blocks and now has %u; partition tables and file systems "
-			 "on "
-			 "it may need --block-size %u",
+			 "on it may need --block-size %u",
 			 label, known->record.block_size, record->block_size,
 			 known->record.block_size);
+	return 0;
+}
 
-	bool current = *known->path && known->record.block_size == record->block_size &&
-		       fingerprint_same(&known->record.source, &record->source) &&
-		       strcmp(known->record.source.file_system, record->source.file_system) == 0 &&
-		       !(adopting && *search->same.path);
-	return current ? 0 : save(search, record, err);
+const char *store_path(const struct store_search *search)
+{
+	return search->path;
 }
 
 static void hash_of(char digits[PLACE_DIGITS + 1], const char *text)
@@ -261,28 +322,55 @@ bool store_knows_place(const char *state_dir, const char *place)
 	return access(path, F_OK) == 0;
 }
 
-/* The caller frees it. */
-static struct search *search_create(const char *state_dir, const struct fingerprint *source,
-				    const uuid_t adopt)
+static void name_inode_link(char path[PATH_BYTES], const char *folder,
+			    const struct fingerprint *source)
 {
-	struct search *search = NEW(struct search);
 	char inode[2 * FINGERPRINT_FIELD], digits[PLACE_DIGITS + 1];
 
+	snprintf(inode, sizeof(inode), "%s %s", source->file_system, source->inode);
+	hash_of(digits, inode);
+	snprintf(path, PATH_BYTES, "%.4095s/%s.inode", folder, digits);
+}
+
+int store_list_files(const char *path, const struct fingerprint *source, struct undo *files,
+		     struct error *err)
+{
+	char copy[PATH_BYTES], link[PATH_BYTES];
+
+	text_copy(copy, sizeof(copy), path);
+
+	char *place = dirname(copy);
+	int code = file_check_creation(path, true);
+
+	if (code || (code = file_check_creation(place, true)))
+		return error_set(err, code, "cannot remove %s: %s", path, strerror(-code));
+	/* It stays if it has records of earlier files, which may live on under other names. */
+	undo_note_folder(files, place);
+	name_inode_link(link, dirname(place), source);
+	undo_note_file(files, link, 0);
+	undo_note_file(files, path, 0);
+	return 0;
+}
+
+/* The caller frees it. */
+static struct store_search *search_create(const char *state_dir, const struct fingerprint *source,
+					  const uuid_t adopt)
+{
+	struct store_search *search = NEW(struct store_search);
+
+	search->state_dir = state_dir;
 	search->wanted = source;
 	search->adopt = adopt;
 	hash_of(search->place, source->place);
-	snprintf(inode, sizeof(inode), "%s %s", source->file_system, source->inode);
-	hash_of(digits, inode);
 	snprintf(search->folder, sizeof(search->folder), "%s/volumes", state_dir);
-	snprintf(search->inode_link, sizeof(search->inode_link), "%s/%s.inode", search->folder,
-		 digits);
+	name_inode_link(search->inode_link, search->folder, source);
 	return search;
 }
 
 bool store_knows_source(const char *state_dir, const struct fingerprint *source)
 {
 	static const uuid_t none;
-	struct search *search = search_create(state_dir, source, none);
+	struct store_search *search = search_create(state_dir, source, none);
 	struct error ignored;
 	bool known = find_same(search, &ignored) || *search->same.path;
 
@@ -290,19 +378,15 @@ bool store_knows_source(const char *state_dir, const struct fingerprint *source)
 	return known;
 }
 
-int store_identify(const char *state_dir, struct record *record, const uuid_t adopt,
-		   const char *label, char **path, struct error *err)
+int store_find(struct store_search **out, const char *state_dir, struct record *record,
+	       const uuid_t adopt, struct error *err)
 {
-	struct search *search = search_create(state_dir, &record->source, adopt);
-	int code = file_make_folders(search->folder, err);
-	if (code) {
-		struct error cause = *err;
+	struct store_search *search = search_create(state_dir, &record->source, adopt);
+	int code = identify(search, record, err);
 
-		error_format(err, code, "%s; choose another --state-dir", cause.text);
-	} else {
-		code = identify(search, record, label, err);
-	}
-	*path = code ? NULL : must(strdup(search->path));
-	free(search);
+	if (code)
+		free(search);
+	else
+		*out = search;
 	return code;
 }

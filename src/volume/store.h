@@ -2,16 +2,38 @@
 #pragma once
 
 #include "volume/record.h"
+#include "volume/undo.h"
+
+/* The search for one source's record, and what it has found. */
+struct store_search;
 
 /*
- * Fills in the identity and the reservations for `record->source`: the stored one, that of `adopt`
- * unless it is null, or else a new one. The record is durable on return. `label` names the source
- * in the log. The caller frees `*path`.
+ * Fills in the identity, protection and reservations for `record->source`: the stored ones, those
+ * of `adopt` unless it is null, or else new ones. It changes nothing. Unless it fails, the caller
+ * frees `*search`, which refers to the arguments.
  */
-int store_identify(const char *state_dir, struct record *record, const uuid_t adopt,
-		   const char *label, char **path, struct error *err);
+int store_find(struct store_search **search, const char *state_dir, struct record *record,
+	       const uuid_t adopt, struct error *err);
 
-/* Whether `source` has a record. One that cannot be read counts, for store_identify() to report. */
+/* Refuses a record that store_settle() would have to write and could not. */
+int store_check(const struct store_search *search, const struct record *record, struct error *err);
+
+/* Makes the folders that the record and a device's tags go in, if the record has to be written. */
+int store_make_room(const struct store_search *search, const struct record *record,
+		    struct undo *undo, struct error *err);
+
+/* Then makes the record durable. `label` names the source in the log. */
+int store_settle(const struct store_search *search, const struct record *record, const char *label,
+		 struct undo *undo, struct error *err);
+
+/* Where the record lies once it is settled. */
+const char *store_path(const struct store_search *search);
+
+/* Notes the record at `path`, its link and its place's folder for removal, if that is allowed. */
+int store_list_files(const char *path, const struct fingerprint *source, struct undo *files,
+		     struct error *err);
+
+/* Whether `source` has a record. One that cannot be read counts, for store_find() to report. */
 bool store_knows_source(const char *state_dir, const struct fingerprint *source);
 
 /* Whether a source has ever been served from `place`. */

@@ -1,12 +1,14 @@
 /* Opens a volume, builds its stack, changes it and closes it. submit.c has the way of a request. */
 #include "volume/volume.h"
 
+#include <stdio.h>
 #include <strings.h>
+#include <unistd.h>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "volume/backend.h"
 #include "volume/layers/layers.h"
-#include "volume/nexus.h"
 #include "volume/source.h"
 #include "volume/submit.h"
 #include "volume/watcher.h"
@@ -30,6 +32,7 @@ bool volume_source_has_scheme(const char *source)
 void volume_set_backend(struct volume *volume, struct block_backend *backend)
 {
 	volume->backend = backend;
+	backend->name = volume->name;
 	volume->admission->below = &backend->device;
 	volume->size_bytes = backend->opened_bytes;
 	volume->discard_zeroes = backend->discard_zeroes;
@@ -38,9 +41,10 @@ void volume_set_backend(struct volume *volume, struct block_backend *backend)
 void volume_protect(struct volume *volume, struct block_backend *pi_backend)
 {
 	volume->pi_backend = pi_backend;
+	pi_backend->name = volume->names->of_tags;
 	volume->admission->below =
-		protection_layer_create(&volume->backend->device, &pi_backend->device, volume->name,
-					volume->protection, volume->block_size);
+		protection_layer_create(&volume->backend->device, &pi_backend->device,
+					&volume->name, volume->protection, volume->block_size);
 	volume->discard_zeroes |= !volume->read_only;
 }
 
@@ -54,28 +58,71 @@ static void build_stack(struct volume *volume)
 	volume->top = (struct block_device){ &volume_top_ops, volume->throttle };
 }
 
-int volume_open(struct volume **out, const struct volume_config *config, struct error *err)
+void volume_rename(struct volume *volume, const char *name)
+{
+	struct volume_name *names = NEW(struct volume_name);
+
+	text_copy(names->own, sizeof(names->own), name);
+	snprintf(names->of_tags, sizeof(names->of_tags), "%s's tags", names->own);
+	names->former = volume->names;
+	volume->names = names;
+	volume->name = names->own;
+	if (volume->backend)
+		volume->backend->name = names->own;
+	if (volume->pi_backend)
+		volume->pi_backend->name = names->of_tags;
+	if (volume->source_state && volume->source->renamed)
+		volume->source->renamed(volume);
+}
+
+/* It has no storage yet. */
+static struct volume *create(const struct volume_config *config)
 {
 	struct volume *volume = NEW(struct volume);
 
-	text_copy(volume->name, sizeof(volume->name), config->name);
 	volume->block_size = config->block_size;
 	volume->read_only = config->read_only;
 	volume->write_through = config->write_through;
 	volume->source = source_for(config->source);
 	volume->holds = 1;
+	volume_rename(volume, config->name);
 	pthread_mutex_init(&volume->lock, NULL);
 	list_init(&volume->nexuses);
 	build_stack(volume);
+	return volume;
+}
 
-	int code = volume->source->open(volume, config->source + strlen(volume->source->scheme),
-					config, err);
+static int call_source(struct volume *volume, source_open_fn *call,
+		       const struct volume_config *config, struct error *err)
+{
+	int code =
+		config->protection && !volume->source->protects
+			? error_set(err, -EINVAL, "only a file, a device or mem: can be protected")
+			: call(volume, config->source + strlen(volume->source->scheme), config,
+			       err);
 
-	if (!code && config->protection && !volume->protection)
-		code = error_set(err, -EINVAL, "only a file, a device or mem: can be protected");
+	return code ? error_prefix(err, config->source) : 0;
+}
+
+int volume_check(const struct volume_config *config, struct error *err)
+{
+	struct volume *volume = create(config);
+	const struct source_ops *source = volume->source;
+	int code = call_source(volume, source->check ? source->check : source->open, config, err);
+
+	volume_close(volume);
+	return code;
+}
+
+int volume_open(struct volume **out, const struct volume_config *config, struct error *err)
+{
+	struct volume *volume = create(config);
+	int code = call_source(volume, volume->source->open, config, err);
+
 	if (code) {
+		volume->abandoned = true;
 		volume_close(volume);
-		return error_prefix(err, config->source);
+		return code;
 	}
 	if (config->watcher) {
 		volume->watch = volume_watch_start(config->watcher, volume->backend);
@@ -92,10 +139,20 @@ int volume_close(struct volume *volume)
 	volume_watch_stop(volume->pi_watch);
 	volume_close_channels(volume);
 
+	/* Nobody else may begin to serve a file that is about to be removed. */
+	int lock = volume->abandoned ? backend_hold_lock(volume->backend) : -1;
 	int code = block_device_close(volume->top.below);
+	struct error err;
 
 	if (volume->source->close)
 		volume->source->close(volume);
+	if (volume->abandoned && undo_run(&volume->undo, &err))
+		log_line("%s: a refused change has left a trace: %s", volume->name, err.text);
+	undo_discard(&volume->undo);
+	if (lock >= 0)
+		close(lock);
+	for (struct volume_name *names; (names = volume->names); free(names))
+		volume->names = names->former;
 	free(volume->reservations.persistent);
 	free(volume->past_usage.hosts);
 	free(volume->availability.portals);
@@ -114,21 +171,6 @@ void volume_disown(struct volume *volume, struct loop *loop, struct task *releas
 	volume->released_loop = loop;
 	volume->released = released;
 	volume_release(volume);
-}
-
-int volume_resize(struct volume *volume, uint64_t size_bytes, struct error *err)
-{
-	if (size_bytes == volume->size_bytes)
-		return 0;
-	if (size_bytes < volume->size_bytes)
-		return error_set(err, -EINVAL, "it has %s, and ferry does not shrink a volume",
-				 text_size(volume->size_bytes).text);
-	if (block_check_size(size_bytes, volume->block_size, "try", err) ||
-	    block_device_grow(volume->admission, size_bytes, err))
-		return err->code;
-	volume->size_bytes = size_bytes;
-	volume_announce(volume, VOLUME_EVENT_RESIZED);
-	return 0;
 }
 
 void volume_set_limits(struct volume *volume, uint64_t requests_per_s, uint64_t bytes_per_s)
@@ -172,6 +214,14 @@ bool volume_flush_failed(const struct volume *volume)
 {
 	return volume->backend->flush_failed ||
 	       (volume->pi_backend && volume->pi_backend->flush_failed);
+}
+
+int64_t volume_used_bytes(const struct volume *volume)
+{
+	int64_t of_data = volume->backend->used_bytes;
+	int64_t of_pi = volume->pi_backend ? volume->pi_backend->used_bytes : 0;
+
+	return of_data < 0 || of_pi < 0 ? -1 : of_data + of_pi;
 }
 
 enum backing_state volume_backing_state(const struct volume *volume)

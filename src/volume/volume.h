@@ -9,6 +9,7 @@
 #include "volume/identity.h"
 #include "volume/paths.h"
 #include "volume/reservation_state.h"
+#include "volume/undo.h"
 #include "volume/usage.h"
 
 #define VOLUME_NAME_BYTES 65
@@ -35,10 +36,26 @@ struct volume_config {
 	struct volume_watcher *watcher; /* Inspects the storage while it is idle. May be NULL. */
 };
 
+/* A name that a volume has or has had. Other threads may be reading it, so it lasts until close. */
+struct volume_name {
+	struct volume_name *former;
+	char own[VOLUME_NAME_BYTES];
+	char of_tags[VOLUME_NAME_BYTES + sizeof("'s tags")];
+};
+
 /* Owned by whoever opened it. Any loop may submit to it. */
 struct volume {
+	const char *_Atomic name; /* Any thread may read it. */
+
+	/* Only its owner uses these. */
+	struct volume_name *names;
+	struct undo undo;	 /* Of what volume_open() did to files. */
+	bool abandoned;		 /* Closing it undoes the opening. */
+	uint64_t prepared_bytes; /* The size of a resize that has been prepared, or 0. */
+
 	/* Set at open and constant afterwards. */
-	char name[VOLUME_NAME_BYTES];
+	bool created; /* volume_open() made its file. It never makes a Ceph image. */
+	bool deletable;
 	struct identity identity;
 	uint32_t block_size;
 	uint8_t protection; /* The protection type, or 0. */
@@ -68,11 +85,54 @@ struct volume {
 	struct reservation_state reservations;
 };
 
-/* Blocks. The error begins with the source. */
+/*
+ * Blocks. Several threads may open different sources at once. The error begins with the source, and
+ * a failure leaves nothing behind. volume_keep() or volume_abandon() follows; closing also keeps.
+ */
 int volume_open(struct volume **volume, const struct volume_config *config, struct error *err);
+
+/*
+ * Lets what volume_open() did stand. It does not block, so a record or tags that were replaced stay
+ * beside the new ones, as NAME.new-undo, until the volume is closed.
+ */
+void volume_keep(struct volume *volume);
+
+/*
+ * Blocks. Closes a volume that has been neither kept nor offered to hosts, aborts a prepared resize
+ * and undoes what volume_open() did. What cannot be undone is logged. In Ceph, the gateway keeps
+ * its number, and a new record stays if another client has the image open and may be using it.
+ */
+void volume_abandon(struct volume *volume);
+
+/*
+ * Blocks, and refuses what volume_open() is expected to. It changes nothing, and neither takes nor
+ * heeds locks, so the source may be open.
+ */
+int volume_check(const struct volume_config *config, struct error *err);
 
 /* Blocks to flush, and returns how that went. No request may be in flight. */
 int volume_close(struct volume *volume);
+
+/* True for a writable regular file, and for mem: and null:. It does not block. */
+bool volume_can_delete(const struct volume *volume);
+
+/* Blocks, and refuses what volume_delete() is expected to. */
+int volume_check_delete(struct volume *volume, struct error *err);
+
+/*
+ * Blocks. Closes the volume whatever it returns, and durably deletes its file, tags and record. It
+ * deletes nothing if the file's real path now leads to another file or to none.
+ */
+int volume_delete(struct volume *volume, struct error *err);
+
+/* It does not block. Not from two threads at once. */
+void volume_rename(struct volume *volume, const char *name);
+
+/*
+ * The space that its file and tags took at the last flush or inspection; 0 for null:, and -1 for
+ * other sources, where it is unknown. It does not block.
+ */
+int64_t volume_used_bytes(const struct volume *volume);
 
 /* From any thread. A hold keeps the volume from being closed. */
 static inline void volume_hold(struct volume *volume)
@@ -99,6 +159,24 @@ void volume_submit(struct volume *volume, struct loop *loop, struct block_io *io
  * -ECANCELED; at once if it waits for the rate limit, though never inside this call.
  */
 void volume_cancel(struct block_io *io);
+
+/* A volume only grows, and by whole blocks. It does not block. */
+int volume_check_resize(const struct volume *volume, uint64_t size_bytes, struct error *err);
+
+/*
+ * Blocks, and durably extends the storage, unseen by hosts. A failure changes nothing. A commit or
+ * an abort follows before the next resize; with nothing prepared, they do nothing.
+ *
+ * A Ceph image is the exception. All its gateways follow its size, so hosts see it grow at once,
+ * and may write there. So an abort does not shrink it.
+ */
+int volume_prepare_resize(struct volume *volume, uint64_t size_bytes, struct error *err);
+
+/* Gives hosts the prepared size. It does not block. */
+void volume_commit_resize(struct volume *volume);
+
+/* Blocks, and gives the storage the length that it had before. */
+void volume_abort_resize(struct volume *volume);
 
 /* Blocks, and then tells the hosts. A volume only grows. Not from two threads at once. */
 int volume_resize(struct volume *volume, uint64_t size_bytes, struct error *err);

@@ -17,6 +17,7 @@ struct file_watch {
 	uint64_t inode;
 	_Atomic uint64_t least_bytes; /* The size below which it has been cut. */
 	uint64_t *canary;	      /* NULL where the file cannot be mapped. */
+	uint64_t *next_canary;	      /* While it grows, the one for its new end; or NULL. */
 	atomic_bool canary_faulted;
 };
 
@@ -32,6 +33,9 @@ struct file_backend {
 	bool reads_nowait;    /* The file system can say that a read would block. */
 	uint32_t direct_unit; /* The alignment that O_DIRECT needs; 0 through the page cache. */
 
+	uint64_t growing_to_bytes;
+	uint64_t extended_from_bytes; /* Its length before, or 0 if growing did not extend it. */
+
 	struct file_watch watch;
 	atomic_uchar *stretches; /* See file_map.c. */
 	atomic_bool map_failed;
@@ -44,9 +48,15 @@ struct file_backend {
 };
 
 struct file_options {
-	const char *name; /* For the log. */
 	uint32_t block_size;
 	bool read_only;
+};
+
+/* What is known of a file or a device as soon as it is open. */
+struct file_facts {
+	int fd;
+	bool is_device;
+	uint64_t size_bytes;
 };
 
 static inline struct file_backend *file_of(struct block_device *device)
@@ -57,7 +67,11 @@ static inline struct file_backend *file_of(struct block_device *device)
 /* file_open.c: opens, locks and probes it. It blocks. block_device_close() frees the backend. */
 int file_backend_open(struct file_backend **file, const char *path,
 		      const struct file_options *options, struct error *err);
+/* Makes the same checks, but takes no lock. Unless it fails, the caller closes the descriptor. */
+int file_backend_check(struct file_facts *facts, const char *path,
+		       const struct file_options *options, struct error *err);
 int file_backend_grow(struct block_device *device, uint64_t size_bytes, struct error *err);
+void file_backend_end_grow(struct block_device *device, bool keep);
 int file_backend_close(struct block_device *device);
 
 /* file_io.c */
@@ -76,7 +90,11 @@ void file_map_changed(struct file_backend *file, const struct block_request *req
 
 /* file_watch.c */
 void file_watch_open(struct file_backend *file, const char *path);
-void file_watch_grown(struct file_backend *file, uint64_t size_bytes);
+/* The first blocks and the second does not. Both go by `growing_to_bytes`. */
+void file_watch_grow(struct file_backend *file);
+void file_watch_end_grow(struct file_backend *file, bool keep);
+/* Blocks. Whether the real path that a regular file had at open still leads to it. */
+bool file_is_in_place(const struct file_backend *file);
 void file_watch_close(struct file_backend *file);
 /* Blocks, and brings the backend's state up to date. */
 void file_inspect(struct block_backend *backend);

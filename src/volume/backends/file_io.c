@@ -314,5 +314,6 @@ const struct block_ops file_backend_ops = {
 	.channel_bytes = sizeof(struct file_channel),
 	.submit = submit,
 	.grow = file_backend_grow,
+	.end_grow = file_backend_end_grow,
 	.close = file_backend_close,
 };

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/files.h"
+#include "base/log.h"
 #include "base/sys.h"
 #include "base/text.h"
 #include "volume/backends/file.h"
@@ -30,35 +31,74 @@ static int cannot_open(int code, bool read_only, struct error *err)
 	return error_set(err, code, "%s; %s", strerror(-code), remedy);
 }
 
-static int open_and_lock(struct file_backend *file, const char *path, struct error *err)
+/* A mere check opens it for reading, since udev rescans a device that a writer has closed. */
+static int open_disk(struct file_facts *facts, const char *path, bool read_only, bool to_serve,
+		     struct error *err)
 {
 	struct stat about;
 
 	if (stat(path, &about))
-		return cannot_open(-errno, file->read_only, err);
+		return cannot_open(-errno, read_only, err);
 	if (!S_ISREG(about.st_mode) && !S_ISBLK(about.st_mode))
 		return error_set(err, -EINVAL, "it is %s; name a file or a block device",
 				 S_ISDIR(about.st_mode) ? "a folder" : "not a disk");
-	file->is_device = S_ISBLK(about.st_mode);
+	facts->is_device = S_ISBLK(about.st_mode);
 	/* On a device, O_EXCL keeps out a mount and every other exclusive user. */
-	int access_mode = file->read_only ? O_RDONLY : O_RDWR | (file->is_device ? O_EXCL : 0);
-	file->fd = open(path, access_mode | O_CLOEXEC);
-	if (file->fd < 0)
-		return cannot_open(-errno, file->read_only, err);
-	return file_lock(file->fd, !file->read_only, err);
+	int access_mode =
+		read_only || !to_serve ? O_RDONLY : O_RDWR | (facts->is_device ? O_EXCL : 0);
+	facts->fd = open(path, access_mode | O_CLOEXEC);
+	if (facts->fd < 0 || (!to_serve && !read_only && access(path, W_OK)))
+		return cannot_open(-errno, read_only, err);
+	return to_serve ? file_lock(facts->fd, !read_only, err) : 0;
 }
 
-static int probe_device(struct file_backend *file, struct error *err)
+static int measure(struct file_facts *facts, const struct file_options *options, struct error *err)
 {
-	int sector = 0, locked = 0;
+	off_t end = lseek(facts->fd, 0, SEEK_END);
+	int locked = 0;
 
-	if (ioctl(file->fd, BLKROGET, &locked) == 0 && locked && !file->read_only)
+	if (end < 0)
+		return cannot_open(-errno, true, err);
+	facts->size_bytes = (uint64_t)end;
+	if (block_check_size(facts->size_bytes, options->block_size,
+			     facts->is_device ? "try --block-size 512, or resize it to"
+					      : "grow it with truncate -s",
+			     err))
+		return err->code;
+	if (facts->is_device && !options->read_only && ioctl(facts->fd, BLKROGET, &locked) == 0 &&
+	    locked)
 		return cannot_open(-EROFS, false, err);
+	return 0;
+}
+
+static int open_and_measure(struct file_facts *facts, const char *path,
+			    const struct file_options *options, bool to_serve, struct error *err)
+{
+	*facts = (struct file_facts){ .fd = -1 };
+
+	int code = open_disk(facts, path, options->read_only, to_serve, err);
+
+	if (!code)
+		code = measure(facts, options, err);
+	if (code && facts->fd >= 0)
+		close(facts->fd);
+	return code;
+}
+
+int file_backend_check(struct file_facts *facts, const char *path,
+		       const struct file_options *options, struct error *err)
+{
+	return open_and_measure(facts, path, options, false, err);
+}
+
+static void probe_device(struct file_backend *file)
+{
+	int sector = 0;
+
 	/* Blocks smaller than a sector need the page cache, which merges neighbouring writes. */
 	if (ioctl(file->fd, BLKSSZGET, &sector) == 0 && (uint32_t)sector <= file->block_size &&
 	    fcntl(file->fd, F_SETFL, O_DIRECT) == 0)
 		file->direct_unit = (uint32_t)sector;
-	return 0;
 }
 
 static void probe_file(struct file_backend *file)
@@ -87,47 +127,30 @@ static int open_again(const struct file_backend *file, int flags)
 	return open(path, flags | O_CLOEXEC);
 }
 
-static int prepare(struct file_backend *file, const char *path, struct error *err)
-{
-	if (open_and_lock(file, path, err))
-		return err->code;
-
-	off_t end = lseek(file->fd, 0, SEEK_END);
-
-	if (end < 0)
-		return cannot_open(-errno, true, err);
-	file->backend.opened_bytes = (uint64_t)end;
-	if (block_check_size((uint64_t)end, file->block_size,
-			     file->is_device ? "try --block-size 512, or resize it to"
-					     : "grow it with truncate -s",
-			     err))
-		return err->code;
-	if (file->is_device)
-		return probe_device(file, err);
-	probe_file(file);
-	return 0;
-}
-
 int file_backend_open(struct file_backend **out, const char *path,
 		      const struct file_options *options, struct error *err)
 {
+	struct file_facts facts;
+
+	if (open_and_measure(&facts, path, options, true, err))
+		return err->code;
+
 	struct file_backend *file = NEW(struct file_backend);
 
 	file->backend.device.ops = &file_backend_ops;
 	file->backend.inspect = file_inspect;
-	text_copy(file->backend.name, sizeof(file->backend.name), options->name);
+	file->backend.opened_bytes = facts.size_bytes;
 	file->block_size = options->block_size;
 	file->read_only = options->read_only;
-	file->fd = -1;
+	file->is_device = facts.is_device;
+	file->fd = facts.fd;
 	work_queue_init(&file->io_queue, WORKERS_PER_FILE);
 	/* The kernel reports a failed write-back to only one of two syncs that run at once. */
 	work_queue_init(&file->sync_queue, 1);
-	if (prepare(file, path, err)) {
-		if (file->fd >= 0)
-			close(file->fd);
-		free(file);
-		return err->code;
-	}
+	if (file->is_device)
+		probe_device(file);
+	else
+		probe_file(file);
 	file->direct_fd = file->reads_nowait && file->backend.opened_bytes >= LARGE_FILE_BYTES
 				  ? open_again(file, O_RDONLY | O_DIRECT)
 				  : -1;
@@ -138,24 +161,54 @@ int file_backend_open(struct file_backend **out, const char *path,
 	return 0;
 }
 
+static int set_length(const struct file_backend *file, uint64_t length)
+{
+	/* With a descriptor of its own, a failed write-back is still reported to the next flush. */
+	int fd = open_again(file, O_WRONLY);
+	int code = fd < 0 || ftruncate(fd, (off_t)length) || fsync(fd) ? -errno : 0;
+
+	if (fd >= 0)
+		close(fd);
+	return code;
+}
+
+/* A length that someone else has set meanwhile stays. */
+static void retract(struct file_backend *file)
+{
+	if (!file->extended_from_bytes ||
+	    lseek(file->fd, 0, SEEK_END) != (off_t)file->growing_to_bytes)
+		return;
+
+	/* It needs no descriptor of its own, of which there may be none left. */
+	int code = ftruncate(file->fd, (off_t)file->extended_from_bytes) ? -errno : 0;
+
+	if (!code)
+		code = set_length(file, file->extended_from_bytes);
+	if (code)
+		log_line("%s: its file may stay longer than the volume: %s", file->backend.name,
+			 strerror(-code));
+}
+
 /* A device, or a file that ferry may only read, has to have been grown by its owner. */
-static int extend(const struct file_backend *file, uint64_t size_bytes, struct error *err)
+static int extend(struct file_backend *file, uint64_t size_bytes, struct error *err)
 {
 	int64_t end = sys->file_seek(file->fd, 0, SEEK_END);
 
+	file->growing_to_bytes = size_bytes;
+	file->extended_from_bytes = 0;
 	if (end >= (int64_t)size_bytes)
 		return 0;
 	if (file->is_device || file->read_only)
 		return error_set(err, -ENOSPC, "its source has only %s; grow that first",
 				 text_size((uint64_t)MAX(end, 0)).text);
+	file->extended_from_bytes = (uint64_t)MAX(end, 0);
 
-	/* With a descriptor of its own, a failed write-back is still reported to the next flush. */
-	int fd = open_again(file, O_WRONLY);
-	int code = fd < 0 || ftruncate(fd, (off_t)size_bytes) || fsync(fd) ? -errno : 0;
+	int code = end < 0 ? (int)end : set_length(file, size_bytes);
 
-	if (fd >= 0)
-		close(fd);
-	return code ? error_set(err, code, "cannot grow its file: %s", strerror(-code)) : 0;
+	if (!code)
+		return 0;
+	retract(file);
+	return error_set(err, code, "cannot grow its file: %s", strerror(-code));
 }
 
 int file_backend_grow(struct block_device *device, uint64_t size_bytes, struct error *err)
@@ -170,8 +223,15 @@ int file_backend_grow(struct block_device *device, uint64_t size_bytes, struct e
 		return error_set(err, -EIO, "%s", backing_state_texts[state].sentence);
 	if (extend(file, size_bytes, err))
 		return err->code;
-	file_watch_grown(file, size_bytes);
+	file_watch_grow(file);
 	return 0;
+}
+
+void file_backend_end_grow(struct block_device *device, bool keep)
+{
+	file_watch_end_grow(file_of(device), keep);
+	if (!keep)
+		retract(file_of(device));
 }
 
 int file_backend_close(struct block_device *device)

@@ -59,7 +59,7 @@ static uint64_t *map_canary(const struct file_backend *file, uint64_t offset)
 static int look_at(int fd, const char *path, struct statx *about)
 {
 	return statx(fd, path, AT_EMPTY_PATH | AT_NO_AUTOMOUNT,
-		     STATX_INO | STATX_NLINK | STATX_SIZE, about)
+		     STATX_INO | STATX_NLINK | STATX_SIZE | STATX_BLOCKS, about)
 		       ? -errno
 		       : 0;
 }
@@ -78,6 +78,18 @@ static int follow_path(const struct file_watch *watch, const char *path)
 		       : -EEXIST;
 }
 
+bool file_is_in_place(const struct file_backend *file)
+{
+	return file->watch.path && follow_path(&file->watch, file->watch.path) == 0;
+}
+
+static void note_usage(struct file_backend *file, const struct statx *about)
+{
+	file->backend.used_bytes = !file->is_device && (about->stx_mask & STATX_BLOCKS)
+					   ? (int64_t)about->stx_blocks * 512
+					   : -1;
+}
+
 /* NFS and FUSE keep an open file that is deleted under a hidden name, which this does not give. */
 static bool has_another_name(const struct file_backend *file)
 {
@@ -88,7 +100,7 @@ static bool has_another_name(const struct file_backend *file)
 }
 
 /* An error that says nothing of the file, such as a server's time-out, leaves its state alone. */
-static enum backing_state state_of_file(const struct file_backend *file)
+static enum backing_state state_of_file(struct file_backend *file)
 {
 	uint64_t least_bytes = file->watch.least_bytes;
 	struct statx about;
@@ -96,6 +108,7 @@ static enum backing_state state_of_file(const struct file_backend *file)
 
 	if (code)
 		return code == -ESTALE || code == -ENOTCONN ? BACKING_GONE : file->backend.state;
+	note_usage(file, &about);
 	if (about.stx_size < least_bytes)
 		return BACKING_CUT;
 	code = file->watch.path ? follow_path(&file->watch, file->watch.path) : 0;
@@ -135,6 +148,7 @@ void file_watch_open(struct file_backend *file, const char *path)
 
 	watch->least_bytes = file->backend.opened_bytes;
 	look_at(file->fd, "", &about);
+	note_usage(file, &about);
 	if (file->is_device) {
 		snprintf(folder, sizeof(folder), "/sys/dev/block/%u:%u", about.stx_rdev_major,
 			 about.stx_rdev_minor);
@@ -147,23 +161,38 @@ void file_watch_open(struct file_backend *file, const char *path)
 	watch->canary = map_canary(file, last_page(watch->least_bytes));
 }
 
-void file_watch_grown(struct file_backend *file, uint64_t size_bytes)
+void file_watch_grow(struct file_backend *file)
 {
 	struct file_watch *watch = &file->watch;
-	uint64_t *next = watch->canary && last_page(size_bytes) >= watch->least_bytes
-				 ? map_canary(file, last_page(size_bytes))
-				 : NULL;
+	uint64_t offset = last_page(file->growing_to_bytes);
+
+	if (watch->canary && offset >= watch->least_bytes)
+		watch->next_canary = map_canary(file, offset);
+	file_glance(file);
+}
+
+/*
+ * Only what is known already is asked of the old canary, since reading one that has been dropped
+ * would wait for the disk. A cut since the new one was mapped has dropped that too.
+ */
+void file_watch_end_grow(struct file_backend *file, bool keep)
+{
+	struct file_watch *watch = &file->watch;
+	uint64_t *next = watch->next_canary;
 
 	/* The new canary takes the old one's address in one step, since loops may be reading it. */
-	if (next && (backing_fails_reads(file_glance(file)) ||
+	if (next && (!keep || backing_fails_reads(file->backend.state) ||
 		     mremap(next, page_bytes(), page_bytes(), MREMAP_MAYMOVE | MREMAP_FIXED,
 			    watch->canary) == MAP_FAILED))
 		munmap(next, page_bytes());
-	watch->least_bytes = MAX(watch->least_bytes, size_bytes);
+	watch->next_canary = NULL;
+	if (keep)
+		watch->least_bytes = MAX(watch->least_bytes, file->growing_to_bytes);
 }
 
 void file_watch_close(struct file_backend *file)
 {
+	file_watch_end_grow(file, false);
 	if (file->watch.canary)
 		munmap(file->watch.canary, page_bytes());
 	free(file->watch.path);

@@ -16,6 +16,7 @@
 struct memory {
 	struct block_backend backend; /* Its `mapping` is the data. */
 	size_t reserved_bytes;
+	size_t size_bytes, growing_to_bytes;
 	struct work_queue queue;
 };
 
@@ -44,9 +45,21 @@ static int memory_grow(struct block_device *device, uint64_t size_bytes, struct 
 	if (size_bytes > memory->reserved_bytes)
 		return error_set(err, -ENOMEM, "it can grow only to %s",
 				 text_size(memory->reserved_bytes).text);
+	memory->growing_to_bytes = size_bytes;
 	return mprotect(memory->backend.mapping, size_bytes, PROT_READ | PROT_WRITE)
 		       ? no_memory(size_bytes, err)
 		       : 0;
+}
+
+static void memory_end_grow(struct block_device *device, bool keep)
+{
+	struct memory *memory = memory_of(device);
+	size_t end = round_up(memory->size_bytes, (size_t)getpagesize());
+
+	if (keep)
+		memory->size_bytes = memory->growing_to_bytes;
+	else if (memory->growing_to_bytes > end)
+		mprotect(memory->backend.mapping + end, memory->growing_to_bytes - end, PROT_NONE);
 }
 
 static int memory_close(struct block_device *device)
@@ -115,6 +128,7 @@ int memory_backend_open(struct block_backend **out, uint64_t size_bytes, struct 
 	static const struct block_ops ops = { .io_context_bytes = sizeof(struct memory_io),
 					      .submit = memory_submit,
 					      .grow = memory_grow,
+					      .end_grow = memory_end_grow,
 					      .close = memory_close };
 	size_t reserved_bytes =
 		MAX(size_bytes, MIN(size_bytes, RESERVED_MAX / GROWTH_MAX) * GROWTH_MAX);
@@ -129,7 +143,9 @@ int memory_backend_open(struct block_backend **out, uint64_t size_bytes, struct 
 						  .opened_bytes = size_bytes,
 						  .discard_zeroes = true,
 						  .mapping = data,
-						  .mapped_bytes = size_bytes };
+						  .mapped_bytes = size_bytes,
+						  .used_bytes = -1 };
+	memory->size_bytes = size_bytes;
 	memory->reserved_bytes = reserved_bytes;
 	work_queue_init(&memory->queue, 2);
 	if (size_bytes >= HUGE_PAGES_FROM_BYTES)

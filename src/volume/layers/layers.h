@@ -41,4 +41,5 @@ struct block_device *reservations_layer_create(struct block_device *below, struc
  * `store`. It owns both devices. `name` is for the log, and outlives it.
  */
 struct block_device *protection_layer_create(struct block_device *data, struct block_device *store,
-					     const char *name, uint8_t type, uint32_t block_size);
+					     const char *_Atomic *name, uint8_t type,
+					     uint32_t block_size);

@@ -17,7 +17,7 @@
 struct protection {
 	struct block_device device; /* The data is below it. */
 	struct block_device *store;
-	const char *name;
+	const char *_Atomic *name;
 	uint8_t type;
 	uint32_t block_size;
 	/* Changes hold it, so that a read which finds a mismatch can look again undisturbed. */
@@ -175,7 +175,7 @@ static void mismatch(struct operation *operation, size_t index)
 	}
 	log_limited("%s: block %" PRIu64
 		    " does not match its guard tag; restore it, or write it again",
-		    protection_for(operation)->name, operation->run.first_block + index);
+		    *protection_for(operation)->name, operation->run.first_block + index);
 	fail_at(operation, index, -PI_GUARD_ERROR);
 }
 
@@ -398,7 +398,16 @@ static int protection_grow(struct block_device *device, uint64_t size_bytes, str
 	if (block_device_grow(protection->store, pi_offset(size_bytes, protection->block_size),
 			      err))
 		return err->code;
-	return block_device_grow(device->below, size_bytes, err);
+	if (block_device_grow(device->below, size_bytes, err) == 0)
+		return 0;
+	block_device_end_grow(protection->store, false);
+	return err->code;
+}
+
+static void protection_end_grow(struct block_device *device, bool keep)
+{
+	block_device_end_grow(device->below, keep);
+	block_device_end_grow(protection_of(device)->store, keep);
 }
 
 static int protection_close(struct block_device *device)
@@ -408,7 +417,8 @@ static int protection_close(struct block_device *device)
 }
 
 struct block_device *protection_layer_create(struct block_device *data, struct block_device *store,
-					     const char *name, uint8_t type, uint32_t block_size)
+					     const char *_Atomic *name, uint8_t type,
+					     uint32_t block_size)
 {
 	static const struct block_ops ops = { .io_context_bytes = sizeof(struct protection_io),
 					      .channel_bytes = sizeof(struct protection_channel),
@@ -417,6 +427,7 @@ struct block_device *protection_layer_create(struct block_device *data, struct b
 					      .channel_open = channel_open,
 					      .channel_close = channel_close,
 					      .grow = protection_grow,
+					      .end_grow = protection_end_grow,
 					      .close = protection_close };
 	struct protection *protection = NEW(struct protection);
 

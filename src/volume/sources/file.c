@@ -20,52 +20,78 @@ struct file_record {
 	uint8_t fingerprint[]; /* A struct fingerprint, cut off behind the text of its place. */
 };
 
-static int create(const char *path, const struct volume_config *config, struct error *err)
+static int cannot_create(const struct volume_config *config, int code, struct error *err)
 {
-	if (block_check_size(config->create_bytes, config->block_size, "try --size", err))
-		return err->code;
-	int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-	int code = fd < 0 || ftruncate(fd, (off_t)config->create_bytes) || fsync(fd)
-			   ? -errno
-			   : file_sync_entry(path);
+	return error_set(err, code, "cannot create it with %s: %s; check its folder and --size",
+			 text_size(config->create_bytes).text, strerror(-code));
+}
 
-	if (fd >= 0)
-		close(fd);
-	if (fd >= 0 && code)
-		unlink(path);
-	if (code)
-		return error_set(err, code,
-				 "cannot create it with %s: %s; check its folder and --size",
-				 text_size(config->create_bytes).text, strerror(-code));
-	return 0;
+static int create(struct volume *volume, const char *path, const struct volume_config *config,
+		  struct error *err)
+{
+	int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+	struct stat about = { 0 };
+
+	if (fd < 0)
+		return cannot_create(config, -errno, err);
+
+	int code = fstat(fd, &about) || ftruncate(fd, (off_t)config->create_bytes) || fsync(fd)
+			   ? -errno
+			   : 0;
+
+	close(fd);
+	undo_note_file(&volume->undo, path, about.st_ino);
+	volume->created = true;
+	if (!code)
+		code = file_sync_entry(path);
+	return code ? cannot_create(config, code, err) : 0;
+}
+
+/* The real path that a missing file would have. False if its folder is missing too. */
+static bool resolve_missing(char out[PATH_MAX], const char *path)
+{
+	char folder[PATH_MAX], real[PATH_MAX];
+	const char *slash = strrchr(path, '/');
+
+	text_copy(folder, MIN(sizeof(folder), slash ? (size_t)(slash - path) + 2 : 1), path);
+	if (!realpath(*folder ? folder : ".", real))
+		return false;
+	snprintf(out, PATH_MAX, "%.3000s/%s", real + (real[1] == '\0'), slash ? slash + 1 : path);
+	return true;
 }
 
 /* No file may be made in place of a device that is late, or of one on an unmounted disk. */
 static bool may_create(const char *path, const struct volume_config *config)
 {
-	char folder[PATH_MAX], real[PATH_MAX], place[PATH_MAX];
-	const char *slash = strrchr(path, '/');
+	char real[PATH_MAX], place[PATH_MAX];
 
 	if (strncmp(path, "/dev/", 5) == 0 && strncmp(path, "/dev/shm/", 9) != 0)
 		return false;
-	text_copy(folder, MIN(sizeof(folder), slash ? (size_t)(slash - path) + 2 : 1), path);
-	if (!config->create_once || !config->state_dir || !realpath(*folder ? folder : ".", real))
+	if (!config->create_once || !config->state_dir || !resolve_missing(real, path))
 		return true;
-	snprintf(folder, sizeof(folder), "%.3000s/%s", real + (real[1] == '\0'),
-		 slash ? slash + 1 : path);
-	text_escape(place, sizeof(place), folder);
+	text_escape(place, sizeof(place), real);
 	return !store_knows_place(config->state_dir, place);
 }
 
-static int create_if_missing(const char *path, const struct volume_config *config,
-			     struct error *err)
+static bool is_to_be_created(const char *path, const struct volume_config *config)
 {
-	if (!config->create_bytes || access(path, F_OK) == 0 || errno != ENOENT)
-		return 0;
+	return config->create_bytes && access(path, F_OK) && errno == ENOENT;
+}
+
+static int check_creation(const char *path, const struct volume_config *config, struct error *err)
+{
+	struct stat about;
+
 	if (!may_create(path, config))
 		return error_set(err, -ENOENT,
 				 "it is missing, and an empty disk is not made in its place");
-	return create(path, config, err);
+	if (block_check_size(config->create_bytes, config->block_size, "try --size", err))
+		return err->code;
+
+	/* What is missing and yet there is a link that leads nowhere. */
+	int code = lstat(path, &about) == 0 ? -EEXIST : file_check_creation(path, false);
+
+	return code ? cannot_create(config, code, err) : 0;
 }
 
 /* NULL for a disk that has a record: its first bytes are a guest's, and say nothing about it. */
@@ -109,74 +135,172 @@ static int refuse_image(const char *path, const struct volume_config *config, st
 		format);
 }
 
-/* A file's protection information lies beside it, and a device's beside its record. */
-static int protect(struct volume *volume, const struct file_backend *file,
-		   const struct volume_config *config, struct record *record, struct error *err)
-{
-	const struct file_record *stored = volume->source_state;
-	char path[PATH_MAX + UUID_STR_LEN + 16], uuid[UUID_STR_LEN];
-	bool make = !record->protection;
+/* What opening a source comes to, as far as reading can tell. */
+struct opening {
+	struct record record;
+	struct store_search *search;
+	char tags[PATH_MAX + UUID_STR_LEN + 16]; /* Empty without protection. */
+	bool makes_tags;
+};
 
-	if (!make && config->protection && config->protection != record->protection)
+/* A file's protection information lies beside it, and a device's beside its record. */
+static int plan_protection(struct opening *opening, const char *path, bool is_device,
+			   const struct volume_config *config, struct error *err)
+{
+	struct record *record = &opening->record;
+	char uuid[UUID_STR_LEN], real[PATH_MAX];
+
+	opening->makes_tags = !record->protection;
+	if (opening->makes_tags)
+		record->protection = config->protection;
+	if (config->protection && config->protection != record->protection)
 		return error_set(err, -EINVAL, "it has protection type %u, which cannot be changed",
 				 record->protection);
-	if (make && volume->read_only)
+	if (opening->makes_tags && config->read_only)
 		return error_set(err, -EROFS,
 				 "it has no tags yet; serve it writable once to make them");
-	uuid_unparse_lower(volume->identity.uuid, uuid);
-	if (file->is_device)
-		snprintf(path, sizeof(path), "%s/volumes/%s.tags", config->state_dir, uuid);
-	else if (realpath(config->source, path))
-		text_copy(path + strlen(path), sizeof(".tags"), ".tags");
+	uuid_unparse_lower(record->identity.uuid, uuid);
+	if (is_device)
+		snprintf(opening->tags, sizeof(opening->tags), "%s/volumes/%s.tags",
+			 config->state_dir, uuid);
+	else if (realpath(path, real) || resolve_missing(real, path))
+		snprintf(opening->tags, sizeof(opening->tags), "%s.tags", real);
 	else
 		return error_set(err, -errno, "%s; check the path", strerror(errno));
-	volume->protection = record->protection = make ? config->protection : record->protection;
-	if (pi_open_file(volume, path, file->fd, make, err))
-		return err->code;
-	return make ? store_save(stored->path, record, err) : 0;
+	return 0;
 }
 
-static int identify(struct volume *volume, const struct file_backend *file, const char *path,
-		    const struct volume_config *config, struct error *err)
+/* The caller has taken the fingerprint, and frees the search whatever this returns. */
+static int plan(struct opening *opening, struct volume *volume, const char *path, bool is_device,
+		const struct volume_config *config, struct error *err)
 {
-	struct record record = { .block_size = volume->block_size };
-	char *record_path;
+	struct record *record = &opening->record;
 
 	if (!config->state_dir)
 		return error_set(
 			err, -ENOENT,
 			"there is no home folder to keep its identity in; give --state-dir");
-	if (!fingerprint_take(&record.source, file->fd, path))
-		log_line("%s has no serial number or UUID, so its identity goes with that path",
-			 path);
-	if (store_identify(config->state_dir, &record, config->adopt, path, &record_path, err))
+	record->block_size = config->block_size;
+	if (store_find(&opening->search, config->state_dir, record, config->adopt, err) ||
+	    ((record->protection || config->protection) &&
+	     plan_protection(opening, path, is_device, config, err)))
+		return err->code;
+	volume->identity = record->identity;
+	volume->protection = record->protection;
+	return store_check(opening->search, record, err);
+}
+
+static int file_check(struct volume *volume, const char *path, const struct volume_config *config,
+		      struct error *err)
+{
+	struct file_options options = { volume->block_size, volume->read_only };
+	struct file_facts facts = { .size_bytes = config->create_bytes };
+	struct opening opening = { 0 };
+	struct fingerprint *source = &opening.record.source;
+	char real[PATH_MAX];
+
+	volume->created = is_to_be_created(path, config);
+	if (volume->created) {
+		if (check_creation(path, config, err))
+			return err->code;
+		text_escape(source->place, sizeof(source->place),
+			    resolve_missing(real, path) ? real : path);
+		text_copy(source->inode, sizeof(source->inode), "new"); /* No record has that. */
+	} else {
+		if (refuse_image(path, config, err) ||
+		    file_backend_check(&facts, path, &options, err))
+			return err->code;
+		fingerprint_take(source, facts.fd, path);
+		close(facts.fd);
+	}
+	volume->size_bytes = facts.size_bytes;
+
+	int code = plan(&opening, volume, path, facts.is_device, config, err);
+
+	if (!code && *opening.tags)
+		code = pi_check_file(volume, opening.tags, opening.makes_tags, err);
+	free(opening.search);
+	return code;
+}
+
+/* The record comes last, so that it never speaks of tags that a crash has left half made. */
+static int carry_out(const struct opening *opening, struct volume *volume, const char *path, int fd,
+		     struct error *err)
+{
+	const struct record *record = &opening->record;
+
+	if (store_make_room(opening->search, record, &volume->undo, err) ||
+	    (*opening->tags && pi_open_file(volume, opening->tags, fd, opening->makes_tags, err)) ||
+	    store_settle(opening->search, record, path, &volume->undo, err))
 		return err->code;
 
-	size_t bytes = offsetof(struct fingerprint, place) + strlen(record.source.place) + 1;
+	size_t bytes = offsetof(struct fingerprint, place) + strlen(record->source.place) + 1;
 	struct file_record *stored = volume->source_state = must(malloc(sizeof(*stored) + bytes));
 
-	*stored = (struct file_record){ record_path, bytes };
-	memcpy(stored->fingerprint, &record.source, bytes);
-	volume->identity = record.identity;
-	volume_restore_reservations(volume, &record.reservations);
-	return record.protection || config->protection ? protect(volume, file, config, &record, err)
-						       : 0;
+	*stored = (struct file_record){ must(strdup(store_path(opening->search))), bytes };
+	memcpy(stored->fingerprint, &record->source, bytes);
+	volume_restore_reservations(volume, &record->reservations);
+	return 0;
 }
 
 static int file_open(struct volume *volume, const char *path, const struct volume_config *config,
 		     struct error *err)
 {
-	struct file_options options = { volume->name, volume->block_size, volume->read_only };
+	struct file_options options = { volume->block_size, volume->read_only };
+	struct opening opening = { 0 };
 	struct file_backend *file;
 
-	if (refuse_image(path, config, err) || create_if_missing(path, config, err) ||
-	    file_backend_open(&file, path, &options, err))
+	if (is_to_be_created(path, config)
+		    ? check_creation(path, config, err) || create(volume, path, config, err)
+		    : refuse_image(path, config, err))
 		return err->code;
+	if (file_backend_open(&file, path, &options, err)) {
+		if (err->code == -EBUSY) /* Another was quicker to serve the new file. */
+			undo_forget(&volume->undo);
+		return err->code;
+	}
 	volume_set_backend(volume, &file->backend);
+	volume->deletable = !file->is_device && !volume->read_only;
 	if (config->create_bytes && config->create_bytes != volume->size_bytes && !config->grows)
 		log_line("%s exists with %s; --size does not change that", path,
 			 text_size(volume->size_bytes).text);
-	return identify(volume, file, path, config, err);
+	if (!fingerprint_take(&opening.record.source, file->fd, path))
+		log_line("%s has no serial number or UUID, so its identity goes with that path",
+			 path);
+
+	int code = plan(&opening, volume, path, file->is_device, config, err);
+
+	if (!code)
+		code = carry_out(&opening, volume, path, file->fd, err);
+	free(opening.search);
+	return code;
+}
+
+static int list_files(struct volume *volume, struct undo *files, struct error *err)
+{
+	const struct file_record *stored = volume->source_state;
+	const struct file_backend *file = file_of(&volume->backend->device);
+	const struct file_backend *tags =
+		volume->pi_backend ? file_of(&volume->pi_backend->device) : NULL;
+	struct fingerprint source;
+
+	if (!file_is_in_place(file))
+		return error_set(err, -ESTALE,
+				 "its file has been moved, replaced or deleted, so ferry deletes "
+				 "nothing; remove the volume without --delete");
+
+	int code = file_check_creation(file->watch.path, false);
+
+	if (code)
+		return error_set(err, code, "cannot remove %s: %s; check its folder",
+				 file->watch.path, strerror(-code));
+	memcpy(&source, stored->fingerprint, stored->fingerprint_bytes);
+	if (store_list_files(stored->path, &source, files, err))
+		return err->code;
+	if (tags && tags->watch.path)
+		undo_note_file(files, tags->watch.path, tags->watch.inode);
+	undo_note_file(files, file->watch.path, file->watch.inode);
+	return 0;
 }
 
 static int file_save(struct volume *volume, const struct reservations *reservations)
@@ -206,7 +330,10 @@ static void file_close(struct volume *volume)
 
 const struct source_ops file_source = {
 	.scheme = "",
+	.protects = true,
 	.open = file_open,
+	.check = file_check,
 	.save = file_save,
+	.list_files = list_files,
 	.close = file_close,
 };

@@ -13,6 +13,7 @@ static int size_and_identify(struct volume *volume, const char *location,
 		return err->code;
 	if (!uuid_is_null(config->adopt))
 		return error_set(err, -EINVAL, "it starts empty, so it cannot adopt an identity");
+	volume->deletable = true;
 	identity_generate(&volume->identity);
 	return 0;
 }
@@ -42,5 +43,5 @@ static int null_open(struct volume *volume, const char *location,
 	return 0;
 }
 
-const struct source_ops memory_source = { .scheme = "mem:", .open = memory_open };
+const struct source_ops memory_source = { .scheme = "mem:", .protects = true, .open = memory_open };
 const struct source_ops null_source = { .scheme = "null:", .open = null_open };

@@ -243,7 +243,7 @@ static int grow(struct block_device *device, uint64_t size_bytes, struct error *
 	return code ? error_set(err, -EIO, "cannot grow the image: %s", strerror(-code)) : 0;
 }
 
-struct block_backend *rbd_backend_create(struct rbd_image *image, const char *name)
+struct block_backend *rbd_backend_create(struct rbd_image *image)
 {
 	static const struct block_ops ops = { .io_context_bytes = sizeof(struct rbd_io),
 					      .channel_bytes = sizeof(struct rbd_channel),
@@ -253,7 +253,7 @@ struct block_backend *rbd_backend_create(struct rbd_image *image, const char *na
 	struct rbd_backend *rbd = NEW(struct rbd_backend);
 
 	rbd->backend.device.ops = &ops;
-	text_copy(rbd->backend.name, sizeof(rbd->backend.name), name);
+	rbd->backend.used_bytes = -1;
 	rbd->image = image;
 	work_queue_init(&rbd->map_queue, 2);
 	return &rbd->backend;

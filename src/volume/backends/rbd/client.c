@@ -209,6 +209,17 @@ int rbd_client_open(struct rbd_client *client, const struct rbd_source *source, 
 	return err->code;
 }
 
+bool rbd_client_is_alone(struct rbd_client *client)
+{
+	rbd_image_watcher_t watcher;
+	size_t count = 1; /* With more, the call fails. */
+
+	if (ceph.rbd_watchers_list(client->image, &watcher, &count))
+		return false;
+	ceph.rbd_watchers_list_cleanup(&watcher, count);
+	return true;
+}
+
 void rbd_client_close(struct rbd_client *client)
 {
 	if (client->image)

@@ -45,7 +45,7 @@ struct rbd_image {
 };
 
 /* backend.c. The image outlives the backend. */
-struct block_backend *rbd_backend_create(struct rbd_image *image, const char *name);
+struct block_backend *rbd_backend_create(struct rbd_image *image);
 bool rbd_image_usable(const struct rbd_image *image);
 
 /* Takes `client_lock` if the client is connected. Otherwise it fails, within seconds. */
@@ -57,6 +57,9 @@ int rbd_client_open(struct rbd_client *client, const struct rbd_source *source, 
 		    struct error *err);
 void rbd_client_close(struct rbd_client *client);
 void rbd_client_health(struct rbd_client *client, char *out, size_t size);
+
+/* Whether no other client has the image open for writing. False if Ceph does not say. */
+bool rbd_client_is_alone(struct rbd_client *client);
 
 /* Blocklists each of the addresses, and takes the image's lock from them. */
 int rbd_client_fence(struct rbd_client *client, const json_t *addresses, struct error *err);

@@ -14,6 +14,7 @@
 	EACH(rados_mon_command) EACH(rados_read) EACH(rados_release_write_op) EACH(rados_set_pool_full_try) \
 	EACH(rados_shutdown) EACH(rados_wait_for_latest_osdmap) EACH(rados_write) \
 	EACH(rados_write_op_assert_version) EACH(rados_write_op_create) EACH(rados_write_op_operate) \
+	EACH(rados_write_op_remove) EACH(rados_remove) EACH(rbd_watchers_list) EACH(rbd_watchers_list_cleanup) \
 	EACH(rados_write_op_write_full) EACH(rbd_aio_create_completion) EACH(rbd_aio_discard) \
 	EACH(rbd_aio_get_return_value) EACH(rbd_aio_read) EACH(rbd_aio_release) EACH(rbd_aio_writev)  \
 	EACH(rbd_aio_write_zeroes) EACH(rbd_close) EACH(rbd_diff_iterate2) EACH(rbd_get_features) EACH(rbd_get_id) \

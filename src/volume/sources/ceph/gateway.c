@@ -100,7 +100,7 @@ static int beat(struct gateway *gateway, bool own, struct error *err)
 	char object[RBD_NAME_BYTES + 8];
 	uint64_t value[2] = { 0 }, began_ns = sys->now_ns();
 
-	snprintf(object, sizeof(object), "%s.beat", gateway->image.client.object);
+	snprintf(object, sizeof(object), RBD_BEAT_OBJECT, gateway->image.client.object);
 	if (own)
 		sys->random(value, sizeof(value));
 
@@ -338,6 +338,8 @@ static void leave(struct gateway *gateway)
 		code = write_state(gateway, &state, &err);
 	}
 	json_decref(state.root);
+	if (gateway->undoes && !gateway->image.spoiled)
+		rbd_state_undo_join(gateway);
 	rbd_client_close(&gateway->image.client);
 }
 
@@ -394,8 +396,10 @@ int gateway_start(struct gateway *gateway, struct error *err)
 	    (code = thread_start(&gateway->thread, "ferry-gateway", gateway_main, gateway)))
 		error_format(err, code, "cannot start a thread: %s; check ulimit -u",
 			     strerror(-code));
-	if (code)
+	if (code) {
+		gateway->undoes = true;
 		leave(gateway);
+	}
 	return code;
 }
 
@@ -411,6 +415,7 @@ void gateway_stop(struct gateway *gateway)
 	pthread_t thread = gateway->thread;
 
 	pthread_mutex_lock(&gateway->lock);
+	gateway->undoes = gateway->volume->abandoned;
 	gateway->volume = NULL;
 	pthread_mutex_unlock(&gateway->lock);
 	sem_post(&gateway->wake);

@@ -17,9 +17,13 @@ struct rbd_document {
 struct gateway {
 	/* Set at open and constant afterwards. Gateways take turns only at a writable image. */
 	struct rbd_source source;
-	char name[SERVER_NAME_BYTES], label[VOLUME_NAME_BYTES];
+	char name[SERVER_NAME_BYTES];
+	bool only_checks; /* It writes nothing, and is never started. */
 	unsigned number;
 	uuid_t image_uuid; /* The natural UUID that its first client found. */
+	/* The record that joining wrote, if any, and the identity that this replaced, if any. */
+	bool wrote_record, had_record;
+	struct identity given_identity, former_identity;
 	pthread_t thread;
 	sem_t wake;
 
@@ -31,6 +35,8 @@ struct gateway {
 
 	pthread_mutex_t lock; /* Protects the following fields. Never held across a call to Ceph. */
 	struct volume *volume; /* NULL once it is closed. */
+	char label[VOLUME_NAME_BYTES];
+	bool undoes; /* When it leaves, it takes back what joining wrote. */
 	bool abandoned, ended;
 	json_t *portals;
 	char holder[SERVER_NAME_BYTES], health[32];
@@ -48,8 +54,13 @@ void rbd_state_set_record(json_t *state, const struct record *record);
 /* The portals of all gateways but the one named. The caller frees the array. */
 struct remote_portal *rbd_state_portals(json_t *state, const char *but_for, size_t *count);
 
+/* The name of the object that holds the heartbeat. */
+#define RBD_BEAT_OBJECT "%s.beat"
+
 /* Gives the volume its identity, and the gateway its number. */
 int rbd_state_join(struct gateway *gateway, const struct volume_config *config, struct error *err);
+/* Takes back what that wrote for the image, as far as no other gateway can be relying on it. */
+void rbd_state_undo_join(struct gateway *gateway);
 int rbd_state_save(struct volume *volume, const struct reservations *reservations);
 
 /* gateway.c */

@@ -12,11 +12,9 @@ static void interrupted(struct rbd_image *image)
 	sem_post(&gateway->wake);
 }
 
-static int rbd_volume_open(struct volume *volume, const char *location,
-			   const struct volume_config *config, struct error *err)
+static struct gateway *gateway_create(struct volume *volume, const struct volume_config *config)
 {
 	struct gateway *gateway = NEW(struct gateway);
-	struct rbd_image *image = &gateway->image;
 
 	*gateway = (struct gateway){ .image.client_lock = PTHREAD_MUTEX_INITIALIZER,
 				     .image.interrupted = interrupted,
@@ -25,22 +23,66 @@ static int rbd_volume_open(struct volume *volume, const char *location,
 	sem_init(&gateway->wake, 0, 0);
 	text_copy(gateway->name, sizeof(gateway->name), config->server_name);
 	text_copy(gateway->label, sizeof(gateway->label), volume->name);
-	/* The gateway keeps the volume's size up to date, from its start on. */
-	volume_set_backend(volume, rbd_backend_create(image, volume->name));
+	return gateway;
+}
 
-	int code = rbd_source_parse(&gateway->source, location, err);
+static int join(struct gateway *gateway, const char *location, const struct volume_config *config,
+		struct error *err)
+{
+	struct volume *volume = gateway->volume;
 
+	if (rbd_source_parse(&gateway->source, location, err))
+		return err->code;
 	volume->read_only |= *gateway->source.snapshot != '\0';
-	image->writable = !volume->read_only;
-	if (code || rbd_client_open(&image->client, &gateway->source, volume->read_only, err) ||
-	    rbd_state_join(gateway, config, err) || (code = gateway_start(gateway, err))) {
+	gateway->image.writable = !volume->read_only;
+	if (rbd_client_open(&gateway->image.client, &gateway->source,
+			    volume->read_only || gateway->only_checks, err))
+		return err->code;
+	return rbd_state_join(gateway, config, err);
+}
+
+static int rbd_volume_check(struct volume *volume, const char *location,
+			    const struct volume_config *config, struct error *err)
+{
+	struct gateway *gateway = gateway_create(volume, config);
+
+	gateway->only_checks = true;
+
+	int code = join(gateway, location, config, err);
+
+	rbd_client_close(&gateway->image.client);
+	gateway_free(gateway);
+	return code;
+}
+
+static int rbd_volume_open(struct volume *volume, const char *location,
+			   const struct volume_config *config, struct error *err)
+{
+	struct gateway *gateway = gateway_create(volume, config);
+	struct rbd_image *image = &gateway->image;
+
+	/* The gateway keeps the volume's size up to date, from its start on. */
+	volume_set_backend(volume, rbd_backend_create(image));
+
+	int code = join(gateway, location, config, err);
+
+	if (code || (code = gateway_start(gateway, err))) {
 		rbd_client_close(&image->client);
 		gateway_free(gateway);
-		return code ? code : err->code;
+		return code;
 	}
 	volume->source_state = gateway;
 	volume->server_number = gateway->number;
 	return 0;
+}
+
+static void renamed(struct volume *volume)
+{
+	struct gateway *gateway = volume->source_state;
+
+	pthread_mutex_lock(&gateway->lock);
+	text_copy(gateway->label, sizeof(gateway->label), volume->name);
+	pthread_mutex_unlock(&gateway->lock);
 }
 
 static void rbd_volume_close(struct volume *volume)
@@ -94,7 +136,9 @@ static const struct availability_ops availability = { describe, announce, gatewa
 const struct source_ops ceph_source = {
 	.scheme = "rbd:",
 	.open = rbd_volume_open,
+	.check = rbd_volume_check,
 	.save = rbd_state_save,
+	.renamed = renamed,
 	.close = rbd_volume_close,
 	.availability = &availability,
 };

@@ -122,6 +122,8 @@ static int take_number(struct gateway *gateway, struct rbd_document *document, s
 		if (name && strcmp(name, gateway->name) == 0)
 			return 0;
 		if (gateway->number > json_array_size(names)) {
+			if (gateway->only_checks)
+				return 0;
 			json_array_append_new(names, json_string(gateway->name));
 			return rbd_document_write(&gateway->image.client, REGISTER_OBJECT, document,
 						  err);
@@ -154,12 +156,16 @@ static int take_identity(struct gateway *gateway, const struct volume_config *co
 				 record->block_size);
 	if (!code &&
 	    (!stored || (adopting && uuid_compare(record->identity.uuid, config->adopt) != 0))) {
+		gateway->had_record = stored;
+		gateway->former_identity = record->identity;
 		identity_from_uuid(&record->identity,
 				   adopting ? config->adopt : gateway->image.client.natural_uuid);
-		if (gateway->image.writable) {
+		if (gateway->image.writable && !gateway->only_checks) {
 			rbd_state_set_record(state->root, record);
 			code = rbd_document_write(&gateway->image.client,
 						  gateway->image.client.object, state, err);
+			gateway->wrote_record = !code;
+			gateway->given_identity = record->identity;
 		}
 	}
 	gateway->volume->identity = record->identity;
@@ -182,6 +188,73 @@ int rbd_state_join(struct gateway *gateway, const struct volume_config *config, 
 	}
 	json_decref(document.root);
 	return code;
+}
+
+/* A gateway opens the image before it reads the record, so one that comes meanwhile is seen. */
+static int remove_record(struct rbd_client *client, struct rbd_document *state, struct error *err)
+{
+	char beat[RBD_NAME_BYTES + 8];
+
+	if (json_object_get(state->root, "active") ||
+	    json_object_size(json_object_get(state->root, "gateways")) ||
+	    !rbd_client_is_alone(client))
+		return 0;
+
+	rados_write_op_t change = must(ceph.rados_create_write_op());
+
+	ceph.rados_write_op_assert_version(change, state->version);
+	ceph.rados_write_op_remove(change);
+
+	int code = ceph.rados_write_op_operate(change, client->pool, client->object, NULL, 0);
+
+	ceph.rados_release_write_op(change);
+	if (code)
+		return code == -ERANGE || code == -EOVERFLOW
+			       ? -ESTALE
+			       : error_set(err, code, "cannot remove %s from Ceph: %s",
+					   client->object, strerror(-code));
+	if (!rbd_client_is_alone(client)) {
+		state->version = 0;
+		return rbd_document_write(client, client->object, state, err);
+	}
+	snprintf(beat, sizeof(beat), RBD_BEAT_OBJECT, client->object);
+	ceph.rados_remove(client->pool, beat);
+	return 0;
+}
+
+static int restore_record(struct gateway *gateway, struct rbd_document *state,
+			  struct record *record, struct error *err)
+{
+	struct rbd_client *client = &gateway->image.client;
+
+	if (rbd_document_read(client, client->object, state, err) ||
+	    (state->version && rbd_state_record(state->root, record, err)))
+		return err->code;
+	if (!state->version ||
+	    uuid_compare(record->identity.uuid, gateway->given_identity.uuid) != 0)
+		return 0;
+	if (!gateway->had_record)
+		return reservations_worth_keeping(&record->reservations)
+			       ? 0
+			       : remove_record(client, state, err);
+	record->identity = gateway->former_identity;
+	rbd_state_set_record(state->root, record);
+	return rbd_document_write(client, client->object, state, err);
+}
+
+void rbd_state_undo_join(struct gateway *gateway)
+{
+	struct record *record = NEW(struct record);
+	struct rbd_document state = { 0 };
+	struct error err = { .text = "other gateways keep changing its record" };
+	int code = gateway->wrote_record ? -ESTALE : 0;
+
+	for (int tries = 0; code == -ESTALE && tries < TRIES_MAX; tries++)
+		code = restore_record(gateway, &state, record, &err);
+	if (code)
+		log_line("%s: a refused change has left a trace: %s", gateway->label, err.text);
+	json_decref(state.root);
+	free(record);
 }
 
 static int replace_reservations(struct gateway *gateway, struct volume *volume,

@@ -1,0 +1,109 @@
+/* Changes to an open volume, split into a part that may block or fail and a part that does not. */
+#include <unistd.h>
+
+#include "base/text.h"
+#include "volume/backend.h"
+#include "volume/nexus.h"
+#include "volume/source.h"
+
+void volume_keep(struct volume *volume)
+{
+	undo_forget(&volume->undo);
+}
+
+void volume_abandon(struct volume *volume)
+{
+	volume_abort_resize(volume);
+	volume->abandoned = true;
+	volume_close(volume);
+}
+
+int volume_check_resize(const struct volume *volume, uint64_t size_bytes, struct error *err)
+{
+	uint64_t present_bytes = volume->size_bytes;
+
+	if (size_bytes == present_bytes)
+		return 0;
+	if (size_bytes < present_bytes)
+		return error_set(err, -EINVAL, "it has %s, and ferry does not shrink a volume",
+				 text_size(present_bytes).text);
+	return block_check_size(size_bytes, volume->block_size, "try", err);
+}
+
+int volume_prepare_resize(struct volume *volume, uint64_t size_bytes, struct error *err)
+{
+	assert(!volume->prepared_bytes);
+	if (size_bytes == volume->size_bytes)
+		return 0;
+	if (volume_check_resize(volume, size_bytes, err) ||
+	    block_device_grow(volume->admission, size_bytes, err))
+		return err->code;
+	volume->prepared_bytes = size_bytes;
+	return 0;
+}
+
+void volume_commit_resize(struct volume *volume)
+{
+	uint64_t size_bytes = volume->prepared_bytes, before = volume->size_bytes;
+
+	if (!size_bytes)
+		return;
+	volume->prepared_bytes = 0;
+	block_device_end_grow(volume->admission, true);
+	/* The gateway of a Ceph image sets the size too, and may have got there first. */
+	if (before < size_bytes &&
+	    atomic_compare_exchange_strong(&volume->size_bytes, &before, size_bytes))
+		volume_announce(volume, VOLUME_EVENT_RESIZED);
+}
+
+void volume_abort_resize(struct volume *volume)
+{
+	if (volume->prepared_bytes)
+		block_device_end_grow(volume->admission, false);
+	volume->prepared_bytes = 0;
+}
+
+int volume_resize(struct volume *volume, uint64_t size_bytes, struct error *err)
+{
+	if (volume_prepare_resize(volume, size_bytes, err))
+		return err->code;
+	volume_commit_resize(volume);
+	return 0;
+}
+
+bool volume_can_delete(const struct volume *volume)
+{
+	return volume->deletable;
+}
+
+/* Lists the volume's files as if they had just been made, so that undoing deletes them. */
+static int list_files(struct volume *volume, struct undo *files, struct error *err)
+{
+	if (!volume->deletable)
+		return error_set(err, -EINVAL, "ferry deletes only a file that it serves writable");
+	return volume->source->list_files ? volume->source->list_files(volume, files, err) : 0;
+}
+
+int volume_check_delete(struct volume *volume, struct error *err)
+{
+	struct undo files = { 0 };
+	int code = list_files(volume, &files, err);
+
+	undo_forget(&files);
+	return code;
+}
+
+int volume_delete(struct volume *volume, struct error *err)
+{
+	struct undo files = { 0 };
+	int code = list_files(volume, &files, err);
+	int lock = backend_hold_lock(volume->backend);
+
+	volume_close(volume); /* A failed flush loses nothing that is still wanted. */
+	if (!code)
+		code = undo_run(&files, err);
+	undo_forget(&files);
+	if (lock >= 0)
+		close(lock);
+	return code;
+}

@@ -143,7 +143,7 @@ void export_map_volume(struct export *export, unsigned number, struct volume *vo
 		export->mappings[at] = export->mappings[at - 1];
 	export->mappings[at] = mapping;
 	list_for_each (view, &export->views, struct view, link)
-		view_outdate(view, NULL);
+		view_mapping_added(view, mapping);
 	pthread_mutex_unlock(&export->catalog->lock);
 }
 
@@ -155,10 +155,10 @@ void export_set_visibility(struct export *export, unsigned number, struct visibi
 
 		if (mapping->number != number || visibility_equal(mapping->visibility, visibility))
 			continue;
+		list_for_each (view, &export->views, struct view, link)
+			view_mapping_changes(view, mapping, visibility);
 		visibility_drop(mapping->visibility);
 		mapping->visibility = visibility_hold(visibility);
-		list_for_each (view, &export->views, struct view, link)
-			view_outdate(view, NULL);
 	}
 	pthread_mutex_unlock(&export->catalog->lock);
 }
@@ -185,7 +185,7 @@ void export_unmap_volume(struct export *export, unsigned number)
 			continue;
 		}
 		list_for_each (view, &export->views, struct view, link)
-			view_outdate(view, mapping);
+			view_mapping_removed(view, mapping);
 		mapping_drop(mapping);
 	}
 	export->mapping_count = kept;

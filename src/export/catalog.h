@@ -17,6 +17,7 @@ struct export_identity {
 	char serial[IDENTITY_SERIAL_BYTES + 1];
 	char model[41];	       /* Empty for ferry's own. */
 	uint8_t server_number; /* This server's number among those that offer its volumes, or 0. */
+	bool peripheral_luns;  /* SCSI reports a LUN above 255 as LIO does, not as a flat one. */
 };
 
 /* A volume's LUN or namespace ID in an export. */
@@ -84,7 +85,10 @@ struct export *catalog_add(struct catalog *catalog, const char *name,
 			   const struct access_list *access);
 void export_set_access(struct export *export, const struct access_list *access);
 
-/* Both take a reference of their own to `visibility`, which may be NULL. */
+/*
+ * Both take a reference of their own to `visibility`, which may be NULL. Once a new one is set, no
+ * further request reaches the volume that it does not permit.
+ */
 void export_map_volume(struct export *export, unsigned number, struct volume *volume,
 		       struct visibility *visibility);
 void export_set_visibility(struct export *export, unsigned number, struct visibility *visibility);

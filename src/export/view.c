@@ -21,38 +21,116 @@ void view_revoke(struct view *view)
 	pthread_mutex_unlock(lock_of(view));
 }
 
-void view_evict(struct view *view)
+static void outdate(struct view *view)
 {
-	revoke_links(view);
-	view->evict = view->outdated = true;
-	loop_post(view->loop, &view->wakeup);
-}
-
-void view_outdate(struct view *view, const struct mapping *gone)
-{
-	struct view_link *link = gone ? view_find(view, gone->number) : NULL;
-
-	if (link && link->mapping == gone)
-		nexus_leave(&link->nexus);
 	view->outdated = true;
 	loop_post(view->loop, &view->wakeup);
 }
 
-/* link_create(), link_free() and refresh() need the catalog's lock. */
-static struct view_link *link_create(struct view *view, struct mapping *mapping)
+void view_evict(struct view *view)
+{
+	revoke_links(view);
+	view->evict = true;
+	outdate(view);
+}
+
+/* How a view's host sees a mapping. */
+struct sight {
+	struct mapping *mapping;
+	int number; /* -1 if it does not see it. */
+	bool read_only;
+};
+
+static struct sight sight_of(const struct view *view, struct mapping *mapping,
+			     const struct visibility *visibility)
+{
+	struct sight sight = { .mapping = mapping };
+
+	sight.number = visibility_number(visibility, view->export->catalog->kind, view->host_name,
+					 (int)mapping->number, &sight.read_only);
+	return sight;
+}
+
+/* The link that serves the mapping at that number, or NULL. */
+static struct view_link *link_of(const struct view *view, struct sight sight)
+{
+	struct view_link *link = sight.number < 0 ? NULL : view_find(view, (unsigned)sight.number);
+
+	return link && link->mapping == sight.mapping && !link->withdrawn ? link : NULL;
+}
+
+static void withdraw(struct view *view, struct sight sight)
+{
+	struct view_link *link = link_of(view, sight);
+
+	if (link) {
+		link->withdrawn = true;
+		nexus_leave(&link->nexus);
+	}
+	outdate(view);
+}
+
+void view_mapping_added(struct view *view, struct mapping *mapping)
+{
+	if (sight_of(view, mapping, mapping->visibility).number >= 0)
+		outdate(view);
+}
+
+void view_mapping_removed(struct view *view, struct mapping *mapping)
+{
+	struct sight sight = sight_of(view, mapping, mapping->visibility);
+
+	if (sight.number >= 0)
+		withdraw(view, sight);
+}
+
+void view_mapping_changes(struct view *view, struct mapping *mapping,
+			  const struct visibility *visibility)
+{
+	struct sight before = sight_of(view, mapping, mapping->visibility),
+		     after = sight_of(view, mapping, visibility);
+	struct view_link *link = link_of(view, before);
+
+	if (after.number != before.number)
+		withdraw(view, before);
+	else if (link)
+		nexus_set_read_only(&link->nexus, after.read_only);
+}
+
+bool view_is_restricted(const struct view *view)
+{
+	const struct export *export = view->export;
+	bool restricted = false;
+
+	pthread_mutex_lock(lock_of(view));
+	for (size_t i = 0; i < export->mapping_count && !restricted; i++) {
+		struct sight sight =
+			sight_of(view, export->mappings[i], export->mappings[i]->visibility);
+
+		restricted = sight.number < 0 || sight.read_only;
+	}
+	pthread_mutex_unlock(lock_of(view));
+	return restricted;
+}
+
+/* The functions from here to refresh() need the catalog's lock. */
+static struct view_link *link_create(struct view *view, struct sight sight)
 {
 	struct view_link *link = NEW(struct view_link);
 
-	link->mapping = mapping;
-	mapping->references++;
-	link->nexus = (struct volume_nexus){ .host = &view->host,
-					     .label = view_label(view),
-					     .protocol = view->protocol,
-					     .listener = view->listener,
-					     .loop = view->loop,
-					     .on_event = view->on_event ? &view->wakeup : NULL,
-					     .events = VOLUME_EVENT_STARTED };
-	nexus_join(&link->nexus, mapping->volume);
+	link->mapping = sight.mapping;
+	link->number = (unsigned)sight.number;
+	sight.mapping->references++;
+	link->nexus =
+		(struct volume_nexus){ .host = &view->host,
+				       .label = view_label(view),
+				       .protocol = view->protocol,
+				       .listener = view->listener,
+				       .loop = view->loop,
+				       .on_event = view->on_event ? &view->wakeup : NULL,
+				       .events = VOLUME_EVENT_STARTED,
+				       .generation = sight.read_only ? GENERATION_READ_ONLY : 0 };
+	nexus_join(&link->nexus, sight.mapping->volume);
 	if (view->revoked)
 		nexus_leave(&link->nexus);
 	return link;
@@ -66,23 +144,77 @@ static void link_free(struct view_link *link)
 	free(link);
 }
 
-static void refresh(struct view *view, bool tell)
+static int by_number(const void *a, const void *b)
+{
+	return ((const struct sight *)a)->number - ((const struct sight *)b)->number;
+}
+
+/*
+ * What the host sees, by rising number. The caller frees it.
+ *
+ * Volumes change one at a time, so two can have the same number for a moment. The one that the host
+ * has there already keeps it, and otherwise neither gets it.
+ */
+static struct sight *list_sights(const struct view *view, size_t *count)
 {
 	const struct export *export = view->export;
-	struct view_link **links = NEW_ARRAY(struct view_link *, export->mapping_count);
+	struct sight *sights = NEW_ARRAY(struct sight, export->mapping_count);
+	size_t seen = 0;
+	bool renumbered = false;
+
+	for (size_t i = 0; i < export->mapping_count; i++) {
+		struct mapping *mapping = export->mappings[i];
+		struct sight sight = sight_of(view, mapping, mapping->visibility);
+
+		if (sight.number < 0)
+			continue;
+		renumbered |= (unsigned)sight.number != mapping->number;
+		sights[seen++] = sight;
+	}
+	if (renumbered)
+		qsort(sights, seen, sizeof(*sights), by_number);
+	*count = 0;
+	for (int previous = -1, i = 0; (size_t)i < seen; i++) {
+		bool contested = sights[i].number == previous ||
+				 ((size_t)i + 1 < seen && sights[i].number == sights[i + 1].number);
+
+		previous = sights[i].number;
+		if (!contested || link_of(view, sights[i]))
+			sights[(*count)++] = sights[i];
+	}
+	return sights;
+}
+
+static void set_links(struct view *view, struct view_link **links, size_t count)
+{
+	free(view->links);
+	view->links = links;
+	view->link_count = count;
+	view->first_number = count ? links[0]->number : 0;
+	view->dense_count = 0;
+	while (view->dense_count < count &&
+	       links[view->dense_count]->number == view->first_number + view->dense_count)
+		view->dense_count++;
+}
+
+static void refresh(struct view *view, bool tell)
+{
+	size_t count;
+	struct sight *sights = list_sights(view, &count);
+	struct view_link **links = NEW_ARRAY(struct view_link *, count);
 
 	for (size_t i = 0; i < view->link_count; i++)
 		view->links[i]->removed = true;
-	for (size_t i = 0; i < export->mapping_count; i++) {
-		struct view_link *link = view_find(view, export->mappings[i]->number);
+	for (size_t i = 0; i < count; i++) {
+		struct view_link *link = link_of(view, sights[i]);
 
-		if (link && link->mapping == export->mappings[i]) {
+		if (link) {
 			link->removed = false;
 			atomic_fetch_or(&link->nexus.events, VOLUME_EVENT_MAPPINGS);
 		} else {
-			link = link_create(view, export->mappings[i]);
+			link = link_create(view, sights[i]);
 			if (tell)
-				view->changed(view, link->mapping->number);
+				view->changed(view, link->number);
 		}
 		links[i] = link;
 	}
@@ -90,21 +222,14 @@ static void refresh(struct view *view, bool tell)
 		struct view_link *link = view->links[i];
 
 		if (link->removed && tell)
-			view->changed(view, link->mapping->number);
+			view->changed(view, link->number);
 		if (link->removed && link->holds)
 			list_append(&view->lingering, &link->lingering);
 		else if (link->removed)
 			link_free(link);
 	}
-	free(view->links);
-	view->links = links;
-	view->link_count = export->mapping_count;
-	view->first_number = view->link_count ? export->mappings[0]->number : 0;
-	view->dense_count = 0;
-	while (view->dense_count < view->link_count &&
-	       export->mappings[view->dense_count]->number ==
-		       view->first_number + view->dense_count)
-		view->dense_count++;
+	set_links(view, links, count);
+	free(sights);
 	view->outdated = false;
 }
 
@@ -185,9 +310,9 @@ struct view_link *view_find_from(const struct view *view, unsigned number)
 		size_t middle = (low + high) / 2;
 		struct view_link *link = view->links[middle];
 
-		if (link->mapping->number == number)
+		if (link->number == number)
 			return link;
-		if (link->mapping->number < number) {
+		if (link->number < number) {
 			low = middle + 1;
 		} else {
 			high = middle;
@@ -201,7 +326,7 @@ struct view_link *view_search(const struct view *view, unsigned number)
 {
 	struct view_link *link = view_find_from(view, number);
 
-	return link && link->mapping->number == number ? link : NULL;
+	return link && link->number == number ? link : NULL;
 }
 
 void view_drop(struct view *view, struct view_link *link)

@@ -1,4 +1,4 @@
-/* One connection's own copy of an export's mappings, so that its I/O takes no lock. */
+/* One connection's own copy of the mappings that its host sees, so that its I/O takes no lock. */
 #pragma once
 
 #include "base/io_buffer.h"
@@ -9,7 +9,10 @@
 struct view_link {
 	struct volume_nexus nexus;
 	struct mapping *mapping;
+	unsigned
+		number; /* As its host knows it. Only a LUN can differ from the mapping's number. */
 	unsigned holds; /* The commands that are using it. */
+	bool withdrawn; /* Its nexus has left, and the next refresh removes it. Under the lock. */
 	bool removed;
 	struct list lingering;
 	unsigned flags; /* For the protocol's own use. */
@@ -79,6 +82,15 @@ static inline struct view_link *view_hold(struct view_link *link)
 
 void view_drop(struct view *view, struct view_link *link);
 
+/* Whether its host is refused changes, because the volume is read-only for it or for all. */
+static inline bool view_read_only(const struct view_link *link)
+{
+	return link->mapping->volume->read_only || nexus_is_read_only(&link->nexus);
+}
+
+/* Whether the export has a volume that is hidden from the host, or read-only for it alone. */
+bool view_is_restricted(const struct view *view);
+
 /* What a command's buffer is charged to. `link` is NULL for one that addresses no volume. */
 static inline struct buffer_subaccount *view_buffers(struct buffer_account *account,
 						     const struct view_link *link)
@@ -97,6 +109,12 @@ static inline enum path_state view_path(const struct view_link *link)
 	return volume_path(link->mapping->volume, link->nexus.listener);
 }
 
-/* From any thread, with the catalog's lock held. `gone` is a removed mapping, or NULL. */
+/* The remaining calls are from any thread, with the catalog's lock held. */
+
 void view_evict(struct view *view);
-void view_outdate(struct view *view, const struct mapping *gone);
+
+/* A mapping has been added or removed, or is about to get this visibility in place of its own. */
+void view_mapping_added(struct view *view, struct mapping *mapping);
+void view_mapping_removed(struct view *view, struct mapping *mapping);
+void view_mapping_changes(struct view *view, struct mapping *mapping,
+			  const struct visibility *visibility);

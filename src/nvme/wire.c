@@ -70,6 +70,12 @@ const char *nvme_transport_scheme(unsigned trtype)
 	return trtype == NVME_TRANSPORT_TCP ? "nvme+tcp" : NULL;
 }
 
+bool nvme_is_plain_name(const char *text)
+{
+	return *text && strncasecmp(text, "nqn.", 4) != 0 && strlen(text) <= NVME_NQN_MAX &&
+	       text_is_clean(text) && *text != ' ' && text[strlen(text) - 1] != ' ';
+}
+
 int nvme_parse_nqn(char out[NVME_NQN_MAX + 1], const char *text, struct error *err)
 {
 	if (!text_trim(out, NVME_NQN_MAX + 1, text))

@@ -479,3 +479,7 @@ const char *nvme_transport_scheme(unsigned trtype);
 
 /* Checks an NQN that a user gave, and copies it without surrounding space. */
 int nvme_parse_nqn(char out[NVME_NQN_MAX + 1], const char *text, struct error *err);
+
+/* Whether `text` is no NQN, yet can name a subsystem. Linux's target and host both take such names.
+ */
+bool nvme_is_plain_name(const char *text);

@@ -27,10 +27,11 @@
 		{ SCSI_PERSISTENT_RESERVE_IN, action, [7] = FF2 }, scsi_persistent_reserve_in, \
 			SCSI_HAS_ACTIONS | SCSI_ANY_PATH                                       \
 	}
-#define RESERVE_OUT(action)                                                           \
-	{                                                                             \
-		{ SCSI_PERSISTENT_RESERVE_OUT, action, 0xff, [5] = FF4 },             \
-			scsi_persistent_reserve_out, SCSI_HAS_ACTIONS | SCSI_ANY_PATH \
+#define RESERVE_OUT(action)                                                    \
+	{                                                                      \
+		{ SCSI_PERSISTENT_RESERVE_OUT, action, 0xff, [5] = FF4 },      \
+			scsi_persistent_reserve_out,                           \
+			SCSI_HAS_ACTIONS | SCSI_ANY_PATH | SCSI_AFFECTS_OTHERS \
 	}
 
 static void report_opcodes(struct scsi_task *task);
@@ -72,13 +73,17 @@ static const struct scsi_command commands[] = {
 	{ { SCSI_REPORT_LUNS, 0, 0xff, [6] = FF4 }, scsi_report_luns, SCSI_ANY_STATE },
 	{ { SCSI_MODE_SENSE_6, 0x08, FF2, 0xff }, scsi_mode_sense, READS | SCSI_ANY_PATH },
 	{ { SCSI_MODE_SENSE_10, 0x18, FF2, [7] = FF2 }, scsi_mode_sense, READS | SCSI_ANY_PATH },
-	{ { SCSI_MODE_SELECT_6, 0x10, [4] = 0xff }, scsi_mode_select, DENY_WRITE },
-	{ { SCSI_MODE_SELECT_10, 0x10, [7] = FF2 }, scsi_mode_select, DENY_WRITE },
+	{ { SCSI_MODE_SELECT_6, 0x10, [4] = 0xff },
+	  scsi_mode_select,
+	  DENY_WRITE | SCSI_AFFECTS_OTHERS },
+	{ { SCSI_MODE_SELECT_10, 0x10, [7] = FF2 },
+	  scsi_mode_select,
+	  DENY_WRITE | SCSI_AFFECTS_OTHERS },
 	{ { SCSI_START_STOP_UNIT, 0x01, [4] = 0xf5 }, scsi_start_stop_unit, DENY_USE },
 	{ { SCSI_READ_DEFECT_DATA_10, 0, 0x1f, [7] = FF2 }, scsi_read_defect_data, READS },
 	{ { SCSI_READ_DEFECT_DATA_12, 0x1f, [6] = FF4 }, scsi_read_defect_data, READS },
-	{ { SCSI_RESERVE_6 }, scsi_reserve, 0 },
-	{ { SCSI_RESERVE_10 }, scsi_reserve, 0 },
+	{ { SCSI_RESERVE_6 }, scsi_reserve, SCSI_AFFECTS_OTHERS },
+	{ { SCSI_RESERVE_10 }, scsi_reserve, SCSI_AFFECTS_OTHERS },
 	{ { SCSI_RELEASE_6 }, scsi_release, 0 },
 	{ { SCSI_RELEASE_10 }, scsi_release, 0 },
 	RESERVE_IN(0),
@@ -164,6 +169,8 @@ static uint32_t check(struct scsi_task *task, const struct scsi_command *command
 	if ((command->flags & (DENY_READ | DENY_WRITE | DENY_USE)) &&
 	    (volume_denied(scsi_volume(task), &task->at->nexus) & command->flags))
 		return SCSI_CONFLICT;
+	if ((command->flags & SCSI_AFFECTS_OTHERS) && nexus_is_read_only(&task->at->nexus))
+		return SCSI_WRITE_PROTECTED;
 
 	/* Its second byte and its last ask for behaviour. Other unknown bits are hints. */
 	uint8_t control = (uint8_t)(scsi_cdb_bytes(cdb[0]) - 1);

@@ -24,8 +24,9 @@ enum {
 	SCSI_HAS_ACTIONS = 1 << 8,
 	SCSI_ANY_STATE = 1 << 9, /* It needs no logical unit, and leaves unit attentions alone. */
 	SCSI_CHANGES_DATA = 1 << 10,
-	SCSI_ANY_PATH = 1 << 11, /* It is answered in standby too. */
-	SCSI_TAKES_PI = 1 << 12, /* RDPROTECT or WRPROTECT. */
+	SCSI_ANY_PATH = 1 << 11,       /* It is answered in standby too. */
+	SCSI_TAKES_PI = 1 << 12,       /* RDPROTECT or WRPROTECT. */
+	SCSI_AFFECTS_OTHERS = 1 << 13, /* A host that alone is read-only is refused it. */
 };
 
 static inline struct volume *scsi_volume(const struct scsi_task *task)
@@ -36,6 +37,12 @@ static inline struct volume *scsi_volume(const struct scsi_task *task)
 static inline unsigned scsi_settings(const struct view_link *link)
 {
 	return atomic_load_explicit(&link->mapping->settings, memory_order_relaxed);
+}
+
+/* Whether the host may still change what all hosts of a LUN share: its settings and its tasks. */
+static inline bool scsi_may_affect_others(struct nexus_ref issuer)
+{
+	return !nexus_is_read_only(issuer.nexus) && !nexus_ref_aborted(issuer);
 }
 
 static inline uint32_t scsi_compare_and_write_blocks(const struct volume *volume)

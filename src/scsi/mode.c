@@ -161,7 +161,8 @@ static uint32_t parse_list(struct scsi_task *task, unsigned *settings)
 static void select_list(struct scsi_task *task)
 {
 	unsigned settings = scsi_settings(task->at);
-	uint32_t outcome = parse_list(task, &settings);
+	uint32_t outcome = scsi_may_affect_others(task->issuer) ? parse_list(task, &settings)
+								: SCSI_TASK_ABORTED;
 
 	if (!outcome && atomic_exchange(&task->at->mapping->settings, settings) != settings)
 		nexus_announce(&task->at->nexus, VOLUME_EVENT_SETTINGS);

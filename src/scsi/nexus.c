@@ -67,7 +67,7 @@ uint32_t scsi_take_attention(struct view_link *link)
 
 uint32_t scsi_check_writable(const struct view_link *link)
 {
-	if (link->mapping->volume->read_only)
+	if (view_read_only(link))
 		return SCSI_WRITE_PROTECTED;
 	return scsi_settings(link) & SCSI_SETTING_WRITE_PROTECT ? SCSI_SOFTWARE_PROTECTED
 								: SCSI_GOOD;
@@ -83,12 +83,18 @@ static void reset_next(struct reservation_request *reservation, int status)
 
 	struct view_link *link = view_find_from(view, reset->next);
 
-	if (!link || link->mapping->number > reset->last) {
+	/* A host that may not change a volume resets only its own side of it. */
+	for (; link && link->number <= reset->last; link = view_find_from(view, link->number + 1)) {
+		if (scsi_may_affect_others(nexus_ref_take(&link->nexus)))
+			break;
+		atomic_fetch_or(&link->nexus.events, reservation->event);
+	}
+	if (!link || link->number > reset->last) {
 		reset->done(reset);
 		return;
 	}
 	reset->at = view_hold(link);
-	reset->next = link->mapping->number + 1;
+	reset->next = link->number + 1;
 	atomic_store(&link->mapping->settings, 0);
 	reservation->issuer = nexus_ref_take(&link->nexus);
 	volume_submit_reservation(reservation, view->loop);
@@ -99,8 +105,8 @@ void scsi_nexus_reset(struct scsi_nexus *nexus, struct view_link *only, struct s
 {
 	*reset = (struct scsi_reset){
 		.nexus = nexus,
-		.next = only ? only->mapping->number : 0,
-		.last = only ? only->mapping->number : SCSI_LUN_MAX,
+		.next = only ? only->number : 0,
+		.last = only ? only->number : SCSI_LUN_MAX,
 		.reservation = { .kind = RESERVATION_OP_RESET,
 				 .event = only ? VOLUME_EVENT_RESET : VOLUME_EVENT_TARGET_RESET,
 				 .done = reset_next },

@@ -18,6 +18,16 @@ void scsi_request_sense(struct scsi_task *task)
 	scsi_task_describe(task, SCSI_SENSE_BYTES, task->cdb[4], describe_sense);
 }
 
+/*
+ * Linux shows a LUN's two bytes as one number, addressing method and all. So the flat form of 300
+ * is 16684 there, and only the peripheral form is 300. Commands may use either.
+ */
+static be64 reported_lun(const struct export *export, unsigned number)
+{
+	return export->identity.peripheral_luns ? to_be64((uint64_t)number << 48)
+						: scsi_lun_format(number);
+}
+
 static int describe_luns(struct scsi_task *task, uint8_t *out)
 {
 	enum {
@@ -34,7 +44,7 @@ static int describe_luns(struct scsi_task *task, uint8_t *out)
 	if (select > ALL)
 		return -scsi_bad_field(task, 2);
 	for (size_t i = 0; i < count; i++)
-		((be64 *)out)[1 + i] = scsi_lun_format(view->links[i]->mapping->number);
+		((be64 *)out)[1 + i] = reported_lun(view->export, view->links[i]->number);
 	be_store(out, 4, count * sizeof(be64));
 	return (int)((1 + count) * sizeof(be64));
 }

@@ -311,6 +311,7 @@ static int read_with_list(struct reader *reader, struct setting_target target, u
 	unsigned line = line_of(reader);
 
 	target.credentials = &credentials;
+	target.plain_names = reader->path || reader->stored;
 
 	int code = read_mapping(reader, &target, place, NULL);
 
@@ -366,6 +367,24 @@ static int read_group(struct reader *reader, const struct setting_target *target
 	return code;
 }
 
+/* A name that is no NQN is more often a slip than meant, so it has to be written twice. */
+static int check_plain_names(struct reader *reader)
+{
+	const struct server_config *config = reader->config;
+
+	for (size_t i = 0; i < config->volume_count; i++) {
+		const char *name = config->volumes[i]->mappings[SERVICE_NVME].name;
+
+		if (nvme_is_plain_name(name) && !config_find_group(config, SERVICE_NVME, name))
+			return REFUSE(
+				reader, config->volumes[i]->line,
+				"subsystem: '%s' is not an NQN; write one like "
+				"nqn.2026-01.com.example:disk, or declare it under 'subsystems'",
+				name);
+	}
+	return 0;
+}
+
 static int read_top(struct reader *reader)
 {
 	static const struct section sections[] = { { "volumes", read_volume, 0 },
@@ -374,10 +393,12 @@ static int read_top(struct reader *reader)
 						   { 0 } };
 	struct server_config *config = reader->config;
 
-	return read_mapping(reader,
-			    &(struct setting_target){ config, .access = &config->access,
-						      &config->access->credentials },
-			    AT_TOP, sections);
+	if (read_mapping(reader,
+			 &(struct setting_target){ config, .access = &config->access,
+						   &config->access->credentials },
+			 AT_TOP, sections))
+		return reader->err->code;
+	return check_plain_names(reader);
 }
 
 /* A file that was cut to nothing must not remove every volume. */

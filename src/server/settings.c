@@ -109,7 +109,15 @@ TAKER(take_own_name)
 	if (mapping && *mapping->name)
 		return error_set(err, -EINVAL, "%s or %s has been given already",
 				 services[which].name_key, services[which].group_key);
-	return parse_export_name(mapping ? mapping->name : target->group->name, which, value, err);
+
+	char *name = mapping ? mapping->name : target->group->name;
+
+	if (which == SERVICE_NVME && target->plain_names && (!mapping || mapping->grouped) &&
+	    nvme_is_plain_name(value)) {
+		text_copy(name, SERVICE_NAME_BYTES, value);
+		return 0;
+	}
+	return parse_export_name(name, which, value, err);
 }
 
 TAKER(take_group_name)
@@ -124,6 +132,14 @@ TAKER(take_number)
 
 	return take_int(&target->volume->mappings[which].given_number, 0, value, first,
 			(uint64_t)services[which].last_number, err);
+}
+
+TAKER(take_lun_addressing)
+{
+	int choice = text_choice(value, (const char *[]){ "flat", "peripheral" }, 2);
+
+	target->group->identity.peripheral_luns = choice == 1;
+	return choice < 0 ? error_set(err, -EINVAL, "'%s' is not flat or peripheral", value) : 0;
 }
 
 TAKER(take_size)
@@ -389,6 +405,7 @@ const struct setting settings[] = {
 	{ "target", "IQN", "make volumes LUNs 0, 1, ... of one target", OF_VOLUME, take_group_name,
 	  SERVICE_ISCSI },
 	{ "lun", "N", "its number there", IN_VOLUME, take_number, SERVICE_ISCSI },
+	{ "lun-addressing", "flat|peripheral", NULL, IN_TARGET, take_lun_addressing, 0 },
 	{ "size", "SIZE", "create a missing file, sparse", OF_VOLUME, take_size,
 	  IN_SPEC(config.create_bytes) },
 	{ "format", "raw", "serve even what looks like qcow2, VMDK or VHDX", OF_VOLUME, take_format,

@@ -26,6 +26,7 @@ struct setting_target {
 	struct credentials **credentials;
 	char *host; /* SERVICE_NAME_BYTES. */
 	struct visible_host *visible;
+	bool plain_names; /* A shared subsystem's name need not be an NQN. */
 };
 
 struct setting {

@@ -30,6 +30,16 @@ void nexus_leave(struct volume_nexus *nexus)
 	pthread_mutex_unlock(&volume->lock);
 }
 
+void nexus_set_read_only(struct volume_nexus *nexus, bool read_only)
+{
+	pthread_mutex_lock(&nexus->volume->lock);
+	if (nexus_is_read_only(nexus) != read_only) {
+		atomic_fetch_xor(&nexus->generation, GENERATION_READ_ONLY);
+		nexus_notify(nexus, VOLUME_EVENT_SETTINGS);
+	}
+	pthread_mutex_unlock(&nexus->volume->lock);
+}
+
 void nexus_notify(struct volume_nexus *nexus, unsigned events)
 {
 	atomic_fetch_or(&nexus->events, events);

@@ -9,7 +9,10 @@
 
 #include "volume/volume.h"
 
-#define GENERATION_REVOKED 1U /* Set in the generation of a nexus that has left. */
+/* A nexus's generation has these flags in its lowest bits. A request's never has. */
+#define GENERATION_REVOKED 1U	/* It has left. */
+#define GENERATION_READ_ONLY 2U /* Its host may change neither data nor reservations. */
+#define GENERATION_STEP 4U
 
 /* Its owner embeds it zeroed, and sets the fields up to `on_event`. Only `loop` submits for it. */
 struct volume_nexus {
@@ -45,24 +48,42 @@ static inline struct nexus_ref nexus_ref_take(struct volume_nexus *nexus)
 {
 	unsigned generation = atomic_load_explicit(&nexus->generation, memory_order_relaxed);
 
-	return (struct nexus_ref){ nexus, generation & ~GENERATION_REVOKED };
+	return (struct nexus_ref){ nexus, generation & ~(GENERATION_STEP - 1) };
+}
+
+/*
+ * From any thread. A protocol asks nexus_is_read_only() so as to give the right status, and the
+ * changes that had passed that check count as aborted. Reads go on.
+ */
+void nexus_set_read_only(struct volume_nexus *nexus, bool read_only);
+
+static inline bool nexus_is_read_only(const struct volume_nexus *nexus)
+{
+	return atomic_load_explicit(&nexus->generation, memory_order_relaxed) &
+	       GENERATION_READ_ONLY;
 }
 
 static inline bool nexus_ref_aborted(struct nexus_ref issuer)
 {
-	return issuer.nexus && atomic_load(&issuer.nexus->generation) != issuer.generation;
+	return issuer.nexus && (atomic_load(&issuer.nexus->generation) & ~GENERATION_READ_ONLY) !=
+				       issuer.generation;
 }
 
 /* On the request's own loop. */
 static inline bool block_io_aborted(const struct block_io *io)
 {
-	return io->cancelled || nexus_ref_aborted(io->issuer);
+	const struct volume_nexus *nexus = io->issuer.nexus;
+	unsigned difference = nexus ? atomic_load(&nexus->generation) ^ io->issuer.generation : 0;
+
+	return io->cancelled || (difference && (difference != GENERATION_READ_ONLY ||
+						block_op_changes_data(io->request.op) ||
+						io->request.op == BLOCK_RESERVE));
 }
 
 /* Aborts the requests that the nexus has now, but not its later ones. */
 static inline void nexus_abort_requests(struct volume_nexus *nexus)
 {
-	atomic_fetch_add(&nexus->generation, 2 * GENERATION_REVOKED);
+	atomic_fetch_add(&nexus->generation, GENERATION_STEP);
 }
 
 /* Gives the nexus these VOLUME_EVENT_ bits. The caller holds the volume's lock. */

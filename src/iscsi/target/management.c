@@ -121,8 +121,10 @@ static void start_reset(struct iscsi_task *task, struct view_link *only)
 
 	reset->task = task;
 	task->state = ISCSI_TASK_RESETTING;
+	/* Other sessions may be using volumes that this host has no say in. */
 	if (function_of(task) == COLD_RESET)
-		task->left = iscsi_node_evict;
+		task->left = view_is_restricted(&task->conn->nexus.view) ? iscsi_conn_hang_up
+									 : iscsi_node_evict;
 	scsi_nexus_reset(&task->conn->nexus, only, &reset->scsi, reset_done);
 }
 

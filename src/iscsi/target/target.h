@@ -2,8 +2,9 @@
 #pragma once
 
 #include "iscsi/wire.h"
+#include "scsi/wire.h"
 #include "target/target.h"
 
-#define ISCSI_LUN_MAX 1023
+#define ISCSI_LUN_MAX SCSI_LUN_MAX
 
 extern const struct target_ops iscsi_target_ops;

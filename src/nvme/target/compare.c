@@ -229,7 +229,7 @@ static void execute_copy(struct nvme_request *request)
 {
 	struct nvme_work *work = nvme_request_work(request, request->length);
 	uint64_t total = 0, offset;
-	uint16_t status = NVME_SUCCESS;
+	uint16_t status = view_read_only(request->at) ? NVME_WRITE_PROTECTED : NVME_SUCCESS;
 
 	memcpy(work->data, request->data, request->length);
 	for (unsigned i = 0; i < range_count(request) && !status; i++) {

@@ -45,7 +45,7 @@ static void log_reservation_events(struct nvme_controller *controller, const str
 		controller->events_pending |= 1U << NVME_EVENT_RESERVATION;
 		if (controller->notifications_unread < NVME_NOTIFICATIONS_MAX)
 			controller->notifications[controller->notifications_unread++] =
-				(struct nvme_notification){ link->mapping->number, type,
+				(struct nvme_notification){ link->number, type,
 							    controller->notification_count };
 	}
 }
@@ -58,8 +58,8 @@ void nvme_events_collect(struct view *view)
 	for (size_t i = 0; i < view->link_count; i++) {
 		unsigned pending = atomic_exchange(&view->links[i]->nexus.events, 0);
 
-		if (pending & VOLUME_EVENT_RESIZED)
-			nvme_events_namespace_changed(view, view->links[i]->mapping->number);
+		if (pending & (VOLUME_EVENT_RESIZED | VOLUME_EVENT_SETTINGS))
+			nvme_events_namespace_changed(view, view->links[i]->number);
 		if (pending & VOLUME_EVENT_PATH) {
 			controller->ana_changes++;
 			controller->events_pending |= 1U << NVME_EVENT_ANA;

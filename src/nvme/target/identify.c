@@ -62,19 +62,19 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 	id->msdbd = 1;
 }
 
-static void describe_namespace(const struct mapping *mapping, union nvme_identify_namespace *id)
+static void describe_namespace(const struct view_link *link, union nvme_identify_namespace *id)
 {
-	const struct volume *volume = mapping->volume;
+	const struct volume *volume = link->mapping->volume;
 
 	id->nsze = id->ncap = id->nuse = to_le64(volume->size_bytes / volume->block_size);
 	id->nmic = 1; /* Shared, so that it can have several paths. */
 	id->dlfeat = volume->discard_zeroes ? DLFEAT_READS_ZEROS_AND_DEALLOCATES : 0;
-	id->nsattr = volume->read_only;
+	id->nsattr = view_read_only(link);
 	id->rescap = RESCAP_ALL_TYPES | volume_can_persist(volume);
 	id->mssrl = to_le16(NVME_COPY_BLOCKS_MAX);
 	id->mcl = to_le32(NVME_COPY_BLOCKS_MAX);
 	id->msrc = NVME_COPY_RANGES_MAX - 1;
-	id->anagrpid = to_le32(mapping->number); /* Each namespace is a group of its own. */
+	id->anagrpid = to_le32(link->number); /* Each namespace is a group of its own. */
 	if (volume->protection) {
 		id->lbaf[0].ms = to_le16(PI_BYTES);
 		id->flbas = NVME_FLBAS_EXTENDED;
@@ -107,8 +107,8 @@ static void list_namespaces(const struct view *view, uint32_t after, le32 *out)
 {
 	static_assert(NVME_NAMESPACES_MAX * sizeof(le32) <= NVME_PAGE_BYTES, "one page lists all");
 	for (size_t i = 0; i < view->link_count; i++)
-		if (view->links[i]->mapping->number > after)
-			*out++ = to_le32(view->links[i]->mapping->number);
+		if (view->links[i]->number > after)
+			*out++ = to_le32(view->links[i]->number);
 }
 
 static uint16_t describe(struct nvme_request *request)
@@ -131,7 +131,7 @@ static uint16_t describe(struct nvme_request *request)
 	if (cns == NVME_CNS_CONTROLLER)
 		describe_controller(request->queue, page);
 	else if (cns == NVME_CNS_NAMESPACE)
-		describe_namespace(link->mapping, page);
+		describe_namespace(link, page);
 	else if (cns == NVME_CNS_ACTIVE_NAMESPACES)
 		list_namespaces(&request->queue->view, nsid, page);
 	else if (cns == NVME_CNS_DESCRIPTORS)

@@ -65,7 +65,7 @@ static uint16_t set_range(struct nvme_request *request, enum block_op op, le64 s
 	int code = __builtin_mul_overflow(from_le64(slba), volume->block_size, &block->offset)
 			   ? -ERANGE
 			   : block_request_check(block, volume->size_bytes, volume->block_size,
-						 volume->read_only);
+						 view_read_only(request->at));
 	return nvme_status_from_errno(code, false);
 }
 

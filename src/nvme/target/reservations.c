@@ -46,6 +46,12 @@ static void reservation_done(struct reservation_request *reservation, int code)
 
 static void rule(struct nvme_request *request, const struct reservation_change *change)
 {
+	/* A host that alone is read-only must not lock out those that write. */
+	if (nexus_is_read_only(&request->at->nexus)) {
+		nvme_request_complete(request, nvme_status_from_errno(-EROFS, false));
+		return;
+	}
+
 	struct reservation_request *reservation = &nvme_request_work(request, 0)->reservation;
 
 	*reservation = (struct reservation_request){ RESERVATION_OP_PERSISTENT, *change,

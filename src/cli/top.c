@@ -40,25 +40,57 @@ static int take_option(void *context, int index, const char *value, struct error
 	return top->interval_ms ? 0 : error_set(err, -EINVAL, "it has to be more than 0");
 }
 
-/* Returns each host's counters on each volume, keyed by volume, protocol and host. */
+static json_t *ask(const struct top_options *top, const char *command, struct error *err)
+{
+	return ask_server(top->state_dir, json_pack("{s:s}", "command", command), err);
+}
+
+/* `entry` is a usage or a session. */
+static json_t *key_for(const json_t *volume_name, const json_t *entry)
+{
+	return must(json_sprintf("%s %s %s", json_string_value(volume_name),
+				 text_in(entry, "protocol"), text_in(entry, "host")));
+}
+
+/* Gives each usage the set of addresses from which its host is connected. */
+static void add_addresses(json_t *usages, const json_t *sessions)
+{
+	json_t *session, *volume_name;
+	size_t i, j;
+
+	json_array_foreach (sessions, i, session) {
+		json_array_foreach (json_object_get(session, "volumes"), j, volume_name) {
+			json_t *key = key_for(volume_name, session),
+			       *usage = json_object_get(usages, json_string_value(key));
+
+			if (usage)
+				json_object_set_new(json_object_get(usage, "addresses"),
+						    text_in(session, "address"), json_true());
+			json_decref(key);
+		}
+	}
+}
+
+/* Returns each host's counters and addresses on each volume, keyed by key_for(). */
 static json_t *sample(const struct top_options *top, struct error *err)
 {
-	json_t *reply = ask_server(top->state_dir, json_pack("{s:s}", "command", "usage"), err),
-	       *volume, *usage;
-	json_t *usages = reply ? json_object() : NULL;
+	json_t *reply = ask(top, "usage", err), *volume, *usage;
+	json_t *sessions = reply ? ask(top, "sessions", err) : NULL;
+	json_t *usages = sessions ? json_object() : NULL;
 	size_t i, j;
 
 	json_array_foreach (json_object_get(reply, "volumes"), i, volume) {
 		json_array_foreach (json_object_get(volume, "usage"), j, usage) {
-			json_t *key =
-				json_sprintf("%s %s %s", text_in(volume, "name"),
-					     text_in(usage, "protocol"), text_in(usage, "host"));
+			json_t *key = key_for(json_object_get(volume, "name"), usage);
 
+			json_object_set_new(usage, "addresses", json_object());
 			json_object_set(usage, "volume", json_object_get(volume, "name"));
 			json_object_set(usages, json_string_value(key), usage);
 			json_decref(key);
 		}
 	}
+	add_addresses(usages, json_object_get(sessions, "sessions"));
+	json_decref(sessions);
 	json_decref(reply);
 	return usages;
 }
@@ -92,6 +124,24 @@ static int busiest_first(const void *a, const void *b)
 	return (more > 0) - (more < 0);
 }
 
+/* The host's addresses, joined by commas. One that has just left keeps those that it had. */
+static json_t *address_of(const json_t *usage, const json_t *earlier)
+{
+	json_t *addresses = json_object_get(usage, "addresses"), *joined = NULL, *unused;
+	const char *address;
+
+	if (!json_object_size(addresses))
+		addresses = json_object_get(earlier, "addresses");
+	json_object_foreach (addresses, address, unused) {
+		json_t *before = joined;
+
+		joined = before ? json_sprintf("%s,%s", json_string_value(before), address)
+				: json_string(address);
+		json_decref(before);
+	}
+	return joined ? joined : json_null();
+}
+
 static json_t *rates_between(json_t *now, const json_t *before, double seconds)
 {
 	static const char *const keys[] = { "reads", "writes", "bytes_read", "bytes_written",
@@ -103,8 +153,9 @@ static json_t *rates_between(json_t *now, const json_t *before, double seconds)
 	json_object_foreach (now, key, usage) {
 		const json_t *earlier = json_object_get(before, key);
 		json_t *rate = rates[count++] = must(json_pack(
-			"{s:s, s:s, s:s, s:f}", "volume", text_in(usage, "volume"), "protocol",
-			text_in(usage, "protocol"), "host", text_in(usage, "host"), "latency_us",
+			"{s:s, s:s, s:s, s:o, s:f}", "volume", text_in(usage, "volume"), "protocol",
+			text_in(usage, "protocol"), "host", text_in(usage, "host"), "address",
+			address_of(usage, earlier), "latency_us",
 			growth(usage, earlier, "latency_ns") / 1000 /
 				MAX(timed(usage) - timed(earlier), 1)));
 
@@ -121,8 +172,8 @@ static json_t *rates_between(json_t *now, const json_t *before, double seconds)
 
 static void show(const json_t *rates)
 {
-	json_t *rows = json_pack("[[sssssssss]]", "VOLUME", "PROTOCOL", "READS/s", "WRITES/s",
-				 "READ/s", "WRITTEN/s", "ERRORS/s", "LATENCY", "HOST"),
+	json_t *rows = json_pack("[[ssssssssss]]", "VOLUME", "PROTOCOL", "READS/s", "WRITES/s",
+				 "READ/s", "WRITTEN/s", "ERRORS/s", "LATENCY", "ADDRESS", "HOST"),
 	       *rate;
 	struct winsize window = { 0 };
 	size_t i;
@@ -134,7 +185,7 @@ static void show(const json_t *rates)
 			json_array_append_new(
 				rows,
 				json_pack(
-					"[ssoossoos]", text_in(rate, "volume"),
+					"[ssoossooss]", text_in(rate, "volume"),
 					text_in(rate, "protocol"),
 					json_sprintf("%.0f", number_in(rate, "reads")),
 					json_sprintf("%.0f", number_in(rate, "writes")),
@@ -142,7 +193,7 @@ static void show(const json_t *rates)
 					text_size((uint64_t)number_in(rate, "bytes_written")).text,
 					json_sprintf("%.0f", number_in(rate, "errors")),
 					json_sprintf("%.0f us", number_in(rate, "latency_us")),
-					text_in(rate, "host")));
+					text_in(rate, "address"), text_in(rate, "host")));
 	print_table(rows);
 }
 

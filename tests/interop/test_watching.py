@@ -56,8 +56,8 @@ def test_top_shows_who_is_busy(server):
             host.io.ok(blocks(WRITE, 0, 2), bytes(1024), in_capsule=True)
         rate = json.loads(top.stdout.readlines()[-1])["rates"][0]
     assert rate["writes"] > 0 and rate["latency_us"] > 0 and rate["volume"] == "disk"
-    assert ferry("top", "--interval", "0.01", "--count", 1).stdout.split()[9:11] == ["disk",
-                                                                                     "nvme-tcp"]
+    assert ferry("top", "--interval", "0.01", "--count", 1).stdout.split()[10:12] == [
+        "disk", "nvme-tcp"]
 
 
 def failure(*arguments):

@@ -25,6 +25,7 @@ int ferry_write(disk, data, length, offset, flags, done, context);
 int ferry_write_zeroes(disk, length, offset, flags, done, context);
 int ferry_discard(disk, length, offset, done, context);
 int ferry_flush(disk, done, context);
+int ferry_map(disk, extents, count, length, offset, done, context);
 
 int ferry_poll(struct ferry_disk *disk, int timeout_ms);
 int ferry_fd(const struct ferry_disk *disk);
@@ -56,7 +57,7 @@ flush.
 *ferry_property*() gives a fact as text that lasts until the next call on the
 disk, or NULL: *uuid*, *nguid*, *serial*, *model*, *firmware*, *carrier*,
 *protection*, *max_transfer_bytes*, *queue_depth*, *reconnects*, and, as "yes" or "no",
-*read_only*, *write_cache*, *discard* and *write_zeroes*.
+*read_only*, *write_cache*, *discard*, *write_zeroes* and *map*.
 
 ## Requests
 
@@ -74,6 +75,33 @@ is a hint: the range may read as anything afterwards.
 When a connection is lost, the library reconnects, checks that the disk is the
 same, and sends the unanswered requests again. If *reconnects* has grown, the
 target's machine may have restarted and lost writes that no flush had covered.
+
+## Holes
+
+```
+struct ferry_extent {
+    uint64_t length;
+    uint64_t flags;
+};
+```
+
+*ferry_map*() asks the target which parts of a range are holes. It is a request
+like the others, for at least one block. _count_ points to the number of
+_extents_ that there is room for, and both are the library's until _done_ runs.
+On success, it then holds the number filled, which is at least one.
+
+The extents follow each other from _offset_, in whole blocks. They may end
+before the range does; ask again from there. One that has *FERRY_EXTENT_ZERO*
+reads as zeros. Any other may hold data. Ignore flags that you do not know.
+
+The *map* property says whether the target is asked at all. Over iSCSI and iSER,
+that takes a thinly provisioned disk whose unmapped blocks read as zeros
+(LBPRZ). Over NVMe, it takes a controller that reports allocated LBAs, and a
+namespace whose deallocated blocks read as zeros. RNBD has no such query.
+
+If the target is not asked, refuses, or gives an answer that is empty, out of
+order or outside the disk, the whole range comes back as one extent of data. So
+_done_ gets an error only if the disk is lost or closed.
 
 ## Polling
 

@@ -27,6 +27,14 @@ typedef void ferry_found_fn(void *context, const char *url);
 #define FERRY_FUA 0x1u	      /* The change is durable before it completes. */
 #define FERRY_DEALLOCATE 0x2u /* The zeros may be a hole. */
 
+/* A run of blocks that are alike. */
+struct ferry_extent {
+	uint64_t length;
+	uint64_t flags; /* Ignore those that you do not know. */
+};
+
+#define FERRY_EXTENT_ZERO 0x1u /* It is a hole, and reads as zeros. */
+
 /* Why this thread's latest call failed, as a sentence. */
 const char *ferry_error(void);
 
@@ -55,6 +63,14 @@ int ferry_write_zeroes(struct ferry_disk *disk, uint64_t length, uint64_t offset
 		       ferry_done_fn *done, void *context);
 int ferry_discard(struct ferry_disk *disk, uint64_t length, uint64_t offset, ferry_done_fn *done,
 		  void *context);
+
+/*
+ * Asks where a range's holes are. `*count` is the room in `extents`, and on success how many were
+ * filled: at least one. They follow each other from `offset`, and may end before the range does.
+ * What the target cannot or will not describe counts as data.
+ */
+int ferry_map(struct ferry_disk *disk, struct ferry_extent *extents, size_t *count, uint64_t length,
+	      uint64_t offset, ferry_done_fn *done, void *context);
 
 /* Makes durable every change that has completed. */
 int ferry_flush(struct ferry_disk *disk, ferry_done_fn *done, void *context);

@@ -17,7 +17,7 @@
 #define CHUNKS 32
 #define GRAIN_BYTES (4 * KIB) /* The smallest hole, and a whole number of any disk's blocks. */
 #define HOLE_STEP_BYTES (256 * MIB)
-#define INSPECT_BYTES (256 * MIB) /* How much of a disk is searched for data before asking. */
+#define INSPECT_BYTES (256 * MIB) /* How much of a disk is read for data before asking. */
 #define PROGRESS_EVERY_NS (200 * NS_PER_MS)
 
 enum {
@@ -27,7 +27,7 @@ enum {
 };
 
 static const struct option_spec options[] = {
-	[OPTION_VERIFY] = { "verify", NULL, "read both sides again afterwards, and compare" },
+	[OPTION_VERIFY] = { "verify", NULL, "read all of both sides afterwards, and compare" },
 	[OPTION_FORMAT] = { "format", "raw", "copy a qcow2, VMDK or VHDX file byte for byte" },
 	[OPTION_YES] = { "yes", NULL, "overwrite a disk that holds data without asking" },
 	{ 0 },
@@ -49,7 +49,9 @@ struct copy {
 	uint64_t sweep_bytes;	 /* Where the current sweep ends. A chunk may lower it. */
 	uint64_t streamed_bytes; /* How much has gone to a destination that is a stream. */
 	uint64_t zero_bytes;
-	bool found_data, found_unreadable; /* In the destination, before the copy. */
+	/* What the look at the destination found, before the copy. */
+	bool found_data, may_hold_data;
+	uint64_t inspected_bytes;
 	/* The destination's block in which the source ends. Its remaining bytes are preserved. */
 	uint8_t last_block[GRAIN_BYTES];
 	struct error error;
@@ -120,16 +122,27 @@ static void read_source(struct chunk *chunk, void (*then)(struct chunk *chunk))
 	endpoint_read(&copy->from, chunk->data, chunk->length, chunk->offset, source_done, chunk);
 }
 
+/* The length of the hole at the chunk's offset, in whole grains. */
+static uint64_t hole_at(const struct chunk *chunk, struct endpoint *side)
+{
+	return (endpoint_hole_end(side, chunk->offset) - chunk->offset) / GRAIN_BYTES * GRAIN_BYTES;
+}
+
 static void begin_copying(struct chunk *chunk)
 {
 	struct copy *copy = chunk->copy;
-	uint64_t hole = endpoint_hole_end(&copy->from, chunk->offset) - chunk->offset;
+	uint64_t hole = hole_at(chunk, &copy->from);
 
-	chunk->length = MIN(hole / GRAIN_BYTES * GRAIN_BYTES, HOLE_STEP_BYTES);
-	if (chunk->length && copy->to.can_zero)
-		put(chunk, NULL, chunk->length, chunk->offset);
-	else
+	if (!hole) {
 		read_source(chunk, write_chunk);
+	} else if (copy->to.can_zero) {
+		chunk->length = MIN(hole, HOLE_STEP_BYTES);
+		put(chunk, NULL, chunk->length, chunk->offset);
+	} else {
+		chunk->length = MIN(hole, CHUNK_BYTES);
+		memset(chunk->data, 0, chunk->length);
+		chunk->then = write_chunk;
+	}
 }
 
 static void compare(struct chunk *chunk)
@@ -145,6 +158,7 @@ static void compare(struct chunk *chunk)
 		     chunk->copy->to.name, chunk->offset + at);
 }
 
+/* Holes are read too, or else a target that is wrong about them would pass. */
 static void begin_verifying(struct chunk *chunk)
 {
 	struct endpoint *to = &chunk->copy->to;
@@ -226,9 +240,9 @@ static void inspected(void *context, int status)
 	struct chunk *chunk = context;
 	struct copy *copy = chunk->copy;
 
-	copy->found_unreadable |= status != 0;
+	copy->may_hold_data |= status != 0;
 	copy->found_data |= !status && !all_zero(chunk->other, chunk->length);
-	if (copy->found_data || copy->found_unreadable)
+	if (copy->found_data || copy->may_hold_data)
 		copy->sweep_bytes = 0;
 	chunk->pending--;
 }
@@ -237,7 +251,16 @@ static void begin_inspecting(struct chunk *chunk)
 {
 	struct copy *copy = chunk->copy;
 
-	chunk->length = MIN(CHUNK_BYTES, copy->sweep_bytes - chunk->offset);
+	chunk->length = hole_at(chunk, &copy->to);
+	if (chunk->length)
+		return;
+	if (copy->inspected_bytes >= INSPECT_BYTES) {
+		copy->may_hold_data = true;
+		copy->sweep_bytes = 0;
+		return;
+	}
+	chunk->length = MIN(CHUNK_BYTES, copy->to.size_bytes - chunk->offset);
+	copy->inspected_bytes += chunk->length;
 	chunk->pending++;
 	endpoint_read(&copy->to, chunk->other, chunk->length, chunk->offset, inspected, chunk);
 }
@@ -296,7 +319,7 @@ static void sweep(struct copy *copy, const char *doing, uint64_t total,
 				then(chunk);
 			}
 		}
-		/* This is a second pass because requests complete while a stream is waited for. */
+		/* This is a second pass because requests complete while `begin` or `then` waits. */
 		for (struct chunk *chunk = copy->chunks; chunk < copy->chunks + CHUNKS; chunk++) {
 			waiting |= chunk->pending;
 			ready |= may_continue(chunk);
@@ -319,9 +342,8 @@ static int confirm(struct copy *copy)
 	if (copy->yes || to->is_new_file || to->is_stream || !isatty(terminal) ||
 	    !isatty(STDERR_FILENO))
 		return 0;
-	sweep(copy, NULL, MIN(to->size_bytes, INSPECT_BYTES), begin_inspecting);
-	if (copy->error.code ||
-	    (!copy->found_data && !copy->found_unreadable && to->size_bytes <= INSPECT_BYTES))
+	sweep(copy, NULL, to->size_bytes, begin_inspecting);
+	if (copy->error.code || (!copy->found_data && !copy->may_hold_data))
 		return copy->error.code;
 	fprintf(stderr, "%s (%s) %s data. Overwrite it? [y/N] ", to->name,
 		text_size(to->size_bytes).text, copy->found_data ? "holds" : "may hold");

@@ -268,10 +268,54 @@ void endpoint_flush(struct endpoint *endpoint, ferry_done_fn *done, void *contex
 	conclude(endpoint, code, done, context);
 }
 
-uint64_t endpoint_hole_end(const struct endpoint *endpoint, uint64_t offset)
+static void mapped(void *context, int status)
+{
+	struct endpoint *endpoint = context;
+
+	endpoint->map.pending = false;
+	endpoint->map.failed |= status != 0;
+}
+
+/* It fails only if a disk is lost, which the next request or endpoint_wait() reports. */
+static void ask_for_map(struct endpoint *endpoint, uint64_t offset)
+{
+	struct error ignored;
+
+	endpoint->map.count = ENDPOINT_EXTENTS;
+	endpoint->map.at = 0;
+	endpoint->map.offset = offset;
+	endpoint->map.pending = true;
+	conclude(endpoint,
+		 ferry_map(endpoint->disk, endpoint->map.extents, &endpoint->map.count,
+			   endpoint->size_bytes - offset, offset, mapped, endpoint),
+		 mapped, endpoint);
+	while (endpoint->map.pending && !endpoint->map.failed)
+		if (endpoint_wait(endpoint, endpoint->peer, &ignored))
+			endpoint->map.failed = true;
+}
+
+static uint64_t remote_hole_end(struct endpoint *endpoint, uint64_t offset)
+{
+	while (!endpoint->map.failed) {
+		if (endpoint->map.at == endpoint->map.count) {
+			ask_for_map(endpoint, offset);
+			continue;
+		}
+		const struct ferry_extent *extent = &endpoint->map.extents[endpoint->map.at];
+		uint64_t end = endpoint->map.offset + extent->length;
+
+		if (offset < end)
+			return extent->flags & FERRY_EXTENT_ZERO ? end : offset;
+		endpoint->map.offset = end;
+		endpoint->map.at++;
+	}
+	return offset;
+}
+
+uint64_t endpoint_hole_end(struct endpoint *endpoint, uint64_t offset)
 {
 	if (endpoint->disk)
-		return offset;
+		return remote_hole_end(endpoint, offset);
 	off_t data = lseek(endpoint->fd, (off_t)offset, SEEK_DATA);
 	if (data >= 0)
 		return MIN((uint64_t)data, endpoint->size_bytes);

@@ -8,6 +8,7 @@
 #include "cli/replacement.h"
 
 #define SIZE_UNKNOWN UINT64_MAX
+#define ENDPOINT_EXTENTS 512
 
 struct endpoint {
 	char name[PATH_MAX];
@@ -20,6 +21,14 @@ struct endpoint {
 	bool can_zero;
 	struct replacement file; /* Owns `fd` if `is_new_file`. */
 	struct endpoint *peer;	 /* The other side, whose connection is kept alive during a wait. */
+
+	/* A remote disk's latest answer about its holes. The extent `at` begins at `offset`. */
+	struct {
+		struct ferry_extent extents[ENDPOINT_EXTENTS];
+		size_t count, at;
+		uint64_t offset;
+		bool pending, failed;
+	} map;
 };
 
 /* The caller calls endpoint_close() even after a failure. -EINVAL means a wrong URL or option. */
@@ -56,8 +65,12 @@ int endpoint_read_stream(struct endpoint *endpoint, void *data, uint64_t *length
 /* Waits for poll() `events` on `fd`. Both sides' connections stay alive, and requests complete. */
 int endpoint_await_fd(struct endpoint *endpoint, int fd, short events);
 
-/* Returns where the hole at `offset` ends, or `offset` if no hole is known to be there. */
-uint64_t endpoint_hole_end(const struct endpoint *endpoint, uint64_t offset);
+/*
+ * Returns where the hole at `offset` ends, or `offset` if no hole is known to be there. Offsets
+ * have to rise from call to call. It may wait for the target, and other requests complete
+ * meanwhile.
+ */
+uint64_t endpoint_hole_end(struct endpoint *endpoint, uint64_t offset);
 
 uint64_t endpoint_reconnects(const struct endpoint *endpoint);
 

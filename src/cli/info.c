@@ -22,6 +22,7 @@ static const struct {
 	{ "write_cache", "Write cache:", SWITCH },
 	{ "discard", "Discard:", SWITCH },
 	{ "write_zeroes", "Write zeroes:", SWITCH },
+	{ "map", "Reports holes:", SWITCH },
 	{ "protection", "Protection:", NUMBER },
 	{ "max_transfer_bytes", "Transfer limit:", NUMBER },
 	{ "queue_depth", "Queue depth:", NUMBER },

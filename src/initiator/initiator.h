@@ -7,6 +7,7 @@
 
 #include "auth/credentials.h"
 #include "fabric/fabric.h"
+#include "initiator/extent_map.h"
 #include "net/url.h"
 #include "volume/block.h"
 #include "volume/identity.h"
@@ -48,8 +49,11 @@ struct disk_info {
 	bool read_only, write_cache;
 	uint8_t protection; /* The PI type, or 0 for none. */
 	bool carries_pi;    /* PI travels with the blocks, and counts towards the limits. */
-	/* The longest request of each kind; 0 if the target lacks that kind. */
-	uint64_t limit_bytes[BLOCK_ZERO + 1];
+	/*
+	 * The longest request of each kind; 0 if the target lacks that kind. BLOCK_MAP has no
+	 * limit, and is offered only if blocks without storage read as zeros.
+	 */
+	uint64_t limit_bytes[BLOCK_MAP + 1];
 	unsigned depth;
 	/* `uuid` and `nguid` are all zeros if the disk has none. */
 	uuid_t uuid;
@@ -103,7 +107,10 @@ struct initiator {
 	int (*check_url)(const struct url *url, const struct initiator_options *options,
 			 bool discover, struct error *err);
 	void (*open)(struct path *path);
-	/* Valid from `ready` until `closed`, within the depth and the limits of `info`. */
+	/*
+	 * Valid from `ready` until `closed`, within the depth and the limits of `info`. Only one
+	 * BLOCK_MAP is in flight at a time.
+	 */
 	void (*submit)(struct path *path, struct path_io *io);
 	void (*close)(struct path *path); /* Idempotent. */
 	bool takes_paths, takes_tls;

@@ -1,4 +1,5 @@
 core_sources += files(
+  'extent_map.c',
   'initiator.c',
   'requests.c',
   'session.c',

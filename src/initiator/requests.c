@@ -37,6 +37,8 @@ static void finish_piece(struct piece *piece, int status)
 	struct request *request = piece->request;
 
 	list_prepend(&piece->session->spare_pieces, &piece->link);
+	if (piece->io.request.op == BLOCK_MAP)
+		piece->session->mapping = false;
 	if (status && !request->status) {
 		request->status = status;
 		list_remove(&request->link); /* The rest is not worth sending. */
@@ -113,7 +115,7 @@ static struct piece *cut_piece(struct session *session, struct request *request,
 	piece->io.request.length = MIN(rest->length, limit);
 	rest->offset += piece->io.request.length;
 	rest->length -= piece->io.request.length;
-	if (rest->data)
+	if (rest->data && rest->length)
 		rest->data = (uint8_t *)rest->data + piece->io.request.length;
 	request->pieces++;
 	if (!rest->length)
@@ -128,6 +130,11 @@ static struct piece *next_piece(struct session *session)
 
 	if (piece || !request)
 		return piece;
+	if (request->rest.op == BLOCK_MAP) {
+		if (session->mapping)
+			return NULL;
+		session->mapping = true;
+	}
 	uint64_t limit = session->info.limit_bytes[request->rest.op];
 	return cut_piece(session, request, limit ? limit : UINT64_MAX);
 }

@@ -40,6 +40,7 @@ struct session {
 	struct task pump;
 	struct list waiting, resend, in_flight, spare_requests, spare_pieces;
 	unsigned in_flight_count;
+	bool mapping; /* A BLOCK_MAP has left `waiting`, and has not finished. */
 };
 
 /*

@@ -149,6 +149,56 @@ int ferry_discard(struct ferry_disk *disk, uint64_t length, uint64_t offset, fer
 	return submit(disk, range(BLOCK_DISCARD, NULL, length, offset), 0, done, context);
 }
 
+/* One ferry_map(). It frees itself as it completes. */
+struct map_call {
+	struct extent_map map;
+	const struct session *session;
+	struct ferry_extent *extents;
+	size_t *count;
+	uint64_t length;
+	ferry_done_fn *done;
+	void *context;
+};
+
+/* Only the loss of the disk is a failure. After any other, the caller can still read the range. */
+static void mapped(void *context, int status)
+{
+	struct map_call *call = context;
+	size_t count = status ? 0 : MIN(call->map.count, *call->count);
+
+	call->extents[0] = (struct ferry_extent){ .length = call->length };
+	for (size_t i = 0; i < count; i++)
+		call->extents[i] = (struct ferry_extent){
+			.length = call->map.extents[i].length,
+			.flags = call->map.extents[i].hole ? FERRY_EXTENT_ZERO : 0,
+		};
+	*call->count = MAX(count, 1);
+	call->done(call->context, call->session->error.code ? status : 0);
+	free(call);
+}
+
+int ferry_map(struct ferry_disk *disk, struct ferry_extent *extents, size_t *count, uint64_t length,
+	      uint64_t offset, ferry_done_fn *done, void *context)
+{
+	if (!done || !*count || !length)
+		return library_fail(-EINVAL, "ferry_map() needs a function to call, room for an "
+					     "extent, and at least one block");
+
+	struct map_call *call = NEW(struct map_call);
+
+	call->session = &disk->session;
+	call->extents = extents;
+	call->count = count;
+	call->length = length;
+	call->done = done;
+	call->context = context;
+
+	int code = submit(disk, range(BLOCK_MAP, &call->map, length, offset), 0, mapped, call);
+	if (code)
+		free(call);
+	return code;
+}
+
 int ferry_flush(struct ferry_disk *disk, ferry_done_fn *done, void *context)
 {
 	return submit(disk, range(BLOCK_FLUSH, NULL, 0, 0), 0, done, context);

@@ -50,6 +50,8 @@ const char *ferry_property(struct ferry_disk *disk, const char *name)
 		return yes_or_no(info->limit_bytes[BLOCK_DISCARD]);
 	if (strcmp(name, "write_zeroes") == 0)
 		return yes_or_no(info->limit_bytes[BLOCK_ZERO]);
+	if (strcmp(name, "map") == 0)
+		return yes_or_no(info->limit_bytes[BLOCK_MAP]);
 	if (strcmp(name, "max_transfer_bytes") == 0)
 		return number(disk, info->limit_bytes[BLOCK_READ]);
 	if (strcmp(name, "protection") == 0)

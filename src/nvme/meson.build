@@ -19,6 +19,7 @@ core_sources += files(
   'target/health.c',
   'target/identify.c',
   'target/io.c',
+  'target/lba_status.c',
   'target/log.c',
   'target/queue.c',
   'target/rdma.c',

@@ -36,6 +36,7 @@ enum nvme_opcode {
 	NVME_GET_FEATURES = 0x0a,
 	NVME_ASYNC_EVENT_REQUEST = 0x0c,
 	NVME_KEEP_ALIVE = 0x18,
+	NVME_GET_LBA_STATUS = 0x86,
 
 	NVME_FABRICS = 0x7f,
 };
@@ -177,6 +178,13 @@ struct nvme_command {
 			le16 cid;
 		} abort;
 		struct {
+			le64 slba;
+			le32 mndw; /* The room for the answer, in words and zero-based. */
+			le16 rl;   /* In blocks. 0 means up to the end of the namespace. */
+			uint8_t reserved;
+			uint8_t atype;
+		} lba_status;
+		struct {
 			le16 recfmt;
 			le16 qid;
 			le16 sqsize;
@@ -231,6 +239,33 @@ struct nvme_dsm_range {
 	le64 slba;
 };
 WIRE_SIZE(struct nvme_dsm_range, 16);
+
+/* NVM Command Set 1.1 section 4.2.1: Get LBA Status answers with a header, then descriptors. */
+struct nvme_lba_status_header {
+	le32 nlsd;
+	uint8_t cmpc;
+	uint8_t reserved[3];
+};
+WIRE_SIZE(struct nvme_lba_status_header, 8);
+
+struct nvme_lba_status_descriptor {
+	le64 dslba;
+	le32 nlb; /* Zero-based. */
+	uint8_t reserved;
+	uint8_t status;
+	uint8_t reserved_too[2];
+};
+WIRE_SIZE(struct nvme_lba_status_descriptor, 16);
+
+enum {
+	NVME_ATYPE_ALLOCATED = 0x02,
+	NVME_CMPC_INCOMPLETE = 1,
+	NVME_CMPC_COMPLETE = 2,
+	NVME_LBARS_ALLOCATED = 2,
+	/* In the NVM command set's Identify Controller: AOCS, and its bit for this action. */
+	NVME_AOCS_OFFSET = 18,
+	NVME_AOCS_RALBAS = 1 << 0,
+};
 
 enum nvme_property {
 	NVME_CAP = 0x00,

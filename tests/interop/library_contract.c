@@ -61,6 +61,34 @@ static void check_data(struct ferry_disk *disk)
 	assert(memcmp(in, out, BYTES) == 0);
 }
 
+/* More at once than an NVMe admin queue holds. The blocks that check_data() wrote are no hole. */
+static void check_map(struct ferry_disk *disk)
+{
+	enum {
+		CALLS = 100
+	};
+	struct ferry_extent extents[CALLS];
+	size_t counts[CALLS] = { 0 };
+	int slots[CALLS];
+	int asks = strcmp(ferry_property(disk, "map"), "yes") == 0;
+
+	assert(ferry_map(disk, extents, counts, 512, 0, done, slots) == -EINVAL);
+	for (size_t i = 0; i < CALLS; i++) {
+		slots[i] = PENDING;
+		counts[i] = 1;
+		assert(ferry_map(disk, &extents[i], &counts[i], 8192, i % 2 ? 8 * BYTES : 4096,
+				 done, &slots[i]) == 0);
+	}
+	for (size_t i = 0; i < CALLS; i++) {
+		while (slots[i] == PENDING)
+			assert(ferry_poll(disk, -1) > 0);
+		assert(slots[i] == 0 && counts[i] == 1 && extents[i].length == 8192);
+		assert(extents[i].flags == (i % 2 && asks ? FERRY_EXTENT_ZERO : 0));
+	}
+	assert(ferry_map(disk, extents, counts, 0, 0, done, slots) == -EINVAL);
+	assert(ferry_map(disk, extents, counts, 512, ferry_size(disk), done, slots) == -ERANGE);
+}
+
 /* Far more requests than the queue holds, and a close with most of them unfinished. */
 static void check_close(struct ferry_disk *disk)
 {
@@ -86,6 +114,7 @@ int main(int argc, char **argv)
 	assert(ferry_size(disk) == 16 << 20 && ferry_block_size(disk) == 512);
 	check_refusals(disk);
 	check_data(disk);
+	check_map(disk);
 	check_close(disk);
 	puts("kept");
 	return 0;

@@ -32,17 +32,21 @@ def start(*arguments):
 
 
 class Proxy:
-    """Stands before a server, and passes what that sends through `change`."""
+    """Stands before a server, and passes what that sends through `change`.
 
-    def __init__(self, server, change):
+    What the host sends goes through `change_ours`.
+    """
+
+    def __init__(self, server, change, change_ours=bytes):
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = server.url().replace(str(server.port), str(self.listener.getsockname()[1]), 1)
-        threading.Thread(target=self.accept, args=(server.port, change), daemon=True).start()
+        threading.Thread(target=self.accept, args=(server.port, change, change_ours),
+                         daemon=True).start()
 
-    def accept(self, port, change):
+    def accept(self, port, change, change_ours):
         for _ in range(100):
             near, far = self.listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-            for ends in ((near, far, bytes), (far, near, change)):
+            for ends in ((near, far, change_ours), (far, near, change)):
                 threading.Thread(target=self.forward, args=ends, daemon=True).start()
 
     @staticmethod

@@ -191,7 +191,14 @@ def test_a_terminal_is_asked_before_data_is_overwritten(serve):
     assert on_a_terminal("sample", url, answer=b"y\n")[0] == 0
     assert Path("disk.img").read_bytes().startswith(second)
     assert on_a_terminal("--yes", "sample", url, answer=b"n\n")[0] == 0
-    assert "may hold data" in on_a_terminal("sample", serve("null:1T").url(), answer=b"n\n")[1]
+    huge = serve("--size", "1T", "huge.img")
+    assert "may hold data" in on_a_terminal("sample", huge.url("rnbd"), answer=b"n\n")[1]
+    Path("zeros").write_bytes(bytes(512))
+    for transport in ("tcp", "iscsi"):  # These can say that all of it is a hole.
+        assert on_a_terminal("zeros", huge.url(transport), answer=b"n\n")[0] == 0
+    with open("huge.img", "r+b") as disk:
+        os.pwrite(disk.fileno(), b"data", (1 << 40) - 4)
+    assert "holds data" in on_a_terminal("sample", huge.url(), answer=b"n\n")[1]
     status, shown = on_a_terminal(url, "-", answer=b"")
     assert status == 2 and "is a terminal" in shown
 

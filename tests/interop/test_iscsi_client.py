@@ -122,6 +122,12 @@ def put(pdu, at, value):
     return pdu[:at] + struct.pack(">I", value) + pdu[at + 4:]
 
 
+def fill(server):
+    """Writes data, since a copy does not read holes."""
+    Path("sample").write_bytes(b"x" * MIB)
+    ferry("copy", "sample", server.url())
+
+
 def on_big_read(edit):
     return lambda pdu: edit(pdu) if pdu[0] == 0x25 and len(pdu) > 65536 else pdu
 
@@ -140,6 +146,7 @@ def on_big_read(edit):
     (lambda pdu: pdu.replace(b"Length=262144", b"Length=000001"), "an impossible value"),
 ])
 def test_a_target_that_lies_is_left(server, change, words):
+    fill(server)
     stay = "not end" in words
     url = proxy(server, change, lambda pdu: pdu[:1] + b"\0" + pdu[2:] if stay else pdu)
     done = ferry("copy", "--reconnect", "0", url, "out", status=1)

@@ -1,6 +1,20 @@
 /* Block requests as SCSI commands. */
 #include "iscsi/initiator/core.h"
 
+/* The parameter data of GET LBA STATUS (SBC-3) is a header, and then these. */
+struct lba_status_descriptor {
+	be64 lba;
+	be32 blocks;
+	uint8_t provisioning;
+	uint8_t reserved[3];
+};
+WIRE_SIZE(struct lba_status_descriptor, 16);
+
+#define LBA_STATUS_HEADER_BYTES 8
+#define PROVISIONING_MASK 0x0f
+#define PROVISIONING_DEALLOCATED 1
+#define PROVISIONING_ANCHORED 2
+
 static bool worth_retrying(uint32_t outcome)
 {
 	enum scsi_sense_key key = scsi_key_of(outcome);
@@ -50,6 +64,44 @@ static void describe_unmap(struct iscsi_entry *entry, uint64_t lba, uint32_t blo
 	entry->length = sizeof(entry->unmap);
 }
 
+static void got_lba_status(struct iscsi_entry *entry)
+{
+	const struct disk_info *info = &entry->conn->client->path->info;
+	struct path_io *io = entry->io;
+	struct extent_map *map = io->request.data;
+	uint64_t end = entry->outcome ? 0 : MIN(4 + be_load(map->answer, 4), entry->moved_bytes);
+	struct lba_status_descriptor run;
+
+	extent_map_begin(map, &io->request, info->size_bytes, info->block_size, false);
+	for (size_t at = LBA_STATUS_HEADER_BYTES; at + sizeof(run) <= end; at += sizeof(run)) {
+		memcpy(&run, map->answer + at, sizeof(run));
+		unsigned state = run.provisioning & PROVISIONING_MASK;
+
+		extent_map_add(map, from_be64(run.lba), from_be32(run.blocks),
+			       state == PROVISIONING_DEALLOCATED || state == PROVISIONING_ANCHORED);
+	}
+	io->done(io, scsi_outcome_to_errno(entry->outcome), worth_retrying(entry->outcome));
+}
+
+static void get_lba_status(struct iscsi_client *client, struct path_io *io)
+{
+	struct iscsi_entry *entry = iscsi_command_take(client, got_lba_status);
+	struct extent_map *map = io->request.data;
+	uint8_t *cdb = entry->header.cdb;
+
+	entry->io = io;
+	entry->inbound = true;
+	entry->data = map->answer;
+	/* SBC-3 recommends a length that holds whole descriptors. */
+	entry->length = sizeof(map->answer) - sizeof(struct lba_status_descriptor) +
+			LBA_STATUS_HEADER_BYTES;
+	cdb[0] = SCSI_SERVICE_ACTION_IN;
+	cdb[1] = SCSI_ACTION_GET_LBA_STATUS;
+	be_store(cdb + 2, 8, io->request.offset / client->path->info.block_size);
+	be_store(cdb + 10, 4, entry->length);
+	iscsi_entry_submit(entry);
+}
+
 void iscsi_submit(struct path *path, struct path_io *io)
 {
 	static uint8_t zeros[4096];
@@ -59,6 +111,10 @@ void iscsi_submit(struct path *path, struct path_io *io)
 
 	if (request->op == BLOCK_FLUSH) {
 		send_flush(client, io);
+		return;
+	}
+	if (request->op == BLOCK_MAP) {
+		get_lba_status(client, io);
 		return;
 	}
 

@@ -165,6 +165,9 @@ static void got_capacity(struct iscsi_client *client, uint32_t outcome)
 	info->protection = client->page[12] & 1 ? (client->page[12] >> 1 & 3) + 1 : 0;
 	info->carries_pi = info->protection == 1 || info->protection == 3;
 	client->zeroes_may_unmap = client->page[14] & SCSI_CAPACITY_READS_ZEROS;
+	if ((client->page[14] & SCSI_CAPACITY_THIN) &&
+	    (client->page[14] & SCSI_CAPACITY_READS_ZEROS))
+		info->limit_bytes[BLOCK_MAP] = UINT64_MAX;
 	inquire(client, SCSI_VPD_SERIAL, got_serial);
 }
 

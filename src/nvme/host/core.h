@@ -18,7 +18,7 @@ struct nvme_host_command {
 	void *data;
 	uint32_t length;
 	void (*done)(struct nvme_host_command *command, uint16_t status);
-	struct path_io *io; /* NULL for an admin command. */
+	struct path_io *io; /* NULL unless it carries a block request. */
 	struct nvme_dsm_range range;
 
 	bool in_use, answered;
@@ -56,7 +56,7 @@ struct nvme_host {
 	struct task teardown;
 	bool closing;
 
-	/* The current admin command. Apart from keep-alives, only one runs at a time. */
+	/* The current admin command of the set-up, in which only one runs at a time. */
 	const char *doing;
 	bool may_fail;
 	void (*then)(struct nvme_host *host, uint64_t result);

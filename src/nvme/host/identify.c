@@ -2,6 +2,8 @@
 #include "base/text.h"
 #include "nvme/host/core.h"
 
+#define DLFEAT_READ_BEHAVIOR 0x07
+#define DLFEAT_READS_ZEROS 0x01
 #define DLFEAT_ZEROES_DEALLOCATE 0x08
 #define ZERO_BYTES_MAX (32 * MIB) /* As many of the smallest blocks as a command can count. */
 #define CAPSULE_DATA_MAX (16 * KIB)
@@ -65,6 +67,8 @@ static void got_namespace(struct nvme_host *host, uint64_t result)
 		return;
 	}
 	host->zeroes_deallocate = id->dlfeat & DLFEAT_ZEROES_DEALLOCATE;
+	if ((id->dlfeat & DLFEAT_READ_BEHAVIOR) != DLFEAT_READS_ZEROS)
+		info->limit_bytes[BLOCK_MAP] = 0;
 	info->block_size = 1U << format->lbads;
 	info->size_bytes = from_le64(id->nsze) << format->lbads;
 	info->read_only = id->nsattr & 1;
@@ -88,13 +92,15 @@ static uint64_t pages_limit(uint8_t exponent, uint64_t ours)
 	return exponent && exponent < 32 ? MIN((uint64_t)NVME_PAGE_BYTES << exponent, ours) : ours;
 }
 
-static void got_zeroes_limit(struct nvme_host *host, uint64_t result)
+static void got_command_set(struct nvme_host *host, uint64_t result)
 {
 	uint64_t *limit = &host->path->info.limit_bytes[BLOCK_ZERO];
 	uint8_t wzsl = host->page.bytes[1];
 
 	if (*limit && wzsl)
 		*limit = pages_limit(wzsl, ZERO_BYTES_MAX);
+	if (host->page.bytes[NVME_AOCS_OFFSET] & NVME_AOCS_RALBAS)
+		host->path->info.limit_bytes[BLOCK_MAP] = UINT64_MAX;
 	if (host->nsid)
 		identify(host, NVME_CNS_NAMESPACE, host->nsid, got_namespace);
 	else
@@ -128,7 +134,7 @@ static void got_controller(struct nvme_host *host, uint64_t result)
 	host->io_entries = MAX(host->io_entries, 2);
 	/* The command set's Identify Controller is missing before NVMe 2.0. */
 	host->may_fail = true;
-	identify(host, NVME_CNS_COMMAND_SET_CONTROLLER, 0, got_zeroes_limit);
+	identify(host, NVME_CNS_COMMAND_SET_CONTROLLER, 0, got_command_set);
 }
 
 void nvme_host_identify(struct nvme_host *host)

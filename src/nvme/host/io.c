@@ -17,7 +17,50 @@ static void describe_pi(struct nvme_command *command, const struct block_request
 	command->rw.reference_tag = to_le32((uint32_t)from_le64(command->rw.slba));
 }
 
-void nvme_host_submit(struct path *path, struct path_io *io)
+/* The descriptors name the allocated blocks, so the holes are what lies between them. */
+static void got_lba_status(struct nvme_host_command *command, uint16_t status)
+{
+	const struct disk_info *info = &command->queue->host->path->info;
+	struct extent_map *map = command->io->request.data;
+	struct nvme_lba_status_header header;
+	struct nvme_lba_status_descriptor run;
+
+	memcpy(&header, map->answer, sizeof(header));
+	extent_map_begin(map, &command->io->request, info->size_bytes, info->block_size, true);
+	if (!status &&
+	    from_le32(header.nlsd) <= (sizeof(map->answer) - sizeof(header)) / sizeof(run)) {
+		for (size_t i = 0; i < from_le32(header.nlsd); i++) {
+			memcpy(&run, map->answer + sizeof(header) + i * sizeof(run), sizeof(run));
+			extent_map_add(map, from_le64(run.dslba), (uint64_t)from_le32(run.nlb) + 1,
+				       false);
+		}
+		if (header.cmpc == NVME_CMPC_COMPLETE)
+			extent_map_complete(map);
+	}
+	io_done(command, status);
+}
+
+static void get_lba_status(struct nvme_host *host, struct path_io *io)
+{
+	struct nvme_host_command *entry = nvme_host_command_take(host->queues[0]);
+	struct nvme_command *command = &entry->command;
+	struct extent_map *map = io->request.data;
+	uint64_t blocks = io->request.length / host->path->info.block_size;
+
+	command->opcode = NVME_GET_LBA_STATUS;
+	command->nsid = to_le32(host->nsid);
+	command->lba_status.slba = to_le64(io->request.offset / host->path->info.block_size);
+	command->lba_status.mndw = to_le32(sizeof(map->answer) / 4 - 1);
+	command->lba_status.rl = to_le16(blocks > UINT16_MAX ? 0 : (uint16_t)blocks);
+	command->lba_status.atype = NVME_ATYPE_ALLOCATED;
+	entry->data = map->answer;
+	entry->length = sizeof(map->answer);
+	entry->io = io;
+	entry->done = got_lba_status;
+	nvme_host_command_submit(entry);
+}
+
+static void submit_io(struct path *path, struct path_io *io)
 {
 	static const uint8_t opcodes[] = {
 		[BLOCK_READ] = NVME_READ,	  [BLOCK_WRITE] = NVME_WRITE,
@@ -56,4 +99,12 @@ void nvme_host_submit(struct path *path, struct path_io *io)
 	entry->io = io;
 	entry->done = io_done;
 	nvme_host_command_submit(entry);
+}
+
+void nvme_host_submit(struct path *path, struct path_io *io)
+{
+	if (io->request.op == BLOCK_MAP)
+		get_lba_status(path->state, io);
+	else
+		submit_io(path, io);
 }

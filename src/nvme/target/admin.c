@@ -38,9 +38,11 @@ const struct nvme_handler *nvme_admin_handler(uint8_t opcode, bool discovery)
 		[NVME_GET_FEATURES] = &nvme_get_features_handler,
 		[NVME_ASYNC_EVENT_REQUEST] = &event_handler,
 		[NVME_KEEP_ALIVE] = &keep_alive_handler,
+		[NVME_GET_LBA_STATUS] = &nvme_lba_status_handler,
 	};
 
-	if (opcode >= ARRAY_SIZE(handlers) || (discovery && opcode == NVME_ABORT))
+	if (opcode >= ARRAY_SIZE(handlers) ||
+	    (discovery && (opcode == NVME_ABORT || opcode == NVME_GET_LBA_STATUS)))
 		return NULL;
 	return handlers[opcode];
 }

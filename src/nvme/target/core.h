@@ -146,6 +146,7 @@ const struct nvme_handler *nvme_admin_handler(uint8_t opcode, bool discovery);
 const struct nvme_handler *nvme_io_handler(uint8_t opcode);
 
 extern const struct nvme_handler nvme_identify_handler, nvme_log_handler;
+extern const struct nvme_handler nvme_lba_status_handler;
 extern const struct nvme_handler nvme_get_features_handler, nvme_set_features_handler;
 
 /* authentication.c */

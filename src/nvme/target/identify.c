@@ -141,6 +141,8 @@ static uint16_t describe(struct nvme_request *request)
 		request->data[1] = WZSL_32_MIB;
 	else
 		return nvme_final(NVME_INVALID_FIELD);
+	if (cns == NVME_CNS_COMMAND_SET_CONTROLLER)
+		request->data[NVME_AOCS_OFFSET] = NVME_AOCS_RALBAS;
 	return NVME_SUCCESS;
 }
 

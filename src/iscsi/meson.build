@@ -6,6 +6,7 @@ core_sources += files(
   'initiator/io.c',
   'initiator/iser.c',
   'initiator/login.c',
+  'initiator/luns.c',
   'initiator/probe.c',
   'initiator/responses.c',
   'initiator/tcp.c',

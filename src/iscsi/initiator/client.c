@@ -145,8 +145,7 @@ static int check_url(const struct url *url, const struct initiator_options *opti
 	if (!iscsi_take_name(name, url->segments[0]))
 		return error_set(err, -EINVAL, "an IQN is text of at most %d bytes",
 				 ISCSI_NAME_MAX);
-	if (url->segment_count > 1 &&
-	    text_parse_number(url->segments[1], 0, SCSI_LUN_MAX, &lun, err))
+	if (url->segment_count > 1 && text_parse_number(url->segments[1], 0, UINT16_MAX, &lun, err))
 		return error_prefix(err, "the URL's LUN");
 	return 0;
 }

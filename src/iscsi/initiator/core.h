@@ -176,6 +176,13 @@ void iscsi_login_start(struct iscsi_path_conn *conn);
 /* Parses "HOST[:PORT][,TAG]". HOST may be a name only with `resolve`, which blocks. */
 bool iscsi_parse_portal(struct address *address, const char *text, bool resolve);
 
+/* luns.c: the LUN that Linux shows as `number`. */
+be64 iscsi_lun_field(unsigned number);
+/* Linux's number for the one of `client->luns` that a URL's `number` names, or -1. */
+int iscsi_lun_resolve(const struct iscsi_client *client, unsigned number);
+/* The lowest number by which a URL can name one of `client->luns`, or -1. */
+int iscsi_lun_number(const struct iscsi_client *client, be64 lun);
+
 /* probe.c and discovery.c: what follows a login. */
 void iscsi_probe(struct iscsi_client *client);
 void iscsi_find_disks(struct iscsi_client *client, bool (*found)(struct iscsi_client *client));

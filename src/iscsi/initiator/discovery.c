@@ -38,8 +38,10 @@ static void report(struct iscsi_client *client, int lun)
 
 static bool report_disk(struct iscsi_client *client)
 {
-	if (scsi_lun_parse(client->lun) >= 0)
-		report(client, scsi_lun_parse(client->lun));
+	int number = iscsi_lun_number(client, client->lun);
+
+	if (number >= 0)
+		report(client, number);
 	return true;
 }
 

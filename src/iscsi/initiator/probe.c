@@ -207,38 +207,57 @@ static void got_kind(struct iscsi_client *client, uint32_t outcome)
 		try_next_lun(client);
 }
 
-static void try_luns(struct iscsi_client *client, const void *luns, size_t count)
+static void keep_luns(struct iscsi_client *client, const void *luns, size_t count)
 {
 	free(client->luns);
 	client->luns = memcpy(NEW_ARRAY(be64, count), luns, count * sizeof(be64));
 	client->lun_count = count;
 	client->lun_at = 0;
+}
+
+/* A negative number stands for a LUN that the target lacks. */
+static void try_one_lun(struct iscsi_client *client, int number)
+{
+	be64 lun = iscsi_lun_field((unsigned)MAX(number, 0));
+
+	keep_luns(client, &lun, number >= 0);
 	try_next_lun(client);
+}
+
+/* The URL's LUN, or -1 if any disk will do. */
+static int wanted_lun(const struct path *path)
+{
+	return path->discover || path->url->segment_count < 2
+		       ? -1
+		       : (int)strtoul(path->url->segments[1], NULL, 10);
 }
 
 static void got_luns(struct iscsi_client *client, uint32_t outcome)
 {
 	size_t bytes = MIN(be_load(client->page, 4), MAX(client->page_bytes, 8) - 8);
+	int wanted = wanted_lun(client->path);
 
-	try_luns(client, client->page + 8, bytes / sizeof(be64));
+	keep_luns(client, client->page + 8, bytes / sizeof(be64));
+	if (wanted < 0)
+		try_next_lun(client);
+	else
+		try_one_lun(client, iscsi_lun_resolve(client, (unsigned)wanted));
 }
 
 void iscsi_find_disks(struct iscsi_client *client, bool (*found)(struct iscsi_client *client))
 {
+	int wanted = wanted_lun(client->path);
+
 	client->found_disk = found;
-	client->lun = scsi_lun_format(0);
-	ask(client, (uint8_t[]){ SCSI_REPORT_LUNS, 0, 0 }, 6, 4, ISCSI_PAGE_BYTES, got_luns);
+	client->lun = iscsi_lun_field(0);
+	if (wanted >= 0 && wanted <= UINT8_MAX) /* It has only one form. */
+		try_one_lun(client, wanted);
+	else
+		ask(client, (uint8_t[]){ SCSI_REPORT_LUNS, 0, 0 }, 6, 4, ISCSI_PAGE_BYTES,
+		    got_luns);
 }
 
 void iscsi_probe(struct iscsi_client *client)
 {
-	const struct url *url = client->path->url;
-
-	if (url->segment_count == 1) {
-		iscsi_find_disks(client, examine);
-		return;
-	}
-	be64 lun = scsi_lun_format((unsigned)strtoul(url->segments[1], NULL, 10));
-	client->found_disk = examine;
-	try_luns(client, &lun, 1);
+	iscsi_find_disks(client, examine);
 }

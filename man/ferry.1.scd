@@ -16,7 +16,8 @@ ferry - RDMA storage in userspace
 *ferry top* [_OPTION_]...++
 *ferry doctor* [_OPTION_]... [_URL_]++
 *ferry import* [_OPTION_]... _FILE_++
-*ferry check* [_OPTION_]... _FILE_
+*ferry check* [_OPTION_]... _FILE_++
+*ferry adopt* [_OPTION_]...
 
 # DESCRIPTION
 
@@ -430,6 +431,24 @@ the output. JSON: *config* and *not_carried_over*.
 Reads a configuration file and its secrets as a server would, and names the first
 mistake. It needs no server, and opens no source. JSON: *ok* and *volumes*, their
 number.
+
+# ADOPT
+
+Gives restored disks the identities that they had. A server does not serve a file
+that is a copy while its record is a copy too, as after restoring both from one
+archive, and names this command instead. It binds each such record to the file
+that is now at the recorded path, with its protection and persistent reservations.
+It needs no server; one that is waiting for those volumes then opens them. Run as
+root, it keeps the records' owner. JSON: *adopted*, each with *source* and *uuid*.
+
+To serve such a file as a new disk instead, remove the folder that the server
+names, or serve it once with *--adopt-identity* and a UUID from *uuidgen*(1).
+
+*--state-dir* _DIR_
+	Default: this user's, or _/var/lib/ferry_ if that has no records.
+
+*--dry-run*
+	List the disks, and change nothing.
 
 # EXIT STATUS
 

@@ -20,6 +20,7 @@ subdir('target')
 subdir('volume')
 
 cli_sources = files(
+  'cli/adopt.c',
   'cli/bench.c',
   'cli/check.c',
   'cli/checks_rdma.c',
@@ -39,6 +40,7 @@ cli_sources = files(
   'cli/serve.c',
   'cli/serving.c',
   'cli/top.c',
+  'server/adoption.c',
 )
 
 preload_sources = files(

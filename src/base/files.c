@@ -103,13 +103,16 @@ int file_make_folders(const char *path, struct error *err)
 	return 0;
 }
 
-int file_replace(const char *path, const char *text, struct error *err)
+int file_replace_with(const char *path, char *(*compose)(int fd, const void *context),
+		      const void *context, struct error *err)
 {
 	char draft[PATH_MAX + 16];
 
 	snprintf(draft, sizeof(draft), "%s.new-XXXXXX", path);
 	int fd = mkostemp(draft, O_CLOEXEC);
-	int code = fd < 0 ? -errno : file_write_all(fd, text, strlen(text), 0);
+	char *text = fd < 0 ? NULL : compose(fd, context);
+	int code = text ? file_write_all(fd, text, strlen(text), 0) : -errno;
+	free(text);
 	if (!code)
 		code = sys->file_sync(fd);
 	if (fd >= 0)
@@ -120,6 +123,16 @@ int file_replace(const char *path, const char *text, struct error *err)
 		return 0;
 	unlink(draft);
 	return error_set(err, code, "cannot write %s: %s", path, strerror(-code));
+}
+
+static char *copy_text(int fd, const void *text)
+{
+	return must(strdup(text));
+}
+
+int file_replace(const char *path, const char *text, struct error *err)
+{
+	return file_replace_with(path, copy_text, text, err);
 }
 
 static int try_lock(int fd, bool writer)

@@ -33,6 +33,10 @@ int file_sync_entry(const char *path);
 /* After a crash the file holds all of `text` or whatever it held before. */
 int file_replace(const char *path, const char *text, struct error *err);
 
+/* The same, for text that depends on the new file. It frees what `compose` returns. */
+int file_replace_with(const char *path, char *(*compose)(int fd, const void *context),
+		      const void *context, struct error *err);
+
 /* Keeps ferry and QEMU from writing the file, and for a `writer` from reading it too. */
 int file_lock(int fd, bool writer, struct error *err);
 

@@ -9,7 +9,7 @@
 static const struct command *const commands[] = {
 	&serve_command,	 &ls_command,	  &info_command,  &copy_command,
 	&bench_command,	 &run_command,	  &ctl_command,	  &top_command,
-	&doctor_command, &import_command, &check_command,
+	&doctor_command, &import_command, &check_command, &adopt_command,
 };
 
 static void usage(FILE *out)

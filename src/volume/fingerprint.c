@@ -14,21 +14,29 @@
 #include "base/text.h"
 
 #define NAME_BYTES 1024
+#define LOOP_PLACE "device loop "
+
+void inode_mark_take(struct inode_mark *mark, int fd)
+{
+	struct statx about;
+	long generation = 0;
+
+	*mark = (struct inode_mark){ 0 };
+	if (statx(fd, "", AT_EMPTY_PATH, STATX_INO | STATX_BTIME, &about))
+		return;
+	snprintf(mark->inode, FINGERPRINT_FIELD, "%llu", about.stx_ino);
+	if (about.stx_mask & STATX_BTIME)
+		snprintf(mark->birth, FINGERPRINT_FIELD, "%lld.%09u", about.stx_btime.tv_sec,
+			 about.stx_btime.tv_nsec);
+	if (ioctl(fd, FS_IOC_GETVERSION, &generation) == 0)
+		snprintf(mark->generation, FINGERPRINT_FIELD, "%lu", generation);
+}
 
 static void describe_file(struct fingerprint *fingerprint, int fd)
 {
-	struct statx about;
 	struct statvfs file_system;
-	long generation = 0;
 
-	if (statx(fd, "", AT_EMPTY_PATH, STATX_INO | STATX_BTIME, &about))
-		return;
-	snprintf(fingerprint->inode, FINGERPRINT_FIELD, "%llu", about.stx_ino);
-	if (about.stx_mask & STATX_BTIME)
-		snprintf(fingerprint->birth, FINGERPRINT_FIELD, "%lld.%09u", about.stx_btime.tv_sec,
-			 about.stx_btime.tv_nsec);
-	if (ioctl(fd, FS_IOC_GETVERSION, &generation) == 0)
-		snprintf(fingerprint->generation, FINGERPRINT_FIELD, "%lu", generation);
+	inode_mark_take(&fingerprint->mark, fd);
 	if (fstatvfs(fd, &file_system) == 0 && file_system.f_fsid)
 		snprintf(fingerprint->file_system, FINGERPRINT_FIELD, "%lx", file_system.f_fsid);
 }
@@ -72,8 +80,8 @@ static bool loop_name(struct fingerprint *fingerprint, dev_t device, const char 
 	snprintf(out, NAME_BYTES, "loop %.900s at %.24s", path, offset);
 	int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
 	if (fd >= 0) {
-		describe_file(fingerprint, fd);
-		fingerprint->file_system[0] = '\0'; /* So that it is never taken for that file. */
+		/* With no file system, it is never taken for that file. */
+		inode_mark_take(&fingerprint->mark, fd);
 		close(fd);
 	}
 	return true;
@@ -112,13 +120,61 @@ bool fingerprint_take(struct fingerprint *fingerprint, int fd, const char *path)
 	return lasting;
 }
 
+/* Undoes text_escape(). That leaves a backslash alone, so the result may be a wrong guess. */
+static void unescape(char *text)
+{
+	for (char *at = text; (at = strstr(at, "\\x")); at++) {
+		char digits[3];
+		uint8_t byte;
+
+		text_copy(digits, sizeof(digits), at + 2);
+		if (text_parse_hex(&byte, 1, digits) && byte) {
+			*at = (char)byte;
+			memmove(at + 1, at + 4, strlen(at + 4) + 1);
+		}
+	}
+}
+
+int fingerprint_of_place(struct fingerprint *fingerprint, const char *place)
+{
+	bool is_loop = strncmp(place, LOOP_PLACE, strlen(LOOP_PLACE)) == 0;
+	char path[PATH_MAX], *end = NULL;
+	struct stat about;
+
+	text_copy(path, sizeof(path), place + (is_loop ? strlen(LOOP_PLACE) : 0));
+	for (char *at = path; is_loop && (at = strstr(at, " at ")); at++)
+		end = at;
+	if (end)
+		*end = '\0';
+	if (access(path, F_OK))
+		unescape(path);
+	if (*path != '/')
+		return -ENOENT;
+	if (stat(path, &about))
+		return errno == ENOTDIR ? -ENOENT : -errno;
+	if (!S_ISREG(about.st_mode))
+		return -ENOENT;
+
+	int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+
+	if (fd < 0)
+		return -errno;
+	fingerprint_take(fingerprint, fd, path);
+	close(fd);
+	if (is_loop) {
+		*fingerprint->file_system = '\0';
+		text_copy(fingerprint->place, sizeof(fingerprint->place), place);
+	}
+	return strcmp(fingerprint->place, place) == 0 ? 0 : -ENOENT;
+}
+
 /* A newer kernel may say more than the one that the record was made under. */
 static bool agree(const char *a, const char *b)
 {
 	return !*a || !*b || strcmp(a, b) == 0;
 }
 
-static bool same_inode(const struct fingerprint *a, const struct fingerprint *b)
+bool inode_mark_same(const struct inode_mark *a, const struct inode_mark *b)
 {
 	return agree(a->inode, b->inode) && agree(a->birth, b->birth) &&
 	       agree(a->generation, b->generation);
@@ -126,13 +182,14 @@ static bool same_inode(const struct fingerprint *a, const struct fingerprint *b)
 
 bool fingerprint_same(const struct fingerprint *a, const struct fingerprint *b)
 {
-	return strcmp(a->place, b->place) == 0 && same_inode(a, b);
+	return strcmp(a->place, b->place) == 0 && inode_mark_same(&a->mark, &b->mark);
 }
 
 bool fingerprint_renamed(const struct fingerprint *a, const struct fingerprint *b)
 {
-	bool told_apart = (*a->birth && *b->birth) || (*a->generation && *b->generation);
+	bool told_apart =
+		(*a->mark.birth && *b->mark.birth) || (*a->mark.generation && *b->mark.generation);
 
 	return *a->file_system && strcmp(a->file_system, b->file_system) == 0 && told_apart &&
-	       same_inode(a, b);
+	       inode_mark_same(&a->mark, &b->mark);
 }

@@ -30,6 +30,7 @@ core_sources += files(
   'reservations.c',
   'sources/file.c',
   'sources/memory.c',
+  'restore.c',
   'store.c',
   'submit.c',
   'undo.c',

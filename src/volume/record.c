@@ -11,6 +11,7 @@
 #define LAYOUT "{s:i, s:s, s:s, s:s, s:i, s:{s:s, s:s, s:s, s:s, s:s}}"
 
 #define RESERVATIONS_LAYOUT "{s:I, s:b, s:s, s:i, s:i, s:o}"
+#define MARK_LAYOUT "{s:s, s:s, s:s}"
 #define REGISTRANT_LAYOUT "{s:s, s:s, s:i, s:s}"
 
 static const char *const protocols[] = { [HOST_SCSI] = "scsi", [HOST_NVME] = "nvme" };
@@ -25,6 +26,17 @@ static bool take(char *out, size_t size, const char *text)
 {
 	text_copy(out, size, text);
 	return strlen(text) < size;
+}
+
+static bool take_mark(struct inode_mark *mark, json_t *object)
+{
+	const char *inode, *birth, *generation;
+
+	return json_unpack(object, MARK_LAYOUT, "inode", &inode, "birth", &birth, "generation",
+			   &generation) == 0 &&
+	       take(mark->inode, FINGERPRINT_FIELD, inode) &&
+	       take(mark->birth, FINGERPRINT_FIELD, birth) &&
+	       take(mark->generation, FINGERPRINT_FIELD, generation);
 }
 
 static bool take_registrant(struct reservations *state, json_t *entry)
@@ -105,6 +117,7 @@ static int unpack(struct record *record, json_t *root, struct error *err)
 	struct identity *identity = &record->identity;
 	struct fingerprint *source = &record->source;
 	json_int_t stated = json_integer_value(json_object_get(root, "version"));
+	json_t *written_to = json_object_get(root, "written_to");
 	int version, block_size;
 	json_error_t problem;
 
@@ -124,9 +137,8 @@ static int unpack(struct record *record, json_t *root, struct error *err)
 	    !text_parse_hex(identity->nguid, sizeof(identity->nguid), nguid) ||
 	    !take(identity->serial, IDENTITY_SERIAL_BYTES + 1, serial) ||
 	    !take(source->place, sizeof(source->place), place) ||
-	    !take(source->inode, FINGERPRINT_FIELD, inode) ||
-	    !take(source->birth, FINGERPRINT_FIELD, birth) ||
-	    !take(source->generation, FINGERPRINT_FIELD, generation) ||
+	    !take_mark(&source->mark, json_object_get(root, "source")) ||
+	    (written_to && !take_mark(&record->written_to, written_to)) ||
 	    !take(source->file_system, FINGERPRINT_FIELD, file_system))
 		return error_set(err, -EBADMSG, "it is damaged (a field has an impossible value)");
 
@@ -165,15 +177,20 @@ char *record_format(const struct record *record)
 {
 	const struct identity *identity = &record->identity;
 	const struct fingerprint *source = &record->source;
+	const struct inode_mark *mark = &record->written_to;
 	char uuid[UUID_STR_LEN], nguid[2 * sizeof(identity->nguid) + 1], *text;
 
 	uuid_unparse_lower(identity->uuid, uuid);
 	text_hex(nguid, identity->nguid, sizeof(identity->nguid));
-	json_t *root = must(json_pack(LAYOUT, "version", RECORD_VERSION, "uuid", uuid, "nguid",
-				      nguid, "serial", identity->serial, "block_size",
-				      (int)record->block_size, "source", "place", source->place,
-				      "inode", source->inode, "birth", source->birth, "generation",
-				      source->generation, "file_system", source->file_system));
+	json_t *root = must(json_pack(
+		LAYOUT, "version", RECORD_VERSION, "uuid", uuid, "nguid", nguid, "serial",
+		identity->serial, "block_size", (int)record->block_size, "source", "place",
+		source->place, "inode", source->mark.inode, "birth", source->mark.birth,
+		"generation", source->mark.generation, "file_system", source->file_system));
+	if (*mark->inode)
+		json_object_set_new(root, "written_to",
+				    json_pack(MARK_LAYOUT, "inode", mark->inode, "birth",
+					      mark->birth, "generation", mark->generation));
 	if (reservations_worth_keeping(&record->reservations))
 		json_object_set_new(root, "reservations", pack_reservations(&record->reservations));
 	if (record->protection)

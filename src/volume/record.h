@@ -13,6 +13,7 @@
 struct record {
 	struct identity identity;
 	struct fingerprint source;
+	struct inode_mark written_to; /* The file that it was written to, if it says. */
 	uint32_t block_size;
 	uint8_t protection;
 	struct reservations reservations; /* Parsing drops those that a reboot has ended. */

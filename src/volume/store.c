@@ -20,10 +20,13 @@
 #define FOLDER_TRIES 8
 #define PATH_BYTES (PATH_MAX + 128)
 
+static const uuid_t no_uuid;
+
 struct found {
 	char path[PATH_BYTES]; /* Empty if no record was found. */
 	struct record record;
-	struct timespec written;
+	struct inode_mark mark; /* Of the file that it lies in. */
+	struct timespec modified;
 };
 
 struct store_search {
@@ -32,9 +35,28 @@ struct store_search {
 	char place[PLACE_DIGITS + 1], inode_link[PATH_BYTES];
 	const struct fingerprint *wanted;
 	const uint8_t *adopt;
-	struct found same, adopted, earlier;
+	struct found same, adopted;
+	struct found earlier;  /* The latest record of another file at the place. */
 	char path[PATH_BYTES]; /* Where the record lies once the search is over. */
 };
+
+static void hash_of(char digits[PLACE_DIGITS + 1], const char *text)
+{
+	uuid_t hash;
+
+	identity_name_uuid(hash, text);
+	text_hex(digits, hash, PLACE_DIGITS / 2);
+}
+
+static void name_inode_link(char path[PATH_BYTES], const char *folder,
+			    const struct fingerprint *source)
+{
+	char inode[2 * FINGERPRINT_FIELD], digits[PLACE_DIGITS + 1];
+
+	snprintf(inode, sizeof(inode), "%s %s", source->file_system, source->mark.inode);
+	hash_of(digits, inode);
+	snprintf(path, PATH_BYTES, "%.4095s/%s.inode", folder, digits);
+}
 
 static int load(struct found *found, struct error *err)
 {
@@ -54,15 +76,78 @@ static int load(struct found *found, struct error *err)
 		error_format(err, code, "%s", strerror(-code));
 	else
 		code = record_parse(&found->record, text, length, err);
-	found->written = about.st_mtim;
+	found->modified = about.st_mtim;
+	inode_mark_take(&found->mark, fd);
 	free(text);
 	close(fd);
 	return code;
 }
 
-static bool later(struct timespec a, struct timespec b)
+static int load_or_explain(struct found *found, struct error *err)
 {
-	return a.tv_sec != b.tv_sec ? a.tv_sec > b.tv_sec : a.tv_nsec > b.tv_nsec;
+	struct error cause;
+
+	return load(found, &cause) ? error_set(err, -EBADMSG,
+					       "cannot use its record %s: %s; restore the record, "
+					       "or remove it to give the disk a new identity",
+					       found->path, cause.text)
+				   : 0;
+}
+
+int store_load(const char *path, struct record *record, struct error *err)
+{
+	struct found found;
+
+	text_copy(found.path, sizeof(found.path), path);
+	if (load_or_explain(&found, err))
+		return err->code;
+	*record = found.record;
+	return 0;
+}
+
+static bool says_its_file(const struct found *found)
+{
+	return *found->record.written_to.inode;
+}
+
+/* A copy keeps at best the seconds of a file's time, and a record that does not say is older. */
+static bool later(const struct found *a, const struct found *b)
+{
+	double a_s = inode_mark_birth(&a->record.written_to);
+	double b_s = inode_mark_birth(&b->record.written_to);
+
+	if (a_s != b_s)
+		return a_s > b_s;
+	if (a->modified.tv_sec != b->modified.tv_sec)
+		return a->modified.tv_sec > b->modified.tv_sec;
+	return inode_mark_birth(&a->record.source.mark) > inode_mark_birth(&b->record.source.mark);
+}
+
+/*
+ * Whether the record lies in another file than ferry wrote it to. If it does not say, two things
+ * give a copy away. It was born after it was modified, as with tar, cp -a and rsync -a. Or it was
+ * born after `successor`, the file that has taken the place of the one that it describes.
+ */
+static bool is_copy(const struct found *found, const struct fingerprint *successor)
+{
+	double born_s = inode_mark_birth(&found->mark);
+	double successor_s = inode_mark_birth(&successor->mark);
+	char modified[FINGERPRINT_FIELD];
+
+	if (says_its_file(found))
+		return !inode_mark_same(&found->record.written_to, &found->mark);
+	/* It goes the way of a birth time, so that equal times round alike. */
+	snprintf(modified, sizeof(modified), "%lld.%09ld", (long long)found->modified.tv_sec,
+		 found->modified.tv_nsec);
+	return born_s > strtod(modified, NULL) ||
+	       (born_s >= successor_s &&
+		successor_s > inode_mark_birth(&found->record.source.mark));
+}
+
+static bool is_restored(const struct store_search *search)
+{
+	return !*search->same.path && *search->earlier.path &&
+	       is_copy(&search->earlier, search->wanted);
 }
 
 static void consider(struct store_search *search, const struct found *found, bool at_place)
@@ -75,7 +160,7 @@ static void consider(struct store_search *search, const struct found *found, boo
 			  : !*search->same.path &&
 				    fingerprint_renamed(&found->record.source, source))
 		search->same = *found;
-	else if (at_place && later(found->written, search->earlier.written))
+	else if (at_place && (!*search->earlier.path || later(found, &search->earlier)))
 		search->earlier = *found;
 }
 
@@ -84,7 +169,6 @@ static int scan_place(struct store_search *search, struct error *err)
 	char path[PATH_BYTES];
 	struct dirent *entry;
 	struct found found;
-	struct error cause;
 	int code = 0;
 
 	snprintf(path, sizeof(path), "%s/%s", search->folder, search->place);
@@ -101,13 +185,9 @@ static int scan_place(struct store_search *search, struct error *err)
 			continue;
 		snprintf(found.path, sizeof(found.path), "%s/%s/%.64s", search->folder,
 			 search->place, entry->d_name);
-		if (load(&found, &cause) == 0)
+		code = load_or_explain(&found, err);
+		if (!code)
 			consider(search, &found, true);
-		else
-			code = error_set(err, -EBADMSG,
-					 "cannot use its record %s: %s; restore the record, or "
-					 "remove it to give the disk a new identity",
-					 found.path, cause.text);
 	}
 	closedir(folder);
 	return code;
@@ -155,13 +235,30 @@ static void find_adopted(struct store_search *search)
 		closedir(folder);
 }
 
+static char *format_for(int fd, const void *context)
+{
+	struct record record = *(const struct record *)context;
+
+	inode_mark_take(&record.written_to, fd);
+	return record_format(&record);
+}
+
 int store_save(const char *path, const struct record *record, struct error *err)
 {
-	char *text = record_format(record);
-	int code = file_replace(path, text, err);
+	return file_replace_with(path, format_for, record, err);
+}
 
-	free(text);
-	return code;
+static int refuse_restored(const struct store_search *search, struct error *err)
+{
+	char real[PATH_MAX], word[PATH_MAX];
+	const char *state_dir = realpath(search->state_dir, real) ? real : search->state_dir;
+
+	text_shell_word(word, sizeof(word), state_dir);
+	return error_set(err, -EBADMSG,
+			 "it and its record are restored copies; for hosts to see the disks that "
+			 "they knew, run: ferry adopt --state-dir %s (or, to make this one a new "
+			 "disk, remove the folder volumes/%s there)",
+			 word, search->place);
 }
 
 static void log_replaced(const struct found *earlier, const char *label)
@@ -180,7 +277,8 @@ static const struct found *known_of(const struct store_search *search)
 	return uuid_is_null(search->adopt) ? &search->same : &search->adopted;
 }
 
-static int identify(struct store_search *search, struct record *record, struct error *err)
+static int identify(struct store_search *search, struct record *record, bool is_blank,
+		    struct error *err)
 {
 	const struct found *known = known_of(search);
 	bool adopting = !uuid_is_null(search->adopt);
@@ -190,6 +288,8 @@ static int identify(struct store_search *search, struct record *record, struct e
 		return err->code;
 	if (adopting)
 		find_adopted(search);
+	else if (!is_blank && is_restored(search))
+		return refuse_restored(search, err);
 	record->reservations = known->record.reservations;
 	record->protection = known->record.protection;
 	if (record->protection && known->record.block_size != record->block_size)
@@ -278,16 +378,50 @@ static int forget(const struct found *found, const char *kept, struct undo *undo
 							      : 0;
 }
 
+static int unlink_former_inode(const struct store_search *search, struct undo *undo,
+			       struct error *err)
+{
+	const struct found *known = known_of(search);
+	char link[PATH_BYTES], target[PATH_BYTES] = "";
+
+	name_inode_link(link, search->folder, &known->record.source);
+	/* Another file may have that inode by now. */
+	if (!*known->path || strcmp(link, search->inode_link) == 0 ||
+	    readlink(link, target, sizeof(target) - 1) < 0 ||
+	    strcmp(target, known->path + strlen(search->folder) + 1) != 0)
+		return 0;
+	return undo_remove(undo, link, err);
+}
+
+/*
+ * Has the record of a file that is served count as no copy, and as the latest at its place. Serving
+ * does not depend on that, so a state directory that is full or read-only is no failure.
+ */
+static void refresh(const struct store_search *search, const struct record *record,
+		    struct undo *undo)
+{
+	const struct found *known = known_of(search);
+	struct error ignored;
+
+	if ((!says_its_file(known) || is_copy(known, search->wanted) ||
+	     (*search->earlier.path && later(&search->earlier, known))) &&
+	    undo_save(undo, search->path, &ignored) == 0)
+		store_save(search->path, record, &ignored);
+}
+
 int store_settle(const struct store_search *search, const struct record *record, const char *label,
 		 struct undo *undo, struct error *err)
 {
 	const struct found *known = known_of(search);
 
-	if (is_current(search, record))
+	if (is_current(search, record)) {
+		refresh(search, record, undo);
 		return 0;
+	}
 	/* Until the record is at its new place, the link has to lead to the old one. */
 	if (undo_save(undo, search->path, err) || store_save(search->path, record, err) ||
-	    link_inode(search, undo, err) || forget(&search->same, search->path, undo, err) ||
+	    link_inode(search, undo, err) || unlink_former_inode(search, undo, err) ||
+	    forget(&search->same, search->path, undo, err) ||
 	    forget(&search->adopted, search->path, undo, err))
 		return err->code;
 	if (!*known->path && uuid_is_null(search->adopt) && *search->earlier.path)
@@ -305,14 +439,6 @@ const char *store_path(const struct store_search *search)
 	return search->path;
 }
 
-static void hash_of(char digits[PLACE_DIGITS + 1], const char *text)
-{
-	uuid_t hash;
-
-	identity_name_uuid(hash, text);
-	text_hex(digits, hash, PLACE_DIGITS / 2);
-}
-
 bool store_knows_place(const char *state_dir, const char *place)
 {
 	char digits[PLACE_DIGITS + 1], path[PATH_BYTES];
@@ -320,16 +446,6 @@ bool store_knows_place(const char *state_dir, const char *place)
 	hash_of(digits, place);
 	snprintf(path, sizeof(path), "%s/volumes/%s", state_dir, digits);
 	return access(path, F_OK) == 0;
-}
-
-static void name_inode_link(char path[PATH_BYTES], const char *folder,
-			    const struct fingerprint *source)
-{
-	char inode[2 * FINGERPRINT_FIELD], digits[PLACE_DIGITS + 1];
-
-	snprintf(inode, sizeof(inode), "%s %s", source->file_system, source->inode);
-	hash_of(digits, inode);
-	snprintf(path, PATH_BYTES, "%.4095s/%s.inode", folder, digits);
 }
 
 int store_list_files(const char *path, const struct fingerprint *source, struct undo *files,
@@ -369,20 +485,30 @@ static struct store_search *search_create(const char *state_dir, const struct fi
 
 bool store_knows_source(const char *state_dir, const struct fingerprint *source)
 {
-	static const uuid_t none;
-	struct store_search *search = search_create(state_dir, source, none);
+	struct store_search *search = search_create(state_dir, source, no_uuid);
 	struct error ignored;
-	bool known = find_same(search, &ignored) || *search->same.path;
+	bool known = find_same(search, &ignored) || *search->same.path || is_restored(search);
 
 	free(search);
 	return known;
 }
 
+bool store_find_restored(const char *state_dir, const struct fingerprint *source, uuid_t uuid)
+{
+	struct store_search *search = search_create(state_dir, source, no_uuid);
+	struct error ignored;
+	bool restored = !find_same(search, &ignored) && is_restored(search);
+
+	uuid_copy(uuid, search->earlier.record.identity.uuid);
+	free(search);
+	return restored;
+}
+
 int store_find(struct store_search **out, const char *state_dir, struct record *record,
-	       const uuid_t adopt, struct error *err)
+	       const uuid_t adopt, bool is_blank, struct error *err)
 {
 	struct store_search *search = search_create(state_dir, &record->source, adopt);
-	int code = identify(search, record, err);
+	int code = identify(search, record, is_blank, err);
 
 	if (code)
 		free(search);

@@ -10,10 +10,17 @@ struct store_search;
 /*
  * Fills in the identity, protection and reservations for `record->source`: the stored ones, those
  * of `adopt` unless it is null, or else new ones. It changes nothing. Unless it fails, the caller
- * frees `*search`, which refers to the arguments.
+ * frees `*search`, which refers to the arguments. It refuses what store_find_restored() finds,
+ * unless the source `is_blank`, having been made by ferry just now.
  */
 int store_find(struct store_search **search, const char *state_dir, struct record *record,
-	       const uuid_t adopt, struct error *err);
+	       const uuid_t adopt, bool is_blank, struct error *err);
+
+/*
+ * Whether `source` has no record, and the latest at its place is a copy of what ferry wrote. Both
+ * have then been restored from a backup, and `uuid` is set to that record's.
+ */
+bool store_find_restored(const char *state_dir, const struct fingerprint *source, uuid_t uuid);
 
 /* Refuses a record that store_settle() would have to write and could not. */
 int store_check(const struct store_search *search, const struct record *record, struct error *err);
@@ -33,10 +40,11 @@ const char *store_path(const struct store_search *search);
 int store_list_files(const char *path, const struct fingerprint *source, struct undo *files,
 		     struct error *err);
 
-/* Whether `source` has a record. One that cannot be read counts, for store_find() to report. */
+/* Whether `source` has a record. One that store_find() would refuse counts. */
 bool store_knows_source(const char *state_dir, const struct fingerprint *source);
 
 /* Whether a source has ever been served from `place`. */
 bool store_knows_place(const char *state_dir, const char *place);
 
+int store_load(const char *path, struct record *record, struct error *err);
 int store_save(const char *path, const struct record *record, struct error *err);

@@ -238,6 +238,32 @@ static void an_adoption_is_undone(void **state)
 	assert_int_equal(count_of("state/volumes/*/*.json"), 1);
 }
 
+static void a_copied_record_is_rewritten_only_if_it_can_be(void **state)
+{
+	struct volume *volume;
+	glob_t record;
+	size_t length;
+	char *text;
+
+	serve_once(&plain);
+	assert_int_equal(glob("state/volumes/*/*.json", 0, NULL, &record), 0);
+	assert_int_equal(file_read_whole(record.gl_pathv[0], MIB, &text, &length, &err), 0);
+	assert_int_equal(file_replace(record.gl_pathv[0], text, &err), 0);
+	globfree(&record);
+	free(text);
+
+	char *before = snapshot();
+
+	assert_int_equal(volume_open(&volume, &plain, &err), 0);
+	assert_int_equal(count_of("state/volumes/*/*.new-undo"), 1);
+	volume_abandon(volume);
+	assert_as_in(before);
+	calls_left = 0;
+	volume_close(open_kept(&plain));
+	assert_as_in(before);
+	free(before);
+}
+
 static void only_the_file_that_was_made_is_removed(void **state)
 {
 	struct volume *volume;
@@ -525,6 +551,7 @@ TEST_MAIN(CHANGE(a_new_file_with_tags_is_undone), CHANGE(a_new_block_size_is_und
 	  CHANGE(new_tags_in_place_of_others_are_undone),
 	  CHANGE(tags_that_followed_a_grown_file_are_undone),
 	  CHANGE(following_a_renamed_file_is_undone), CHANGE(an_adoption_is_undone),
+	  CHANGE(a_copied_record_is_rewritten_only_if_it_can_be),
 	  CHANGE(only_the_file_that_was_made_is_removed),
 	  CHANGE(threads_open_different_sources_at_once), CHANGE(a_check_refuses_what_opening_does),
 	  CHANGE(a_check_neither_heeds_nor_ends_a_lock),

@@ -181,7 +181,8 @@ static int plan(struct opening *opening, struct volume *volume, const char *path
 			err, -ENOENT,
 			"there is no home folder to keep its identity in; give --state-dir");
 	record->block_size = config->block_size;
-	if (store_find(&opening->search, config->state_dir, record, config->adopt, err) ||
+	if (store_find(&opening->search, config->state_dir, record, config->adopt, volume->created,
+		       err) ||
 	    ((record->protection || config->protection) &&
 	     plan_protection(opening, path, is_device, config, err)))
 		return err->code;
@@ -205,7 +206,7 @@ static int file_check(struct volume *volume, const char *path, const struct volu
 			return err->code;
 		text_escape(source->place, sizeof(source->place),
 			    resolve_missing(real, path) ? real : path);
-		text_copy(source->inode, sizeof(source->inode), "new"); /* No record has that. */
+		text_copy(source->mark.inode, FINGERPRINT_FIELD, "new"); /* No record has that. */
 	} else {
 		if (refuse_image(path, config, err) ||
 		    file_backend_check(&facts, path, &options, err))

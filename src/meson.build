@@ -24,6 +24,7 @@ cli_sources = files(
   'cli/bench.c',
   'cli/check.c',
   'cli/checks_rdma.c',
+  'cli/checks_service.c',
   'cli/checks_url.c',
   'cli/command.c',
   'cli/copy.c',

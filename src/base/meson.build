@@ -10,6 +10,7 @@ core_sources += files(
   'loop_thread.c',
   'pool.c',
   'pool_share.c',
+  'rights.c',
   'ring.c',
   'sys_linux.c',
   'text.c',

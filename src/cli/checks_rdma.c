@@ -1,7 +1,10 @@
 #include <glob.h>
+#include <grp.h>
 #include <limits.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/files.h"
@@ -70,7 +73,24 @@ static void check_port(json_t *checks, const char *port)
 		check_roce(checks, port, name);
 }
 
-static void check_nodes(json_t *checks, const char *pattern, const char *remedy_if_missing)
+/* With no `user`, this process's own. Only root can ask for another. */
+static bool can_use(const struct passwd *user, const char *node)
+{
+	int status;
+
+	if (!user)
+		return access(node, R_OK | W_OK) == 0;
+
+	pid_t child = fork();
+
+	if (!child)
+		_exit(initgroups(user->pw_name, user->pw_gid) || setgid(user->pw_gid) ||
+		      setuid(user->pw_uid) || access(node, R_OK | W_OK));
+	return child > 0 && waitpid(child, &status, 0) == child && !status;
+}
+
+static void check_nodes(json_t *checks, const struct passwd *user, const char *pattern,
+			const char *remedy_if_missing)
 {
 	glob_t nodes = { 0 };
 
@@ -78,17 +98,19 @@ static void check_nodes(json_t *checks, const char *pattern, const char *remedy_
 		check_add(checks, "permissions", VERDICT_FAILED, remedy_if_missing,
 			  "there is no %s", pattern);
 	for (size_t i = 0; i < nodes.gl_pathc; i++) {
-		bool usable = access(nodes.gl_pathv[i], R_OK | W_OK) == 0;
+		bool usable = can_use(user, nodes.gl_pathv[i]);
 
 		check_add(checks, "permissions", usable ? VERDICT_OK : VERDICT_FAILED,
-			  "install rdma-core, whose udev rules open it to all",
-			  "this user %s use %s", usable ? "can" : "cannot", nodes.gl_pathv[i]);
+			  "install rdma-core, whose udev rules open it to all", "%s%s %s use %s",
+			  user ? "the user " : "this user", user ? user->pw_name : "",
+			  usable ? "can" : "cannot", nodes.gl_pathv[i]);
 	}
 	globfree(&nodes);
 }
 
-void check_rdma(json_t *checks)
+void check_rdma(json_t *checks, const char *service_user)
 {
+	const struct passwd *user = *service_user && !getuid() ? getpwnam(service_user) : NULL;
 	glob_t ports = { 0 };
 	struct rlimit limit;
 
@@ -103,9 +125,9 @@ void check_rdma(json_t *checks)
 	for (size_t i = 0; i < ports.gl_pathc; i++)
 		check_port(checks, ports.gl_pathv[i]);
 	globfree(&ports);
-	check_nodes(checks, "/dev/infiniband/rdma_cm",
+	check_nodes(checks, user, "/dev/infiniband/rdma_cm",
 		    "modprobe rdma_ucm; give a container /dev/infiniband");
-	check_nodes(checks, "/dev/infiniband/uverbs*",
+	check_nodes(checks, user, "/dev/infiniband/uverbs*",
 		    "modprobe ib_uverbs; give a container /dev/infiniband");
 	getrlimit(RLIMIT_MEMLOCK, &limit);
 	check_add(checks, "locked memory",

@@ -121,6 +121,11 @@ static void check_server(json_t *checks, const json_t *list)
 
 	check_add(checks, "server", VERDICT_OK, NULL, "it is running; volumes: %zu",
 		  json_array_size(volumes));
+	if (json_is_string(json_object_get(list, "config_problem")))
+		check_add(checks, "configuration", VERDICT_FAILED,
+			  "correct the file, and run 'ferry ctl reload'",
+			  "the last good one is being served, because of %s",
+			  text_in(list, "config_problem"));
 	check_listeners(checks, json_object_get(list, "listeners"));
 	json_array_foreach (volumes, i, volume) {
 		if (json_is_string(json_object_get(volume, "problem")))
@@ -134,18 +139,30 @@ static void check_server(json_t *checks, const json_t *list)
 	}
 }
 
+/* A state directory that is named, by option or in the environment, stands for another server. */
+static bool may_mean_the_service(const char *state_dir)
+{
+	return *state_dir ? strcmp(state_dir, "/var/lib/ferry") == 0
+			  : !getenv("XDG_STATE_HOME") && !getenv("STATE_DIRECTORY");
+}
+
 static void check_machine(json_t *checks, const char *state_dir)
 {
 	struct error err;
 	json_t *list = ask_server(state_dir, json_pack("{s:s}", "command", "list"), &err);
+	json_t *service = may_mean_the_service(state_dir) ? service_properties() : NULL;
 
-	check_rdma(checks);
+	check_rdma(checks, service ? text_in(service, "User") : "");
+
+	bool has_ports = service && check_service(checks, service, list ? NULL : &err);
+
 	if (list) {
 		check_server(checks, list);
-	} else {
+	} else if (!has_ports) {
 		check_ports(checks);
 		check_state_dir(checks, state_dir);
 	}
+	json_decref(service);
 	json_decref(list);
 }
 

@@ -3,8 +3,10 @@
  * A wildcard rdma_listen() would fail whole if one device failed, and take siw's TCP port too.
  */
 #include <glob.h>
+#include <unistd.h>
 
 #include "base/log.h"
+#include "base/rights.h"
 #include "fabric/pinned.h"
 #include "fabric/verbs/gids.h"
 #include "fabric/verbs/link.h"
@@ -305,6 +307,20 @@ bool fabric_has_devices(void)
 	return true;
 }
 
+/* To librdmacm, a device that may not be opened is one that is not there. */
+static void log_denied_nodes(void)
+{
+	glob_t nodes = { 0 };
+	struct error err;
+
+	glob("/dev/infiniband/{rdma_cm,uverbs*}", GLOB_BRACE, NULL, &nodes);
+	for (size_t i = 0; i < nodes.gl_pathc; i++)
+		if (access(nodes.gl_pathv[i], R_OK | W_OK) &&
+		    rights_explain(&err, -errno, nodes.gl_pathv[i], RIGHT_WRITE))
+			log_line("an RDMA device is left out: %s", err.text);
+	globfree(&nodes);
+}
+
 static int no_device(const struct fabric_listen_params *params, struct error *err)
 {
 	return error_set(err, -ENODEV,
@@ -357,6 +373,10 @@ int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *param
 				 pinned_limit() / KIB);
 		return 0;
 	}
+
+	static pthread_once_t nodes_checked = PTHREAD_ONCE_INIT;
+
+	pthread_once(&nodes_checked, log_denied_nodes);
 
 	struct listener *listener = NEW(struct listener);
 	listener->fabric = fabric;

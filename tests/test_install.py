@@ -62,6 +62,19 @@ def test_lintian_finds_no_error(packages):
     run("lintian", "--fail-on", "error", *packages, timeout=300)
 
 
+def test_dpkg_never_offers_to_replace_the_configuration(packages):
+    (package,) = (each for each in packages if each.name.startswith("ferry_"))
+    members = run("sh", "-c", 'dpkg-deb --ctrl-tarfile "$0" | tar -t', package).stdout.split()
+    assert "./postinst" in members and "./conffiles" not in members
+
+
+def test_the_unit_keeps_disks_out_of_folders_that_are_emptied():
+    lines = (ROOT / "dist/ferry.service.in").read_text().splitlines()
+    assert "InaccessiblePaths=/tmp /var/tmp" in lines
+    assert [line for line in lines if line.startswith(
+        ("PrivateTmp=", "DynamicUser=", "RemoveIPC=", "TemporaryFileSystem="))] == []
+
+
 @needs_root
 def test_the_installed_package_serves_runs_and_has_a_sound_unit(packages):
     """dpkg installs it on layers over the system, which only this test's namespace has."""

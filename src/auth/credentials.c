@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/files.h"
+#include "base/text.h"
 
 static int read_secret(char secret[CHAP_TEXT_BYTES], const char *path, struct error *err)
 {
@@ -15,7 +16,6 @@ static int read_secret(char secret[CHAP_TEXT_BYTES], const char *path, struct er
 		return error_set(err, -EINVAL,
 				 "cannot read that file: %s; name a file that holds the secret",
 				 strerror(errno));
-	memset(secret, 0, CHAP_TEXT_BYTES);
 	if (!file_read_line(clean, secret, CHAP_TEXT_BYTES))
 		return error_set(err, -EINVAL,
 				 "the first line of %s has to be a secret of 1 to %d bytes, in "
@@ -24,25 +24,40 @@ static int read_secret(char secret[CHAP_TEXT_BYTES], const char *path, struct er
 	return 0;
 }
 
-int credentials_set(struct credentials *credentials, enum credential which, const char *value,
-		    struct error *err)
+static bool is_user(enum credential which)
+{
+	return which == CREDENTIAL_CHAP_USER || which == CREDENTIAL_MUTUAL_CHAP_USER;
+}
+
+int credentials_set_text(struct credentials *credentials, enum credential which, const char *text,
+			 struct error *err)
 {
 	struct chap_account *account = which <= CREDENTIAL_CHAP_SECRET
 					       ? &credentials->chap.initiator
 					       : &credentials->chap.target;
-	char text[CHAP_TEXT_BYTES];
 
-	if (which == CREDENTIAL_CHAP_USER || which == CREDENTIAL_MUTUAL_CHAP_USER)
-		return chap_set_user(account, value, err);
-	if (which < CREDENTIAL_DHCHAP_KEY)
-		return read_secret(account->secret, value, err);
-	if (read_secret(text, value, err))
-		return err->code;
+	if (is_user(which))
+		return chap_set_user(account, text, err);
+	if (which < CREDENTIAL_DHCHAP_KEY) {
+		memset(account->secret, 0, sizeof(account->secret));
+		text_copy(account->secret, sizeof(account->secret), text);
+		return 0;
+	}
 	if (which == CREDENTIAL_TLS_KEY)
 		return key_parse(&credentials->tls, KEY_TLS, text, err);
 	return key_parse(which == CREDENTIAL_DHCHAP_KEY ? &credentials->dhchap.host
 							: &credentials->dhchap.target,
 			 KEY_DHCHAP, text, err);
+}
+
+int credentials_set(struct credentials *credentials, enum credential which, const char *value,
+		    struct error *err)
+{
+	char secret[CHAP_TEXT_BYTES];
+
+	if (!is_user(which) && read_secret(secret, value, err))
+		return err->code;
+	return credentials_set_text(credentials, which, is_user(which) ? value : secret, err);
 }
 
 int credentials_check_keys(const struct credentials *credentials, struct error *err)

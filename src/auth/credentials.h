@@ -37,6 +37,9 @@ enum credential {
 /* `value` is a user name or a file's path. No error message shows a secret. */
 int credentials_set(struct credentials *credentials, enum credential which, const char *value,
 		    struct error *err);
+/* The same with the secret itself, of fewer than CHAP_TEXT_BYTES, in place of its file's path. */
+int credentials_set_text(struct credentials *credentials, enum credential which, const char *text,
+			 struct error *err);
 int credentials_check_keys(const struct credentials *credentials, struct error *err);
 
 /* Copies the CHAP, DH-HMAC-CHAP and TLS settings that `own` has. Does nothing if `own` is NULL. */

@@ -10,15 +10,40 @@
 
 #define USUAL_SECRETS_DIR "/etc/ferry/secrets"
 
+enum {
+	SECRETS_DIR,
+	TGT_VERSION
+};
+
 static const struct option_spec options[] = {
-	{ "secrets-dir", "DIR", "write each secret to a file there" },
+	[SECRETS_DIR] = { "secrets-dir", "DIR", "write each secret to a file there" },
+	[TGT_VERSION] = { "tgt-version", "1.0.N", "of the old tgt, as 'tgtd -V' prints it" },
 	{ 0 },
 };
 
-static int take_option(void *folder, int index, const char *value, struct error *err)
-{
-	char here[PATH_MAX];
+struct given {
+	char folder[PATH_MAX];
+	unsigned tgt_release;
+};
 
+static int take_tgt_version(struct given *given, const char *value, struct error *err)
+{
+	char version[32];
+	uint64_t release;
+
+	if (!text_trim(version, sizeof(version), value) || strncmp(version, "1.0.", 4) != 0 ||
+	    text_parse_number(version + 4, 1, UINT16_MAX, &release, err))
+		return error_set(err, -EINVAL, "'%s' is not a version like 1.0.85", value);
+	given->tgt_release = (unsigned)release;
+	return 0;
+}
+
+static int take_option(void *context, int index, const char *value, struct error *err)
+{
+	char here[PATH_MAX], *folder = ((struct given *)context)->folder;
+
+	if (index == TGT_VERSION)
+		return take_tgt_version(context, value, err);
 	return getcwd(here, sizeof(here)) && file_path_within(folder, PATH_MAX, here, value) &&
 			       text_is_clean(folder)
 		       ? 0
@@ -58,18 +83,20 @@ static int settle_secrets(struct import *import, const char *folder, struct erro
 
 static int run(const struct command *command, int argc, char **argv)
 {
-	char folder[PATH_MAX] = "", path[PATH_MAX] = "", *text;
+	struct given given = { 0 };
+	const char *folder = given.folder;
+	char path[PATH_MAX] = "", *text;
 	struct import import = { 0 };
 	struct arguments arguments;
 	struct error err;
 	size_t length;
 
-	arguments_parse(&arguments, command, argc, argv, take_option, folder);
+	arguments_parse(&arguments, command, argc, argv, take_option, &given);
 	file_clean_path(path, sizeof(path), arguments.operands[0]);
 
+	struct import_options choices = { *folder ? folder : USUAL_SECRETS_DIR, given.tgt_release };
 	bool failed = file_read_whole(path, IMPORT_BYTES_MAX, &text, &length, &err) ||
-		      import_read(&import, path, text, length, *folder ? folder : USUAL_SECRETS_DIR,
-				  &err) ||
+		      import_read(&import, path, text, length, &choices, &err) ||
 		      settle_secrets(&import, folder, &err);
 
 	for (size_t i = 0; i < json_array_size(import.refusals); i++)

@@ -1,7 +1,6 @@
 #include "import/import.h"
 
 #include <stdarg.h>
-#include <strings.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <yaml.h>
@@ -146,9 +145,7 @@ static void check_portals(struct import *import, const char *name, const json_t 
 
 void import_check_host(struct import *import, const char *name, bool nvme)
 {
-	if (nvme ? strncasecmp(name, "nqn.", 4) != 0
-		 : strncasecmp(name, "iqn.", 4) != 0 && strncasecmp(name, "eui.", 4) != 0 &&
-			    strncasecmp(name, "naa.", 4) != 0)
+	if (access_name_kind(name) != (nvme ? ACCESS_NQN : ACCESS_IQN))
 		import_refuse(import, "the host '%s', whose name is no %s", name,
 			      nvme ? "NQN" : "IQN");
 }
@@ -181,7 +178,7 @@ json_int_t import_device_block_size(const char *path)
 
 void import_secret(struct import *import, json_t *owner, const char *key, const char *secret)
 {
-	json_t *path = *secret ? json_sprintf("%s/%zu-%.*s", import->secrets_dir,
+	json_t *path = *secret ? json_sprintf("%s/%zu-%.*s", import->options.secrets_dir,
 					      json_object_size(import->secrets) + 1,
 					      (int)(strlen(key) - strlen("-file")), key)
 			       : NULL;
@@ -203,6 +200,21 @@ void import_chap(struct import *import, json_t *owner, bool mutual, const char *
 			      mutual ? "mutual-chap-secret-file" : "chap-secret-file", secret);
 }
 
+void import_naa(struct import *import, json_t *volume, const char *naa)
+{
+	const char *owner = import_text(import->naa_names, naa);
+
+	if (*owner) {
+		import_lose(import,
+			    "the NAA name of %s, which the old target gave %s too: hosts will see "
+			    "a new WWID for it",
+			    import_text(volume, "source"), owner);
+		return;
+	}
+	import_set(import->naa_names, naa, import_text(volume, "source"));
+	import_set(volume, "naa", naa);
+}
+
 json_t *import_group(struct import *import, const char *list, const char *key, const char *name)
 {
 	json_t *group = must(json_pack("{s:s, s:[]}", key, name, "allow"));
@@ -211,11 +223,38 @@ json_t *import_group(struct import *import, const char *list, const char *key, c
 	return group;
 }
 
+/* A name that no other volume has, from the old one or else from the source. */
+static void choose_name(struct import *import, char own[VOLUME_NAME_BYTES], const char *name,
+			const char *source)
+{
+	struct volume_spec spec = { .config.source = source };
+	const char *stem = spec.config.name;
+
+	spec_make_name(spec.config.name, name, strlen(name));
+	if (!*stem) {
+		spec_default_name(&spec);
+		name = basename(source);
+	}
+	text_copy(own, VOLUME_NAME_BYTES, stem);
+
+	/* A stem that has to make room for a number ends with a whole letter. */
+	size_t kept = MIN(strlen(stem), VOLUME_NAME_BYTES - sizeof("-4294967295"));
+	char shorter[VOLUME_NAME_BYTES];
+
+	spec_make_name(shorter, stem, kept);
+	for (unsigned number = (unsigned)json_object_size(import->names) + 1;
+	     json_object_get(import->names, own); number++)
+		snprintf(own, VOLUME_NAME_BYTES, "%.*s-%u", (int)kept, shorter, number);
+	if (strlen(name) >= VOLUME_NAME_BYTES || (kept < strlen(stem) && strcmp(own, stem) != 0))
+		import_lose(import, "the whole of the long name '%.300s': its volume is '%s'", name,
+			    own);
+	json_object_set(import->names, own, json_true());
+}
+
 json_t *import_volume(struct import *import, const char *name, const char *source,
 		      json_int_t block_size)
 {
-	struct volume_spec spec = { .config.source = source };
-	char *own = spec.config.name;
+	char own[VOLUME_NAME_BYTES];
 
 	if (!*source || (block_size != 512 && block_size != 4096)) {
 		import_lose(import, "the disk '%s': %s", *source ? source : name,
@@ -228,16 +267,7 @@ json_t *import_volume(struct import *import, const char *name, const char *sourc
 			    source);
 		return NULL;
 	}
-	spec_make_name(own, name, strlen(name));
-	if (!*own)
-		spec_default_name(&spec);
-
-	size_t length = MIN(strlen(own), VOLUME_NAME_BYTES - 12);
-
-	if (json_object_get(import->names, own))
-		snprintf(own + length, VOLUME_NAME_BYTES - length, "-%zu",
-			 json_object_size(import->names) + 1);
-	json_object_set(import->names, own, json_true());
+	choose_name(import, own, name, source);
 	json_object_set(import->sources, source, json_true());
 
 	json_t *volume = must(json_pack("{s:s, s:s, s:I}", "name", own, "source", source,
@@ -275,51 +305,21 @@ static void move_to_end(json_t *object, const char *key)
 	json_object_set_new(object, key, value);
 }
 
-/* The files of the secrets are not written yet, so the server's reader cannot be shown them. */
-static void strip_secrets(json_t *value)
+const char *import_skip_mark(const char *text)
 {
-	const char *key;
-	json_t *item;
-	void *next;
-	size_t i;
-
-	json_array_foreach (value, i, item)
-		strip_secrets(item);
-	json_object_foreach_safe(value, next, key, item)
-	{
-		if (strstr(key, "chap-"))
-			json_object_del(value, key);
-		else
-			strip_secrets(item);
-	}
+	return text + (strncmp(text, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0);
 }
 
-/* Refuses a result that the server would not read. */
-static void check_result(struct import *import)
+int import_check_text(const char *path, const char *text, size_t length, struct error *err)
 {
-	struct import bare = { .config = json_deep_copy(import->config) };
-	struct server_config *config;
-	struct error err;
-	size_t length;
-	char *text;
-	FILE *out = must(open_memstream(&text, &length));
-
-	strip_secrets(bare.config);
-	import_write_yaml(&bare, out);
-	fclose(out);
-	if (config_load(&config, &(struct serve_options){ 0 },
-			&(struct config_text){ "/ferry.yaml", text, length, false }, &err))
-		import_refuse(import, "a value that ferry does not take: %s", err.text);
-	else
-		config_free(config);
-	free(text);
-	json_decref(bare.config);
+	return memchr(text, 0, length)
+		       ? error_set(err, -EINVAL, "%s is not text in UTF-8; save it as that", path)
+		       : 0;
 }
 
 int import_read(struct import *import, const char *path, const char *text, size_t length,
-		const char *secrets_dir, struct error *err)
+		const struct import_options *options, struct error *err)
 {
-	json_t *whole = memchr(text, 0, length) ? NULL : json_stringn(text, length);
 	const char *name;
 	json_t *portals;
 
@@ -328,20 +328,22 @@ int import_read(struct import *import, const char *path, const char *text, size_
 				   .refusals = json_array(),
 				   .portals = json_object(),
 				   .secrets = json_object(),
-				   .secrets_dir = secrets_dir,
+				   .options = *options,
 				   .names = json_object(),
-				   .sources = json_object() };
-	if (!whole)
-		return error_set(err, -EINVAL, "%s is not text in UTF-8; save it as that",
-				 path ? path : "it");
-	text = json_string_value(whole);
-	text += strncmp(text, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0;
+				   .sources = json_object(),
+				   .naa_names = json_object() };
+	if (import_check_text(path ? path : "it", text, length, err))
+		return err->code;
+
+	char *whole = must(strndup(text, length));
+
+	text = import_skip_mark(whole);
 
 	int code = text[strspn(text, " \t\r\n")] == '{'
 			   ? read_json(import, path ? path : "it", text, err)
 			   : import_tgt(import, path, text, err);
 
-	json_decref(whole);
+	free(whole);
 	if (!json_object_get(import->config, "volumes"))
 		json_object_set_new(import->config, "volumes", json_array());
 	move_to_end(import->config, "subsystems");
@@ -352,7 +354,7 @@ int import_read(struct import *import, const char *path, const char *text, size_
 	json_object_foreach (import->portals, name, portals)
 		check_portals(import, name, portals);
 	if (!json_array_size(import->refusals))
-		check_result(import);
+		import_check_result(import);
 	return json_array_size(import->refusals)
 		       ? error_set(err, -ENOTSUP,
 				   "%s is not imported; change those parts in a copy, or split it "
@@ -370,6 +372,7 @@ void import_free(struct import *import)
 	json_decref(import->secrets);
 	json_decref(import->names);
 	json_decref(import->sources);
+	json_decref(import->naa_names);
 }
 
 static void emit_text(yaml_emitter_t *emitter, const char *text)
@@ -416,14 +419,26 @@ static void emit(yaml_emitter_t *emitter, json_t *value)
 	yaml_emitter_emit(emitter, &event);
 }
 
+/* The sentence is escaped already, but YAML also forbids U+FFFE and U+FFFF, even in a comment. */
+static void write_loss(const char *sentence, FILE *out)
+{
+	fputs("# Not carried over: ", out);
+	for (const char *at = sentence; *at; at++) {
+		bool forbidden = strncmp(at, "\xef\xbf", 2) == 0 && (uint8_t)at[2] >= 0xbe;
+
+		fputc(forbidden ? '?' : *at, out);
+		at += forbidden ? 2 : 0;
+	}
+	fputc('\n', out);
+}
+
 void import_write_yaml(const struct import *import, FILE *out)
 {
 	yaml_emitter_t emitter;
 	yaml_event_t event;
 
 	for (size_t i = 0; i < json_array_size(import->losses); i++)
-		fprintf(out, "# Not carried over: %s\n",
-			json_string_value(json_array_get(import->losses, i)));
+		write_loss(json_string_value(json_array_get(import->losses, i)), out);
 	yaml_emitter_initialize(&emitter);
 	yaml_emitter_set_output_file(&emitter, out);
 	yaml_emitter_set_unicode(&emitter, true);

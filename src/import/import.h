@@ -8,14 +8,19 @@
 
 #define IMPORT_BYTES_MAX (64 * MIB)
 
+struct import_options {
+	const char *secrets_dir;
+	unsigned tgt_release; /* The N of the old tgt's version 1.0.N, or 0 if that is not known. */
+};
+
 struct import {
+	struct import_options options;
 	json_t *config;
 	json_t *losses;	  /* Sentences on what was not carried over. */
 	json_t *refusals; /* Sentences on what would change its meaning. Any of them fails it. */
 	json_t *portals;  /* By export, and then by protocol, the addresses that offered it. */
 	json_t *secrets;  /* Each secret's text, keyed by the path of its file. */
-	const char *secrets_dir;
-	json_t *names, *sources; /* The volume names and sources already in use. */
+	json_t *names, *sources, *naa_names; /* Those that volumes have already. */
 };
 
 /*
@@ -23,7 +28,7 @@ struct import {
  * includes; if it is NULL, includes are skipped.
  */
 int import_read(struct import *import, const char *path, const char *text, size_t length,
-		const char *secrets_dir, struct error *err);
+		const struct import_options *options, struct error *err);
 void import_free(struct import *import);
 void import_write_yaml(const struct import *import, FILE *out);
 
@@ -31,6 +36,15 @@ void import_write_yaml(const struct import *import, FILE *out);
 void import_nvmet(struct import *import, const json_t *saved);
 void import_lio(struct import *import, const json_t *saved);
 int import_tgt(struct import *import, const char *path, const char *text, struct error *err);
+
+/* Refuses a result that the server would not take. */
+void import_check_result(struct import *import);
+
+/* Fails for a file with a NUL in it, as one in UTF-16 has. */
+int import_check_text(const char *path, const char *text, size_t length, struct error *err);
+
+/* The text behind its byte order mark, if it has one. */
+const char *import_skip_mark(const char *text);
 
 /* A loss gives no host more access, another disk or weaker writes. Whatever would is refused. */
 void import_lose(struct import *import, const char *format, ...) PRINTF_LIKE(2, 3);
@@ -65,6 +79,9 @@ json_int_t import_device_block_size(const char *path);
 void import_secret(struct import *import, json_t *owner, const char *key, const char *secret);
 void import_chap(struct import *import, json_t *owner, bool mutual, const char *user,
 		 const char *secret);
+
+/* Two old disks can have the same NAA name. Only the first keeps it, and the loss is listed. */
+void import_naa(struct import *import, json_t *volume, const char *naa);
 
 /* Adds an entry to "subsystems" or "targets", with an empty "allow". */
 json_t *import_group(struct import *import, const char *list, const char *key, const char *name);

@@ -4,10 +4,11 @@
 
 #include "base/text.h"
 #include "import/import.h"
+#include "iscsi/target/target.h"
 
 #define NAA_PREFIX "6001405"
 
-/* Above this LIO and ferry address a LUN differently, so that Linux shows another number. */
+/* Above this LIO reports a LUN in the peripheral form, and ferry by default in the flat one. */
 #define SAME_LUN_MAX 255
 
 static json_int_t number_or(const json_t *object, const char *key, json_int_t otherwise)
@@ -31,7 +32,7 @@ static const json_t *find_store(const json_t *saved, const char *path)
 }
 
 /* LIO's NAA name is its prefix, and the first hexadecimal digits of the serial number. */
-static void take_identity(json_t *volume, const json_t *store)
+static void take_identity(struct import *import, json_t *volume, const json_t *store)
 {
 	const char *serial = import_text(store, "wwn");
 	bool aliased = import_number(json_object_get(store, "attributes"), "emulate_model_alias");
@@ -39,12 +40,14 @@ static void take_identity(json_t *volume, const json_t *store)
 
 	for (size_t used = strlen(NAA_PREFIX), i = 0; serial[i] && used < sizeof(naa) - 1; i++)
 		if (isxdigit((uint8_t)serial[i]))
-			naa[used++] = serial[i];
+			naa[used++] = (char)tolower((uint8_t)serial[i]);
 	text_copy(product, sizeof(product),
 		  aliased				 ? import_text(store, "name")
 		  : *import_text(store, "plugin") == 'b' ? "IBLOCK"
+		  : *import_text(store, "plugin") == 'r' ? "RAMDISK-MCP"
 							 : "FILEIO");
-	import_set(volume, "naa", *serial ? naa : "");
+	if (*serial)
+		import_naa(import, volume, naa);
 	import_set(volume, "serial", serial);
 	import_set(volume, "vendor", "LIO-ORG");
 	import_set(volume, "product", product);
@@ -71,7 +74,7 @@ static json_t *take_store(struct import *import, const json_t *store, const char
 
 	if (!volume)
 		return NULL;
-	take_identity(volume, store);
+	take_identity(import, volume, store);
 	if (in_memory)
 		import_lose(import, "what the RAM disk %s holds", path);
 	/* LIO lets a file be shorter than its disk, and longer. */
@@ -198,36 +201,106 @@ static void admit(struct import *import, json_t *target, const char *who, const 
 	import_append(target, "allow", entry);
 }
 
+/* By store, the hosts that see it, each as an entry of "visible-to". The caller frees it. */
+static json_t *users_of_stores(struct import *import, const char *iqn, json_t *hosts)
+{
+	json_t *stores = json_object(), *host, *item;
+	const char *who, *lun;
+
+	json_object_foreach (hosts, who, host) {
+		json_object_foreach (json_object_get(host, "view"), lun, item) {
+			const char *path = import_text(item, "store");
+			const json_t *users = json_object_get(stores, path),
+				     *last = json_array_get(users, json_array_size(users) - 1);
+
+			if (last && strcmp(import_text(last, "host"), who) == 0)
+				import_lose(import,
+					    "LUN %s of the host '%s' of %s, its second for %s", lun,
+					    who, iqn, path);
+			else
+				import_append(stores, path,
+					      json_pack("{s:s, s:O, s:O}", "host", who, "lun",
+							json_object_get(item, "lun"), "read-only",
+							json_object_get(item, "read-only")));
+		}
+	}
+	return stores;
+}
+
+static bool same_for_all(const json_t *users, const json_t *hosts)
+{
+	const json_t *first = json_array_get(users, 0), *user;
+	size_t i;
+
+	json_array_foreach (users, i, user)
+		if (import_number(user, "lun") != import_number(first, "lun") ||
+		    import_number(user, "read-only") != import_number(first, "read-only"))
+			return false;
+	return json_array_size(users) == json_object_size(hosts);
+}
+
+/* Returns false if the number is taken already, or is no LUN. */
+static bool take_lun(bool taken[ISCSI_LUN_MAX + 1], json_int_t lun)
+{
+	return lun >= 0 && lun <= ISCSI_LUN_MAX && !taken[lun] && (taken[lun] = true);
+}
+
+/* Each host has its own LUN, so the volume's only has to differ from the other volumes'. */
+static void restrict_volume(struct import *import, json_t *volume, json_t *users, bool *taken)
+{
+	json_int_t own = import_number(json_array_get(users, 0), "lun");
+	json_t *user;
+	size_t i;
+
+	for (json_int_t next = 0; !take_lun(taken, own) && next <= ISCSI_LUN_MAX; next++)
+		own = next;
+	json_object_set_new(volume, "lun", json_integer(own));
+	json_object_set(volume, "visible-to", users);
+	json_array_foreach (users, i, user) {
+		if (!import_number(user, "read-only"))
+			json_object_del(user, "read-only");
+		if (strcmp(import_text(user, "host"), "any") == 0)
+			import_refuse(
+				import,
+				"that hosts without an ACL get %s otherwise than some host with "
+				"one: 'visible-to' names every host that sees a volume",
+				import_text(volume, "source"));
+	}
+}
+
 static void take_hosts(struct import *import, const json_t *saved, const char *iqn, json_t *hosts)
 {
-	json_t *target = import_group(import, "targets", "iqn", iqn), *item;
-	const char *first = json_object_iter_key(json_object_iter(hosts)), *key;
-	json_t *view = json_object_get(json_object_get(hosts, first), "view");
+	json_t *target = import_group(import, "targets", "iqn", iqn),
+	       *stores = users_of_stores(import, iqn, hosts), *users, *item;
+	bool *taken = NEW_ARRAY(bool, ISCSI_LUN_MAX + 1);
+	const char *key;
+	size_t i;
 
-	json_object_foreach (hosts, key, item) {
-		if (!json_equal(json_object_get(item, "view"), view))
-			import_refuse(import,
-				      "that the hosts '%s' and '%s' of %s differ in their LUNs or "
-				      "write protection: all hosts of a target see the same",
-				      first, key, iqn);
+	json_object_foreach (hosts, key, item)
 		admit(import, target, key, item);
+	json_object_foreach (stores, key, users) {
+		if (same_for_all(users, hosts))
+			take_lun(taken, import_number(json_array_get(users, 0), "lun"));
+		json_array_foreach (users, i, item)
+			if (import_number(item, "lun") > SAME_LUN_MAX)
+				import_set(target, "lun-addressing", "peripheral");
 	}
-	json_object_foreach (view, key, item) {
-		const char *path = import_text(item, "store");
-		json_t *volume = take_store(import, find_store(saved, path), path);
+	json_object_foreach (stores, key, users) {
+		json_t *volume = take_store(import, find_store(saved, key), key);
 
 		if (!volume)
 			continue;
-		if (import_number(item, "lun") > SAME_LUN_MAX)
-			import_refuse(
-				import,
-				"LUN %s of %s: Linux would show one above %d under another number",
-				key, iqn, SAME_LUN_MAX);
 		import_set(volume, "target", iqn);
-		json_object_set(volume, "lun", json_object_get(item, "lun"));
-		if (import_number(item, "read-only"))
+		if (!same_for_all(users, hosts)) {
+			restrict_volume(import, volume, users, taken);
+			continue;
+		}
+		json_object_set(volume, "lun", json_object_get(json_array_get(users, 0), "lun"));
+		if (import_number(json_array_get(users, 0), "read-only"))
 			json_object_set(volume, "read-only", json_true());
 	}
+	free(taken);
+	json_decref(stores);
 }
 
 static void take_portals(struct import *import, const char *iqn, const json_t *group)

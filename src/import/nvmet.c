@@ -149,8 +149,6 @@ void import_nvmet(struct import *import, const json_t *saved)
 
 		if (!json_object_get(import->portals, nqn))
 			import_lose(import, "the subsystem '%s', which is on no port", nqn);
-		else if (strncmp(nqn, "nqn.", 4) != 0)
-			import_refuse(import, "the subsystem '%s', whose name is no NQN", nqn);
 		else
 			take_subsystem(import, saved, item);
 	}

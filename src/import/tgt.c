@@ -1,212 +1,30 @@
 /* tgt's targets.conf, numbered and named as tgt-admin 1.0.85 does it. */
 #include <ctype.h>
-#include <glob.h>
-#include <libgen.h>
-#include <limits.h>
-#include <strings.h>
 #include <sys/stat.h>
 
-#include "base/files.h"
 #include "base/text.h"
-#include "import/import.h"
+#include "import/tgt_syntax.h"
+#include "iscsi/target/target.h"
 
-#define INCLUDE_DEPTH_MAX 4
-#define LINE_BYTES (PATH_MAX + 64)
+/* From these releases on, a host has to match only one of initiator-name and initiator-address. */
+#define EITHER_OVER_TCP 83
+#define EITHER_OVER_ISER 95
 
-/* Each block is an object of lists of values. A target has its disks as an object under "". */
+/* In the order in which tgt-admin numbers them. */
+static const char *const store_kinds[] = { "backing-store", "direct-store" };
+
 struct parser {
 	struct import *import;
-	json_t *top, *targets, *target, *disk;
+	json_t *top;
 	json_t *accounts; /* The secret of each user. tgt has one for all targets: the first. */
-	unsigned depth;
 };
 
-static json_t *child(json_t *object, const char *key)
-{
-	if (!json_object_get(object, key))
-		json_object_set_new(object, key, json_object());
-	return json_object_get(object, key);
-}
-
-static bool is_store(const char *key)
-{
-	return strcmp(key, "backing-store") == 0 || strcmp(key, "direct-store") == 0;
-}
-
-/* Splits "key value" or "key = value", without the value's quotes and escapes. */
-static char *split(char *line)
-{
-	char *end = line + strcspn(line, " \t="), *value = end + strspn(end, " \t=");
-	size_t length = strlen(value);
-
-	*end = '\0';
-	if (length >= 2 && *value == '"' && value[length - 1] == '"') {
-		value[length - 1] = '\0';
-		value++;
-	}
-	for (char *at = value; *at; at++)
-		if (*at == '\\' && at[1] && strchr("$\\\"#", at[1]))
-			memmove(at, at + 1, strlen(at));
-	return value;
-}
-
-static int parse(struct parser *parser, const char *path, const char *text, struct error *err);
-
-// NOLINTNEXTLINE(misc-no-recursion): the depth is limited.
-static int include(struct parser *parser, const char *from, const char *pattern, bool optional,
-		   struct error *err)
-{
-	char folder[PATH_MAX], whole[PATH_MAX], *text;
-	glob_t found = { 0 };
-	struct stat about;
-	size_t length;
-	int code = 0;
-
-	if (!from)
-		return 0;
-	if (parser->depth == INCLUDE_DEPTH_MAX)
-		return error_set(err, -EINVAL, "includes are nested more than %d deep",
-				 INCLUDE_DEPTH_MAX);
-	text_copy(folder, sizeof(folder), from);
-	if (!file_path_within(whole, sizeof(whole) - 2, dirname(folder), pattern))
-		return error_set(err, -EINVAL, "the path is too long");
-	if (stat(whole, &about) == 0 && S_ISDIR(about.st_mode))
-		text_copy(whole + strlen(whole), 3, "/*");
-	glob(whole, optional || strchr(whole, '*') ? 0 : GLOB_NOCHECK, NULL, &found);
-	parser->depth++;
-	for (size_t i = 0; i < found.gl_pathc && !code; i++) {
-		code = file_read_whole(found.gl_pathv[i], IMPORT_BYTES_MAX, &text, &length, err);
-		if (!code)
-			code = parse(parser, found.gl_pathv[i], text, err);
-		free(text);
-	}
-	parser->depth--;
-	globfree(&found);
-	return code;
-}
-
-static int take_bracket(struct parser *parser, char *line, struct error *err)
-{
-	line[strlen(line) - 1] = '\0';
-	text_trim(line, LINE_BYTES, line + 1);
-
-	const char *value = split(line);
-
-	if (*line == '/' && parser->target)
-		*(parser->disk ? &parser->disk : &parser->target) = NULL;
-	else if (strcmp(line, "target") == 0 && *value && !parser->target)
-		parser->target = child(parser->targets, value);
-	else if (is_store(line) && *value && parser->target && !parser->disk)
-		parser->disk = child(child(parser->target, ""), value);
-	else
-		return error_set(err, -EINVAL, "<%s> does not belong here", line);
-	if (parser->disk && *line == 'd')
-		import_append(parser->disk, line, json_string("yes"));
-	return 0;
-}
-
-// NOLINTNEXTLINE(misc-no-recursion)
-static int take_line(struct parser *parser, const char *path, char *line, struct error *err)
-{
-	json_t *valid = json_string(line);
-
-	json_decref(valid);
-	if (!valid)
-		return error_set(err, -EINVAL, "this is not UTF-8");
-	if (*line == '<')
-		return line[strlen(line) - 1] == '>' ? take_bracket(parser, line, err)
-						     : error_set(err, -EINVAL, "a '>' is missing");
-
-	const char *value = split(line);
-
-	if (strncmp(value, "<<", 2) == 0)
-		return error_set(err, -EINVAL,
-				 "here-documents are not read; write the value on this line");
-	if (strcasecmp(line, "include") == 0 || strcasecmp(line, "includeoptional") == 0)
-		return include(parser, path, value, strcasecmp(line, "include") != 0, err);
-	if (is_store(line) && parser->target && *line == 'd')
-		import_append(child(child(parser->target, ""), value), line, json_string("yes"));
-	else if (is_store(line) && parser->target)
-		child(child(parser->target, ""), value);
-	else if (*line)
-		import_append(parser->disk     ? parser->disk
-			      : parser->target ? parser->target
-					       : parser->top,
-			      line, json_string(value));
-	return 0;
-}
-
-static char *last_comment_end(char *line)
-{
-	char *last = NULL;
-
-	for (char *at = line; (at = strstr(at, "*/")); at++)
-		last = at;
-	return last;
-}
-
-/*
- * Removes comments as Config::General does for tgt-admin. One of several lines has to open at the
- * start of a line, which leaves the pattern of an include alone.
- */
-static void strip_comments(char *line, bool *in_comment)
-{
-	char *open = strstr(line, "/*"), *close = last_comment_end(line);
-
-	if (open && close && close >= open + 2) {
-		while (open > line && isspace((uint8_t)open[-1]))
-			open--;
-		close += 2 + strspn(close + 2, " \t");
-		memmove(open, close, strlen(close) + 1);
-	} else if (open == line + strspn(line, " \t")) {
-		*in_comment = true;
-	} else if (close) {
-		*in_comment = false;
-		memmove(line, close + 2, strlen(close + 2) + 1);
-	}
-	for (char *at = line; *at; at++) {
-		if (*in_comment || (*at == '#' && (at == line || at[-1] != '\\'))) {
-			*at = '\0';
-			break;
-		}
-	}
-}
-
-// NOLINTNEXTLINE(misc-no-recursion)
-static int parse(struct parser *parser, const char *path, const char *text, struct error *err)
-{
-	char line[LINE_BYTES], where[PATH_MAX];
-	bool in_comment = false;
-	size_t kept = 0; /* Of the lines before, which ended in a backslash. */
-
-	text += strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-	for (unsigned number = 1; *text; number++) {
-		text += strspn(text, " \t");
-
-		size_t length = strcspn(text, "\r\n");
-		bool fits = length < sizeof(line) - kept;
-
-		text_copy(line + kept, MIN(sizeof(line) - kept, length + 1), text);
-		text += length + (text[length] ? 1 + (strncmp(text + length, "\r\n", 2) == 0) : 0);
-		strip_comments(line + kept, &in_comment);
-		kept = strlen(line);
-		if (fits && kept && line[kept - 1] == '\\' &&
-		    (kept == 1 || line[kept - 2] != '\\')) {
-			kept--;
-			continue;
-		}
-		if (fits && in_comment)
-			continue;
-		kept = 0;
-		text_trim(line, sizeof(line), line);
-		if (fits ? *line && take_line(parser, path, line, err)
-			 : error_set(err, -EINVAL, "the line is too long")) {
-			snprintf(where, sizeof(where), "%s:%u", path ? path : "it", number);
-			return error_prefix(err, where);
-		}
-	}
-	return 0;
-}
+struct store {
+	const char *path;
+	json_t *options; /* NULL if it is given on one line. */
+	bool direct;
+	long lun;
+};
 
 /* The disk's value for `key`, else the target's, else `otherwise`. */
 static const char *option(const json_t *disk, const json_t *target, const char *key,
@@ -214,7 +32,7 @@ static const char *option(const json_t *disk, const json_t *target, const char *
 {
 	const json_t *values = json_object_get(json_object_get(disk, key) ? disk : target, key);
 
-	return values ? json_string_value(json_array_get(values, 0)) : otherwise;
+	return json_is_array(values) ? json_string_value(json_array_get(values, 0)) : otherwise;
 }
 
 static int by_text(const void *a, const void *b)
@@ -222,23 +40,27 @@ static int by_text(const void *a, const void *b)
 	return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-/* Returns a NULL-terminated array, which the caller frees. */
-static const char **sorted_keys(json_t *object)
+/* The names of blocks, or the values of an option. The caller frees the NULL-terminated array. */
+static const char **sorted_names(json_t *given)
 {
-	const char **keys = NEW_ARRAY(const char *, json_object_size(object) + 1), *key;
-	size_t count = 0;
+	const char **names = NEW_ARRAY(const char *,
+				       json_object_size(given) + json_array_size(given) + 1),
+		   *key;
+	size_t count = 0, i;
 	json_t *value;
 
-	json_object_foreach (object, key, value)
-		keys[count++] = key;
-	qsort(keys, count, sizeof(*keys), by_text);
-	return keys;
+	json_object_foreach (given, key, value)
+		names[count++] = key;
+	json_array_foreach (given, i, value)
+		names[count++] = json_string_value(value);
+	qsort(names, count, sizeof(*names), by_text);
+	return names;
 }
 
 static void list_unknown(struct import *import, json_t *block, const char *owner)
 {
-	static const char *const known[] = { "",
-					     "allow-in-use",
+	static const char *const known[] = { "allow-in-use",
+					     "backing-store",
 					     "block-size",
 					     "bs-type",
 					     "controller_tid",
@@ -258,18 +80,27 @@ static void list_unknown(struct import *import, json_t *block, const char *owner
 					     "vendor_id",
 					     "params",
 					     "write-cache",
+					     "target",
 					     "direct-store" };
 	const char *key;
 	json_t *values;
 
-	json_object_foreach (block, key, values)
-		if (text_choice(key, known, ARRAY_SIZE(known)) < 0)
+	json_object_foreach (block, key, values) {
+		bool listed = false;
+
+		for (size_t i = 0; i < ARRAY_SIZE(known); i++)
+			listed |= strcmp(key, known[i]) == 0;
+		if (!listed)
 			import_lose(import, "the option %s of %s", key, owner);
+		else if (json_is_object(values) && !strstr(key, "-store") &&
+			 strcmp(key, "target") != 0)
+			import_refuse(import, "<%s> in %s, which has to be an option", key, owner);
+	}
 }
 
 /* tgt's NAA name is its SCSI ID read as hexadecimal digits, with 0 for any other character. */
-static void take_identity(json_t *volume, const json_t *disk, const json_t *target, long tid,
-			  long lun)
+static void take_identity(struct import *import, json_t *volume, const json_t *disk,
+			  const json_t *target, long tid, long lun)
 {
 	char id[48], serial[48], naa[33] = "60000000000000000000000000000000";
 
@@ -281,7 +112,7 @@ static void take_identity(json_t *volume, const json_t *disk, const json_t *targ
 	for (size_t length = strlen(own), i = 1; i <= length && i < 32; i++)
 		if (isxdigit((uint8_t)own[length - i]))
 			naa[32 - i] = (char)tolower((uint8_t)own[length - i]);
-	import_set(volume, "naa", naa);
+	import_naa(import, volume, naa);
 	import_set(volume, "serial", option(disk, target, "scsi_sn", serial));
 	import_set(volume, "vendor", option(disk, target, "vendor_id", "IET"));
 	import_set(volume, "product", option(disk, target, "product_id", "VIRTUAL-DISK"));
@@ -321,26 +152,29 @@ static bool writes_through(const json_t *disk, const json_t *target)
 }
 
 /* tgt-admin ignores a target's block-size, and asks the device for that of a direct store. */
-static json_int_t block_size_of(const char *path, const json_t *disk)
+static json_int_t block_size_of(const struct store *store)
 {
-	json_int_t of_device =
-		json_object_get(disk, "direct-store") ? import_device_block_size(path) : 0;
+	const json_t *disk = store->options;
+	json_int_t of_device = store->direct ? import_device_block_size(store->path) : 0;
 
 	return of_device && !json_object_get(disk, "block-size")
 		       ? of_device
 		       : strtol(option(disk, NULL, "block-size", "512"), NULL, 10);
 }
 
-static void take_disk(struct import *import, const char *iqn, const json_t *target,
-		      const char *path, json_t *disk, long tid, long lun)
+/* Returns the volume, or NULL if the store is not carried over. */
+static json_t *take_disk(struct import *import, const char *iqn, const json_t *target,
+			 const struct store *store, long tid)
 {
+	const char *path = store->path;
+	json_t *disk = store->options;
 	static const char *const plain[] = { "rdwr", "aio", "mmap" };
 	const char *backend = option(disk, target, "bs-type", "rdwr");
 
 	if (strcmp(option(disk, target, "device-type", "disk"), "disk") != 0 ||
 	    text_choice(backend, plain, ARRAY_SIZE(plain)) < 0) {
 		import_lose(import, "%s, which is not a disk on a file or a block device", path);
-		return;
+		return NULL;
 	}
 
 	if (strcmp(option(disk, target, "online", "1"), "0") == 0 ||
@@ -349,13 +183,13 @@ static void take_disk(struct import *import, const char *iqn, const json_t *targ
 	if (*option(disk, target, "path", "") || mentions(disk, target, "params", "path="))
 		import_refuse(import, "the path that takes the place of %s", path);
 
-	json_t *volume = import_volume(import, "", path, block_size_of(path, disk));
+	json_t *volume = import_volume(import, "", path, block_size_of(store));
 
 	if (!volume)
-		return;
+		return NULL;
 	import_set(volume, "target", iqn);
-	json_object_set_new(volume, "lun", json_integer(lun));
-	take_identity(volume, disk, target, tid, lun);
+	json_object_set_new(volume, "lun", json_integer(store->lun));
+	take_identity(import, volume, disk, target, tid, store->lun);
 	list_parameters(import, disk, path);
 	list_parameters(import, target, path);
 	if (writes_through(disk, target))
@@ -363,12 +197,13 @@ static void take_disk(struct import *import, const char *iqn, const json_t *targ
 	if (mentions(disk, target, "params", "readonly=1") ||
 	    strcmp(option(disk, target, "readonly", "0"), "0") != 0)
 		json_object_set(volume, "read-only", json_true());
-	if (json_object_get(disk, "direct-store"))
+	if (store->direct)
 		import_lose(
 			import,
 			"the vendor, product and serial number that tgt takes from the device %s",
 			path);
 	list_unknown(import, disk, path);
+	return volume;
 }
 
 /* tgt-admin takes the word after the user's name, and passes it through a shell. */
@@ -384,7 +219,7 @@ static void read_secret(struct import *import, const char *user, char *secret)
 	secret[length] = '\0';
 
 	bool quoted = length > 1 && strchr("'\"", *secret) && secret[length - 1] == *secret;
-	const char *special = !quoted ? "$`\\;&|<>()'\"" : *secret == '"' ? "$`\\\"" : "'";
+	const char *special = !quoted ? "$`\\;&|<>()'\"\n" : *secret == '"' ? "$`\\\"" : "'";
 
 	if (quoted) {
 		memmove(secret, secret + 1, length - 2);
@@ -401,13 +236,11 @@ static void read_secret(struct import *import, const char *user, char *secret)
 static void take_accounts(struct parser *parser, json_t *group, const json_t *block,
 			  const char *key)
 {
-	char user[LINE_BYTES];
 	const json_t *value;
 	size_t i;
 
 	json_array_foreach (json_object_get(block, key), i, value) {
-		text_copy(user, sizeof(user), json_string_value(value));
-
+		char *user = must(strdup(json_string_value(value)));
 		char *end = user + strcspn(user, " \t"), *secret = end + strspn(end, " \t");
 
 		*end = '\0';
@@ -424,127 +257,207 @@ static void take_accounts(struct parser *parser, json_t *group, const json_t *bl
 			import_lose(parser->import,
 				    "the %s '%s' of %s: give each host its own under 'allow'", key,
 				    user, import_text(group, "iqn"));
+		free(user);
 	}
 }
 
-/* tgt admits a host that matches both an address and a name, of those kinds that are listed. */
-static void take_hosts(struct import *import, json_t *group, const json_t *target)
+/* tgt matches no host with a prefix of length 0 or of the whole address, and reads 010 as 8. */
+static void check_address(struct import *import, const char *text)
+{
+	const char *slash = strchr(text, '/');
+
+	import_check_network(import, text);
+	if (slash &&
+	    (slash[1] == '0' || strtol(slash + 1, NULL, 10) == (strchr(text, ':') ? 128 : 32)))
+		import_refuse(
+			import,
+			"the host '%s', whose prefix length tgt reads otherwise: write ALL, one "
+			"address, or a length without a leading 0",
+			text);
+}
+
+/*
+ * tgt-admin binds ALL if no address is given, so a tgt that is content with either ignores the
+ * names then. Returns the names to which the target's disks are to be visible, or NULL for all.
+ */
+static json_t *take_hosts(struct import *import, json_t *group, const json_t *target, bool iser)
 {
 	json_t *addresses = json_object_get(target, "initiator-address"),
 	       *names = json_object_get(target, "initiator-name"), *who;
-	bool anywhere = !addresses;
+	unsigned release = import->options.tgt_release;
+	bool anywhere = !addresses, either = release >= (iser ? EITHER_OVER_ISER : EITHER_OVER_TCP);
+	const char *iqn = import_text(group, "iqn");
 	size_t i;
 
 	json_array_foreach (addresses, i, who) {
-		const char *text = json_string_value(who);
-
-		if (strcmp(text, "ALL") == 0)
+		if (strcmp(json_string_value(who), "ALL") == 0)
 			anywhere = true;
 		else
-			import_check_network(import, text);
+			check_address(import, json_string_value(who));
 	}
 	json_array_foreach (names, i, who)
 		import_check_host(import, json_string_value(who), false);
-	if (names && !anywhere)
-		import_refuse(import,
-			      "that a host of %s has to match both initiator-name and "
-			      "initiator-address: one entry of 'allow' is enough to admit it",
-			      import_text(group, "iqn"));
-	if (anywhere && !names)
+	if (names && !anywhere && !release)
+		import_refuse(
+			import,
+			"whether a host of %s has to match both initiator-name and "
+			"initiator-address, or one of them: add --tgt-version, which decides it",
+			iqn);
+	else if (names && !release)
+		import_lose(import,
+			    "that a recent tgt admits any host to %s, whatever its name: add "
+			    "--tgt-version to keep that",
+			    iqn);
+	else if (names && anywhere && either)
+		import_lose(import,
+			    "initiator-name of %s, which that tgt ignores: any host is admitted",
+			    iqn);
+
+	if (anywhere && (!names || either)) {
 		import_append(group, "allow", json_string("any"));
-	else
-		json_object_set(group, "allow", names ? names : addresses);
+		return NULL;
+	}
+	if (!anywhere)
+		json_array_extend(json_object_get(group, "allow"), addresses);
+	if (!anywhere && !either)
+		return names;
+	json_array_extend(json_object_get(group, "allow"), names);
+	return NULL;
 }
 
-static long own_lun(const json_t *disk, const json_t *target)
+/* Both kinds of store, each in the order of its paths. The caller frees the array. */
+static struct store *list_stores(const json_t *target, size_t *count)
 {
-	return labs(strtol(option(target, disk, "lun", "0"), NULL, 10) % 65536);
+	struct store *stores = NULL;
+
+	*count = 0;
+	for (size_t kind = 0; kind < ARRAY_SIZE(store_kinds); kind++) {
+		json_t *given = json_object_get(target, store_kinds[kind]);
+		size_t size = json_object_size(given) + json_array_size(given);
+		const char **paths = sorted_names(given);
+
+		stores = must(reallocarray(stores, *count + size + 1, sizeof(*stores)));
+		for (size_t i = 0; i < size; i++)
+			stores[(*count)++] =
+				(struct store){ paths[i], json_object_get(given, paths[i]),
+						.direct = kind == 1 };
+		free(paths);
+	}
+	return stores;
 }
 
-/* tgt-admin numbers the backing stores and then the direct ones, each in the order of their paths.
- */
-static void take_disks(struct import *import, const char *iqn, const json_t *target, long tid)
+/* The LUN that the file gives, or 0. tgt keeps LUN 0 for its controller. */
+static long given_lun(struct import *import, const struct store *store, const json_t *target)
 {
-	json_t *disks = json_object_get(target, "");
-	const char **paths = sorted_keys(disks), *missing = NULL;
-	bool *taken = NEW_ARRAY(bool, 65536);
+	const char *text = option(target, store->options, "lun", NULL);
+	uint64_t lun = 0;
+
+	if (text && text_parse_number(text, 1, ISCSI_LUN_MAX, &lun, &(struct error){ 0 })) {
+		import_refuse(import, "LUN '%s' of %s, which is not from 1 to %d", text,
+			      store->path, ISCSI_LUN_MAX);
+		return 0;
+	}
+	return (long)lun;
+}
+
+static void take_disks(struct import *import, const char *iqn, const json_t *target, long tid,
+		       json_t *visible_to)
+{
+	size_t count;
+	struct store *stores = list_stores(target, &count);
+	bool *taken = NEW_ARRAY(bool, ISCSI_LUN_MAX + 1);
+	const char *missing = NULL;
 	struct stat about;
 	long next = 1;
 
-	for (size_t i = 0; paths[i]; i++)
-		taken[own_lun(json_object_get(disks, paths[i]), NULL)] = true;
-	for (int direct = 0; direct < 2; direct++) {
-		for (size_t i = 0; paths[i]; i++) {
-			json_t *disk = json_object_get(disks, paths[i]);
-			long lun = own_lun(disk, target);
+	for (size_t i = 0; i < count; i++) {
+		stores[i].lun = given_lun(import, &stores[i], target);
+		taken[stores[i].lun] = true;
+	}
+	for (struct store *store = stores; store < stores + count; store++) {
+		if (!store->lun && stat(store->path, &about) != 0)
+			missing = store->path;
+		else if (!store->lun && missing)
+			import_refuse(import,
+				      "the LUN of %s, which depends on whether tgt found %s: give "
+				      "each a 'lun'",
+				      store->path, missing);
+		while (!store->lun && next <= ISCSI_LUN_MAX && taken[next])
+			next++;
+		if (!store->lun)
+			store->lun = next++;
 
-			if ((json_object_get(disk, "direct-store") != NULL) != direct)
-				continue;
-			if (!lun && stat(paths[i], &about) != 0)
-				missing = paths[i];
-			else if (!lun && missing)
-				import_refuse(import,
-					      "the LUN of %s, which depends on whether tgt found "
-					      "%s: give each a 'lun'",
-					      paths[i], missing);
-			while (!lun && next < 65535 && taken[next])
-				next++;
-			take_disk(import, iqn, target, paths[i], disk, tid, lun ? lun : next++);
-		}
+		json_t *volume = take_disk(import, iqn, target, store, tid);
+
+		if (volume && visible_to)
+			json_object_set(volume, "visible-to", visible_to);
 	}
 	free(taken);
-	free(paths);
+	free(stores);
 }
 
 static void take_target(struct parser *parser, const char *iqn, json_t *target, long tid)
 {
 	struct import *import = parser->import;
 	json_t *group = import_group(import, "targets", "iqn", iqn);
+	const char *driver = option(NULL, target, "driver",
+				    option(NULL, parser->top, "default-driver", "iscsi"));
 
-	import_listener(import, iqn, "*", "iscsi-port", 3260,
-			option(NULL, target, "driver",
-			       option(NULL, parser->top, "default-driver", "iscsi")));
+	if (strcmp(driver, "iscsi") != 0 && strcmp(driver, "iser") != 0)
+		import_refuse(import, "the driver '%s' of %s", driver, iqn);
+	import_listener(import, iqn, "*", "iscsi-port", 3260, driver);
 	if (strcmp(option(NULL, target, "state", "ready"), "ready") != 0)
 		import_refuse(import, "that %s is offline", iqn);
-	take_hosts(import, group, target);
+
+	json_t *visible_to = take_hosts(import, group, target, strcmp(driver, "iser") == 0);
+
 	take_accounts(parser, group, target, "incominguser");
 	take_accounts(parser, json_object_get(target, "incominguser") ? group : NULL, target,
 		      "outgoinguser");
 	list_unknown(import, target, iqn);
-	take_disks(import, iqn, target, tid);
+	take_disks(import, iqn, target, tid, visible_to);
+}
+
+static void take_file(struct parser *parser)
+{
+	struct import *import = parser->import;
+	json_t *targets = json_object_get(parser->top, "target");
+	const char **names = sorted_names(targets);
+	long tid = 0;
+
+	take_accounts(parser, NULL, parser->top, "incomingdiscoveryuser");
+	take_accounts(parser, NULL, parser->top, "outgoingdiscoveryuser");
+	for (size_t i = 0; names[i]; i++) {
+		json_t *target = json_object_get(targets, names[i]);
+		long own = strtol(option(NULL, target, "controller_tid", "0"), NULL, 10);
+
+		tid = own > 0 && own <= INT32_MAX ? own : tid + 1;
+		if (json_is_object(target))
+			take_target(parser, names[i], target, tid);
+		else
+			import_refuse(import, "the option %s of a <target> that has no name",
+				      names[i]);
+	}
+	list_unknown(import, parser->top, "the file");
+	if (strcmp(option(NULL, parser->top, "iSNSAccessControl", "Off"), "On") == 0)
+		import_refuse(import, "the access control of an iSNS server");
+	import_lose(import, "any portals on tgtd's command line: 'listen' is its default");
+	free(names);
 }
 
 int import_tgt(struct import *import, const char *path, const char *text, struct error *err)
 {
-	struct parser parser = { import, json_object(), .targets = json_object(),
-				 .accounts = json_object() };
-	int code = parse(&parser, path, text, err);
+	struct parser parser = { import, json_object(), json_object() };
+	int code = tgt_syntax_read(import, parser.top, path, text, err);
 
-	if (!code && (parser.target || !json_object_size(parser.targets)))
-		code = error_set(err, -EINVAL, "%s %s", path ? path : "it",
-				 parser.target ? "ends inside a <target>"
-					       : "has no <target>, and is not the JSON that "
-						 "nvmetcli or targetcli saves");
-
-	const char **names = sorted_keys(parser.targets);
-	long tid = 0;
-
-	take_accounts(&parser, NULL, parser.top, "incomingdiscoveryuser");
-	take_accounts(&parser, NULL, parser.top, "outgoingdiscoveryuser");
-	for (size_t i = 0; names[i] && !code; i++) {
-		json_t *target = json_object_get(parser.targets, names[i]);
-		long own = strtol(option(NULL, target, "controller_tid", "0"), NULL, 10) % 65536;
-
-		tid = own ? own : tid + 1;
-		take_target(&parser, names[i], target, tid);
-	}
-	list_unknown(import, parser.top, "the file");
-	if (strcmp(option(NULL, parser.top, "iSNSAccessControl", "Off"), "On") == 0)
-		import_refuse(import, "the access control of an iSNS server");
-	import_lose(import, "any portals on tgtd's command line: 'listen' is its default");
-	free(names);
+	if (!code && !json_object_size(json_object_get(parser.top, "target")))
+		code = error_set(
+			err, -EINVAL,
+			"%s has no <target>, and is not the JSON that nvmetcli or targetcli saves",
+			path ? path : "it");
+	if (!code)
+		take_file(&parser);
 	json_decref(parser.accounts);
 	json_decref(parser.top);
-	json_decref(parser.targets);
 	return code;
 }

@@ -1,8 +1,13 @@
 """Other targets' configurations. The lab has hosts that carry on after a takeover."""
 import json
 import os
+import random
+import re
 import socket
 import subprocess
+import zlib
+from base64 import b64encode
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,6 +16,7 @@ import yaml
 from harness import MIB, ROOT, await_true, ferry, ferry_json, needs_root, refusal, run
 from peer import Host, TcpQueue
 from test_config import namespaces
+from test_visible_to import login, reported
 
 SAMPLES = ROOT / "tests/samples"
 
@@ -56,15 +62,34 @@ def test_lio(serve):
     ferry("info", *known, url, status=1)
 
 
+@contextmanager
+def running_tgt(path):
+    """Gives the port of a tgtd that serves that file on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    control = ["-C", port % 32768]
+    with subprocess.Popen(["tgtd", "-f", *map(str, control), "--iscsi",
+                           f"portal=127.0.0.1:{port}"]) as tgtd:
+        try:
+            await_true(lambda: run("tgtadm", *control, "-m", "sys", "-o", "show",
+                                   status=None).returncode == 0)
+            run("tgt-admin", *control, "--execute", "--force", "--conf", path)
+            yield port
+        finally:
+            tgtd.kill()
+
+
+def serve_on_loopback(serve):
+    Path("ferry.yaml").write_text(Path("ferry.yaml").read_text().replace("'*'", "127.0.0.1"))
+    return serve("--config", "ferry.yaml", nqn=None)
+
+
 @needs_root
 def test_hosts_see_what_tgt_itself_shows_for_the_same_file(serve):
     make_disks()
     Path("in.conf").write_text((SAMPLES / "import-tgt.conf").read_text().replace("/srv",
                                                                                  os.getcwd()))
     Path("targets.conf").write_text(f"include {os.getcwd()}/i*.conf\n")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    control = ["-C", port % 32768]
 
     def facts(port):
         return [{key: info[key] for key in ("nguid", "serial", "model", "block_size", "read_only")}
@@ -73,18 +98,10 @@ def test_hosts_see_what_tgt_itself_shows_for_the_same_file(serve):
                              for account, path in [("", "first/1"), ("", "first/2"),
                                                    ("alice%secret-of-alice@", "second/1")])]
 
-    with subprocess.Popen(["tgtd", "-f", *map(str, control), "--iscsi",
-                           f"portal=127.0.0.1:{port}"]) as tgtd:
-        try:
-            await_true(lambda: run("tgtadm", *control, "-m", "sys", "-o", "show",
-                                   status=None).returncode == 0)
-            run("tgt-admin", *control, "--execute", "--force", "--conf", "targets.conf")
-            theirs = facts(port)
-        finally:
-            tgtd.kill()
+    with running_tgt("targets.conf") as port:
+        theirs = facts(port)
     assert "write-cache" not in imported("targets.conf", "--secrets-dir", "secrets")
-    Path("ferry.yaml").write_text(Path("ferry.yaml").read_text().replace("'*'", "127.0.0.1"))
-    assert facts(serve("--config", "ferry.yaml", nqn=None).iscsi_port) == theirs
+    assert facts(serve_on_loopback(serve).iscsi_port) == theirs
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("import-*")), ids=lambda path: path.stem)
@@ -97,8 +114,9 @@ def test_a_file_from_windows_gives_the_same(sample):
 
 @pytest.mark.parametrize("text, cause", [
     ("{\n,", "saved:2: this is not valid JSON"), ("{}", "not what nvmetcli"), ("", "no <target>"),
-    ("<target a>\n", "ends inside"), ("\n<disk a>", "saved:2: <disk>"), ("\0", "UTF-8"),
-    ("include saved", "nested more than 4"), ("include none", "cannot read")])
+    ("\n<target a>\n", "saved:2: <target> has no end"), ("</a>", "ends no block"), ("\0", "UTF-8"),
+    ("<a>\n" * 40, "nested more than 32"), ("include none", "cannot read"),
+    ("a <<END\nb", "inside the here-document"), ("a b\n<a/>", "saved:2: a is both")])
 def test_what_cannot_be_read_is_named(text, cause):
     Path("saved").write_text(text)
     assert cause in refusal("import", "saved", status=1)
@@ -127,9 +145,13 @@ def group(*acls, address="127.0.0.1", port=3260, stores="a", **attributes):
 
 
 def lio(*targets):
-    """Each target is a list of portal groups. Only the store b has a write cache."""
+    """Each target is a list of portal groups. Only the store b has a write cache.
+
+    The serial numbers differ only beyond the digits from which LIO makes an NAA name.
+    """
     return json.dumps({
         "storage_objects": [{"name": name, "plugin": "fileio", "dev": f"{name}.img",
+                             "wwn": f"0f6c2a54-91d3-4b7e-8a10-6d2e4c9f7b0{name}",
                              "write_back": name == "b"} for name in "ab"],
         "targets": [{"fabric": "iscsi", "wwn": f"{IQN}{index}", "tpgs": groups}
                     for index, groups in enumerate(targets)]})
@@ -144,9 +166,9 @@ def nvmet(*ports, name=NQN, host="nqn.2026-01.test:host", **keys):
             {"nsid": 1, "enable": 1, "device": {"path": "a.img"}}]}]})
 
 
-def config_of(text):
-    Path("saved").write_text(text)
-    return ferry_json("import", "--secrets-dir", "secrets", "saved")["config"]
+def config_of(text, *options):
+    Path("saved").write_text(text, errors="surrogateescape")
+    return ferry_json("import", "--secrets-dir", "secrets", *options, "saved")["config"]
 
 
 def luns(config):
@@ -169,6 +191,29 @@ def test_tgt_numbers_the_stores_that_tgt_admin_reads(lines, names):
     assert luns(config_of(tgt(*lines))) == dict(enumerate(names, 1))
 
 
+@needs_root
+@pytest.mark.parametrize("text", [
+    tgt("backing-store <<END", "  b.img", "  END", "backing-store = <<X", "a.img", "X"),
+    tgt("note <<END", "backing-store a.img", "</target>", "END", "backing-store b.img"),
+    tgt("<backing-store b.img/>", '<backing-store "a.img">', "lun = 2", "</anything>"),
+    tgt("<old>", "backing-store a.img", "</old>", "backing-store b.img # caf\udce9"),
+    tgt("backing-\\", "/*", "*/ store \\", "  c.img") + tgt("backing-store a.img"),
+    f"<target>\n<{IQN}>\nbacking-store a.img\n</x>\n</target>\n",
+    tgt("include 'more'", "include saved"), tgt("include {more,none}/*"),
+    tgt("include more/nested/file")], ids=range(9))
+def test_tgt_admin_finds_the_same_stores_in_its_syntax(text):
+    make_disks()
+    Path("more/nested").mkdir(parents=True)
+    Path("more/.hidden").write_text("backing-store c.img\n")
+    Path("more/plain").write_text("backing-store b.img\n")
+    Path("more/nested/file").write_text("include more/.hidden\n")
+    ours = luns(config_of(text))
+    with running_tgt("saved") as port:
+        shown = run("tgtadm", "-C", port % 32768, "-m", "target", "-o", "show").stdout
+    assert ours and ours == {int(lun): name for lun, name in re.findall(
+        r"LUN: ([1-9]).*?Backing store path: (\w)", shown, re.S)}
+
+
 @pytest.mark.parametrize("written, read", [
     ('"in-quotes"', "in-quotes"), ("'a$b;c'", "a$b;c"), ("one two", "one"), (r"a\#b # c", "a#b"),
     ('"two words secret"', '"two')])
@@ -181,6 +226,43 @@ def test_tgt_secrets_are_read_as_by_tgt_admin_and_the_first_holds(written, read)
 def test_tgt_names_bind_although_all_addresses_are_admitted():
     config = config_of(tgt("initiator-address ALL", f"initiator-name {IQN}"))
     assert config["targets"][0]["allow"] == [IQN]
+
+
+@needs_root
+def test_tgt_itself_admits_the_same_names_and_addresses(serve):
+    host = "iqn.2026-01.test:host"
+    rules = [[], ["initiator-address 127.0.0.1"], ["initiator-address 192.0.2.1"]]
+    run("truncate", "-s", MIB, *(f"{index}.img" for index in range(len(rules))))
+    Path("saved").write_text("".join(
+        tgt(f"backing-store {os.getcwd()}/{index}.img", f"initiator-name {host}", *lines,
+            name=f"{IQN}{index}") for index, lines in enumerate(rules)))
+
+    def reach(port):
+        return [run("iscsi-readcapacity16", "-i", name, f"iscsi://127.0.0.1:{port}/{IQN}{index}/1",
+                    status=None).returncode == 0
+                for index in range(len(rules)) for name in (host, host + "2")]
+
+    with running_tgt("saved") as port:
+        theirs = reach(port)
+    imported("saved", "--tgt-version", run("tgtd", "-V").stdout)
+    assert reach(serve_on_loopback(serve).iscsi_port) == theirs and set(theirs) == {True, False}
+
+
+@pytest.mark.parametrize("driver, version", [("iscsi", "1.0.82"), ("iser", "1.0.94")])
+def test_an_older_tgt_wants_both_name_and_address(driver, version):
+    config = config_of(tgt("backing-store a.img", f"initiator-name {IQN}", f"driver {driver}",
+                           "initiator-address 127.0.0.1"), "--tgt-version", version)
+    assert config["targets"][0]["allow"] == ["127.0.0.1"]
+    assert config["volumes"][0]["visible-to"] == [IQN]
+
+
+def test_names_are_distinct_and_a_cut_is_told():
+    long = "x" * 70
+    paths = ["a-3.img", "a.img", "a.raw", "z/a.img", f"{long}1.img", f"{long}2.img"]
+    Path("saved").write_text(tgt(*(f"backing-store {path}" for path in paths)))
+    result = ferry_json("import", "saved")
+    assert len(set(luns(result["config"]).values())) == len(paths)
+    assert sum(long in loss for loss in result["not_carried_over"]) == 2
 
 
 @pytest.mark.parametrize("line, key, value", [
@@ -216,10 +298,82 @@ def test_lio_hosts_keep_their_accounts(serve, attributes):
     ferry("info", "--initiator-iqn", "iqn.2026-01.test:one", url, status=1)
 
 
+def test_lio_hosts_keep_their_numbers_and_write_protection(serve):
+    make_disks()
+    views = {"one": [(0, 0, False)], "two": [(0, 1, False), (1, 0, True)]}
+    Path("saved").write_text(lio([group(*(
+        acl(name, *view, chap_userid=name, chap_password=f"secret-of-{name}")
+        for name, view in views.items()), stores="ab")]))
+    assert "the NAA name of b.img" in imported("saved", "--secrets-dir", "secrets")
+    server = serve("--config", "ferry.yaml", nqn=None)
+    for name, view in views.items():
+        url = f"iscsi://{name}%secret-of-{name}@127.0.0.1:{server.iscsi_port}/{IQN}0/"
+        known = ["--initiator-iqn", f"iqn.2026-01.test:{name}"]
+        for lun, store, protected in view:
+            info = ferry_json("info", *known, f"{url}{lun}")
+            assert (info["serial"][-1], info["read_only"]) == ("ab"[store], protected)
+        ferry("info", *known, f"{url}{len(view)}", status=1)
+
+
+def test_a_high_lun_is_reported_as_the_old_target_did(serve):
+    make_disks()
+    for text, shown in [(lio([group(acl("one", (300, 0, False)))]).replace(IQN + "0", IQN), 300),
+                        (tgt("backing-store a.img", "lun 2000"), 0x4000 + 2000)]:
+        Path("saved").write_text(text)
+        imported("saved")
+        server = serve_on_loopback(serve)
+        assert reported(login(server, "iqn.2026-01.test:one")) == [shown]
+        assert server.stop() == 0
+
+
+def test_a_subsystem_keeps_a_name_that_is_no_nqn(serve):
+    make_disks()
+    Path("saved").write_text(nvmet(name="nas-disk"))
+    imported("saved")
+    assert namespaces(Host(serve("--config", "ferry.yaml", nqn=None), nqn="nas-disk")) == [1]
+
+
+def dhchap_key(byte):
+    key = bytes([byte]) * 32
+    return f"DHHC-1:00:{b64encode(key + zlib.crc32(key).to_bytes(4, 'little')).decode()}:"
+
+
 def test_nvmetcli_keys_are_kept():
-    entry, = config_of(nvmet(dhchap={"key": "its", "ctrl_key": "ours"}))["subsystems"][0]["allow"]
-    assert secret(entry, "dhchap-key-file") == "its" and \
-        secret(entry, "mutual-dhchap-key-file") == "ours"
+    its, ours = dhchap_key(1), dhchap_key(2)
+    entry, = config_of(nvmet(dhchap={"key": its, "ctrl_key": ours}))["subsystems"][0]["allow"]
+    assert secret(entry, "dhchap-key-file") == its and \
+        secret(entry, "mutual-dhchap-key-file") == ours
+
+
+def random_acl(rng, name):
+    secrets = ["secret-number-1"] * 4 + ["secret-number-2"] * 4 + [" padded", "x" * 300]
+    account = rng.choice([[], ["chap"], ["chap", "chap_mutual"]])
+    return acl(name, *((lun, store, rng.random() < 0.3) for lun, store in zip(
+        rng.sample([0, 1, 2, 300], 2), rng.sample([0, 1], rng.randint(1, 2)))),
+               **{f"{kind}_userid": name for kind in account},
+               **{f"{kind}_password": rng.choice(secrets) for kind in account})
+
+
+def test_what_is_imported_passes_check_and_shows_each_host_what_it_saw():
+    accepted = 0
+    for seed in range(25):
+        rng = random.Random(seed)
+        acls = [random_acl(rng, name) for name in ["one", "two", "three"][:rng.randint(1, 3)]]
+        Path("saved").write_text(lio([group(*acls, stores="ab")]))
+        done = ferry("import", "--secrets-dir", f"secrets{seed}", "saved", status=None)
+        if done.returncode:
+            assert done.returncode == 1 and "cannot carry over: the secrets of" in done.stderr
+            continue
+        accepted += 1
+        Path("ferry.yaml").write_text(done.stdout)
+        ferry("check", "ferry.yaml")
+        hosts = [{"host": each["node_wwn"]} for each in acls]
+        assert {(host["host"], host.get("lun", volume["lun"]), "ab".index(volume["name"]),
+                 "read-only" in {**volume, **host})
+                for volume in yaml.safe_load(done.stdout)["volumes"]
+                for host in volume.get("visible-to", hosts)} == {
+            (each["node_wwn"], *lun.values()) for each in acls for lun in each["mapped_luns"]}
+    assert 8 < accepted < 25
 
 
 def test_an_nvmet_file_on_zfs_has_small_blocks(monkeypatch):
@@ -238,7 +392,7 @@ def test_an_nvmet_file_on_zfs_has_small_blocks(monkeypatch):
 
 
 REFUSED = {
-    "both initiator-name and": tgt(f"initiator-name {IQN}", "initiator-address 127.0.0.1"),
+    "add --tgt-version": tgt(f"initiator-name {IQN}", "initiator-address 127.0.0.1"),
     "'any', whose name is no IQN": tgt("initiator-name any"),
     "'any', which is no address": tgt("initiator-address any"),
     "does not take": tgt("initiator-address 127.0.0.0/99"),
@@ -252,12 +406,16 @@ REFUSED = {
     "disk0 is not offered over iscsi on 0.0.0.0":
         lio([group()], [group(address="0.0.0.0", stores="b")]),
     "port 3261": lio([group()], [group(port=3261, stores="b")]),
-    "differ in their LUNs": lio([group(acl("one", (0, 0, False)), acl("two", (1, 0, False)))]),
-    "or write protection": lio([group(acl("one", (0, 0, False)), acl("two", (0, 0, True)))]),
+    "without an ACL get a.img": lio([group(acl("one", (0, 0, True)), generate_node_acls=1)]),
     "differ from another's": lio([group(), group(address="127.0.0.2", stores="b")]),
     "keeps out": lio([group(acl("one"), generate_node_acls=1)]),
-    "LUN 300": lio([group(acl("one", (300, 0, False)))]),
-    "'plain', whose name is no NQN": nvmet(name="plain"),
+    "16383": lio([group(acl("one", (16384, 0, False)))]),
+    "LUN '70000'": tgt("backing-store a.img", "lun 70000"),
+    "cannot both have": tgt("backing-store a.img", "backing-store b.img", "lun 5"),
+    "prefix length tgt reads": tgt("initiator-address 127.0.0.1/32"),
+    "<incominguser> in": tgt("<incominguser me/>"),
+    "different secrets": tgt("incominguser me same", "outgoinguser you same"),
+    "nvme gen-dhchap-key": nvmet(dhchap={"key": "damaged"}),
     "'any', whose name is no NQN": nvmet(host="any"),
     "over nvme-tcp on 127.0.0.2": nvmet(("tcp", "127.0.0.1"), ("rdma", "127.0.0.2")),
 }

@@ -1,4 +1,5 @@
 #include "auth/visibility.h"
+#include "export/view.h"
 #include "support.h"
 
 #define HOSTS 4
@@ -114,5 +115,71 @@ static void the_check_agrees_with_what_each_host_sees(void **state)
 	assert_in_range(refused, 200, 1800);
 }
 
-TEST_MAIN(TEST(a_host_is_found_by_kind_and_name), TEST(a_collision_names_the_host_and_both_volumes),
+static void set_lun(struct export *export, unsigned number, int lun)
+{
+	struct visibility *visibility = only(hosts[0], lun);
+
+	export_set_visibility(export, number, visibility);
+	visibility_drop(visibility);
+}
+
+/* The volume that a command for that LUN would reach, or NULL. */
+static struct volume *reached(const struct view *view, unsigned lun)
+{
+	struct view_link *link = view_find(view, lun);
+
+	return link && !nexus_ref_aborted(nexus_ref_take(&link->nexus)) ? link->mapping->volume
+									: NULL;
+}
+
+static void two_luns_are_swapped_one_volume_at_a_time(void **state)
+{
+	struct volume_config config = { .source = "mem:1M", .block_size = 512 };
+	struct view early = { test_loop, .host_name = hosts[0] }, late = early;
+	struct access_list everyone = { 0 };
+	struct volume *volumes[2];
+	struct catalog catalog;
+
+	address_parse(&early.peer, "127.0.0.1");
+	late.peer = early.peer;
+	catalog_init(&catalog, ACCESS_IQN, &everyone);
+
+	struct export *export = catalog_add(&catalog, "t", &(struct export_identity){ 0 }, NULL);
+
+	for (unsigned i = 0; i < 2; i++) {
+		assert_int_equal(volume_open(&volumes[i], &config, &(struct error){ 0 }), 0);
+		export_map_volume(export, i, volumes[i], NULL);
+	}
+	view_open(&early, export);
+
+	/* The old way is shut before the connection's loop has turned. */
+	set_lun(export, 0, 1);
+	assert_null(reached(&early, 0));
+	settle();
+	assert_ptr_equal(reached(&early, 1), volumes[1]);
+	view_open(&late, export);
+	assert_int_equal(late.link_count, 0);
+
+	set_lun(export, 1, 0);
+	assert_null(reached(&early, 1));
+	settle();
+	for (unsigned lun = 0; lun < 2; lun++) {
+		assert_ptr_equal(reached(&early, lun), volumes[1 - lun]);
+		assert_ptr_equal(reached(&late, lun), volumes[1 - lun]);
+	}
+
+	/* A change that is undone before the loop turns leaves no dead link. */
+	set_lun(export, 1, 5);
+	set_lun(export, 1, 0);
+	settle();
+	assert_ptr_equal(reached(&early, 0), volumes[1]);
+
+	view_close(&early);
+	view_close(&late);
+	export_remove(export);
+	assert_int_equal(volume_close(volumes[0]) + volume_close(volumes[1]), 0);
+}
+
+TEST_MAIN(TEST(two_luns_are_swapped_one_volume_at_a_time), TEST(a_host_is_found_by_kind_and_name),
+	  TEST(a_collision_names_the_host_and_both_volumes),
 	  TEST(the_check_agrees_with_what_each_host_sees))

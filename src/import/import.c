@@ -48,9 +48,16 @@ const char *import_text(const json_t *object, const char *key)
 json_int_t import_number(const json_t *object, const char *key)
 {
 	const json_t *value = json_object_get(object, key);
+	const char *text = json_string_value(value);
+	bool on;
 
-	return json_is_string(value) ? strtoll(json_string_value(value), NULL, 10)
-				     : json_is_true(value) + json_integer_value(value);
+	if (text)
+		return text_parse_switch(text, &on, &(struct error){ 0 }) == 0
+			       ? on
+			       : strtoll(text, NULL, 10);
+	if (json_is_real(value))
+		return (json_int_t)MAX(MIN(json_real_value(value), 0x1p62), -0x1p62);
+	return json_is_true(value) + json_integer_value(value);
 }
 
 void import_set(json_t *object, const char *key, const char *text)

@@ -50,7 +50,7 @@ const char *import_skip_mark(const char *text);
 void import_lose(struct import *import, const char *format, ...) PRINTF_LIKE(2, 3);
 void import_refuse(struct import *import, const char *format, ...) PRINTF_LIKE(2, 3);
 
-/* A missing key gives "" or 0. A number may be saved as text, or as true. */
+/* A missing key gives "" or 0. A number may be saved as text, with a point, or as a switch. */
 const char *import_text(const json_t *object, const char *key);
 json_int_t import_number(const json_t *object, const char *key);
 

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "import/import.h"
-#include "iscsi/target/target.h"
+#include "server/config.h"
 
 #define NAA_PREFIX "6001405"
 

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "import/tgt_syntax.h"
-#include "iscsi/target/target.h"
+#include "server/config.h"
 
 /* From these releases on, a host has to match only one of initiator-name and initiator-address. */
 #define EITHER_OVER_TCP 83

@@ -173,8 +173,10 @@ static int add_option(struct reader *reader, const char *key, char *value)
 
 	char *out = value;
 
-	for (const char *at = value; *at; at++)
-		*out++ = *at == '\\' && at[1] && strchr("$\\\"#", at[1]) ? *++at : *at;
+	for (const char *at = value; *at; at++) {
+		at += *at == '\\' && at[1] && strchr("$\\\"#", at[1]);
+		*out++ = *at;
+	}
 	*out = '\0';
 	import_append(block, key, json_string(value));
 	return 0;

@@ -315,6 +315,11 @@ def test_lio_hosts_keep_their_numbers_and_write_protection(serve):
         ferry("info", *known, f"{url}{len(view)}", status=1)
 
 
+@pytest.mark.parametrize("written", [1.0, "1", "true"])
+def test_lio_write_protection_holds_however_it_is_written(written):
+    assert config_of(lio([group(acl("one", (0, 0, written)))]))["volumes"][0]["read-only"]
+
+
 def test_a_high_lun_is_reported_as_the_old_target_did(serve):
     make_disks()
     for text, shown in [(lio([group(acl("one", (300, 0, False)))]).replace(IQN + "0", IQN), 300),

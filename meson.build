@@ -48,6 +48,7 @@ libraries = [
   dependency('uuid'),
   dependency('libmicrohttpd'),
   dependency('libsystemd'),
+  dependency('libutf8proc'),
   dependency('yaml-0.1'),
 ]
 

@@ -33,8 +33,12 @@ like 4096, 512M, 16Mi, 1GiB or 1.5T; every unit is a power of 1024.
 
 _SOURCE_ is a file, a block device, a Ceph image (see *CEPH*), *mem:*_SIZE_ (kept in memory) or
 *null:*_SIZE_ (reads as zeros, drops writes). _NAME_ defaults to the file's
-stem, in lower case. Each volume is namespace 1 of a subsystem of its own,
+stem. Each volume is namespace 1 of a subsystem of its own,
 LUN 0 of a target of its own, and the RNBD device _NAME_.
+
+A name keeps its letters and digits, of any script, in lower case; anything else
+becomes one dot or hyphen. So *My_Disk* is listed as *my-disk*, and answers to both,
+but not to *my disk*. Two volumes cannot have names that are listed alike.
 
 Once every volume is open and every port is bound, ferry prints each volume's
 URLs and the commands that connect to it. SIGINT and SIGTERM make it finish its
@@ -44,11 +48,13 @@ configuration and the secrets again.
 With *--config* or *--state-dir* it needs no _SOURCE_.
 
 *--config* _FILE_
-	Settings and volumes, as *ferry.yaml*(5) describes them.
+	Settings and volumes, as *ferry.yaml*(5) describes them. If the file has a
+	mistake at a start, the last good one is served instead. The log, *ctl list* and
+	*doctor* say so until a reload succeeds.
 
 *--listen* _ADDR_
 	An IPv4 or IPv6 address, *localhost*, or *\** for all. Repeatable.
-	Default: loopback.
+	Default: loopback. At a start, one that the machine lacks is waited for.
 
 *--allow* _WHO_
 	*any*, an address, a network such as 192.0.2.0/24, a host's NQN, which
@@ -60,8 +66,8 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 
 *--nqn* _NQN_
 	Names the subsystem of the one volume. The default is made from the
-	volume's name and identity, so it differs between servers and survives
-	restarts.
+	disk's first name and its identity, so it differs between servers, and survives
+	restarts and renames.
 
 *--subsystem* _NQN_
 	Makes the volumes namespaces 1, 2, ... of one subsystem, up to 1024. Each keeps
@@ -159,9 +165,11 @@ The log goes to standard error. If that stalls, the server goes on: it drops the
 lines that it cannot queue, and logs their number afterwards.
 
 With *--json* it prints one line: *nvme_port*, *discovery_port*, *iscsi_port*,
-*rtrs_port* and *metrics_port*, each null if it is not in use, and *volumes*, each
+*rtrs_port* and *metrics_port*, each null if it is not in use; *listeners*, each with
+*address*, *port_group* and *state* (listening or waiting); *config_problem*; and *volumes*, each
 with *name*, *source*, *origin*, *state* (serving or waiting), *problem*,
-*size_bytes*, *block_size*, *read_only*, *protection*, *iops_limit*,
+*size_bytes*, *used_bytes* (null if unknown), *allow*, *visible_to*,
+*block_size*, *read_only*, *protection*, *iops_limit*,
 *bandwidth_limit*, *reserved*, *flush_failed*, *backing_store*, *uuid*, *nqn*, *nsid*, *iqn*, *lun*,
 *paths*, *urls* and *commands*. A Ceph volume also has *role* (active, standby or
 transitioning), *gateway*, *active_gateway*, *cluster_health* and *cluster_problem*.
@@ -207,8 +215,8 @@ others stand by.
 # SECRETS
 
 A server and a client take the same options. On a server each is a condition of
-every session of its protocols but discovery. None guards another protocol; see
-*--protocols*.
+every session of its protocols but discovery. A protocol that could admit a host
+without one does not offer the disk.
 
 *--chap-user* _NAME_, *--chap-secret-file* _FILE_
 	The initiator's account. The secret is the file's first line, or else
@@ -238,7 +246,8 @@ rnbd://HOST[:PORT]/NAME
 
 An IPv6 address goes in brackets. Names are percent-decoded; _USER_ and _SECRET_
 are not. Other users of a machine can see a secret in a command's arguments.
-Without _NSID_ or _LUN_, the URL means the first disk.
+Without _NSID_ or _LUN_, the URL means the first disk. A LUN above 255 may also be
+given as Linux shows it with flat addressing: 300 or 16684.
 
 # CLIENT OPTIONS
 
@@ -287,13 +296,14 @@ LUN. RNBD has no discovery. JSON: *urls*.
 
 Shows a disk's size, identity and features. JSON: *size_bytes*, *block_size*,
 *read_only*, *uuid*, *nguid*, *serial*, *model*, *firmware*, *write_cache*,
-*discard*, *write_zeroes*, *protection* (its type, or 0), *max_transfer_bytes*, *queue_depth* and *carrier*.
+*discard*, *write_zeroes*, *map*, *protection* (its type, or 0), *max_transfer_bytes*, *queue_depth* and *carrier*.
 What the disk does not have is null.
 
 # COPY
 
 Copies between files, block devices and URLs, keeping holes, and flushes the
-copy. A destination disk keeps what lies beyond the source's size. Progress is
+copy. A target is asked for its holes, which are then not read; RNBD cannot tell.
+A destination disk keeps what lies beyond the source's size. Progress is
 shown on a terminal. JSON: *size_bytes*, *zero_bytes*, *seconds* and *verified*.
 
 A destination file is written beside the old one and renamed when it is
@@ -313,7 +323,7 @@ error. Empty input is refused, but input that ends early looks complete. A copy
 from standard input fails if its destination had to be reconnected to.
 
 *--verify*
-	Reads both sides again, and compares. A copy whose destination had to be
+	Reads every byte of both sides again, and compares. A copy whose destination had to be
 	reconnected to is always verified. It does not work with *-*.
 
 *--format* *raw*
@@ -361,22 +371,52 @@ on TCP. The exit status is the program's, or 127 if it is not found.
 # CTL
 
 Shows or changes the server that runs on *--state-dir*: by default this user's, and
-else the system's in /var/lib/ferry. A change is on disk before the command ends,
-and repeating it does no harm. *--json* prints the server's reply.
+else the system's in /var/lib/ferry. *--json* prints the server's reply.
+
+Exit status 0 means that a change is made and stored. After any other it is not made,
+and leaves no trace; except that a removal stands even if the volume's last flush
+has failed or is stuck. Repeating a change does no harm.
+
+*--dry-run*
+	Shows the plan, with old and new values and the hosts that it would cut off.
+	For *add*, *set*, *rename*, *remove*, *resize*, *apply* and *reload*.
+
+*--yes*
+	Does not ask. On a terminal, those verbs otherwise name the connected hosts that
+	a change would cut off, and ask; so does *remove --delete*.
 
 *list*
-	The volumes, and what is wrong with any of them. JSON: as for *serve*.
+	The volumes, the space that each takes, who may connect, and what is wrong with
+	any of them. JSON: as for *serve*.
 
 *add* [_NAME_=]_SOURCE_
 	Serves a volume, now and at every start. It takes the options of *serve* that
-	concern a volume, *--allow*, the secrets, *--nsid* _N_ and *--lun* _N_.
+	concern a volume, *--allow*, the secrets, *--nsid* _N_, *--lun* _N_ and
+	*--visible-to* _HOST_. With *--size*, it says if the file exists, and keeps that
+	file's size and data.
 
-*remove* _NAME_
-	Stops serving it, and flushes it. Its data and its identity stay.
+*set* _NAME_
+	Changes an added volume's *--allow*, *--visible-to*, secrets, *--read-only* or
+	limits. A list replaces the old one. *--unset* _OPTION_ takes one away.
 
-*apply* [*--dry-run*] _FILE_
-	Changes what differs from that configuration, or only shows the plan. Added
-	volumes stay. A server without *--config* keeps a copy for its next start.
+*rename* _NAME_ _NEW_
+	Renames an added volume. Its NQN, IQN, NSID and LUN stay. Its RNBD device
+	follows the name, so RNBD hosts have to map it again.
+
+*remove* [*--delete*] _NAME_
+	Stops serving it, and flushes it. Its data and its identity stay, unless
+	*--delete* deletes an added volume's file, tags and record. A volume of the
+	configuration file returns with a reload, or at a start after the file has
+	changed; one on the command line returns at the next start too.
+
+*apply* _FILE_
+	Changes what differs from that configuration. Added volumes stay. The server
+	keeps a copy for its next start. With *--config*, it uses that copy only while
+	its own file is unchanged.
+
+*reload*
+	Reads the server's own configuration and secrets again, as SIGHUP does, and
+	reports the result.
 
 *sessions*
 	The hosts that are connected.
@@ -400,7 +440,7 @@ and repeating it does no harm. *--json* prints the server's reply.
 
 Shows each host's I/O on each volume, the busiest first. It finds the server as
 *ctl* does. JSON: a line for each report, with *rates*, each with *volume*,
-*protocol*, *host*, *latency_us* and, a second, *reads*, *writes*, *bytes_read*,
+*protocol*, *host*, *address* (several are joined by commas), *latency_us* and, a second, *reads*, *writes*, *bytes_read*,
 *bytes_written* and *errors*.
 
 *--interval* _SECONDS_, *--count* _N_
@@ -422,6 +462,10 @@ targets.conf. If the result would admit more hosts, offer a disk in more places 
 change its number, it prints no configuration, names each cause and exits with 1.
 Anything else that it leaves out is listed on standard error and at the top of
 the output. JSON: *config* and *not_carried_over*.
+
+*--tgt-version* _1.0.N_
+	The old tgt's version, as *tgtd -V* prints it. It decides what *initiator-name*
+	means.
 
 *--secrets-dir* _DIR_
 	Writes each secret to a file there, for its owner only.

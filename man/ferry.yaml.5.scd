@@ -28,7 +28,7 @@ volumes:
 
 # DESCRIPTION
 
-*ferry serve --config* _FILE_ reads it at the start and on SIGHUP. *ferry ctl
+*ferry serve --config* _FILE_ reads it at the start, on SIGHUP and on *ferry ctl reload*. *ferry ctl
 apply* _FILE_ gives one to a running server. All of it is checked before anything
 changes, and then only what differs does. A mistake is refused with its line.
 
@@ -43,9 +43,9 @@ text; merge keys (*<<*) are not supported. For no volumes, write *volumes: []*.
 These can change while it runs:
 
 *listen*
-	A list of addresses. Their order numbers the SCSI target ports, which
-	registrations belong to, so add new ones at the end. Hosts that are
-	connected to an address stay when it is taken out.
+	A list of addresses, in any order. Each keeps its port number, its registrations
+	and its path states. Hosts that are connected to an address stay when it is
+	taken out.
 
 *allow*, and the secrets
 	Who may use the volumes that have no list of their own. See *HOSTS*.
@@ -61,7 +61,9 @@ These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 # VOLUMES
 
 *source*, *name*
-	Only the source is needed. A name has at most 64 bytes.
+	Only the source is needed. A name has at most 64 bytes. A new name for the
+	same source renames the volume, and only RNBD hosts notice. The file cannot give
+	an added volume's name to another source.
 
 *size*
 	Creates a missing file, and grows a smaller volume. At a start, a file that
@@ -84,11 +86,20 @@ These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 	A subsystem or a target that it shares, and its number there. Without a
 	number it gets the lowest that no other disk has had, and keeps it when the
 	file is reordered or the volume renamed. A freed number is used again only
-	when no other is left. If the file declares any subsystem, or any target, a
+	when no other is left, the oldest first. If the file declares any subsystem, or any target, a
 	volume can name only one that it declares.
+
+	A file carries its number with it, in case the state directory is lost. A
+	device cannot. So a server that starts with no state refuses devices that hold
+	data and share a subsystem or a target, unless they have numbers here.
 
 *allow*, and the secrets
 	In place of the server's, for what the volume does not share.
+
+*visible-to*
+	The NQNs and IQNs of the only hosts that see the volume; they still have to be
+	allowed. An entry can be a mapping of *host*, *read-only* and, for an IQN, the
+	*lun* that this host sees. RNBD does not offer such a volume.
 
 *write-cache*
 	*on*, the default, or *off*, with which every change is durable before it
@@ -107,7 +118,10 @@ These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 
 A shared one needs an entry only for a list of its own, or to set *serial* and
 *model*, which only a subsystem has. An entry has *nqn* or *iqn*, and can have
-*allow* and the secrets.
+*allow* and the secrets. A subsystem that is declared may have a name that is no NQN.
+
+A LUN is from 0 to 16383. A target's *lun-addressing* is *flat*, the default, or
+*peripheral*: Linux shows LUN 300 as 16684 or as 300.
 
 A volume in a subsystem or a target that has its own list is exported over no
 other protocol, unless the volume has a name for that protocol, or *allow* too.

@@ -29,6 +29,7 @@ cli_sources = files(
   'cli/command.c',
   'cli/copy.c',
   'cli/ctl.c',
+  'cli/ctl_output.c',
   'cli/doctor.c',
   'cli/endpoint.c',
   'cli/histogram.c',
@@ -41,7 +42,6 @@ cli_sources = files(
   'cli/serve.c',
   'cli/serving.c',
   'cli/top.c',
-  'server/adoption.c',
 )
 
 preload_sources = files(

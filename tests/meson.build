@@ -54,7 +54,7 @@ sim_parts = {
   'links': [],
   'main': [],
   'model': [],
-  'operator': ['control_close', 'control_open', 'volume_close', 'volume_open'],
+  'operator': ['control_close', 'control_open', 'control_start', 'volume_close', 'volume_open'],
   'pause': [],
   'planted': [
     'file_backend_close',

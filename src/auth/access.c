@@ -125,6 +125,12 @@ void access_drop(struct access_list *list)
 	free(list);
 }
 
+const char *access_entry_text(const struct access_list *list, size_t index, bool *has_secrets)
+{
+	*has_secrets = list->entries[index].credentials || list->credentials;
+	return list->entries[index].name;
+}
+
 static bool same_credentials(const struct credentials *a, const struct credentials *b)
 {
 	return a && b ? memcmp(a, b, sizeof(*a)) == 0 : a == b;

@@ -1,4 +1,5 @@
 core_sources += files(
+  'dictionary.c',
   'error.c',
   'files.c',
   'hash.c',

@@ -5,8 +5,6 @@
 #include "cli/serving.h"
 #include "server/adoption.h"
 
-#define SYSTEM_STATE_DIR "/var/lib/ferry"
-
 enum {
 	STATE_DIR,
 	DRY_RUN,

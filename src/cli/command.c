@@ -169,6 +169,13 @@ void print_json(json_t *document)
 	json_decref(document);
 }
 
+bool is_agreement(const char *answer)
+{
+	static const char *const words[] = { "y", "yes" };
+
+	return text_choice(answer, words, ARRAY_SIZE(words)) >= 0;
+}
+
 const char *text_in(const json_t *object, const char *key)
 {
 	const char *text = json_string_value(json_object_get(object, key));

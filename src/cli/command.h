@@ -63,6 +63,9 @@ static inline const char *const *reading_options(const struct arguments *argumen
 /* Logs why a call of the library failed, and returns the exit status for that. */
 int library_failed(int code);
 
+/* Whether an answer to a question is yes. */
+bool is_agreement(const char *answer);
+
 /* Returns a key's text, or "-" if it has none. */
 const char *text_in(const json_t *object, const char *key);
 

@@ -334,7 +334,6 @@ static void sweep(struct copy *copy, const char *doing, uint64_t total,
 /* On a terminal, asks before a disk is overwritten, unless the whole disk is seen to be blank. */
 static int confirm(struct copy *copy)
 {
-	static const char *const agreement[] = { "y", "yes" };
 	int terminal = copy->from.is_stream ? STDERR_FILENO : STDIN_FILENO;
 	struct endpoint *to = &copy->to;
 	char answer[64] = "";
@@ -348,8 +347,7 @@ static int confirm(struct copy *copy)
 	fprintf(stderr, "%s (%s) %s data. Overwrite it? [y/N] ", to->name,
 		text_size(to->size_bytes).text, copy->found_data ? "holds" : "may hold");
 	if (!endpoint_await_fd(to, terminal, POLLIN) &&
-	    read(terminal, answer, sizeof(answer) - 1) > 0 &&
-	    text_choice(answer, agreement, ARRAY_SIZE(agreement)) >= 0)
+	    read(terminal, answer, sizeof(answer) - 1) > 0 && is_agreement(answer))
 		return 0;
 	return error_set(&copy->error, -ECANCELED,
 			 "%s is left as it was; answer y, or give --yes, to overwrite it",

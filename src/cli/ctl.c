@@ -5,18 +5,24 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "cli/ctl_output.h"
 #include "cli/serving.h"
 
 enum {
 	STATE_DIR,
-	DRY_RUN
+	DRY_RUN,
+	YES,
+	DELETE,
+	UNSET,
 };
 
 static const struct option_spec own_options[] = {
 	[STATE_DIR] = { "state-dir", "DIR",
 			"the server's (default: this user's, else the system's)" },
-	[DRY_RUN] = { "dry-run", NULL,
-		      "apply: show the plan. The options from here on are for add" },
+	[DRY_RUN] = { "dry-run", NULL, "show what a change would do, and do nothing" },
+	[YES] = { "yes", NULL, "do not ask before cutting off a host, or deleting" },
+	[DELETE] = { "delete", NULL, "remove: delete its file and its record too" },
+	[UNSET] = { "unset", "OPTION", "set: back to its default. The rest are for add and set" },
 	{ 0 },
 };
 
@@ -24,7 +30,7 @@ static struct setting_options options;
 
 struct ctl_options {
 	char state_dir[PATH_MAX], here[PATH_MAX];
-	bool dry_run;
+	bool dry_run, yes, delete;
 	json_t *volume;
 };
 
@@ -54,7 +60,7 @@ static int describe(struct ctl_options *given, int index, const char *value, str
 		return err->code;
 	if (!(setting->traits & IS_LIST))
 		return json_object_set_new(given->volume, setting->name, text);
-	if (!json_object_get(given->volume, setting->name))
+	if (!json_is_array(json_object_get(given->volume, setting->name)))
 		json_object_set_new(given->volume, setting->name, json_array());
 	return json_array_append_new(json_object_get(given->volume, setting->name), text);
 }
@@ -65,10 +71,19 @@ static int take_option(void *context, int index, const char *value, struct error
 
 	if (index == STATE_DIR)
 		return take_state_dir(given->state_dir, value, err);
+	if (index == UNSET) {
+		char key[64];
+
+		text_trim(key, sizeof(key), value + strspn(value, "-"));
+		return json_object_set_new(given->volume, key, json_null())
+			       ? error_set(err, -EINVAL, "it is not UTF-8")
+			       : 0;
+	}
 	given->dry_run |= index == DRY_RUN;
-	return index == DRY_RUN
-		       ? 0
-		       : describe(given, options.settings[index], value ? value : "on", err);
+	given->yes |= index == YES;
+	given->delete |= index == DELETE;
+	return index < UNSET ? 0
+			     : describe(given, options.settings[index], value ? value : "on", err);
 }
 
 static int put_volume(struct ctl_options *given, json_t *request, const char *text,
@@ -76,7 +91,7 @@ static int put_volume(struct ctl_options *given, json_t *request, const char *te
 {
 	size_t name_length;
 	const char *source = spec_split(text, &name_length);
-	char name[256];
+	char name[PATH_MAX];
 
 	text_copy(name, MIN(sizeof(name), name_length + 1), text);
 	if (describe(given, SETTING_SOURCE, source, err) ||
@@ -107,8 +122,6 @@ static int put_file(struct ctl_options *given, json_t *request, const char *text
 	if (sound && memchr(content, 0, length))
 		sound = !error_set(err, -EINVAL, "%s is not UTF-8", path);
 	free(content);
-	json_object_set_new(request, "dry_run", json_boolean(given->dry_run));
-	given->dry_run = false;
 	return sound ? 0 : err->code;
 }
 
@@ -129,139 +142,27 @@ static int put_operand(struct ctl_options *given, json_t *request, const char *k
 										      : 0;
 }
 
-static json_t *joined(const json_t *texts, const char *between)
-{
-	const json_t *text;
-	size_t i, length;
-	char *all;
-	FILE *out = must(open_memstream(&all, &length));
-
-	json_array_foreach (texts, i, text)
-		fprintf(out, "%s%s", i ? between : "", json_string_value(text));
-	fclose(out);
-
-	json_t *result = json_string(all);
-
-	free(all);
-	return result;
-}
-
-static void show_added(const json_t *reply)
-{
-	print_volume(json_object_get(reply, "volume"));
-}
-
-static json_t *remarks_on(const json_t *volume)
-{
-	json_t *remarks = json_array(), *problem = json_object_get(volume, "problem");
-
-	if (json_object_get(volume, "role"))
-		json_array_append_new(remarks, json_sprintf("this is %s; active on %s; Ceph: %s",
-							    text_in(volume, "gateway"),
-							    text_in(volume, "active_gateway"),
-							    text_in(volume, "cluster_health")));
-	else if (json_is_true(json_object_get(volume, "flush_failed")))
-		json_array_append_new(remarks, json_string("a flush has failed"));
-	else if (json_is_true(json_object_get(volume, "reserved")))
-		json_array_append_new(remarks, json_string("reserved"));
-	if (json_is_string(problem))
-		json_array_append(remarks, problem);
-
-	json_t *text = json_array_size(remarks) ? joined(remarks, "; ") : json_string("-");
-
-	json_decref(remarks);
-	return text;
-}
-
-static void show_list(const json_t *reply)
-{
-	json_t *rows = json_pack("[[ssssss]]", "NAME", "STATE", "SIZE", "SOURCE", "NQN", "NOTE"),
-	       *volume;
-	size_t i;
-
-	json_array_foreach (json_object_get(reply, "volumes"), i, volume) {
-		bool shared = json_object_get(volume, "role");
-
-		json_array_append_new(
-			rows, json_pack("[ssssso]", text_in(volume, "name"),
-					text_in(volume, shared ? "role" : "state"),
-					text_size((uint64_t)json_integer_value(
-							  json_object_get(volume, "size_bytes")))
-						.text,
-					text_in(volume, "source"), text_in(volume, "nqn"),
-					remarks_on(volume)));
-	}
-	print_table(rows);
-}
-
-static void show_sessions(const json_t *reply)
-{
-	json_t *rows = json_pack("[[sssss]]", "PROTOCOL", "HOST", "ADDRESS", "CONNECTIONS",
-				 "VOLUMES"),
-	       *session;
-	size_t i;
-
-	json_array_foreach (json_object_get(reply, "sessions"), i, session)
-		json_array_append_new(
-			rows, json_pack("[sssoo]", text_in(session, "protocol"),
-					text_in(session, "host"), text_in(session, "address"),
-					json_sprintf("%" JSON_INTEGER_FORMAT,
-						     json_integer_value(json_object_get(
-							     session, "connections"))),
-					joined(json_object_get(session, "volumes"), ",")));
-	print_table(rows);
-}
-
-static void show_reservations(const json_t *reply)
-{
-	json_t *rows = json_pack("[[ssss]]", "KEY", "HOLDS", "PROTOCOL", "HOST"), *entry;
-	size_t i;
-
-	json_array_foreach (json_object_get(reply, "registrants"), i, entry)
-		json_array_append_new(rows, json_pack("[ssss]", text_in(entry, "key"),
-						      json_is_true(json_object_get(entry, "holds"))
-							      ? text_in(reply, "type")
-							      : "-",
-						      text_in(entry, "protocol"),
-						      text_in(entry, "host")));
-	if (strcmp(text_in(reply, "type"), "scsi-reserve") == 0)
-		json_array_append_new(rows, json_pack("[ssss]", "-", "scsi-reserve", "scsi", "-"));
-	print_table(rows);
-}
-
-static void show_changes(const json_t *reply)
-{
-	json_t *change;
-	size_t i;
-
-	json_array_foreach (json_object_get(reply, "changes"), i, change) {
-		json_t *what = joined(json_object_get(change, "what"), ", ");
-
-		printf("%s %s%s%s\n", text_in(change, "action"), text_in(change, "name"),
-		       json_string_length(what) ? ": " : "", json_string_value(what));
-		json_decref(what);
-	}
-	if (!i)
-		puts("nothing differs");
-}
-
 /* Each operand goes into the request under its key. */
 static const struct verb {
 	const char *name, *usage;
 	const char *keys[3];
 	void (*show)(const json_t *reply);
+	bool is_planned; /* It takes --dry-run, and a terminal is asked if it cuts off a host. */
 } verbs[] = {
-	{ "add", "[OPTION]... NAME=SOURCE", { "volume" }, show_added },
-	{ "remove", "NAME", { "name" }, NULL },
-	{ "resize", "NAME SIZE", { "name", "size_bytes" }, NULL },
-	{ "path", "NAME LISTENER STATE", { "name", "listener", "state" }, NULL },
-	{ "move", "NAME [GATEWAY]", { "name", "gateway" }, NULL },
-	{ "list", "", { NULL }, show_list },
-	{ "sessions", "", { NULL }, show_sessions },
-	{ "drop", "HOST", { "host" }, show_sessions },
-	{ "reservations", "NAME", { "name" }, show_reservations },
-	{ "clear-reservations", "NAME", { "name" }, NULL },
-	{ "apply", "[--dry-run] FILE", { "path" }, show_changes },
+	{ "add", "[OPTION]... NAME=SOURCE", { "volume" }, show_added, true },
+	{ "set", "OPTION... NAME", { "name" }, show_changes, true },
+	{ "rename", "NAME NEW", { "name", "new_name" }, show_changes, true },
+	{ "remove", "[--delete] NAME", { "name" }, NULL, true },
+	{ "resize", "NAME SIZE", { "name", "size_bytes" }, NULL, true },
+	{ "apply", "[--dry-run] FILE", { "path" }, show_changes, true },
+	{ "reload", "[--dry-run]", { NULL }, show_changes, true },
+	{ "path", "NAME LISTENER STATE", { "name", "listener", "state" }, NULL, false },
+	{ "move", "NAME [GATEWAY]", { "name", "gateway" }, NULL, false },
+	{ "list", "", { NULL }, show_list, false },
+	{ "sessions", "", { NULL }, show_sessions, false },
+	{ "drop", "HOST", { "host" }, show_sessions, false },
+	{ "reservations", "NAME", { "name" }, show_reservations, false },
+	{ "clear-reservations", "NAME", { "name" }, NULL, false },
 };
 
 static int make_request(struct ctl_options *given, json_t *request, const struct verb *verb,
@@ -278,11 +179,61 @@ static int make_request(struct ctl_options *given, json_t *request, const struct
 	for (int i = 0; i < count && arguments->operand_count == count + 1; i++)
 		if (put_operand(given, request, verb->keys[i], arguments->operands[i + 1], err))
 			return err->code;
+	if (strcmp(verb->name, "set") == 0) {
+		json_object_set_new(request, "settings", given->volume);
+		given->volume = NULL;
+	}
+	if (given->delete)
+		json_object_set_new(request, "delete", json_true());
+	if (given->dry_run)
+		json_object_set_new(request, "dry_run", json_true());
 	/* An option that is left over, --dry-run above all, must not be ignored. */
-	if (arguments->operand_count != count + 1 || given->dry_run ||
-	    json_object_size(given->volume))
+	if (arguments->operand_count != count + 1 || (given->dry_run && !verb->is_planned) ||
+	    (given->delete &&strcmp(verb->name, "remove") != 0) || json_object_size(given->volume))
 		return error_set(err, -EINVAL, "usage: ferry ctl %s %s", verb->name, verb->usage);
 	return 0;
+}
+
+static bool cuts_off_hosts(const json_t *plan)
+{
+	const json_t *change;
+	size_t i;
+
+	json_array_foreach (json_object_get(plan, "changes"), i, change)
+		if (json_array_size(json_object_get(change, "hosts")))
+			return true;
+	return false;
+}
+
+/* On a terminal, shows the plan of a change that would cut off a host or delete a disk, and asks.
+ */
+static int confirm(const struct ctl_options *given, const struct verb *verb, const json_t *request,
+		   struct error *err)
+{
+	if (!verb->is_planned || given->dry_run || given->yes || !isatty(STDIN_FILENO) ||
+	    !isatty(STDERR_FILENO))
+		return 0;
+
+	json_t *trial = must(json_deep_copy(request));
+
+	json_object_set_new(trial, "dry_run", json_true());
+
+	json_t *plan = ask_server(given->state_dir, trial, err);
+	bool asks = cuts_off_hosts(plan) ||
+		    (given->delete &&json_is_true(json_object_get(plan, "removed")));
+	char answer[64] = "";
+
+	if (!plan)
+		return err->code;
+	if (asks) {
+		print_changes(stderr, plan);
+		fprintf(stderr, "%sGo ahead? [y/N] ", given->delete ? "Its data is deleted. " : "");
+	}
+	json_decref(plan);
+	if (!asks || (fgets(answer, sizeof(answer), stdin) && is_agreement(answer)))
+		return 0;
+	return error_set(err, -ECANCELED,
+			 "nothing has changed; answer y, or give --yes, to go ahead");
 }
 
 static int run(const struct command *command, int argc, char **argv)
@@ -300,7 +251,8 @@ static int run(const struct command *command, int argc, char **argv)
 	for (size_t i = 0; i < ARRAY_SIZE(verbs) && arguments.operand_count; i++)
 		if (text_choice(arguments.operands[0], &verbs[i].name, 1) == 0)
 			verb = &verbs[i];
-	if (make_request(&given, request, verb, &arguments, &err) == 0)
+	if (make_request(&given, request, verb, &arguments, &err) == 0 &&
+	    confirm(&given, verb, request, &err) == 0)
 		reply = ask_server(given.state_dir, json_incref(request), &err);
 	json_decref(request);
 	json_decref(given.volume);
@@ -313,6 +265,8 @@ static int run(const struct command *command, int argc, char **argv)
 			 json_string_value(json_array_get(json_object_get(reply, "warnings"), i)));
 	if (arguments.json)
 		print_json(json_incref(reply));
+	else if (given.dry_run)
+		show_changes(reply);
 	else if (verb->show)
 		verb->show(reply);
 	json_decref(reply);
@@ -326,7 +280,9 @@ const struct command ctl_command = {
 		"Show or change a running server.\n\n"
 		"  list                       its volumes\n"
 		"  add NAME=SOURCE            serve a volume, now and after every start\n"
-		"  remove NAME                stop serving it; its data stays\n"
+		"  set NAME                   change an added volume's access and limits\n"
+		"  rename NAME NEW            rename an added volume; NQN, IQN and numbers stay\n"
+		"  remove NAME                stop serving it; its data stays, unless --delete\n"
 		"  resize NAME SIZE           grow a volume\n"
 		"  path NAME LISTENER STATE   optimized, non-optimized, standby or inaccessible\n"
 		"  move NAME [GATEWAY]        make a gateway the active one; by default this one\n"
@@ -334,8 +290,10 @@ const struct command ctl_command = {
 		"  drop HOST                  end the sessions of an NQN, an IQN or an address\n"
 		"  reservations NAME          who has registered, and who holds the volume\n"
 		"  clear-reservations NAME    end its registrations and its reservation\n"
-		"  apply FILE                 change what differs from a configuration file",
+		"  apply FILE                 change what differs from a configuration file\n"
+		"  reload                     the same for the server's own file and secrets",
 	.examples = "  ferry ctl add --size 10G vm=/srv/vm.img\n"
+		    "  ferry ctl set --allow 192.0.2.7 --iops-limit 5000 vm\n"
 		    "  ferry ctl path vm 192.0.2.1 standby\n"
 		    "  ferry ctl apply --dry-run ferry.yaml\n",
 	.options = options.specs,

@@ -9,6 +9,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "cli/serving.h"
+#include "server/config_source.h"
 #include "server/listing.h"
 #include "server/reports.h"
 
@@ -59,7 +60,7 @@ static void signalled(struct watch *watch, uint32_t events)
 static json_t *make_banner(struct server *server)
 {
 	struct listing volumes = { .kind = LISTING_VOLUMES };
-	json_t *banner = report_ports(server);
+	json_t *banner = report_server(server);
 
 	json_object_set_new(banner, "volumes", listing_collect(&volumes, server));
 	return banner;

@@ -7,8 +7,6 @@
 #include "base/text.h"
 #include "server/control.h"
 
-#define SYSTEM_STATE_DIR "/var/lib/ferry"
-
 void setting_options_make(struct setting_options *options, const struct option_spec *own,
 			  unsigned place)
 {

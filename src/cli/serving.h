@@ -4,6 +4,8 @@
 #include "cli/command.h"
 #include "server/settings.h"
 
+#define SYSTEM_STATE_DIR "/var/lib/ferry"
+
 /* A command's own options, followed by the settings that it takes as flags. */
 struct setting_options {
 	struct option_spec specs[SETTINGS_MAX + 4];

@@ -1,6 +1,7 @@
 /* Puts the result through what 'ferry check' does, before any file of it has been written. */
 #include "base/text.h"
 #include "import/import.h"
+#include "server/plan.h"
 #include "server/settings.h"
 
 #define LATE_LOSSES_BYTES KIB /* For those that the command adds. */
@@ -67,7 +68,6 @@ static char *yaml_of(const struct import *import, size_t *length)
 void import_check_result(struct import *import)
 {
 	struct import bare = { .config = json_deep_copy(import->config) };
-	struct server_config *config;
 	struct error err;
 	size_t length;
 
@@ -78,14 +78,8 @@ void import_check_result(struct import *import)
 	take_out_secrets(import, bare.config);
 
 	char *text = yaml_of(&bare, &length);
-	int code = config_load(&config, &(struct serve_options){ 0 },
-			       &(struct config_text){ "/ferry.yaml", text, length, false }, &err);
 
-	if (!code) {
-		code = config_check_slips(config, &err) || mappings_check(config, &err);
-		config_free(config);
-	}
-	if (code)
+	if (plan_check(&(struct config_text){ "/ferry.yaml", text, length, false }, &err) < 0)
 		import_refuse(import, "a value that ferry does not take: %s", err.text);
 	free(text);
 	json_decref(bare.config);

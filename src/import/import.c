@@ -8,6 +8,7 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "server/config.h"
+#include "server/names.h"
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
@@ -237,7 +238,7 @@ static void choose_name(struct import *import, char own[VOLUME_NAME_BYTES], cons
 	struct volume_spec spec = { .config.source = source };
 	const char *stem = spec.config.name;
 
-	spec_make_name(spec.config.name, name, strlen(name));
+	name_make(spec.config.name, name, strlen(name));
 	if (!*stem) {
 		spec_default_name(&spec);
 		name = basename(source);
@@ -248,7 +249,7 @@ static void choose_name(struct import *import, char own[VOLUME_NAME_BYTES], cons
 	size_t kept = MIN(strlen(stem), VOLUME_NAME_BYTES - sizeof("-4294967295"));
 	char shorter[VOLUME_NAME_BYTES];
 
-	spec_make_name(shorter, stem, kept);
+	name_make(shorter, stem, kept);
 	for (unsigned number = (unsigned)json_object_size(import->names) + 1;
 	     json_object_get(import->names, own); number++)
 		snprintf(own, VOLUME_NAME_BYTES, "%.*s-%u", (int)kept, shorter, number);

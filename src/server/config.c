@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "server/names.h"
 #include "server/settings.h"
 
 #define CONNECTIONS_MAX 32768
@@ -72,17 +73,23 @@ static struct server_config *create(void)
 	return config;
 }
 
+void config_drop_volumes(struct server_config *config)
+{
+	while (config->volume_count)
+		spec_free(config->volumes[--config->volume_count]);
+	free(config->volumes);
+	config->volumes = NULL;
+}
+
 void config_free(struct server_config *config)
 {
 	if (!config)
 		return;
-	for (size_t i = 0; i < config->volume_count; i++)
-		spec_free(config->volumes[i]);
+	config_drop_volumes(config);
 	for (size_t i = 0; i < config->group_count; i++)
 		access_drop(config->groups[i].access);
 	json_decref(config->group_index);
 	access_drop(config->access);
-	free(config->volumes);
 	free(config->groups);
 	free(config->addresses);
 	free(config->path);
@@ -113,30 +120,23 @@ int config_check_groups(const struct server_config *config, const struct volume_
 {
 	for (enum service service = 0; service < NAMED_SERVICES; service++) {
 		const struct mapping_spec *mapping = &spec->mappings[service];
-		const char *nearest = NULL;
-		unsigned best = UINT_MAX;
+		struct nearest_name search = { .typed = mapping->name };
 
 		if (!mapping->grouped || config_find_group(config, service, mapping->name))
 			continue;
-		for (size_t i = 0; i < config->group_count; i++) {
-			const struct group_spec *group = &config->groups[i];
-			unsigned distance = group->service == service
-						    ? text_distance(mapping->name, group->name)
-						    : UINT_MAX;
-
-			nearest = distance < best ? group->name : nearest;
-			best = MIN(best, distance);
-		}
-		if (nearest)
+		for (size_t i = 0; i < config->group_count; i++)
+			if (config->groups[i].service == service)
+				nearest_name_offer(&search, config->groups[i].name);
+		if (search.nearest)
 			return error_set(
 				err, -EINVAL,
 				"%s is not declared under '%ss'; the nearest that is, is %s",
-				mapping->name, services[service].group_key, nearest);
+				mapping->name, services[service].group_key, search.nearest);
 	}
 	return 0;
 }
 
-int config_check_slips(const struct server_config *config, struct error *err)
+static int check_slips(const struct server_config *config, struct error *err)
 {
 	if (config->bare_volumes_line)
 		return error_set(
@@ -257,14 +257,19 @@ void config_default_state_dir(char *out, size_t size)
 }
 
 /* Of mem: and null: there can be several, which are numbered. */
-static void number_name(const struct server_config *config, char *name)
+static void number_name(const struct server_config *config, struct volume_spec *spec)
 {
+	char name[VOLUME_NAME_BYTES];
+
+	text_copy(name, sizeof(name), spec->config.name);
+
 	size_t length = strlen(name);
 	unsigned number = 1;
 
 	for (size_t i = 0; i < config->volume_count; i++)
 		if (strcmp(config->volumes[i]->config.name, name) == 0)
 			snprintf(name + length, VOLUME_NAME_BYTES - length, "-%u", ++number);
+	spec_set_name(spec, name, strlen(name));
 }
 
 static int add_operand(struct server_config *config, const struct volume_spec *each,
@@ -286,11 +291,11 @@ static int add_operand(struct server_config *config, const struct volume_spec *e
 				 "'%.20s...' has %zu bytes, and a name can have %d; shorten it",
 				 text, name_length, VOLUME_NAME_BYTES - 1);
 	}
-	spec_make_name(spec->config.name, text, name_length);
+	spec_set_name(spec, text, name_length);
 	if (!*spec->config.name)
 		spec_default_name(spec);
 	if (!name_length && volume_source_has_scheme(source) && !strchr(source, '/'))
-		number_name(config, spec->config.name);
+		number_name(config, spec);
 	return config_add_volume(config, spec, err);
 }
 
@@ -325,6 +330,8 @@ int config_load(struct server_config **out, const struct serve_options *command_
 
 	if (!code)
 		code = take_flags(config, command_line, each, err);
+	if (!code && file && !file->stored)
+		code = check_slips(config, err);
 	spec_free(each);
 	if (code) {
 		config_free(config);
@@ -332,11 +339,37 @@ int config_load(struct server_config **out, const struct serve_options *command_
 	}
 	if (!config->address_count)
 		config_add_address(config, "localhost", err);
-	for (size_t i = 0; i < config->address_count; i++)
-		config->listener_numbers[i] = (uint8_t)i;
 	config->access->closed |= config_public_address(config) != NULL;
 	if (!*config->fixed.state_dir)
 		config_default_state_dir(config->fixed.state_dir, sizeof(config->fixed.state_dir));
 	*out = config;
 	return 0;
+}
+
+bool config_load_fails(const struct serve_options *command_line, const struct config_text *file)
+{
+	struct server_config *config = NULL;
+	int code = config_load(&config, command_line, file, &(struct error){ 0 });
+
+	config_free(config);
+	return code;
+}
+
+void config_find_state_dir(const struct serve_options *command_line, const struct config_text *file,
+			   char state_dir[PATH_MAX])
+{
+	struct server_config *config = create();
+	struct error ignored;
+
+	if (file)
+		config_read_file(config, file, &ignored);
+	for (size_t i = 0; i < command_line->flag_count; i++)
+		if (strcmp(settings[command_line->flags[i].setting].name, "state-dir") == 0)
+			setting_take(&(struct setting_target){ .config = config },
+				     command_line->flags[i].setting, command_line->flags[i].value,
+				     &ignored);
+	text_copy(state_dir, PATH_MAX, config->fixed.state_dir);
+	if (!*state_dir)
+		config_default_state_dir(state_dir, PATH_MAX);
+	config_free(config);
 }

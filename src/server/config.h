@@ -52,7 +52,7 @@ struct mapping_spec {
 	bool grouped;
 	int given_number;
 
-	/* Set by mappings_resolve() and mappings_claim(). */
+	/* Set by the planner. */
 	bool enabled;
 	bool lacks_secret; /* It is not enabled, because it cannot check the volume's secret. */
 	int number;
@@ -66,16 +66,30 @@ enum origin {
 	FROM_CONTROL
 };
 
-/* One volume's description. It owns `config.source`, and holds its access lists. */
+/* Each as in "it is ...". */
+extern const char *const origin_phrases[];
+
+/* One volume's description. It owns its texts, and holds its access lists. */
 struct volume_spec {
 	struct volume_config config;
 	enum origin origin;
-	unsigned line; /* In the file, or 0. */
+	unsigned line;	   /* In the file, or 0. */
+	char *description; /* Of an added volume: the JSON that is stored, and read at each start.
+			    */
+	char ascii_name[VOLUME_NAME_BYTES]; /* See names.h for these two. */
+	uint64_t spelling;
 	uint64_t iops_limit, bandwidth_limit;
 	struct identity identity, identity_mask; /* The mask's bits are set for what was given. */
 	struct access_list *access;
 	struct visibility *visibility; /* Held. NULL if every admitted host sees it. */
 	struct mapping_spec mappings[SERVICE_COUNT];
+
+	/* Set by the planner. */
+	struct {
+		char label[VOLUME_NAME_BYTES]; /* Its name in its default NQN and IQN. */
+		uuid_t uuid;		       /* Null unless it is open. */
+		uint8_t server_number;
+	} disk;
 };
 
 /* What the file says of a subsystem or a target that volumes share. */
@@ -135,19 +149,23 @@ struct config_text {
 	bool stored; /* The server has accepted it before, perhaps under looser rules. */
 };
 
-/* Flags override the file, which may be NULL. It checks everything except the mappings. */
+/*
+ * Flags override the file, which may be NULL. It checks everything that needs no plan. Unless the
+ * file is `stored`, it also refuses what is valid but most likely a slip: a file that ends at
+ * 'volumes:', or a misspelt subsystem or target.
+ */
 int config_load(struct server_config **config, const struct serve_options *command_line,
 		const struct config_text *file, struct error *err);
+bool config_load_fails(const struct serve_options *command_line, const struct config_text *file);
 
-/*
- * Refuses what is valid but most likely a slip: a file that ends at 'volumes:', or a misspelt
- * subsystem or target. It is not asked of what the server has stored, which has to keep opening.
- */
-int config_check_slips(const struct server_config *config, struct error *err);
+/* The state directory, as far as a file that may have mistakes tells. */
+void config_find_state_dir(const struct serve_options *command_line, const struct config_text *file,
+			   char state_dir[PATH_MAX]);
 
 /* Where the file declares subsystems or targets, the volume's has to be one of them. */
 int config_check_groups(const struct server_config *config, const struct volume_spec *spec,
 			struct error *err);
+void config_drop_volumes(struct server_config *config);
 void config_free(struct server_config *config);
 
 /* Leaves `out` empty if there is no home folder. */
@@ -180,9 +198,16 @@ struct volume_spec *spec_create(enum origin origin);
 struct volume_spec *spec_copy(const struct volume_spec *spec);
 void spec_free(struct volume_spec *spec);
 
-/* Lower-case letters and digits, with single dots and hyphens between. It can come out empty. */
-void spec_make_name(char name[VOLUME_NAME_BYTES], const char *text, size_t length);
+/* The name can come out empty. */
+void spec_set_name(struct volume_spec *spec, const char *text, size_t length);
 void spec_default_name(struct volume_spec *spec);
+
+/* Whether the source is storage that outlasts the server, and so says which disk it is. */
+bool spec_source_lasts(const struct volume_spec *spec);
+
+/* Whether two descriptions say the same; and whether they give the same identity. */
+bool spec_same(const struct volume_spec *a, const struct volume_spec *b);
+bool spec_same_identity(const struct volume_spec *a, const struct volume_spec *b);
 
 /* "[NAME=]SOURCE". Gives the source, and the length of the name, which is 0 if there is none. */
 const char *spec_split(const char *text, size_t *name_length);
@@ -197,34 +222,20 @@ int config_read_file(struct server_config *config, const struct config_text *fil
 int config_read_volume(struct volume_spec **spec, const json_t *settings, bool stored,
 		       struct error *err);
 
-/* mappings.c. Claims are a JSON object of the names and numbers that are taken. */
+/* mappings.c */
 int mappings_resolve(const struct server_config *config, struct volume_spec *spec,
 		     struct error *err);
 
 /* Whether two mappings are the same, apart from their access lists. */
 bool mapping_same(const struct mapping_spec *a, const struct mapping_spec *b);
 
-/* Each pass is made over all volumes before the next. After a failure, release that volume's. */
-enum claim_pass {
-	CLAIM_GIVEN,
-	CLAIM_REMEMBERED,
-	CLAIM_RENAMED, /* The number that its source had under another name. */
-	CLAIM_FREE,
-	CLAIM_PASSES
+/* Whether the hosts of that service keep the volume from one description to the other. */
+bool mapping_stays(const struct volume_spec *old, const struct volume_spec *new,
+		   enum service service);
+
+struct export_name {
+	char text[SERVICE_NAME_BYTES];
 };
-int mappings_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass,
-		   const json_t *saved, struct error *err);
 
-/*
- * Marks the numbers of a saved export as used before. CLAIM_FREE gives out such a number only when
- * no other is left, since a host may still take it for the old disk. Unless the export has been
- * `retired`, CLAIM_RENAMED gives its numbers to a volume with the same source.
- */
-void mappings_mark_used(json_t *claims, const json_t *saved, bool retired);
-
-/* Resolves and claims a whole configuration as a server with no state would. */
-int mappings_check(struct server_config *config, struct error *err);
-bool mappings_have_name(const json_t *claims, const char *name);
-
-/* If the volume `was_served`, its numbers count as used from now on. */
-void mappings_release(json_t *claims, const struct volume_spec *spec, bool was_served);
+/* The NQN, IQN or RNBD device name of a volume that has been planned. */
+struct export_name mapping_export_name(const struct volume_spec *spec, enum service service);

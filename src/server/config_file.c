@@ -3,6 +3,7 @@
 
 #include "base/files.h"
 #include "base/text.h"
+#include "server/names.h"
 #include "server/settings.h"
 #include "server/yaml_events.h"
 
@@ -89,8 +90,8 @@ static const char *migrate(int index, const char *value, char room[SERVICE_NAME_
 	struct address address;
 	uint64_t bits;
 
-	if (index == SETTING_NAME) {
-		spec_make_name(room, value, strlen(value));
+	if (index == SETTING_NAME && strlen(value) >= VOLUME_NAME_BYTES) {
+		name_make_ascii(room, value, strlen(value));
 		return room;
 	}
 
@@ -454,7 +455,7 @@ int config_read_volume(struct volume_spec **spec, const json_t *description, boo
 	int code = read_document(&(struct reader){ .stored = stored, .err = err }, text,
 				 strlen(text), *spec);
 
-	free(text);
+	(*spec)->description = text;
 	if (code) {
 		spec_free(*spec);
 		*spec = NULL;

@@ -18,6 +18,7 @@
 struct control {
 	struct server *server;
 	int folder; /* The state directory. Whoever holds its flock() owns the socket. */
+	int spare;  /* Closed to admit a request when hosts have taken every other descriptor. */
 	struct watch listener;
 	struct timer pause;
 	struct control_connections connections;
@@ -43,8 +44,17 @@ static void resume(struct timer *timer)
 static void accept_client(struct watch *watch, uint32_t events)
 {
 	struct control *control = container_of(watch, struct control, listener);
+
+	if (control->spare < 0)
+		control->spare = fcntl(control->folder, F_DUPFD_CLOEXEC, 0);
+
 	int fd = sys->accept(watch->fd);
 
+	if (fd == -EMFILE && control->spare >= 0) {
+		close(control->spare);
+		control->spare = -1;
+		fd = sys->accept(watch->fd);
+	}
 	if (fd == -EMFILE || fd == -ENFILE)
 		control_connections_evict_oldest(&control->connections);
 	if (fd < 0) {
@@ -72,11 +82,17 @@ static int listen_in(struct control *control, const char *state_dir, struct erro
 	unlinkat(control->folder, SOCKET_NAME, 0);
 	/* Nobody can connect before it listens, and by then it is the owner's alone. */
 	if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) ||
-	    fchmodat(control->folder, SOCKET_NAME, 0600, 0) || listen(fd, SOMAXCONN) ||
-	    loop_watch(control->server->main_loop, &control->listener, EPOLLIN))
+	    fchmodat(control->folder, SOCKET_NAME, 0600, 0) || listen(fd, SOMAXCONN))
 		return error_set(err, -EIO, "cannot listen on %s/" SOCKET_NAME ": %s", state_dir,
 				 strerror(errno));
+	control->spare = fcntl(control->folder, F_DUPFD_CLOEXEC, 0);
 	return 0;
+}
+
+void control_start(struct control *control)
+{
+	if (control)
+		loop_watch(control->server->main_loop, &control->listener, EPOLLIN);
 }
 
 void control_close(struct control *control)
@@ -87,6 +103,8 @@ void control_close(struct control *control)
 		unlinkat(control->folder, SOCKET_NAME, 0);
 		close(control->listener.fd);
 	}
+	if (control->spare >= 0)
+		close(control->spare);
 	if (control->folder >= 0)
 		close(control->folder);
 	free(control);
@@ -97,7 +115,7 @@ struct control *control_open(struct server *server, struct error *err)
 	struct control *control = NEW(struct control);
 
 	*control = (struct control){
-		server, -1, { .ready = accept_client, .fd = -1 }, .pause.expired = resume
+		server, -1, -1, { .ready = accept_client, .fd = -1 }, .pause.expired = resume
 	};
 	control_connections_init(&control->connections, server);
 	error_format(err, -ENOENT, "there is no home folder");

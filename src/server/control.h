@@ -11,6 +11,9 @@
  */
 struct control *control_open(struct server *server, struct error *err);
 
+/* Begins to take requests. Does nothing if control is NULL. */
+void control_start(struct control *control);
+
 /* Turns the main loop until the requests under way are done. Does nothing if control is NULL. */
 void control_quiesce(struct control *control);
 

@@ -28,7 +28,7 @@ struct connection {
 	size_t charged_bytes; /* Its part of `evictable_bytes`. */
 
 	struct job job;
-	struct work_queue storage; /* For REQUEST_STORAGE. */
+	struct work_queue storage; /* For REQUEST_WORKING. */
 	bool with_worker;
 	atomic_bool evicted; /* It is freed when its job returns. */
 };
@@ -109,8 +109,7 @@ static void submit_step(struct connection *connection)
 	struct work_queue *const queues[] = {
 		[REQUEST_READING] = &all->reading,
 		[REQUEST_LISTING] = &all->listing,
-		[REQUEST_CHANGING] = &all->server->changes,
-		[REQUEST_STORAGE] = &connection->storage,
+		[REQUEST_WORKING] = &connection->storage,
 	};
 
 	if (connection->request->stage == REQUEST_LISTING)
@@ -121,6 +120,24 @@ static void submit_step(struct connection *connection)
 	loop_watch(all->server->main_loop, &connection->watch, 0);
 	job_submit(&connection->job, queues[connection->request->stage], all->server->main_loop,
 		   run_step, step_done);
+}
+
+static void change_done(struct change *change)
+{
+	struct connection *connection = change->context;
+
+	connection->request->stage = REQUEST_WORKING;
+	submit_step(connection);
+}
+
+static void submit_change(struct connection *connection)
+{
+	struct change *change = connection->request->change;
+
+	connection->with_worker = true;
+	change->done = change_done;
+	change->context = connection;
+	change_submit(change);
 }
 
 /* Changes that name one volume run in the order of arrival. Returns the one whose turn it is. */
@@ -162,7 +179,6 @@ static void end_change(struct connection *connection)
 
 	if (next)
 		submit_step(next);
-	server_changed(all->server);
 }
 
 static void take_request(struct connection *connection)
@@ -228,8 +244,10 @@ static void step_done(struct job *job)
 		hang_up(connection);
 	else if (request->output)
 		send_output(connection);
-	else if (request->stage == REQUEST_CHANGING && !changing)
+	else if (request->changes && !changing)
 		begin_change(connection);
+	else if (request->stage == REQUEST_CHANGING)
+		submit_change(connection);
 	else
 		submit_step(connection);
 }

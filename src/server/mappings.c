@@ -1,12 +1,10 @@
-/* Under which names and numbers each volume is offered, and to whom. */
+/* Over which protocols and under which names a volume is offered, and to whom. */
 #include <stdio.h>
 
 #include "base/text.h"
 #include "server/config.h"
 
-struct claim {
-	char key[SERVICE_NAME_BYTES + 32];
-};
+#define NAME_ID_BYTES 6
 
 static int resolve_group(const struct server_config *config, const struct volume_spec *spec,
 			 struct mapping_spec *mapping, enum service service, struct error *err)
@@ -124,199 +122,32 @@ int mappings_resolve(const struct server_config *config, struct volume_spec *spe
 	return 0;
 }
 
-static struct claim claim_of(const char *kind, const char *name, int number)
-{
-	struct claim claim;
-
-	snprintf(claim.key, sizeof(claim.key), number == NUMBER_NONE ? "%s %s" : "%s %s, number %d",
-		 kind, name, number);
-	return claim;
-}
-
-/* The names and numbers that no other volume may have, except numbers not yet assigned. */
-static size_t list_claims(const struct volume_spec *spec, struct claim claims[8])
-{
-	const struct {
-		const char *kind;
-		const uint8_t *bytes;
-	} names[] = { { "uuid", spec->identity.uuid },
-		      { "nguid", spec->identity.nguid },
-		      { "naa", spec->identity.naa } };
-	size_t count = 0;
-	char digits[33];
-
-	for (int i = 0; i < NAMED_SERVICES; i++) {
-		const struct mapping_spec *mapping = &spec->mappings[i];
-
-		if (*mapping->name && (!mapping->grouped || mapping->number != NUMBER_NONE))
-			claims[count++] =
-				claim_of(services[i].name_key, mapping->name,
-					 mapping->grouped ? mapping->number : NUMBER_NONE);
-	}
-	for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
-		text_hex(digits, names[i].bytes, 16);
-		if (!all_zero(names[i].bytes, 16))
-			claims[count++] = claim_of(names[i].kind, digits, NUMBER_NONE);
-	}
-	claims[count++] = claim_of("name", spec->config.name, NUMBER_NONE);
-	return count;
-}
-
-static const char *holder_of(const json_t *claims, struct claim claim)
-{
-	return json_string_value(json_object_get(claims, claim.key));
-}
-
-static bool take(json_t *claims, struct claim claim, const struct volume_spec *spec)
-{
-	return !holder_of(claims, claim) &&
-	       json_object_set_new_nocheck(claims, claim.key, json_string(spec->config.name)) == 0;
-}
-
-static int claim_given(json_t *claims, const struct volume_spec *spec, struct error *err)
-{
-	struct claim wanted[8];
-	size_t count = list_claims(spec, wanted);
-
-	if (holder_of(claims, wanted[count - 1]))
-		return error_set(err, -EINVAL,
-				 "two volumes would be named '%s'; give each file once, with a "
-				 "name of its own, as NAME=SOURCE",
-				 spec->config.name);
-	for (size_t i = 0; i < count; i++)
-		if (holder_of(claims, wanted[i]))
-			return error_set(err, -EINVAL,
-					 "'%s' and '%s' cannot both have the %s; volumes share a "
-					 "name only through --subsystem or --target",
-					 holder_of(claims, wanted[i]), spec->config.name,
-					 wanted[i].key);
-	while (count--)
-		take(claims, wanted[count], spec);
-	return 0;
-}
-
-static bool take_number(json_t *claims, struct volume_spec *spec, enum service service,
-			json_int_t number)
-{
-	struct mapping_spec *mapping = &spec->mappings[service];
-
-	if (number >= services[service].first_number && number <= services[service].last_number &&
-	    take(claims, claim_of(services[service].name_key, mapping->name, (int)number), spec))
-		mapping->number = (int)number;
-	return mapping->number != NUMBER_NONE;
-}
-
-static struct claim used_mark(const char *group, int number)
-{
-	return claim_of("used", group, number);
-}
-
-static struct claim source_mark(const char *group, const char *source)
-{
-	char digits[UUID_STR_LEN];
-	uuid_t hash;
-
-	identity_name_uuid(hash, source);
-	text_hex(digits, hash, 12);
-	return claim_of(digits, group, NUMBER_NONE);
-}
-
-void mappings_mark_used(json_t *claims, const json_t *saved, bool retired)
-{
-	const char *source = json_string_value(json_object_get(saved, "source")), *group;
-	/* Two volumes in memory can have the same source, and are still two disks. */
-	bool may_be_renamed = !retired && source && strchr(source, '/');
-	json_t *number;
-
-	json_object_foreach (json_object_get(saved, "numbers"), group, number) {
-		json_object_set_nocheck(
-			claims, used_mark(group, (int)json_integer_value(number)).key, json_true());
-		if (may_be_renamed)
-			json_object_set_nocheck(claims, source_mark(group, source).key, number);
-	}
-}
-
-static bool take_free_number(json_t *claims, struct volume_spec *spec, enum service service,
-			     bool used_too)
-{
-	const char *group = spec->mappings[service].name;
-	int first = services[service].first_number;
-
-	for (int number = first; number < first + GROUP_VOLUMES_MAX; number++)
-		if ((used_too || !json_object_get(claims, used_mark(group, number).key)) &&
-		    take_number(claims, spec, service, number))
-			return true;
-	return false;
-}
-
-int mappings_claim(json_t *claims, struct volume_spec *spec, enum claim_pass pass,
-		   const json_t *saved, struct error *err)
-{
-	if (pass == CLAIM_GIVEN)
-		return claim_given(claims, spec, err);
-	for (int i = 0; i < NAMED_SERVICES; i++) {
-		const struct mapping_spec *mapping = &spec->mappings[i];
-		const json_t *remembered =
-			json_object_get(json_object_get(saved, "numbers"), mapping->name);
-		char source[PATH_MAX];
-
-		if (mapping->number != NUMBER_NONE)
-			continue;
-		if (pass == CLAIM_RENAMED) {
-			text_escape(source, sizeof(source), spec->config.source);
-			remembered =
-				json_object_get(claims, source_mark(mapping->name, source).key);
-		}
-		if (pass != CLAIM_FREE && remembered)
-			take_number(claims, spec, i, json_integer_value(remembered));
-		if (pass == CLAIM_FREE && !take_free_number(claims, spec, i, false) &&
-		    !take_free_number(claims, spec, i, true))
-			return error_set(err, -EINVAL, "a %s holds up to %d volumes",
-					 services[i].group_key, GROUP_VOLUMES_MAX);
-	}
-	return 0;
-}
-
-int mappings_check(struct server_config *config, struct error *err)
-{
-	json_t *claims = json_object();
-	int code = 0;
-
-	for (enum claim_pass pass = 0; pass < CLAIM_PASSES; pass++) {
-		for (size_t i = 0; i < config->volume_count && !code; i++) {
-			struct volume_spec *spec = config->volumes[i];
-
-			if ((pass == CLAIM_GIVEN && mappings_resolve(config, spec, err)) ||
-			    mappings_claim(claims, spec, pass, NULL, err))
-				code = spec_blame(config, spec, err);
-		}
-	}
-	json_decref(claims);
-	return code;
-}
-
-bool mappings_have_name(const json_t *claims, const char *name)
-{
-	return holder_of(claims, claim_of("name", name, NUMBER_NONE));
-}
-
-void mappings_release(json_t *claims, const struct volume_spec *spec, bool was_served)
-{
-	struct claim held[8];
-
-	for (int i = 0; was_served && i < NAMED_SERVICES; i++)
-		if (spec->mappings[i].grouped)
-			json_object_set_nocheck(
-				claims,
-				used_mark(spec->mappings[i].name, spec->mappings[i].number).key,
-				json_true());
-	for (size_t count = list_claims(spec, held); count--;)
-		json_object_del(claims, held[count].key);
-}
-
 bool mapping_same(const struct mapping_spec *a, const struct mapping_spec *b)
 {
 	return a->enabled == b->enabled && a->grouped == b->grouped && a->number == b->number &&
 	       strcmp(a->name, b->name) == 0 &&
 	       memcmp(&a->identity, &b->identity, sizeof(a->identity)) == 0;
+}
+
+bool mapping_stays(const struct volume_spec *old, const struct volume_spec *new,
+		   enum service service)
+{
+	return mapping_same(&old->mappings[service], &new->mappings[service]) &&
+	       (service < NAMED_SERVICES || strcmp(old->config.name, new->config.name) == 0);
+}
+
+struct export_name mapping_export_name(const struct volume_spec *spec, enum service service)
+{
+	const char *given =
+		service < NAMED_SERVICES ? spec->mappings[service].name : spec->config.name;
+	struct export_name name;
+	char id[2 * NAME_ID_BYTES + 1];
+
+	text_hex(id, spec->disk.uuid, NAME_ID_BYTES);
+	if (*given)
+		text_copy(name.text, sizeof(name.text), given);
+	else
+		snprintf(name.text, sizeof(name.text), "%s%s-%s", services[service].name_prefix,
+			 spec->disk.label, id);
+	return name;
 }

@@ -1,9 +1,12 @@
 #include "server/reports.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "base/text.h"
 #include "volume/nexus.h"
+
+#define SHOWN_HOSTS_MAX 16
 
 json_t *report_text(const char *text)
 {
@@ -11,6 +14,106 @@ json_t *report_text(const char *text)
 
 	text_escape(escaped, sizeof(escaped), text);
 	return must(json_string(escaped));
+}
+
+json_t *report_joined(const json_t *texts, const char *between)
+{
+	const json_t *text;
+	size_t i, length;
+	char *all;
+	FILE *out = must(open_memstream(&all, &length));
+
+	json_array_foreach (texts, i, text)
+		fprintf(out, "%s%s", i ? between : "", json_string_value(text));
+	fclose(out);
+
+	json_t *result = json_string(i ? all : "nobody");
+
+	free(all);
+	return result;
+}
+
+void report_add_distinct(json_t *array, const json_t *more)
+{
+	json_t *item;
+	size_t i, at;
+
+	json_array_foreach (more, i, item) {
+		for (at = 0;
+		     at < json_array_size(array) && !json_equal(json_array_get(array, at), item);)
+			at++;
+		if (at == json_array_size(array))
+			json_array_append(array, item);
+	}
+}
+
+static void add_host(json_t *hosts, const char *who, const char *remark)
+{
+	char text[2 * SERVICE_NAME_BYTES];
+
+	snprintf(text, sizeof(text), *remark ? "%s (%s)" : "%s", who, remark);
+	json_array_append_new(hosts, report_text(text));
+}
+
+json_t *report_access(const struct access_list *list)
+{
+	json_t *hosts = json_array();
+	bool has_secrets;
+
+	for (size_t i = 0; i < list->count; i++) {
+		const char *who = access_entry_text(list, i, &has_secrets);
+
+		add_host(hosts, who, has_secrets ? "secret" : "");
+	}
+	if (!list->count && !list->closed)
+		add_host(hosts, "localhost", list->credentials ? "secret" : "");
+	return hosts;
+}
+
+json_t *report_visibility(const struct visibility *visibility)
+{
+	json_t *hosts = json_array();
+
+	for (size_t i = 0; visibility && i < visibility->count; i++) {
+		const struct visible_host *host = &visibility->hosts[i];
+		char remark[32] = "";
+
+		if (host->lun != VISIBLE_OWN_NUMBER)
+			snprintf(remark, sizeof(remark), "lun %d%s", host->lun,
+				 host->read_only ? " read-only" : "");
+		add_host(hosts, host->name, *remark || !host->read_only ? remark : "read-only");
+	}
+	return hosts;
+}
+
+/* Who may connect, over any protocol. A long list of the server's is not repeated for each volume.
+ */
+static json_t *report_allowed(const struct server *server, const struct volume_spec *spec)
+{
+	const struct access_list *lists[SERVICE_COUNT] = { 0 };
+	json_t *hosts = json_array();
+
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		const struct access_list *own = spec->mappings[i].access;
+		bool is_new = spec->mappings[i].enabled && config_serves(&server->fixed, i);
+
+		lists[i] = !is_new ? NULL : own ? own : server->config->access;
+		for (int earlier = 0; earlier < i; earlier++)
+			is_new &= lists[earlier] != lists[i];
+		if (is_new && !own && lists[i]->count > SHOWN_HOSTS_MAX) {
+			json_array_append_new(hosts,
+					      json_sprintf("the server's %zu", lists[i]->count));
+		} else if (is_new) {
+			json_t *more = report_access(lists[i]);
+
+			if (json_array_size(hosts))
+				report_add_distinct(hosts, more);
+			else
+				json_array_extend(hosts, more);
+			json_decref(more);
+		}
+	}
+	return hosts;
 }
 
 void volume_status_copy(struct volume_status *status, const struct served_volume *served,
@@ -58,6 +161,7 @@ json_t *report_volume(const struct server *server, const struct served_volume *s
 	static const char *const origins[] = { "flags", "file", "added" };
 	const struct volume_spec *spec = served->spec;
 	const struct volume *volume = served->volume;
+	int64_t used_bytes = volume ? volume_used_bytes(volume) : -1;
 	struct volume_status status;
 	char uuid[UUID_STR_LEN];
 
@@ -73,7 +177,9 @@ json_t *report_volume(const struct server *server, const struct served_volume *s
 	for (unsigned i = 0; volume && i < server->config->address_count; i++)
 		json_object_set_new(
 			paths, address_host_text(&server->config->addresses[i]).text,
-			json_string(path_words[MIN(volume_path(volume, i), PATH_UNAVAILABLE)]));
+			json_string(path_words[MIN(
+				volume_path(volume, server->config->listener_numbers[i]),
+				PATH_UNAVAILABLE)]));
 	json_object_update_new(
 		entry,
 		must(json_pack(
@@ -94,6 +200,11 @@ json_t *report_volume(const struct server *server, const struct served_volume *s
 				    exported ? json_integer(spec->mappings[i].number)
 					     : json_null());
 	}
+	json_object_update_new(
+		entry, json_pack("{s:o?, s:o, s:o?}", "used_bytes",
+				 used_bytes < 0 ? NULL : json_integer(used_bytes), "allow",
+				 report_allowed(server, spec), "visible_to",
+				 spec->visibility ? report_visibility(spec->visibility) : NULL));
 	endpoints_add(entry, server, served, local, local_count);
 	return entry;
 }
@@ -103,7 +214,7 @@ static json_t *port_json(int port)
 	return port == PORT_NONE ? json_null() : json_integer(port);
 }
 
-json_t *report_ports(struct server *server)
+json_t *report_server(struct server *server)
 {
 	json_t *report = json_object();
 
@@ -113,6 +224,10 @@ json_t *report_ports(struct server *server)
 	for (int i = 0; i < SERVICE_COUNT; i++)
 		json_object_set_new(report, services[i].port_key,
 				    port_json(server->port_numbers[i]));
+	json_object_set_new(report, "listeners", listeners_report(server));
+	json_object_set_new(report, "config_problem",
+			    server->config_problem ? report_text(server->config_problem)
+						   : json_null());
 	pthread_mutex_unlock(&server->lock);
 	return report;
 }

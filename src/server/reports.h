@@ -36,7 +36,18 @@ json_t *report_usage(const struct volume_status *status);
 json_t *report_volume(const struct server *server, const struct served_volume *served,
 		      const struct address *local, size_t local_count);
 
-json_t *report_ports(struct server *server);
+/* Returns the ports, the listeners, and what is wrong with the configuration file. */
+json_t *report_server(struct server *server);
+
+/* Arrays of texts, with a word on secrets, numbers and write protection behind each host. */
+json_t *report_access(const struct access_list *list);
+json_t *report_visibility(const struct visibility *visibility);
+
+/* Returns one text of an array's, or "nobody" if it is empty. */
+json_t *report_joined(const json_t *texts, const char *between);
+
+/* Appends those of `more` that `array` lacks. */
+void report_add_distinct(json_t *array, const json_t *more);
 
 /* `state` comes from volume_reservations(), so NULL stands for a SCSI RESERVE(6). */
 json_t *report_reservations(const struct reservations *state);

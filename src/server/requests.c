@@ -3,7 +3,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "server/changes.h"
+#include "server/change_requests.h"
+#include "server/names.h"
 #include "server/reports.h"
 #include "volume/nexus.h"
 
@@ -37,21 +38,36 @@ int request_unpack(struct request *request, const char *format, ...)
 	return failed ? error_set(&request->err, -EINVAL, "a bad request: %s", problem.text) : 0;
 }
 
-struct served_volume *request_find_open(struct request *request, const char *text)
+struct served_volume *request_find(struct request *request, const char *text)
 {
+	uint64_t spelling = name_spelling(text, strlen(text));
 	char name[VOLUME_NAME_BYTES];
 
-	spec_make_name(name, text, strlen(text));
+	name_make(name, text, strlen(text));
 
 	struct served_volume *served = served_find(request->server, name);
+	struct nearest_name search = { .typed = name };
 
-	if (!served)
+	/* It answers to its name as listed and as it was given, but to no third spelling. */
+	if (served &&
+	    (spelling == served->spec->spelling || spelling == name_spelling(name, strlen(name))))
+		return served;
+	list_for_each (other, &request->server->volumes, struct served_volume, link)
+		nearest_name_offer(&search, other->name);
+	if (search.nearest)
 		error_format(&request->err, -ENOENT,
-			     "no volume is named '%s'; 'ferry ctl list' shows them", text);
-	else if (!served->volume)
-		error_format(&request->err, -EAGAIN, "%s is not being served: %s", name,
-			     served->problem ? served->problem : "it is opening");
-	return served && served->volume ? served : NULL;
+			     "no volume is named '%.200s'; the nearest is '%s'", text,
+			     search.nearest);
+	else
+		error_format(&request->err, -ENOENT, "no volume is named '%.200s'", text);
+	return NULL;
+}
+
+struct served_volume *request_find_open(struct request *request, const char *text)
+{
+	struct served_volume *served = request_find(request, text);
+
+	return served && served_require_open(served, &request->err) == 0 ? served : NULL;
 }
 
 /* Writes a document without its last `omitted` bytes, and drops the reference. */
@@ -102,7 +118,7 @@ static int begin_listing(struct request *request, const char *key, enum listing_
 
 static int list(struct request *request)
 {
-	json_object_update_new(request->reply, report_ports(request->server));
+	json_object_update_new(request->reply, report_server(request->server));
 	return begin_listing(request, "volumes", LISTING_VOLUMES);
 }
 
@@ -151,13 +167,16 @@ static const struct handler {
 	bool changes;
 	request_step_fn *first_step;
 } handlers[] = {
-	{ "add", true, change_add },
-	{ "remove", true, change_remove },
-	{ "resize", true, change_resize },
-	{ "path", true, change_path },
-	{ "apply", true, change_apply },
-	{ "move", true, change_move },
-	{ "clear-reservations", true, change_clear_reservations },
+	{ "add", true, request_add },
+	{ "set", true, request_set },
+	{ "rename", true, request_rename },
+	{ "remove", true, request_remove },
+	{ "resize", true, request_resize },
+	{ "path", true, request_path },
+	{ "apply", true, request_apply },
+	{ "reload", true, request_reload },
+	{ "move", true, request_move },
+	{ "clear-reservations", true, request_clear_reservations },
 	{ "list", false, list },
 	{ "usage", false, usage },
 	{ "sessions", false, sessions },
@@ -197,8 +216,9 @@ static int read_line(struct request *request)
 		json_string_value(json_object_get(added ? added : request->arguments, "name"));
 
 	if (name)
-		spec_make_name(request->name, name, strlen(name));
-	return request_then(request, REQUEST_CHANGING, handler->first_step);
+		name_make(request->name, name, strlen(name));
+	request->changes = true;
+	return request_then(request, REQUEST_WORKING, handler->first_step);
 }
 
 struct request *request_create(struct server *server, char *line, size_t line_bytes)
@@ -230,7 +250,9 @@ static void write_reply(struct request *request, bool failed)
 	fputc('\n', out);
 	fclose(out);
 	json_decref(request->arguments); /* They can be too large to free on the loop. */
+	change_destroy(request->change);
 	request->reply = request->arguments = NULL;
+	request->change = NULL;
 }
 
 void request_run(struct request *request)
@@ -252,12 +274,12 @@ static int refuse(struct request *request)
 
 void request_refuse(struct request *request)
 {
+	request->changes = false;
 	request_then(request, REQUEST_READING, refuse);
 }
 
 void request_destroy(struct request *request)
 {
-	assert(!request->volume && !request->removed);
 	listing_end(&request->listing);
 	json_decref(request->arguments);
 	json_decref(request->reply);

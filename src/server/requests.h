@@ -6,13 +6,14 @@
  */
 #pragma once
 
+#include "server/change.h"
 #include "server/listing.h"
 
 enum request_stage {
 	REQUEST_READING,  /* Parses the line, and answers a short question. Waits for nothing. */
 	REQUEST_LISTING,  /* Makes the next piece of a long reply. Waits for nothing. */
-	REQUEST_CHANGING, /* Alters the configuration, in turn with all changes: server->changes. */
-	REQUEST_STORAGE,  /* Waits for one volume's storage, on a work queue of its own. */
+	REQUEST_WORKING,  /* May wait for files or storage, on a work queue of its own. */
+	REQUEST_CHANGING, /* Waits for its `change`, and then goes on as REQUEST_WORKING. */
 	REQUEST_DONE,
 };
 
@@ -26,6 +27,7 @@ struct request {
 	struct server *server;
 	enum request_stage stage;
 	request_step_fn *step;
+	bool changes;
 	char name[VOLUME_NAME_BYTES]; /* Of the volume that it changes; otherwise empty. */
 	char *line;
 	size_t line_bytes;
@@ -41,16 +43,16 @@ struct request {
 	size_t listed;
 
 	/* What the steps of a change pass on to each other. */
-	struct volume *volume;	       /* Held, so that it stays open even if it is removed. */
-	struct served_volume *removed; /* Taken off server->removed to be closed. */
-	struct list resize_link;
-	int status;
+	struct change *change;
+	char new_name[VOLUME_NAME_BYTES];
+	struct main_call call;
 };
 
 /* Takes ownership of `line`. */
 struct request *request_create(struct server *server, char *line, size_t line_bytes);
 
-/* Runs the next step. Afterwards `stage` says where the following one runs. */
+/* Runs the next step, after any change that it waits for. Afterwards `stage` says where the
+ * following one runs. */
 void request_run(struct request *request);
 
 /* Makes the next step refuse a change that has not begun, because too many are waiting. */
@@ -71,7 +73,8 @@ int request_put(struct request *request, const char *key, json_t *value);
 int request_unpack(struct request *request, const char *format, ...);
 
 /*
- * Finds a volume that is open, by its name as typed, or sets request->err and returns NULL. The
- * caller holds server->lock or is in REQUEST_CHANGING.
+ * Each finds a volume by its name as typed, or sets request->err and returns NULL. The caller holds
+ * server->lock.
  */
+struct served_volume *request_find(struct request *request, const char *text);
 struct served_volume *request_find_open(struct request *request, const char *text);

@@ -1,8 +1,6 @@
 #include "server/server.h"
 
-#include <malloc.h>
 #include <sys/resource.h>
-#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "base/files.h"
@@ -10,12 +8,14 @@
 #include "base/ring.h"
 #include "base/sys.h"
 #include "base/text.h"
+#include "server/closing.h"
+#include "server/config_source.h"
 #include "server/control.h"
+#include "server/names.h"
 #include "volume/watcher.h"
 
 #define DRAIN_POLL_MS 2
 #define DRAIN_PATIENCE_NS (5 * NS_PER_S)
-#define RETRY_MS 1000
 
 static void raise_limit(int resource)
 {
@@ -25,102 +25,6 @@ static void raise_limit(int resource)
 		limit.rlim_cur = limit.rlim_max;
 		setrlimit(resource, &limit);
 	}
-}
-
-/* Loads the configuration from the file that was named, or else from the last one applied. */
-static int load(struct server *server, struct server_config **config, struct error *err)
-{
-	struct config_text file = { .path = server->command_line->file };
-	json_t *applied = NULL;
-	char *text = NULL;
-	int code = file.path
-			   ? file_read_whole(file.path, CONFIG_BYTES_MAX, &text, &file.length, err)
-			   : saved_exports_load_applied(&server->saved_exports, &applied, err);
-
-	if (code)
-		return code;
-	file.text = text;
-	file.stored = applied;
-	if (applied)
-		json_unpack(applied, "{s:s%, s:s}", "text", &file.text, &file.length, "path",
-			    &file.path);
-
-	code = config_load(config, server->command_line, file.path ? &file : NULL, err);
-	if (!code && !applied && (code = config_check_slips(*config, err))) {
-		config_free(*config);
-		*config = NULL;
-	}
-	json_decref(applied);
-	free(text);
-	return code;
-}
-
-static void reload(struct server *server)
-{
-	struct application how = { .changes = json_array(), .warnings = json_array() };
-	struct server_config *config = NULL;
-	struct error err;
-
-	sd_notify(0, "RELOADING=1");
-	if (load(server, &config, &err) || server_apply(server, config, &how, &err))
-		log_line("%s; nothing has changed", err.text);
-	else
-		log_news("reloaded the configuration, with %zu changes",
-			 json_array_size(how.changes));
-	for (size_t i = 0; i < json_array_size(how.warnings); i++)
-		log_line("%s", json_string_value(json_array_get(how.warnings, i)));
-	json_decref(how.changes);
-	json_decref(how.warnings);
-	malloc_trim(0);
-	sd_notify(0, "READY=1");
-}
-
-static void reload_work(struct job *job)
-{
-	reload(container_of(job, struct server, maintenance));
-}
-
-static void retry_work(struct job *job)
-{
-	served_retry(container_of(job, struct server, maintenance));
-}
-
-static void maintenance_done(struct job *job)
-{
-	struct server *server = container_of(job, struct server, maintenance);
-
-	server->maintenance_running = false;
-	server_changed(server);
-}
-
-static void start_maintenance(struct server *server, void (*work)(struct job *job))
-{
-	server->maintenance_running = true;
-	timer_stop(&server->retry);
-	job_submit(&server->maintenance, &server->changes, server->main_loop, work,
-		   maintenance_done);
-}
-
-static void retry_due(struct timer *timer)
-{
-	start_maintenance(container_of(timer, struct server, retry), retry_work);
-}
-
-void server_changed(struct server *server)
-{
-	if (server->maintenance_running)
-		return;
-	if (server->reload_wanted)
-		start_maintenance(server, reload_work);
-	else if (server->unsettled && !timer_running(&server->retry))
-		timer_start(server->main_loop, &server->retry, RETRY_MS);
-	server->reload_wanted = false;
-}
-
-void server_reload(struct server *server)
-{
-	server->reload_wanted = true;
-	server_changed(server);
 }
 
 static void begin_main_call(struct task *task)
@@ -135,10 +39,7 @@ void server_call_on_main_loop(struct server *server, struct main_call *call,
 {
 	*call = (struct main_call){ .task.run = begin_main_call, server, begin };
 	sem_init(&call->done, 0, 0);
-	if (server->running)
-		loop_post(server->main_loop, &call->task);
-	else
-		begin(call);
+	loop_post(server->main_loop, &call->task);
 	while (sem_wait(&call->done))
 		continue;
 	sem_destroy(&call->done);
@@ -165,7 +66,7 @@ static void name_server(struct server *server)
 	identity_name_uuid(hash, text);
 	text_hex(digits, hash, sizeof(digits) / 2);
 	snprintf(text, sizeof(text), "%.*s-%s", (int)MIN(strcspn(host, "."), 40), host, digits);
-	spec_make_name(server->name, text, strlen(text));
+	name_make_ascii(server->name, text, strlen(text));
 	if (*server->fixed.gateway)
 		text_copy(server->name, sizeof(server->name), server->fixed.gateway);
 }
@@ -194,71 +95,114 @@ static void make_targets(struct server *server, const struct access_list *access
 	}
 }
 
-/* The flags and a named file say where the state is, which may hold an applied file. */
-static int configure(struct server *server, struct server_config **config, struct error *err)
+/* The flags and a named file say where the state is, and the server that has its lock owns it. */
+static int open_state(struct server *server, struct error *err)
 {
-	char usual[PATH_MAX] = "";
-	int code = load(server, config, err);
-
-	if (code)
-		return code;
-	server->fixed = (*config)->fixed;
-	if (loop_create(&server->main_loop, err))
-		return err->code;
 	server->control = control_open(server, &server->uncontrolled);
+	if (state_open(&server->state, server->fixed.state_dir, server->control, err))
+		return err->code;
 	/* Without what is stored, disks would get each other's numbers, and added ones vanish. */
-	if (!server->control && server->uncontrolled.code != -EBUSY &&
-	    saved_exports_exist(server->fixed.state_dir))
+	if (!server->control && server->uncontrolled.code != -EBUSY && !server->state.is_new)
 		return error_set(err, -EIO,
 				 "%s; the volumes' numbers are stored there, so make it writable",
 				 server->uncontrolled.text);
-	if (server->control)
-		saved_exports_load(&server->saved_exports, server->fixed.state_dir);
-	if (server->control && !server->command_line->file) {
-		config_free(*config);
-		*config = NULL;
-		if ((code = load(server, config, err)))
-			return code;
-		server->fixed = (*config)->fixed;
-	}
-	config_default_state_dir(usual, sizeof(usual));
-	if (!(*config)->volume_count && !(*config)->path &&
-	    !json_object_size(server->saved_exports.by_name) && !getenv("STATE_DIRECTORY") &&
-	    strcmp(usual, server->fixed.state_dir) == 0)
-		return error_set(err, -EINVAL, "name something to serve, like disk.img or mem:1G");
 	return 0;
+}
+
+static bool has_nothing_to_serve(const struct server *server, const struct server_config *config)
+{
+	char usual[PATH_MAX] = "";
+
+	dictionary_for_each(item,
+			    &server->state.exports) if (((const struct saved_export *)item->value)
+								->added) return false;
+	config_default_state_dir(usual, sizeof(usual));
+	return !config->volume_count && !config->path && !getenv("STATE_DIRECTORY") &&
+	       strcmp(usual, server->fixed.state_dir) == 0;
+}
+
+static int configure(struct server *server, struct desired *desired, bool last_good,
+		     struct error *err)
+{
+	const struct serve_options *command_line = server->command_line;
+
+	if (last_good ? config_source_last_good(command_line, desired, err)
+		      : config_source_at_start(command_line, desired, err))
+		return err->code;
+	server->fixed = desired->config->fixed;
+	if (loop_create(&server->main_loop, err) || open_state(server, err))
+		return err->code;
+	if (last_good && !server->control)
+		return error_set(err, -ENOENT, "the last good configuration is another server's");
+	if (server->control && !last_good &&
+	    config_source_recall(command_line, server->fixed.state_dir, desired, err))
+		return err->code;
+	server->fixed = desired->config->fixed;
+	return has_nothing_to_serve(server, desired->config)
+		       ? error_set(err, -EINVAL, "name something to serve, like disk.img or mem:1G")
+		       : 0;
+}
+
+static void started(struct change *change)
+{
+	change->context = change;
+}
+
+static int start(struct server *server, const struct serve_options *command_line, bool last_good,
+		 bool *misused, struct error *err)
+{
+	*server = (struct server){ command_line, .metrics_port = PORT_NONE,
+				   .lock = PTHREAD_MUTEX_INITIALIZER };
+	list_init(&server->volumes);
+	list_init(&server->parked);
+	list_init(&server->closings);
+	work_queue_init(&server->changes, 1);
+	work_queue_init(&server->reloads, 1);
+	waiting_init(&server->waiting);
+
+	struct change *change = change_create(server);
+	int code = configure(server, &change->desired, last_good, err);
+
+	*misused = code == -EINVAL;
+	if (!code) {
+		name_server(server);
+		make_targets(server, change->desired.config->access);
+		server->watcher = volume_watcher_create(server->main_loop);
+		change->done = started;
+		change_submit(change);
+		while (!change->context)
+			loop_turn(server->main_loop, -1);
+		*err = change->err;
+		*misused = change->misused;
+		code = err->code;
+	}
+	for (size_t i = 0; !code && i < json_array_size(change->warnings); i++)
+		log_line("%s", json_string_value(json_array_get(change->warnings, i)));
+	change_destroy(change);
+	return code ? code : metrics_start(server, err);
 }
 
 int server_start(struct server *server, const struct serve_options *command_line, bool *misused,
 		 struct error *err)
 {
-	struct application how = { 0 };
-	struct server_config *config = NULL;
-
-	*server = (struct server){ command_line, .metrics_port = PORT_NONE,
-				   .lock = PTHREAD_MUTEX_INITIALIZER, .retry.expired = retry_due };
-	list_init(&server->volumes);
-	list_init(&server->removed);
-	work_queue_init(&server->changes, 1);
 	raise_limit(RLIMIT_NOFILE);
 	raise_limit(RLIMIT_MEMLOCK);
-	if (configure(server, &config, err)) {
-		*misused = err->code == -EINVAL;
-		config_free(config);
-		return err->code;
+	if (start(server, command_line, false, misused, err)) {
+		server_stop(server);
+		if (start(server, command_line, true, &(bool){ false }, &(struct error){ 0 }))
+			return err->code;
+		*misused = false;
+		log_line("%s; serving the last good configuration until that is put right",
+			 err->text);
+		config_source_set_problem(server, err->text);
 	}
-	name_server(server);
-	make_targets(server, config->access);
-	server->watcher = volume_watcher_create(server->main_loop);
-	how.misused = misused;
-	if (server_apply(server, config, &how, err) || metrics_start(server, err))
-		return err->code;
 	if (!server->control)
 		log_line("%s; 'ferry ctl' reaches this server only with a --state-dir of its own",
 			 server->uncontrolled.text);
 	ring_available(); /* So that a refusal is logged now, and not in the middle of I/O. */
 	server->running = true;
-	server_changed(server);
+	control_start(server->control);
+	waiting_schedule(server);
 	return 0;
 }
 
@@ -287,22 +231,40 @@ static void drain(struct server *server)
 	}
 }
 
+static void note_closed(void *code, const struct error *err)
+{
+	*(int *)code = err->code;
+}
+
+static int close_volumes(struct server *server)
+{
+	struct closings *closings = NULL;
+	int code = 0;
+
+	list_for_each (served, &server->volumes, struct served_volume, link) {
+		closings_add(&closings, served_withdraw(server, served), false);
+		served_destroy(server, served);
+	}
+	if (closings)
+		closings_start(closings, server, true, note_closed, &code);
+	while (!list_empty(&server->closings))
+		loop_turn(server->main_loop, -1);
+	return code;
+}
+
 int server_stop(struct server *server)
 {
-	struct error err;
 	int code = 0;
 
 	metrics_stop(server);
-	server->reload_wanted = false;
+	server->running = server->reload_wanted = false;
+	waiting_schedule(server);
 	control_quiesce(server->control);
-	while (server->maintenance_running)
+	while (server->change_count || server->reload_count)
 		loop_turn(server->main_loop, -1);
-	timer_stop(&server->retry);
 	if (server->loops) {
 		drain(server);
-		list_for_each (served, &server->volumes, struct served_volume, link)
-			served_remove(server, served);
-		code = served_close_removed(server, 0, &err);
+		code = close_volumes(server);
 		volume_watcher_destroy(server->watcher);
 		loop_pool_destroy(server->loops);
 		for (int i = 0; i < SERVICE_COUNT; i++)
@@ -313,8 +275,7 @@ int server_stop(struct server *server)
 	if (server->main_loop)
 		loop_destroy(server->main_loop);
 	config_free(server->config);
-	json_decref(server->claims);
-	json_decref(server->saved_exports.by_name);
-	json_decref(server->saved_exports.retired);
+	state_close(&server->state);
+	free(server->config_problem);
 	return code;
 }

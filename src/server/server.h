@@ -1,8 +1,9 @@
 /*
  * Wires volumes, listeners and targets together, and takes them apart in order.
  *
- * Changes block, so they are made one at a time on a worker. They hold `lock` only to alter what
- * reports read, so a stuck disk holds up neither a report nor a host.
+ * What the server does is altered only by changes (change.h), which are planned and committed one
+ * at a time on a worker. They hold `lock` only to alter what reports read, so a stuck disk holds up
+ * neither a report nor a host.
  */
 #pragma once
 
@@ -10,9 +11,8 @@
 
 #include "server/config.h"
 #include "server/listeners.h"
-#include "server/saved_exports.h"
-
-#define REMOVAL_PATIENCE_MS 10000
+#include "server/state.h"
+#include "server/waiting.h"
 
 /* An export, and how many volumes are mapped in it. */
 struct served_export {
@@ -20,7 +20,6 @@ struct served_export {
 	struct export *export;
 	struct access_list *access;
 	unsigned volume_count;
-	bool grouped;
 };
 
 struct served_volume {
@@ -28,7 +27,7 @@ struct served_volume {
 	struct list link;
 	struct volume_spec *spec;
 	struct volume *volume; /* NULL while it waits to be opened. */
-	char *problem;	       /* Why it waits, or NULL. */
+	char *problem;	       /* Why it waits. NULL if it does not, or is being opened again. */
 	struct served_export *exports[SERVICE_COUNT];
 };
 
@@ -47,43 +46,43 @@ struct server {
 	struct MHD_Daemon *metrics;
 	int port_numbers[SERVICE_COUNT], discovery_port, metrics_port; /* As bound, or PORT_NONE. */
 	char name[SERVER_NAME_BYTES];
-	bool running;
 
+	/* Jobs of `changes` alter these under the lock, and so read them without it. */
 	pthread_mutex_t lock;
 	struct server_config *config; /* Its volumes have moved to the list. */
 	struct listeners listeners;
 	struct list volumes;
 	void *by_name; /* A tsearch() tree of `volumes`. */
+	size_t volume_count;
 
-	/* Only the change that is running touches these. */
+	char *config_problem; /* Why the file is not what is being served, or NULL. Under `lock`. */
+	atomic_uint waiting_count; /* Of the volumes that are not open. */
+
+	/* Only jobs of `changes` touch these. */
 	struct work_queue changes;
 	void *exports[SERVICE_COUNT]; /* tsearch() trees of struct served_export. */
-	json_t *claims;
-	struct saved_exports saved_exports;
-	size_t volume_count;
-	struct list removed;   /* Removed, while their storage has yet to finish some I/O. */
-	atomic_uint unsettled; /* Counts `removed`, and the volumes that wait. */
+	struct state state;
+	struct dictionary reserved; /* The change that is at work on each name and source. */
+	struct list parked;	    /* The changes that wait for one of those. */
+	uint64_t applied_sequence;  /* Of the latest whole configuration that has been committed. */
 
 	/* Only the main loop touches these. */
-	struct job maintenance;
-	struct timer retry;
-	bool maintenance_running, reload_wanted;
+	uint64_t change_sequence;
+	unsigned change_count, reload_count;
+	struct list closings;
+	struct waiting waiting;
+	struct work_queue reloads;
+	bool running, reload_wanted;
 };
 
 /* Accepts no host before every volume has been tried. Call server_stop() even if it fails. */
 int server_start(struct server *server, const struct serve_options *command_line, bool *misused,
 		 struct error *err);
 
-/* On the main loop: begins to load the configuration that a restart would. */
-void server_reload(struct server *server);
-
-/* On the main loop, after a change: starts a reload that is waiting, or schedules a retry. */
-void server_changed(struct server *server);
-
 /* On the main loop: blocks until I/O has drained and every volume is flushed, or has failed to. */
 int server_stop(struct server *server);
 
-/* For a change: has the main loop call `begin`, and waits for server_main_call_done(). */
+/* For a worker: has the main loop call `begin`, and waits for server_main_call_done(). */
 struct main_call {
 	struct task task;
 	struct server *server;
@@ -95,51 +94,33 @@ void server_call_on_main_loop(struct server *server, struct main_call *call,
 			      void (*begin)(struct main_call *call));
 void server_main_call_done(struct main_call *call);
 
-/* volumes.c. Except for served_find(), these block, and only a change calls them. */
-extern const char *const path_words[PATH_UNAVAILABLE + 1];
-
+/* served.c. Those who are no job of `changes` hold `lock` for the first two, and call no other. */
 struct served_volume *served_find(const struct server *server, const char *name);
+int served_require_open(const struct served_volume *served, struct error *err);
 
-/* Refuses a spec that would put a blank disk, or a second one, in a known disk's place. */
-int served_check_spec(const struct server *server, const struct volume_spec *spec,
-		      struct error *err);
-int served_open(struct server *server, const struct volume_spec *spec, bool fresh,
-		struct volume **volume, struct error *err);
+/* It has no description and no volume yet. */
+struct served_volume *served_create(struct server *server);
 
-/* Takes over `spec` and `volume`. If `volume` is NULL, it opens one, or leaves it waiting. */
-struct served_volume *served_add(struct server *server, struct volume_spec *spec,
-				 struct volume *volume, bool fresh);
+/* Takes over `spec`. The volume cannot be found from served_unname() until then. */
+void served_unname(struct server *server, struct served_volume *served);
+void served_describe(struct server *server, struct served_volume *served, struct volume_spec *spec);
 
-/*
- * For a spec that does not need the volume to be opened again. served_unmap_changed() removes the
- * mappings that differ, for every volume before any gets a new one. served_change() then takes over
- * the spec.
- */
-void served_unmap_changed(struct server *server, struct served_volume *served,
-			  const struct volume_spec *spec);
-int served_change(struct server *server, struct served_volume *served, struct volume_spec *spec,
-		  struct error *err);
-int served_resize(struct server *server, struct served_volume *served, uint64_t size_bytes,
-		  struct error *err);
-void served_restore_paths(struct server *server, struct served_volume *served);
+/* Removes the mappings that `spec` lacks, and shows the others only to its hosts. */
+void served_narrow(struct server *server, struct served_volume *served,
+		   const struct volume_spec *spec);
 
-/* Hosts lose the volume at once, and served_close_removed() closes it. */
-void served_remove(struct server *server, struct served_volume *served);
-int served_close_removed(struct server *server, unsigned patience_ms, struct error *err);
-void served_retry(struct server *server);
+/* Puts the access lists that `spec` has of its own in force. */
+void served_confine(struct served_volume *served, const struct volume_spec *spec);
 
-/* apply.c */
+/* Offers the volume as its description says. `opened` is NULL if it has one already. */
+void served_offer(struct server *server, struct served_volume *served, struct volume *opened);
+void served_set_problem(struct server *server, struct served_volume *served, const char *problem);
 
-struct application {
-	const struct config_text *file; /* To be stored once it is known to be good; or NULL. */
-	bool dry_run;
-	json_t *changes, *warnings; /* Arrays to add to, or NULL. */
-	bool *misused;		    /* Set if the configuration itself is at fault. May be NULL. */
-};
+/* Hosts lose the volume at once. It is returned, unless NULL, for the caller to have closed. */
+struct volume *served_withdraw(struct server *server, struct served_volume *served);
 
-/* Takes over `config`. A failure leaves everything as it was. */
-int server_apply(struct server *server, struct server_config *config, const struct application *how,
-		 struct error *err);
+/* It has been withdrawn. */
+void served_destroy(struct server *server, struct served_volume *served);
 
 /* metrics.c */
 int metrics_start(struct server *server, struct error *err);

@@ -2,6 +2,7 @@
 
 #include "base/files.h"
 #include "base/text.h"
+#include "server/names.h"
 
 #define THREADS_MAX 1024
 #define OF_SERVER (AS_FLAG | AT_TOP)
@@ -43,11 +44,10 @@ TAKER(take_name)
 		return error_set(err, -EINVAL,
 				 "it has %zu bytes, and a name can have %d; shorten it",
 				 strlen(value), VOLUME_NAME_BYTES - 1);
-	spec_make_name(target->volume->config.name, value, strlen(value));
+	spec_set_name(target->volume, value, strlen(value));
 	return *target->volume->config.name
 		       ? 0
-		       : error_set(err, -EINVAL, "'%s' has no letter from a to z, and no digit",
-				   value);
+		       : error_set(err, -EINVAL, "'%s' has no letter and no digit", value);
 }
 
 TAKER(take_allow)
@@ -363,7 +363,7 @@ TAKER(take_gateway)
 {
 	char *name = memset(target->config->fixed.gateway, 0, SERVER_NAME_BYTES);
 
-	spec_make_name(name, value, strlen(value));
+	name_make_ascii(name, value, strlen(value));
 	return *name ? 0
 		     : error_set(err, -EINVAL, "'%s' has no letter from a to z, and no digit",
 				 value);
@@ -478,4 +478,15 @@ int setting_take(const struct setting_target *target, int index, const char *val
 			     setting->take == take_credential ? index - SETTING_FIRST_CREDENTIAL
 							      : setting->which,
 			     value, err);
+}
+
+bool setting_can_be_set(const char *key)
+{
+	static const char *const keys[] = { "allow", "visible-to", "read-only", "iops-limit",
+					    "bandwidth-limit" };
+
+	for (const struct setting *setting = settings; setting->name; setting++)
+		if (setting->take == take_credential && strcasecmp(key, setting->name) == 0)
+			return true;
+	return text_choice(key, keys, ARRAY_SIZE(keys)) >= 0;
 }

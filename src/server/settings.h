@@ -53,3 +53,6 @@ extern const struct setting settings[]; /* It ends with a zeroed one. */
 
 int setting_take(const struct setting_target *target, int index, const char *value,
 		 struct error *err);
+
+/* Whether a `set` request may change it: it concerns a volume's access or its limits. */
+bool setting_can_be_set(const char *key);

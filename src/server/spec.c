@@ -1,11 +1,17 @@
 /* One volume's description. */
-#include <ctype.h>
 #include <limits.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "base/text.h"
 #include "server/config.h"
+#include "server/names.h"
+
+const char *const origin_phrases[] = {
+	[FROM_FLAGS] = "on the command line",
+	[FROM_FILE] = "in the configuration file",
+	[FROM_CONTROL] = "added",
+};
 
 struct volume_spec *spec_create(enum origin origin)
 {
@@ -13,7 +19,6 @@ struct volume_spec *spec_create(enum origin origin)
 
 	spec->origin = origin;
 	spec->config.block_size = 512;
-	spec->config.grows = origin != FROM_FLAGS;
 	for (int i = 0; i < SERVICE_COUNT; i++)
 		spec->mappings[i].given_number = NUMBER_NONE;
 	return spec;
@@ -24,6 +29,7 @@ struct volume_spec *spec_copy(const struct volume_spec *spec)
 	struct volume_spec *copy = memcpy(NEW(struct volume_spec), spec, sizeof(*spec));
 
 	copy->config.source = spec->config.source ? must(strdup(spec->config.source)) : NULL;
+	copy->description = spec->description ? must(strdup(spec->description)) : NULL;
 	access_hold(copy->access);
 	visibility_hold(copy->visibility);
 	for (int i = 0; i < SERVICE_COUNT; i++)
@@ -40,24 +46,15 @@ void spec_free(struct volume_spec *spec)
 	access_drop(spec->access);
 	visibility_drop(spec->visibility);
 	free((char *)spec->config.source);
+	free(spec->description);
 	free(spec);
 }
 
-void spec_make_name(char name[VOLUME_NAME_BYTES], const char *text, size_t length)
+void spec_set_name(struct volume_spec *spec, const char *text, size_t length)
 {
-	size_t used = 0;
-
-	for (size_t i = 0; i < length && used < VOLUME_NAME_BYTES - 1; i++) {
-		uint8_t byte = (uint8_t)text[i];
-
-		if (byte < 0x80 && isalnum(byte))
-			name[used++] = (char)tolower(byte);
-		else if (used && isalnum((uint8_t)name[used - 1]))
-			name[used++] = byte == '.' ? '.' : '-';
-	}
-	while (used && !isalnum((uint8_t)name[used - 1]))
-		used--;
-	name[used] = '\0';
+	name_make(spec->config.name, text, length);
+	name_make_ascii(spec->ascii_name, text, length);
+	spec->spelling = name_spelling(text, length);
 }
 
 void spec_default_name(struct volume_spec *spec)
@@ -71,14 +68,43 @@ void spec_default_name(struct volume_spec *spec)
 	    file != source) { /* Without its options, or its pool. */
 		text_copy(image, sizeof(image), strchr(source, ':') + 1);
 		image[strcspn(image, ":")] = '\0';
-		spec_make_name(spec->config.name, basename(image), strlen(basename(image)));
+		spec_set_name(spec, basename(image), strlen(basename(image)));
 	} else if (volume_source_has_scheme(source))
-		spec_make_name(spec->config.name, source, strcspn(source, ":"));
+		spec_set_name(spec, source, strcspn(source, ":"));
 	else
-		spec_make_name(spec->config.name, file,
-			       dot && dot != file ? (size_t)(dot - file) : strlen(file));
+		spec_set_name(spec, file, dot && dot != file ? (size_t)(dot - file) : strlen(file));
 	if (!*spec->config.name)
-		text_copy(spec->config.name, VOLUME_NAME_BYTES, "disk");
+		spec_set_name(spec, "disk", strlen("disk"));
+}
+
+bool spec_source_lasts(const struct volume_spec *spec)
+{
+	/* Of those with a scheme, only an image in a pool has a slash. */
+	return !volume_source_has_scheme(spec->config.source) || strchr(spec->config.source, '/');
+}
+
+bool spec_same_identity(const struct volume_spec *a, const struct volume_spec *b)
+{
+	return memcmp(&a->identity, &b->identity, sizeof(a->identity)) == 0 &&
+	       memcmp(&a->identity_mask, &b->identity_mask, sizeof(a->identity)) == 0;
+}
+
+bool spec_same(const struct volume_spec *a, const struct volume_spec *b)
+{
+	for (int i = 0; i < SERVICE_COUNT; i++)
+		if (strcmp(a->mappings[i].name, b->mappings[i].name) != 0 ||
+		    a->mappings[i].grouped != b->mappings[i].grouped ||
+		    a->mappings[i].given_number != b->mappings[i].given_number)
+			return false;
+	return a->spelling == b->spelling && strcmp(a->config.source, b->config.source) == 0 &&
+	       a->config.create_bytes == b->config.create_bytes &&
+	       a->config.block_size == b->config.block_size &&
+	       uuid_compare(a->config.adopt, b->config.adopt) == 0 && spec_same_identity(a, b) &&
+	       a->config.write_through == b->config.write_through &&
+	       a->config.read_only == b->config.read_only &&
+	       a->config.protection == b->config.protection && a->iops_limit == b->iops_limit &&
+	       a->bandwidth_limit == b->bandwidth_limit && access_equal(a->access, b->access) &&
+	       visibility_equal(a->visibility, b->visibility);
 }
 
 const char *spec_split(const char *text, size_t *name_length)

@@ -63,14 +63,6 @@ void volume_abort_resize(struct volume *volume)
 	volume->prepared_bytes = 0;
 }
 
-int volume_resize(struct volume *volume, uint64_t size_bytes, struct error *err)
-{
-	if (volume_prepare_resize(volume, size_bytes, err))
-		return err->code;
-	volume_commit_resize(volume);
-	return 0;
-}
-
 bool volume_can_delete(const struct volume *volume)
 {
 	return volume->deletable;

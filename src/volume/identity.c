@@ -30,9 +30,14 @@ void identity_generate(struct identity *identity)
 
 void identity_name_uuid(uuid_t uuid, const char *text)
 {
+	identity_hash(uuid, text, strlen(text));
+}
+
+void identity_hash(uuid_t uuid, const char *bytes, size_t length)
+{
 	/* Stored records are named with this, so it never changes. */
 	UUID_DEFINE(space, 0x3b, 0x1f, 0x6c, 0x0e, 0x8a, 0x52, 0x4d, 0x79, 0x9c, 0x41, 0xe2, 0x57,
 		    0x0d, 0xb6, 0x93, 0xf8);
 
-	uuid_generate_sha1(uuid, space, text, strlen(text));
+	uuid_generate_sha1(uuid, space, bytes, length);
 }

@@ -24,3 +24,4 @@ void identity_random_uuid(uuid_t uuid);
 
 /* The same UUID for the same text, on any machine. */
 void identity_name_uuid(uuid_t uuid, const char *text);
+void identity_hash(uuid_t uuid, const char *bytes, size_t length);

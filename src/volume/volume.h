@@ -26,7 +26,6 @@ struct volume_config {
 	const char *server_name; /* This server's name among those that share the source. */
 	uint64_t create_bytes;	 /* If not 0, a missing file is made with this size. */
 	bool create_once;	 /* No file is made where one has been served before. */
-	bool grows;		 /* The caller will grow a smaller source to `create_bytes`. */
 	bool raw; /* It is served byte for byte even if it looks like a qcow2 or other image. */
 	uint32_t block_size;
 	bool read_only;
@@ -177,9 +176,6 @@ void volume_commit_resize(struct volume *volume);
 
 /* Blocks, and gives the storage the length that it had before. */
 void volume_abort_resize(struct volume *volume);
-
-/* Blocks, and then tells the hosts. A volume only grows. Not from two threads at once. */
-int volume_resize(struct volume *volume, uint64_t size_bytes, struct error *err);
 
 /* From any thread. A rate of 0 is no limit. It applies at once to requests that wait. */
 void volume_set_limits(struct volume *volume, uint64_t requests_per_s, uint64_t bytes_per_s);

@@ -1,22 +1,14 @@
 /* A configuration file, and what is imported as one. */
 #include "fuzz.h"
 #include "import/import.h"
-#include "server/config.h"
+#include "server/plan.h"
 
 /* As 'ferry check' does. */
 static int check_config(const char *text, size_t length)
 {
-	struct server_config *config;
 	struct error err;
 
-	if (config_load(&config, &(struct serve_options){ 0 },
-			&(struct config_text){ "/none/file", text, length, false }, &err))
-		return err.code;
-
-	int code = config_check_slips(config, &err) || mappings_check(config, &err) ? err.code : 0;
-
-	config_free(config);
-	return code;
+	return MIN(plan_check(&(struct config_text){ "/none/file", text, length, false }, &err), 0);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

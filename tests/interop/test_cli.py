@@ -11,7 +11,8 @@ import pytest
 from harness import (BUILD, FERRY, MIB, ROOT, await_true, each_way, ferry, ferry_json,
                      needs_root, refusal, run)
 
-COMMANDS = ["run", "serve", "ls", "info", "copy", "bench", "ctl", "top", "doctor", "import"]
+COMMANDS = ["run", "serve", "ls", "info", "copy", "bench", "ctl", "top", "doctor", "import",
+            "adopt"]
 
 
 @pytest.mark.parametrize("line, status, words", [
@@ -88,7 +89,7 @@ def test_arguments_from_a_script_with_crlf_line_ends(serve):
     server = serve("--SIZE", "1.5 mib", "--block-size=4K", "--allow", " ANY", "--Read-Only\r",
                    "--protocols", "NVMe-TCP, nvme-rdma", "Café Menu.v2.IMG\r", "\r", nqn=None)
     assert os.path.getsize("Café Menu.v2.IMG") == 1.5 * MIB
-    assert server.volumes[0]["name"] == "caf-menu.v2"
+    assert server.volumes[0]["name"] == "café-menu.v2"
     info = ferry_json("INFO", server.url().replace("nvme+tcp", " NVMe+TCP") + "/\r")
     assert (info["size_bytes"], info["block_size"], info["read_only"]) == (1.5 * MIB, 4096, True)
 

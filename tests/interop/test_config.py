@@ -104,7 +104,7 @@ def test_what_is_too_much_or_cannot_be_done_now_changes_nothing(serve):
     assert "No such file" in refusal("ctl", "apply", write({"source": "typo.img"}), status=1)
     assert "192.0.2.99" in refusal("ctl", "apply", write(listen="192.0.2.99", allow="any"),
                                    status=1)
-    assert "usage" in refusal("ctl", "--dry-run", "remove", "a", status=2)
+    assert "usage" in refusal("ctl", "--dry-run", "clear-reservations", "a", status=2)
     assert list(server.listed()) == ["a"] and Host(server).flush() == 0
 
 
@@ -182,7 +182,7 @@ def test_parallel_creates_sent_twice_exist_once_after_a_kill(serve):
     def create(number):
         return ask(json.dumps({"command": "add", "volume": {
             "name": f"v{number // 2}", "source": f"{os.getcwd()}/{number // 2}.img", "size": "1M",
-            "subsystem": NQN}}).encode())[0]["volume"]
+            "subsystem": NQN}}).encode())[0]["volume"] | {"used_bytes": None}
 
     with ThreadPoolExecutor(100) as pool:
         created = list(pool.map(create, range(200)))
@@ -201,7 +201,7 @@ def test_what_ctl_changes_is_idempotent_and_survives_a_kill(serve):
                                        "Café \"1\"=é $(x).img\r").stdout
         server.ctl("add", "--allow", "any", "scratch=mem:1M")
         server.ctl("resize", "scratch", "2M")
-        server.ctl("path", "caf-1", "127.0.0.1", "standby")
+        server.ctl("path", "café-1", "127.0.0.1", "standby")
         server.ctl("add", "gone=mem:1M")
         server.ctl("apply", "ferry.yaml")
     assert [server.ctl("remove", "gone")["removed"] for _ in range(2)] == [True, False]
@@ -211,10 +211,10 @@ def test_what_ctl_changes_is_idempotent_and_survives_a_kill(serve):
     server.stop(signal.SIGKILL)
     os.remove("ferry.yaml")
     volumes = serve(nqn=None).listed()
-    assert sorted(volumes) == ["caf-1", "filed", "scratch"] and \
+    assert sorted(volumes) == ["café-1", "filed", "scratch"] and \
         "é $(x).img" in ferry("ctl", "list").stdout
     assert volumes["scratch"]["size_bytes"] == 2 * MIB
-    assert volumes["caf-1"]["paths"]["127.0.0.1"] == "standby"
+    assert volumes["café-1"]["paths"]["127.0.0.1"] == "standby"
 
 
 def test_stored_notes_of_version_1_open_and_bad_ones_are_kept(serve):

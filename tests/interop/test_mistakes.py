@@ -176,7 +176,8 @@ def test_a_full_state_directory_refuses_a_change_and_leaves_no_trace(serve):
 def test_turning_the_write_cache_off_is_a_change(serve):
     server = serve("--config", write(member("a")), nqn=None)
     changes = server.ctl("apply", write(member("a", **{"write-cache": "off"})))["changes"]
-    assert changes == [{"action": "replace", "name": "a", "what": ["write-cache"]}]
+    assert changes == [{"action": "replace", "name": "a", "what": ["write-cache"], "hosts": [],
+                        "values": {"write-cache": {"old": "on", "new": "off"}}}]
 
 
 def test_what_was_stored_under_looser_rules_keeps_its_meaning(serve):

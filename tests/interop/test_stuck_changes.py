@@ -101,32 +101,59 @@ def frozen(mount):
         run("fsfreeze", "--unfreeze", mount)
 
 
+def has_a_blocked_thread(server):
+    with contextlib.suppress(OSError):
+        return any("rwsem" in (task / "wchan").read_text()
+                   for task in Path(f"/proc/{server.process.pid}/task").iterdir())
+
+
 @needs_root
 def test_a_resize_on_a_frozen_file_system(mount, serve):
     def describe(size):
         Path("ferry.yaml").write_text(json.dumps({"volumes": [
             {"source": f"{mount}/disk.img", "size": size}, {"name": "other", "source": "mem:1M"}]}))
 
-    def has_a_blocked_thread():
-        with contextlib.suppress(OSError):
-            return any("rwsem" in (task / "wchan").read_text()
-                       for task in Path(f"/proc/{server.process.pid}/task").iterdir())
-
     run("truncate", "--size", "1M", f"{mount}/disk.img")
     describe("1M")
     server = serve("--config", "ferry.yaml", "--metrics", "127.0.0.1:0", nqn=None)
     with frozen(mount):
         stuck = send(command="resize", name="disk", size_bytes=2 * MIB)
-        await_true(has_a_blocked_thread)
+        await_true(lambda: has_a_blocked_thread(server))
         behind = send(command="resize", name="disk", size_bytes=3 * MIB)
         assert server.ctl("add", "--size", "1M", "new.img")["ok"]
         assert server.ctl("apply", "ferry.yaml")["changes"] == []
         describe("4M")
-        assert "disk is being resized" in refusal("ctl", "apply", "ferry.yaml", status=1)
+        applying = send(command="reload")
         check_that_all_else_works(server)
-    with stuck, behind:
-        assert reply_to(stuck) == reply_to(behind) == {"ok": True}
-    assert server.listed()["disk"]["size_bytes"] == 3 * MIB
+        assert not any(map(is_answered, (stuck, behind, applying)))
+    with stuck, behind, applying:
+        assert reply_to(stuck)["ok"] and reply_to(applying)["ok"]
+        assert "does not shrink" in reply_to(behind).get("error", "does not shrink")
+    assert server.listed()["disk"]["size_bytes"] == 4 * MIB
+
+
+@needs_root
+@pytest.mark.parametrize("command", ["add", "apply"])
+def test_opening_a_file_on_a_frozen_file_system(mount, serve, command):
+    def describe(*volumes):
+        return json.dumps({"volumes": [{"name": "other", "source": "mem:1M"}, *volumes]})
+
+    Path("ferry.yaml").write_text(describe())
+    server = serve("--config", "ferry.yaml", "--metrics", "127.0.0.1:0", nqn=None)
+    volume = {"source": str(Path(mount, "disk.img").resolve()), "size": "1M"}
+    with frozen(mount):
+        stuck = send(command="add", volume=volume) if command == "add" else send(
+            command="apply", path=str(Path("ferry.yaml").resolve()), text=describe(volume))
+        await_true(lambda: has_a_blocked_thread(server))
+        assert server.ctl("add", "--size", "1M", "new.img")["ok"]
+        check_that_all_else_works(server)
+        assert server.ctl("reload")["changes"][0]["name"] == "other" and not is_answered(stuck)
+    with stuck:
+        reply = reply_to(stuck)
+    if command == "add":
+        assert reply["ok"] and sorted(server.listed()) == ["disk", "new", "other"]
+    else:
+        assert "a later configuration" in reply["error"] and not Path(volume["source"]).exists()
 
 
 def test_only_so_many_changes_wait(serve):

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "server/config_source.h"
 #include "server/control.h"
 #include "server/requests.h"
 #include "sim.h"
@@ -19,6 +20,7 @@ static struct {
 
 static struct server server;
 static char config_path[PATH_MAX], config_text[1024];
+static unsigned edition;
 static bool changing, volume_is_open;
 static struct request *request; /* The control request that is under way, or NULL. */
 static struct job request_job;
@@ -33,6 +35,8 @@ static void write_config(void)
 
 	fprintf(text, "listen: 127.0.0.1\nfabric: iwarp\nstate-dir: state\nrtrs-depth: 4\n");
 	fprintf(text, "threads: %u\n", wanted.threads);
+	/* A removal by request would outlast a restart with the very same file. */
+	fprintf(text, "# edition %u\n", ++edition);
 	if (wanted.has_volume) {
 		fprintf(text, "volumes:\n- source: disk\n  nqn: %s\n  iqn: %s\n", SIM_NQN, SIM_IQN);
 		if (wanted.protection)
@@ -62,6 +66,7 @@ void operator_reset(void)
 	trace("%u I/O loops, protection %u", wanted.threads, wanted.protection);
 	if (one_in(3))
 		draw_limits();
+	edition = 0;
 	work_queue_init(&request_queue, 1);
 }
 
@@ -84,7 +89,6 @@ void operator_start_server(void)
 		violation("the server did not start: %s", err.text);
 	if (!operator_volume())
 		violation("the server started without its volume");
-	scheduler_set_main_loop(server.main_loop);
 	limits_expect(wanted.iops_limit, wanted.bandwidth_limit);
 }
 
@@ -106,20 +110,31 @@ static void run_request_step(struct job *job)
 	request_run(request);
 }
 
+static void advance_request(struct job *job);
+
+static void change_done(struct change *change)
+{
+	request->stage = REQUEST_WORKING;
+	advance_request(&request_job);
+}
+
 /* Takes the request from stage to stage, as a connection to the control socket does. */
 static void advance_request(struct job *job)
 {
+	if (request->stage == REQUEST_CHANGING) {
+		request->change->done = change_done;
+		change_submit(request->change);
+		return;
+	}
 	if (request->stage != REQUEST_DONE) {
-		job_submit(job,
-			   request->stage == REQUEST_CHANGING ? &server.changes : &request_queue,
-			   server.main_loop, run_request_step, advance_request);
+		job_submit(job, &request_queue, server.main_loop, run_request_step,
+			   advance_request);
 		return;
 	}
 	if (!strstr(request->output, "\"ok\":true") && !model_excuses_errors)
 		violation("a control request failed for no reason: %s", request->err.text);
 	request_destroy(request);
 	request = NULL;
-	server_changed(&server);
 }
 
 static void send_request(json_t *arguments)
@@ -167,7 +182,7 @@ void operator_remove_volume(void)
 
 bool operator_changing(void)
 {
-	return request || server.maintenance_running || server.reload_wanted;
+	return request || server.reload_count;
 }
 
 void operator_step(void)
@@ -210,15 +225,19 @@ WRAP(int, volume_close, struct volume *volume)
 	return code;
 }
 
-/* The control socket is a real descriptor, so it has to stay out of the simulated poll. */
+/* By now the server has its main loop, and it has yet to give a worker a job. */
 WRAP(struct control *, control_open, struct server *owner, struct error *err)
 {
+	scheduler_set_main_loop(owner->main_loop);
+	return REAL(control_open)(owner, err);
+}
+
+/* The control socket is a real descriptor, so it has to stay out of the simulated poll. */
+WRAP(void, control_start, struct control *control)
+{
 	opening_control = true;
-
-	struct control *control = must(REAL(control_open)(owner, err));
-
+	REAL(control_start)(must(control));
 	opening_control = false;
-	return control;
 }
 
 WRAP(void, control_close, struct control *control)

@@ -177,7 +177,8 @@ static void holes_and_growth_are_no_cut_but_a_cut_of_the_new_part_is(void **stat
 	assert_int_equal(status_of(BLOCK_WRITE, MIB - 4096), 0);
 	assert_int_equal(status_of(BLOCK_DISCARD, MIB - 4096), 0);
 	assert_int_equal(truncate("disk.img", 2 * MIB), 0);
-	assert_int_equal(volume_resize(volume, 3 * MIB, &err), 0);
+	assert_int_equal(volume_prepare_resize(volume, 3 * MIB, &err), 0);
+	volume_commit_resize(volume);
 	assert_int_equal(status_of(BLOCK_READ, 2 * MIB), 0);
 	assert_int_equal(truncate("disk.img", 2 * MIB) + truncate("disk.img", 3 * MIB), 0);
 	assert_int_equal(status_of(BLOCK_READ, 2 * MIB), -EIO);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/files.h"
+#include "base/hash.h"
 #include "base/image_format.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -12,6 +13,11 @@
 #include "volume/pi_store.h"
 #include "volume/source.h"
 #include "volume/store.h"
+
+#define READERS_TURNS 64
+
+static pthread_mutex_t readers_turns[READERS_TURNS] = { [0 ... READERS_TURNS - 1] =
+								PTHREAD_MUTEX_INITIALIZER };
 
 /* What is needed to write the record again. */
 struct file_record {
@@ -262,17 +268,23 @@ static int file_open(struct volume *volume, const char *path, const struct volum
 	}
 	volume_set_backend(volume, &file->backend);
 	volume->deletable = !file->is_device && !volume->read_only;
-	if (config->create_bytes && config->create_bytes != volume->size_bytes && !config->grows)
-		log_line("%s exists with %s; --size does not change that", path,
-			 text_size(volume->size_bytes).text);
 	if (!fingerprint_take(&opening.record.source, file->fd, path))
 		log_line("%s has no serial number or UUID, so its identity goes with that path",
 			 path);
+
+	/* The file's lock admits several readers, which must not each make a record. */
+	pthread_mutex_t *turn =
+		&readers_turns[hash_text(HASH_START, opening.record.source.place) % READERS_TURNS];
+
+	if (volume->read_only)
+		pthread_mutex_lock(turn);
 
 	int code = plan(&opening, volume, path, file->is_device, config, err);
 
 	if (!code)
 		code = carry_out(&opening, volume, path, file->fd, err);
+	if (volume->read_only)
+		pthread_mutex_unlock(turn);
 	free(opening.search);
 	return code;
 }

@@ -1,0 +1,159 @@
+#include "cli/ctl_output.h"
+
+#include <stdio.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "cli/serving.h"
+#include "server/reports.h"
+
+#define SHOWN_HOSTS_MAX 3
+
+void show_added(const json_t *reply)
+{
+	print_volume(json_object_get(reply, "volume"));
+}
+
+static json_t *remarks_on(const json_t *volume)
+{
+	json_t *remarks = json_array(), *problem = json_object_get(volume, "problem");
+
+	if (json_object_get(volume, "role"))
+		json_array_append_new(remarks, json_sprintf("this is %s; active on %s; Ceph: %s",
+							    text_in(volume, "gateway"),
+							    text_in(volume, "active_gateway"),
+							    text_in(volume, "cluster_health")));
+	else if (json_is_true(json_object_get(volume, "flush_failed")))
+		json_array_append_new(remarks, json_string("a flush has failed"));
+	else if (json_is_true(json_object_get(volume, "reserved")))
+		json_array_append_new(remarks, json_string("reserved"));
+	if (json_is_string(problem))
+		json_array_append(remarks, problem);
+
+	json_t *text = json_array_size(remarks) ? report_joined(remarks, "; ") : json_string("-");
+
+	json_decref(remarks);
+	return text;
+}
+
+static json_t *size_in(const json_t *volume, const char *key)
+{
+	const json_t *bytes = json_object_get(volume, key);
+
+	return json_string(
+		json_is_integer(bytes) ? text_size((uint64_t)json_integer_value(bytes)).text : "-");
+}
+
+/* `visible-to` narrows `allow`, so it is the nearer answer. */
+static json_t *hosts_of(const json_t *volume)
+{
+	const json_t *visible = json_object_get(volume, "visible_to");
+	const json_t *hosts = json_is_array(visible) ? visible : json_object_get(volume, "allow");
+	size_t count = json_array_size(hosts);
+
+	return count > SHOWN_HOSTS_MAX
+		       ? json_sprintf("%s and %zu more",
+				      json_string_value(json_array_get(hosts, 0)), count - 1)
+		       : report_joined(hosts, ",");
+}
+
+void show_list(const json_t *reply)
+{
+	json_t *rows = json_pack("[[ssssssss]]", "NAME", "STATE", "SIZE", "USED", "SOURCE", "NQN",
+				 "HOSTS", "NOTE"),
+	       *volume;
+	size_t i;
+
+	json_array_foreach (json_object_get(reply, "volumes"), i, volume)
+		json_array_append_new(
+			rows,
+			json_pack(
+				"[ssoossoo]", text_in(volume, "name"),
+				text_in(volume, json_object_get(volume, "role") ? "role" : "state"),
+				size_in(volume, "size_bytes"), size_in(volume, "used_bytes"),
+				text_in(volume, "source"), text_in(volume, "nqn"), hosts_of(volume),
+				remarks_on(volume)));
+	print_table(rows);
+	if (json_is_string(json_object_get(reply, "config_problem")))
+		log_line("serving the last good configuration: %s",
+			 text_in(reply, "config_problem"));
+}
+
+void show_sessions(const json_t *reply)
+{
+	json_t *rows = json_pack("[[sssss]]", "PROTOCOL", "HOST", "ADDRESS", "CONNECTIONS",
+				 "VOLUMES"),
+	       *session;
+	size_t i;
+
+	json_array_foreach (json_object_get(reply, "sessions"), i, session)
+		json_array_append_new(
+			rows, json_pack("[sssoo]", text_in(session, "protocol"),
+					text_in(session, "host"), text_in(session, "address"),
+					json_sprintf("%" JSON_INTEGER_FORMAT,
+						     json_integer_value(json_object_get(
+							     session, "connections"))),
+					report_joined(json_object_get(session, "volumes"), ",")));
+	print_table(rows);
+}
+
+void show_reservations(const json_t *reply)
+{
+	json_t *rows = json_pack("[[ssss]]", "KEY", "HOLDS", "PROTOCOL", "HOST"), *entry;
+	size_t i;
+
+	json_array_foreach (json_object_get(reply, "registrants"), i, entry)
+		json_array_append_new(rows, json_pack("[ssss]", text_in(entry, "key"),
+						      json_is_true(json_object_get(entry, "holds"))
+							      ? text_in(reply, "type")
+							      : "-",
+						      text_in(entry, "protocol"),
+						      text_in(entry, "host")));
+	if (strcmp(text_in(reply, "type"), "scsi-reserve") == 0)
+		json_array_append_new(rows, json_pack("[ssss]", "-", "scsi-reserve", "scsi", "-"));
+	print_table(rows);
+}
+
+static void print_hosts(FILE *out, const json_t *change)
+{
+	const json_t *host;
+	size_t i;
+
+	json_array_foreach (json_object_get(change, "hosts"), i, host) {
+		const char *name = text_in(host, "host"), *address = text_in(host, "address");
+
+		fprintf(out,
+			strcmp(name, address) != 0 ? "  cuts off %s at %s\n" : "  cuts off %s\n",
+			name, address);
+	}
+}
+
+void print_changes(FILE *out, const json_t *reply)
+{
+	json_t *change, *values;
+	const char *key;
+	size_t i;
+
+	json_array_foreach (json_object_get(reply, "changes"), i, change) {
+		const char *before = ": ";
+
+		fprintf(out, "%s %s", text_in(change, "action"), text_in(change, "name"));
+		json_object_foreach (json_object_get(change, "values"), key, values) {
+			const char *old = text_in(values, "old"), *new = text_in(values, "new");
+
+			/* Secrets are not shown, so a new one looks like the old. */
+			fprintf(out, strcmp(old, new) != 0 ? "%s%s %s -> %s" : "%s%s", before, key,
+				old, new);
+			before = "; ";
+		}
+		fputc('\n', out);
+		print_hosts(out, change);
+	}
+	if (!i)
+		fputs("nothing differs\n", out);
+}
+
+void show_changes(const json_t *reply)
+{
+	print_changes(stdout, reply);
+}

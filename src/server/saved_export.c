@@ -1,0 +1,215 @@
+#include "server/saved_export.h"
+
+#include "base/text.h"
+
+const char *const path_words[] = { "optimized", "non-optimized", "standby", "inaccessible" };
+
+void saved_export_set_text(char **field, const char *text)
+{
+	char *copy = text ? must(strdup(text)) : NULL;
+
+	free(*field);
+	*field = copy;
+}
+
+struct saved_export *saved_export_create(const char *source)
+{
+	struct saved_export *saved = NEW(struct saved_export);
+	char escaped[PATH_MAX];
+
+	text_escape(escaped, sizeof(escaped), source);
+	saved_export_set_text(&saved->source, escaped);
+	return saved;
+}
+
+bool saved_export_has_source(const struct saved_export *saved, const char *source)
+{
+	char escaped[PATH_MAX];
+
+	text_escape(escaped, sizeof(escaped), source);
+	return saved->source && strcmp(saved->source, escaped) == 0;
+}
+
+struct saved_export *saved_export_copy(const struct saved_export *saved)
+{
+	struct saved_export *copy = NEW(struct saved_export);
+
+	saved_export_set_text(&copy->source, saved->source);
+	saved_export_set_text(&copy->added, saved->added);
+	saved_export_set_text(&copy->label, saved->label);
+	uuid_copy(copy->uuid, saved->uuid);
+	copy->size_bytes = saved->size_bytes;
+	for (size_t i = 0; i < saved->number_count; i++)
+		saved_export_set_number(copy, saved->numbers[i].group, saved->numbers[i].number);
+	for (size_t i = 0; i < saved->path_count; i++)
+		saved_export_set_path(copy, saved->paths[i].address.text, saved->paths[i].state);
+	return copy;
+}
+
+void saved_export_free(void *pointer)
+{
+	struct saved_export *saved = pointer;
+
+	if (!saved)
+		return;
+	for (size_t i = 0; i < saved->number_count; i++)
+		free(saved->numbers[i].group);
+	free(saved->numbers);
+	free(saved->paths);
+	free(saved->source);
+	free(saved->added);
+	free(saved->label);
+	free(saved->inode);
+	free(saved->file);
+	free(saved->problem);
+	free(saved);
+}
+
+static struct saved_number *find_number(const struct saved_export *saved, const char *group)
+{
+	for (size_t i = 0; saved && i < saved->number_count; i++)
+		if (strcmp(saved->numbers[i].group, group) == 0)
+			return &saved->numbers[i];
+	return NULL;
+}
+
+int saved_export_number(const struct saved_export *saved, const char *group)
+{
+	const struct saved_number *found = find_number(saved, group);
+
+	return found ? found->number : NUMBER_NONE;
+}
+
+void saved_export_set_number(struct saved_export *saved, const char *group, int number)
+{
+	struct saved_number *found = find_number(saved, group);
+
+	if (found && number == NUMBER_NONE) {
+		free(found->group);
+		*found = saved->numbers[--saved->number_count];
+	} else if (found) {
+		found->number = number;
+	} else if (number != NUMBER_NONE) {
+		saved->numbers =
+			must(reallocarray(saved->numbers, saved->number_count + 1, sizeof(*found)));
+		saved->numbers[saved->number_count++] =
+			(struct saved_number){ must(strdup(group)), number };
+	}
+}
+
+static struct saved_path *find_path(const struct saved_export *saved, const char *address)
+{
+	for (size_t i = 0; saved && i < saved->path_count; i++)
+		if (strcmp(saved->paths[i].address.text, address) == 0)
+			return &saved->paths[i];
+	return NULL;
+}
+
+enum path_state saved_export_path(const struct saved_export *saved, const struct address *address)
+{
+	const struct saved_path *found = saved && saved->path_count
+						 ? find_path(saved, address_host_text(address).text)
+						 : NULL;
+
+	return found ? found->state : PATH_OPTIMIZED;
+}
+
+void saved_export_set_path(struct saved_export *saved, const char *address, enum path_state state)
+{
+	struct saved_path *found = find_path(saved, address);
+
+	if (!found) {
+		saved->paths =
+			must(reallocarray(saved->paths, saved->path_count + 1, sizeof(*found)));
+		found = &saved->paths[saved->path_count++];
+		text_copy(found->address.text, sizeof(found->address.text), address);
+	}
+	found->state = state;
+	if (state == PATH_OPTIMIZED)
+		*found = saved->paths[--saved->path_count];
+}
+
+static const char *text_at(const json_t *document, const char *key)
+{
+	return json_string_value(json_object_get(document, key));
+}
+
+struct saved_export *saved_export_parse(const json_t *document)
+{
+	const json_t *added = json_object_get(document, "added");
+	const char *key;
+	json_t *value;
+
+	if (!text_at(document, "source"))
+		return NULL;
+
+	struct saved_export *saved = NEW(struct saved_export);
+
+	saved_export_set_text(&saved->source, text_at(document, "source"));
+	saved_export_set_text(&saved->label, text_at(document, "label"));
+	saved_export_set_text(&saved->inode, text_at(document, "inode"));
+	saved->added = added ? must(json_dumps(added, JSON_ENCODE_ANY)) : NULL;
+	saved->size_bytes = (uint64_t)json_integer_value(json_object_get(document, "size_bytes"));
+	if (text_at(document, "uuid"))
+		uuid_parse(text_at(document, "uuid"), saved->uuid);
+	json_object_foreach (json_object_get(document, "numbers"), key, value)
+		if (json_is_integer(value) && (uint64_t)json_integer_value(value) <= INT_MAX)
+			saved_export_set_number(saved, key, (int)json_integer_value(value));
+	json_object_foreach (json_object_get(document, "paths"), key, value) {
+		int state = json_is_string(value) ? text_choice(json_string_value(value),
+								path_words, ARRAY_SIZE(path_words))
+						  : -1;
+
+		saved_export_set_path(saved, key, (enum path_state)MAX(state, PATH_OPTIMIZED));
+	}
+	return saved;
+}
+
+char *saved_export_format(const struct saved_export *saved)
+{
+	json_t *numbers = saved->number_count ? json_object() : NULL;
+	json_t *paths = saved->path_count ? json_object() : NULL;
+	char uuid[UUID_STR_LEN];
+
+	uuid_unparse_lower(saved->uuid, uuid);
+	for (size_t i = 0; i < saved->number_count; i++)
+		json_object_set_new(numbers, saved->numbers[i].group,
+				    json_integer(saved->numbers[i].number));
+	for (size_t i = 0; i < saved->path_count; i++)
+		json_object_set_new(paths, saved->paths[i].address.text,
+				    json_string(path_words[saved->paths[i].state]));
+
+	json_t *document = must(json_pack(
+		"{s:i, s:s, s:s*, s:s*, s:s*, s:o*, s:o*, s:o*, s:o*}", "version", STATE_VERSION,
+		"source", saved->source, "uuid", uuid_is_null(saved->uuid) ? NULL : uuid, "label",
+		saved->label, "inode", saved->inode, "added",
+		saved->added ? json_loads(saved->added, JSON_DECODE_ANY, NULL) : NULL, "numbers",
+		numbers, "paths", paths, "size_bytes",
+		saved->size_bytes ? json_integer((json_int_t)saved->size_bytes) : NULL));
+	char *text = must(json_dumps(document, JSON_INDENT(2)));
+
+	json_decref(document);
+	return text;
+}
+
+static bool same_text(const char *a, const char *b)
+{
+	return a && b ? strcmp(a, b) == 0 : a == b;
+}
+
+bool saved_export_equal(const struct saved_export *a, const struct saved_export *b)
+{
+	for (size_t i = 0; i < a->number_count; i++)
+		if (saved_export_number(b, a->numbers[i].group) != a->numbers[i].number)
+			return false;
+	for (size_t i = 0; i < a->path_count; i++) {
+		const struct saved_path *other = find_path(b, a->paths[i].address.text);
+
+		if (!other || other->state != a->paths[i].state)
+			return false;
+	}
+	return a->number_count == b->number_count && a->path_count == b->path_count &&
+	       same_text(a->source, b->source) && same_text(a->added, b->added) &&
+	       same_text(a->label, b->label) && same_text(a->inode, b->inode) &&
+	       uuid_compare(a->uuid, b->uuid) == 0 && a->size_bytes == b->size_bytes;
+}

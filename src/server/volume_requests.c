@@ -1,0 +1,82 @@
+/* The requests that act on one open volume. Each waits for that volume's storage, and no other. */
+#include "base/log.h"
+#include "server/change_requests.h"
+#include "server/names.h"
+#include "volume/nexus.h"
+
+/* The caller releases it. */
+static struct volume *hold_volume(struct request *request, const char *name)
+{
+	pthread_mutex_lock(&request->server->lock);
+
+	const struct served_volume *served = request_find_open(request, name);
+	struct volume *volume = served ? served->volume : NULL;
+
+	if (volume)
+		volume_hold(volume);
+	pthread_mutex_unlock(&request->server->lock);
+	return volume;
+}
+
+int request_move(struct request *request)
+{
+	const char *name, *gateway = NULL;
+	char server_name[SERVER_NAME_BYTES];
+	struct volume *volume;
+	int code = 0;
+
+	if (request_unpack(request, "{s:s, s?s}", "name", &name, "gateway", &gateway) ||
+	    !(volume = hold_volume(request, name)))
+		return request->err.code;
+	if (gateway)
+		name_make_ascii(server_name, gateway, strlen(gateway));
+	if (!volume_availability_ops(volume))
+		code = error_set(&request->err, -EINVAL,
+				 "%s is not an rbd: volume, so it has no other gateway",
+				 request->name);
+	else if (volume_availability_ops(volume)->move(volume, gateway ? server_name : NULL,
+						       &request->err))
+		code = error_prefix(&request->err, request->name);
+	volume_release(volume);
+	return code;
+}
+
+struct clearing {
+	struct main_call call;
+	struct reservation_request reservation;
+	int status;
+};
+
+static void cleared(struct reservation_request *reservation, int status)
+{
+	struct clearing *clearing = container_of(reservation, struct clearing, reservation);
+
+	clearing->status = status;
+	server_main_call_done(&clearing->call);
+}
+
+static void clear_on_main_loop(struct main_call *call)
+{
+	volume_submit_reservation(&container_of(call, struct clearing, call)->reservation,
+				  call->server->main_loop);
+}
+
+int request_clear_reservations(struct request *request)
+{
+	struct clearing clearing = { .reservation = { RESERVATION_OP_CLEAR_ALL, .done = cleared } };
+	const char *name;
+
+	if (request_unpack(request, "{s:s}", "name", &name) ||
+	    !(clearing.reservation.volume = hold_volume(request, name)))
+		return request->err.code;
+	server_call_on_main_loop(request->server, &clearing.call, clear_on_main_loop);
+	volume_release(clearing.reservation.volume);
+	if (clearing.status)
+		return error_set(&request->err, -EIO, "cannot clear the reservations of %s: %s",
+				 request->name,
+				 clearing.status == -ENOLINK
+					 ? "another gateway has it"
+					 : "they cannot be stored; see the log");
+	log_news("cleared the reservations of %s", request->name);
+	return 0;
+}

@@ -1,6 +1,8 @@
 """Runs the programs under test. Unless a test says otherwise, they are the sanitized ones."""
 import json
 import os
+import pty
+import select
 import signal
 import subprocess
 import tempfile
@@ -47,6 +49,21 @@ def refusal(*arguments, status):
     done = ferry(*arguments, status=status)
     assert done.stdout == "" and done.stderr.count("\n") == 1, done.stderr
     return done.stderr
+
+
+def on_a_terminal(*arguments, answer, **options):
+    """Returns the exit status, and all that the terminal showed."""
+    terminal, device = pty.openpty()
+    os.write(terminal, answer)
+    status = subprocess.run([FERRY, *arguments], stdout=device, stderr=device,
+                            timeout=PATIENCE_S, **(options or {"stdin": device})).returncode
+    os.write(device, b"END")
+    shown = b""
+    while not shown.endswith(b"END") and select.select([terminal], [], [], PATIENCE_S)[0]:
+        shown += os.read(terminal, 4096)
+    os.close(terminal)
+    os.close(device)
+    return status, shown.decode()
 
 
 def await_true(condition, interval_s=0.005):

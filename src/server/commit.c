@@ -56,6 +56,8 @@ static void take_away(struct plan *plan, struct server *server, struct closings 
 	for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
 		struct served_volume *served = step->served;
 
+		if (step->deletes) /* Its check holds the volume. */
+			storage_work_commit(container_of(step->facts, struct storage_work, facts));
 		if (served && (!step->spec || step->replaces))
 			closings_add(closings, served_withdraw(server, served), step->deletes);
 		if (served && !step->spec) {

@@ -16,7 +16,11 @@ struct export_copy {
 		char host[EXPORT_NAME_BYTES];
 	} * connections;
 	size_t connection_count;
-	char (*volumes)[VOLUME_NAME_BYTES];
+	enum access_name kind;
+	struct volume_copy {
+		char name[VOLUME_NAME_BYTES];
+		struct visibility *visibility; /* Held. */
+	} * volumes;
 	size_t volume_count;
 };
 
@@ -66,17 +70,31 @@ static void copy_export(struct export_copy *copy, struct export *export,
 			view_evict(view);
 	}
 	copy->volume_count = export->mapping_count;
-	copy->volumes = must(calloc(MAX(copy->volume_count, 1), VOLUME_NAME_BYTES));
+	copy->kind = export->catalog->kind;
+	copy->volumes = NEW_ARRAY(struct volume_copy, copy->volume_count);
+	for (size_t i = 0; i < copy->volume_count; i++) {
+		text_copy(copy->volumes[i].name, VOLUME_NAME_BYTES,
+			  export->mappings[i]->volume->name);
+		copy->volumes[i].visibility = visibility_hold(export->mappings[i]->visibility);
+	}
+}
+
+static json_t *volumes_seen_by(const struct export_copy *copy, const char *host)
+{
+	json_t *volumes = json_array();
+	bool read_only;
+
 	for (size_t i = 0; i < copy->volume_count; i++)
-		memcpy(copy->volumes[i], export->mappings[i]->volume->name, VOLUME_NAME_BYTES);
+		if (visibility_number(copy->volumes[i].visibility, copy->kind, host, 0,
+				      &read_only) >= 0)
+			json_array_append_new(volumes, json_string(copy->volumes[i].name));
+	return volumes;
 }
 
 static json_t *group_into_sessions(const struct export_copy *copy, const char *export_name)
 {
-	json_t *sessions = json_object(), *volumes = json_array();
+	json_t *sessions = json_object();
 
-	for (size_t i = 0; i < copy->volume_count; i++)
-		json_array_append_new(volumes, json_string(copy->volumes[i]));
 	for (size_t i = 0; i < copy->connection_count; i++) {
 		const struct connection_copy *connection = &copy->connections[i];
 		char key[2 * EXPORT_NAME_BYTES];
@@ -87,12 +105,12 @@ static json_t *group_into_sessions(const struct export_copy *copy, const char *e
 		json_t *session = json_object_get(sessions, key);
 
 		if (!session) {
-			session = must(json_pack("{s:s, s:o, s:s, s:o, s:O, s:i}", "protocol",
-						 protocol_names[connection->protocol], "host",
-						 report_text(connection->host), "address",
-						 connection->peer.text, "export",
-						 report_text(export_name), "volumes", volumes,
-						 "connections", 0));
+			session = must(json_pack(
+				"{s:s, s:o, s:s, s:o, s:o, s:i}", "protocol",
+				protocol_names[connection->protocol], "host",
+				report_text(connection->host), "address", connection->peer.text,
+				"export", report_text(export_name), "volumes",
+				volumes_seen_by(copy, connection->host), "connections", 0));
 			json_object_set_new_nocheck(sessions, key, session);
 		}
 
@@ -100,7 +118,6 @@ static json_t *group_into_sessions(const struct export_copy *copy, const char *e
 
 		json_integer_set(count, json_integer_value(count) + 1);
 	}
-	json_decref(volumes);
 	return sessions;
 }
 
@@ -153,6 +170,8 @@ static void visit_next_export(struct session_walk *walk, struct catalog *catalog
 		json_decref(walk->sessions);
 		walk->sessions = group_into_sessions(&copy, export->name);
 	}
+	for (size_t i = 0; i < copy.volume_count; i++)
+		visibility_drop(copy.volumes[i].visibility);
 	free(copy.connections);
 	free(copy.volumes);
 }

@@ -4,8 +4,6 @@ import errno
 import fcntl
 import json
 import os
-import pty
-import select
 import signal
 import struct
 import subprocess
@@ -13,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import FERRY, KIB, MIB, PATIENCE_S, each_way, ferry, needs_root, refusal, run
+from harness import (FERRY, KIB, MIB, PATIENCE_S, each_way, ferry, needs_root, on_a_terminal,
+                     refusal, run)
 
 
 def copy(*arguments, status=0, **options):
@@ -165,41 +164,26 @@ def test_mistakes_with_a_pipe(serve):
     assert b"too small" in copy("-", serve("mem:1M").url(), input=old + b"x", status=1).stderr
 
 
-def on_a_terminal(*arguments, answer, **options):
-    """Returns the exit status, and all that the terminal showed."""
-    terminal, device = pty.openpty()
-    os.write(terminal, answer)
-    status = subprocess.run([FERRY, "copy", *arguments], stdout=device, stderr=device,
-                            timeout=PATIENCE_S, **(options or {"stdin": device})).returncode
-    os.write(device, b"END")
-    shown = b""
-    while not shown.endswith(b"END") and select.select([terminal], [], [], PATIENCE_S)[0]:
-        shown += os.read(terminal, 4096)
-    os.close(terminal)
-    os.close(device)
-    return status, shown.decode()
-
-
 def test_a_terminal_is_asked_before_data_is_overwritten(serve):
     url, first = serve("--size", "4M", "disk.img").url(), sample()
-    assert on_a_terminal("sample", url, answer=b"n\n")[0] == 0  # It is blank.
+    assert on_a_terminal("copy", "sample", url, answer=b"n\n")[0] == 0  # It is blank.
     second = sample()
-    for status, shown in (on_a_terminal("sample", url, answer=b"\n"),
-                          on_a_terminal("-", url, answer=b"n\n", input=second)):
+    for status, shown in (on_a_terminal("copy", "sample", url, answer=b"\n"),
+                          on_a_terminal("copy", "-", url, answer=b"n\n", input=second)):
         assert status == 1 and "holds data. Overwrite it?" in shown
     assert Path("disk.img").read_bytes().startswith(first)
-    assert on_a_terminal("sample", url, answer=b"y\n")[0] == 0
+    assert on_a_terminal("copy", "sample", url, answer=b"y\n")[0] == 0
     assert Path("disk.img").read_bytes().startswith(second)
-    assert on_a_terminal("--yes", "sample", url, answer=b"n\n")[0] == 0
+    assert on_a_terminal("copy", "--yes", "sample", url, answer=b"n\n")[0] == 0
     huge = serve("--size", "1T", "huge.img")
-    assert "may hold data" in on_a_terminal("sample", huge.url("rnbd"), answer=b"n\n")[1]
+    assert "may hold data" in on_a_terminal("copy", "sample", huge.url("rnbd"), answer=b"n\n")[1]
     Path("zeros").write_bytes(bytes(512))
     for transport in ("tcp", "iscsi"):  # These can say that all of it is a hole.
-        assert on_a_terminal("zeros", huge.url(transport), answer=b"n\n")[0] == 0
+        assert on_a_terminal("copy", "zeros", huge.url(transport), answer=b"n\n")[0] == 0
     with open("huge.img", "r+b") as disk:
         os.pwrite(disk.fileno(), b"data", (1 << 40) - 4)
-    assert "holds data" in on_a_terminal("sample", huge.url(), answer=b"n\n")[1]
-    status, shown = on_a_terminal(url, "-", answer=b"")
+    assert "holds data" in on_a_terminal("copy", "sample", huge.url(), answer=b"n\n")[1]
+    status, shown = on_a_terminal("copy", url, "-", answer=b"")
     assert status == 2 and "is a terminal" in shown
 
 

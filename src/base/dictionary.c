@@ -23,7 +23,7 @@ static void remove_item(struct dictionary *dictionary, struct dictionary_item *i
 	free(item);
 }
 
-void dictionary_set(struct dictionary *dictionary, const char *key, const void *value)
+void dictionary_set(struct dictionary *dictionary, const char *key, void *value)
 {
 	struct dictionary_item *item = find(dictionary, key);
 
@@ -36,7 +36,7 @@ void dictionary_set(struct dictionary *dictionary, const char *key, const void *
 		hash_insert(&dictionary->table, &item->by_key, hash_text(HASH_START, key));
 	}
 	if (value)
-		item->value = (void *)value;
+		item->value = value;
 	else if (item)
 		remove_item(dictionary, item);
 }

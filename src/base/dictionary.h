@@ -21,7 +21,7 @@ struct dictionary_item {
 void *dictionary_get(const struct dictionary *dictionary, const char *key);
 
 /* Copies the key. A NULL value removes it. */
-void dictionary_set(struct dictionary *dictionary, const char *key, const void *value);
+void dictionary_set(struct dictionary *dictionary, const char *key, void *value);
 
 /* Empties it. `free_value` may be NULL. */
 void dictionary_clear(struct dictionary *dictionary, void (*free_value)(void *value));

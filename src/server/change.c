@@ -68,6 +68,7 @@ bool change_is_at_work(const struct server *server, const char *name)
 
 static const struct volume_spec *spec_of(const struct step *step)
 {
+	assert(step->spec || step->served);
 	return step->spec ? step->spec : step->served->spec;
 }
 
@@ -105,7 +106,8 @@ static struct storage_work *work_of(const struct step *step)
 /* Whether what is served has the lock that the step's own volume will need. */
 static bool must_close_first(const struct step *step)
 {
-	return step->replaces && step->served->volume && spec_source_lasts(step->spec) &&
+	return step->spec && step->replaces && step->served->volume &&
+	       spec_source_lasts(step->spec) &&
 	       strcmp(step->served->spec->config.source, step->spec->config.source) == 0;
 }
 
@@ -190,7 +192,7 @@ static void schedule_preparing(struct change *change, const struct plan *plan)
 			    dictionary_get(&sources, spec->config.source))
 				continue;
 			if (spec_source_lasts(spec))
-				dictionary_set(&sources, spec->config.source, step);
+				dictionary_set(&sources, spec->config.source, change);
 			schedule(change, work_of(step) ? work_of(step) : add_work(change, step),
 				 op);
 		}

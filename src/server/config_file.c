@@ -451,11 +451,11 @@ int config_read_volume(struct volume_spec **spec, const json_t *description, boo
 	char *text = must(json_dumps(description, JSON_ENCODE_ANY));
 
 	*spec = spec_create(FROM_CONTROL);
+	(*spec)->description = text;
 
 	int code = read_document(&(struct reader){ .stored = stored, .err = err }, text,
 				 strlen(text), *spec);
 
-	(*spec)->description = text;
 	if (code) {
 		spec_free(*spec);
 		*spec = NULL;

@@ -39,7 +39,7 @@ struct volume *step_volume(const struct step *step)
 
 int step_blame(const struct plan *plan, const struct step *step, struct error *err)
 {
-	if (!plan->desired->config || !step->spec)
+	if (!plan->desired->config)
 		return err->code;
 	return step->spec->origin == FROM_CONTROL ? error_prefix(err, step->spec->config.name)
 						  : spec_blame(plan->config, step->spec, err);
@@ -53,10 +53,11 @@ int step_fail(const struct plan *plan, struct step *step, struct error *err)
 {
 	bool unusable = err->code == -EBADMSG || err->code == -ENOTSUP;
 
+	if (!step->spec)
+		return err->code;
 	if (plan->desired->is_start
 		    ? step->spec->origin != FROM_FLAGS || (plan->step_count > 1 && unusable)
-		    : plan->desired->config && step->spec && !step->opens &&
-			      !step->served->volume) {
+		    : plan->desired->config && !step->opens && !step->served->volume) {
 		if (!step->problem)
 			step->problem = must(strdup(err->text));
 		return 0;

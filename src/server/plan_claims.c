@@ -76,7 +76,7 @@ static const struct volume_spec *take(struct plan *plan, struct claim claim,
 	const struct volume_spec *holder = dictionary_get(&plan->claims, claim.key);
 
 	if (!holder)
-		dictionary_set(&plan->claims, claim.key, spec);
+		dictionary_set(&plan->claims, claim.key, (void *)spec);
 	return holder == spec ? NULL : holder;
 }
 
@@ -107,9 +107,9 @@ static int join_group(struct claiming *claiming, const struct volume_spec *spec,
 	if (!group) {
 		if (insist(claiming->plan, claim, spec, err))
 			return err->code;
-		dictionary_set(&claiming->groups, name, group = NEW(struct group));
-		group->service = service;
-		group->lowest_new = services[service].first_number;
+		group = NEW(struct group);
+		*group = (struct group){ service, .lowest_new = services[service].first_number };
+		dictionary_set(&claiming->groups, name, group);
 	}
 	if (group->count == GROUP_VOLUMES_MAX)
 		return error_set(err, -EINVAL, "a %s holds up to %d volumes",

@@ -174,7 +174,7 @@ static void write_as(struct plan *plan, const char *file, struct saved_export *s
 static void remove_file(struct plan *plan, const struct saved_export *saved)
 {
 	if (!dictionary_get(&plan->edit.written, saved->file))
-		dictionary_set(&plan->edit.removed, saved->file, saved);
+		dictionary_set(&plan->edit.removed, saved->file, (void *)saved);
 }
 
 /* Takes over `saved`. The file is named after its text. */

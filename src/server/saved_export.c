@@ -67,7 +67,7 @@ void saved_export_free(void *pointer)
 
 static struct saved_number *find_number(const struct saved_export *saved, const char *group)
 {
-	for (size_t i = 0; saved && i < saved->number_count; i++)
+	for (size_t i = 0; saved && saved->numbers && i < saved->number_count; i++)
 		if (strcmp(saved->numbers[i].group, group) == 0)
 			return &saved->numbers[i];
 	return NULL;
@@ -99,7 +99,7 @@ void saved_export_set_number(struct saved_export *saved, const char *group, int 
 
 static struct saved_path *find_path(const struct saved_export *saved, const char *address)
 {
-	for (size_t i = 0; saved && i < saved->path_count; i++)
+	for (size_t i = 0; saved && saved->paths && i < saved->path_count; i++)
 		if (strcmp(saved->paths[i].address.text, address) == 0)
 			return &saved->paths[i];
 	return NULL;

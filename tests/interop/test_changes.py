@@ -116,14 +116,14 @@ def test_a_file_that_is_moved_or_added_again_keeps_its_numbers(serve):
 
 
 def test_a_lun_that_one_host_had_is_not_given_to_another_disk(serve):
-    seen = {"visible-to": [{"host": scsi.INITIATOR, "lun": 1}]}
-    server = serve("--config", write(member("a", **seen)), nqn=None)
-    hosts = [scsi.Session(server), scsi.Session(server, name=scsi.INITIATOR + "2")]
-    assert [each["volumes"] for each in server.ctl("sessions")["sessions"]] == [["a"], []] and hosts
-    clash = write(member("a", **seen), member("b", lun=1))
+    seen = {"visible-to": [{"host": scsi.INITIATOR, "lun": 2}]}
+    server = serve("--config", write(member("z"), member("a", **seen)), nqn=None)
+    server.disks += [scsi.Session(server), scsi.Session(server, name=scsi.INITIATOR + "2")]
+    assert [each["volumes"] for each in server.ctl("sessions")["sessions"]] == [["z", "a"], ["z"]]
+    clash = write(member("z"), member("a", **seen), member("b", lun=2))
     assert scsi.INITIATOR in refusal("ctl", "apply", clash, status=2)
-    server.ctl("apply", write(member("b")))
-    assert server.listed()["b"]["lun"] == 2
+    server.ctl("apply", write(member("z"), member("b")))
+    assert server.listed()["b"]["lun"] == 3
 
 
 def test_files_keep_their_identities_and_numbers_when_the_state_is_lost(serve):

@@ -65,68 +65,74 @@ void saved_export_free(void *pointer)
 	free(saved);
 }
 
-static struct saved_number *find_number(const struct saved_export *saved, const char *group)
+/* Its index, or the count if there is none. */
+static size_t find_number(const struct saved_export *saved, const char *group)
 {
-	for (size_t i = 0; saved && saved->numbers && i < saved->number_count; i++)
-		if (strcmp(saved->numbers[i].group, group) == 0)
-			return &saved->numbers[i];
-	return NULL;
+	size_t at = 0;
+
+	while (at < saved->number_count && strcmp(saved->numbers[at].group, group) != 0)
+		at++;
+	return at;
 }
 
 int saved_export_number(const struct saved_export *saved, const char *group)
 {
-	const struct saved_number *found = find_number(saved, group);
+	size_t at = saved ? find_number(saved, group) : 0;
 
-	return found ? found->number : NUMBER_NONE;
+	return saved && at < saved->number_count ? saved->numbers[at].number : NUMBER_NONE;
 }
 
 void saved_export_set_number(struct saved_export *saved, const char *group, int number)
 {
-	struct saved_number *found = find_number(saved, group);
+	size_t at = find_number(saved, group);
 
-	if (found && number == NUMBER_NONE) {
-		free(found->group);
-		*found = saved->numbers[--saved->number_count];
-	} else if (found) {
-		found->number = number;
-	} else if (number != NUMBER_NONE) {
-		saved->numbers =
-			must(reallocarray(saved->numbers, saved->number_count + 1, sizeof(*found)));
-		saved->numbers[saved->number_count++] =
-			(struct saved_number){ must(strdup(group)), number };
+	if (at == saved->number_count) {
+		saved->numbers = must(reallocarray(saved->numbers, ++saved->number_count,
+						   sizeof(*saved->numbers)));
+		saved->numbers[at].group = must(strdup(group));
 	}
+	saved->numbers[at].number = number;
+	if (number != NUMBER_NONE)
+		return;
+	free(saved->numbers[at].group);
+	saved->numbers[at] = saved->numbers[--saved->number_count];
 }
 
-static struct saved_path *find_path(const struct saved_export *saved, const char *address)
+/* Its index, or the count if there is none. */
+static size_t find_path(const struct saved_export *saved, const char *address)
 {
-	for (size_t i = 0; saved && saved->paths && i < saved->path_count; i++)
-		if (strcmp(saved->paths[i].address.text, address) == 0)
-			return &saved->paths[i];
-	return NULL;
+	size_t at = 0;
+
+	while (at < saved->path_count && strcmp(saved->paths[at].address.text, address) != 0)
+		at++;
+	return at;
+}
+
+static enum path_state path_at(const struct saved_export *saved, const char *address)
+{
+	size_t at = find_path(saved, address);
+
+	return at < saved->path_count ? saved->paths[at].state : PATH_OPTIMIZED;
 }
 
 enum path_state saved_export_path(const struct saved_export *saved, const struct address *address)
 {
-	const struct saved_path *found = saved && saved->path_count
-						 ? find_path(saved, address_host_text(address).text)
-						 : NULL;
-
-	return found ? found->state : PATH_OPTIMIZED;
+	return saved && saved->path_count ? path_at(saved, address_host_text(address).text)
+					  : PATH_OPTIMIZED;
 }
 
 void saved_export_set_path(struct saved_export *saved, const char *address, enum path_state state)
 {
-	struct saved_path *found = find_path(saved, address);
+	size_t at = find_path(saved, address);
 
-	if (!found) {
-		saved->paths =
-			must(reallocarray(saved->paths, saved->path_count + 1, sizeof(*found)));
-		found = &saved->paths[saved->path_count++];
-		text_copy(found->address.text, sizeof(found->address.text), address);
+	if (at == saved->path_count) {
+		saved->paths = must(
+			reallocarray(saved->paths, ++saved->path_count, sizeof(*saved->paths)));
+		text_copy(saved->paths[at].address.text, sizeof(struct address_text), address);
 	}
-	found->state = state;
+	saved->paths[at].state = state;
 	if (state == PATH_OPTIMIZED)
-		*found = saved->paths[--saved->path_count];
+		saved->paths[at] = saved->paths[--saved->path_count];
 }
 
 static const char *text_at(const json_t *document, const char *key)
@@ -202,12 +208,9 @@ bool saved_export_equal(const struct saved_export *a, const struct saved_export 
 	for (size_t i = 0; i < a->number_count; i++)
 		if (saved_export_number(b, a->numbers[i].group) != a->numbers[i].number)
 			return false;
-	for (size_t i = 0; i < a->path_count; i++) {
-		const struct saved_path *other = find_path(b, a->paths[i].address.text);
-
-		if (!other || other->state != a->paths[i].state)
+	for (size_t i = 0; i < a->path_count; i++)
+		if (path_at(b, a->paths[i].address.text) != a->paths[i].state)
 			return false;
-	}
 	return a->number_count == b->number_count && a->path_count == b->path_count &&
 	       same_text(a->source, b->source) && same_text(a->added, b->added) &&
 	       same_text(a->label, b->label) && same_text(a->inode, b->inode) &&

@@ -59,7 +59,7 @@ struct export_name plan_hosts_number_key(const char *target, int number)
 {
 	struct export_name key;
 
-	snprintf(key.text, sizeof(key.text), "%d of a host in %.200s", number, target);
+	snprintf(key.text, sizeof(key.text), "%d of a host in %.190s", number, target);
 	return key;
 }
 

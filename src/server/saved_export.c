@@ -86,7 +86,7 @@ void saved_export_set_number(struct saved_export *saved, const char *group, int 
 {
 	size_t at = find_number(saved, group);
 
-	if (at == saved->number_count) {
+	if (at >= saved->number_count) {
 		saved->numbers = must(reallocarray(saved->numbers, ++saved->number_count,
 						   sizeof(*saved->numbers)));
 		saved->numbers[at].group = must(strdup(group));
@@ -125,7 +125,7 @@ void saved_export_set_path(struct saved_export *saved, const char *address, enum
 {
 	size_t at = find_path(saved, address);
 
-	if (at == saved->path_count) {
+	if (at >= saved->path_count) {
 		saved->paths = must(
 			reallocarray(saved->paths, ++saved->path_count, sizeof(*saved->paths)));
 		text_copy(saved->paths[at].address.text, sizeof(struct address_text), address);

@@ -140,7 +140,10 @@ static int load(const char *path, json_t **document, struct error *err)
 static int load_export(struct state *state, const char *state_dir, const char *entry, bool owned,
 		       struct error *err)
 {
-	struct export_file file = export_file_of(entry, "");
+	struct export_file file = { EXPORTS_FOLDER "/" };
+
+	text_copy(file.name + strlen(file.name), sizeof(file.name) - strlen(file.name), entry);
+
 	struct place place = place_of(state_dir, file.name);
 	struct stat about = { 0 };
 	json_t *document;

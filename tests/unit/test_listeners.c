@@ -61,11 +61,45 @@ static void expect(const char *host, bool admitted)
 	}
 }
 
-static void prepare(const struct server_config *config)
+/* A step of a change, which waits for the main loop and so needs a thread of its own. */
+struct change_step {
+	const struct server_config *config; /* To prepare, unless there is an `end`. */
+	void (*end)(struct server *server);
+	int code;
+	atomic_bool done;
+};
+
+static void *take_step(void *context)
 {
+	struct change_step *step = context;
 	struct error err;
 
-	assert_int_equal(listeners_prepare(&server, config, &err), 0);
+	if (step->end)
+		step->end(&server);
+	else
+		step->code = listeners_prepare(&server, step->config, &err);
+	step->done = true;
+	return NULL;
+}
+
+static void await_step(struct change_step *step)
+{
+	pthread_t thread;
+
+	assert_int_equal(pthread_create(&thread, NULL, take_step, step), 0);
+	turn_until(step->done);
+	pthread_join(thread, NULL);
+	assert_int_equal(step->code, 0);
+}
+
+static void prepare(const struct server_config *config)
+{
+	await_step(&(struct change_step){ .config = config });
+}
+
+static void end_with(void (*end)(struct server *server))
+{
+	await_step(&(struct change_step){ .end = end });
 }
 
 /* The server listens on .1 and .2, and the next configuration has .2 and `new_address`. */
@@ -89,7 +123,7 @@ static void start(const char *new_address)
 	configs[1] = listening_on("127.0.0.2", new_address);
 	prepare(configs[0]);
 	expect("127.0.0.1", false);
-	listeners_commit(&server);
+	end_with(listeners_commit);
 	expect("127.0.0.1", true);
 }
 
@@ -114,7 +148,7 @@ static void only_shared_addresses_admit_until_the_commit(void **state)
 	expect("127.0.0.1", false);
 	expect("127.0.0.2", true);
 	expect("127.0.0.3", false);
-	listeners_commit(&server);
+	end_with(listeners_commit);
 	expect("127.0.0.1", false);
 	expect("127.0.0.2", true);
 	expect("127.0.0.3", true);
@@ -125,7 +159,7 @@ static void an_abort_puts_everything_back(void **state)
 {
 	start("127.0.0.3");
 	prepare(configs[1]);
-	listeners_abort(&server);
+	end_with(listeners_abort);
 	expect("127.0.0.1", true);
 	expect("127.0.0.2", true);
 	expect("127.0.0.3", false);
@@ -145,7 +179,7 @@ static void a_host_that_has_yet_to_log_in_leaves_with_its_address(void **state)
 	settle();
 	assert_true(target_idle(nvme()));
 	close(fd);
-	listeners_commit(&server);
+	end_with(listeners_commit);
 	stop();
 }
 

@@ -5,17 +5,23 @@
 #include <unistd.h>
 
 #include "base/files.h"
+#include "base/rights.h"
 #include "base/text.h"
 
 static int read_secret(char secret[CHAP_TEXT_BYTES], const char *path, struct error *err)
 {
 	char clean[PATH_MAX];
+	int code = !file_clean_path(clean, sizeof(clean), path) ? -ENOENT
+		   : access(clean, R_OK)			? -errno
+								: 0;
 
-	/* The path is not shown, in case the secret itself was given. */
-	if (!file_clean_path(clean, sizeof(clean), path) || access(clean, R_OK))
+	/* The path is not shown unless it exists, in case the secret itself was given. */
+	if (rights_explain(err, code, clean, RIGHT_READ))
+		return err->code = -EINVAL;
+	if (code)
 		return error_set(err, -EINVAL,
 				 "cannot read that file: %s; name a file that holds the secret",
-				 strerror(errno));
+				 strerror(-code));
 	if (!file_read_line(clean, secret, CHAP_TEXT_BYTES))
 		return error_set(err, -EINVAL,
 				 "the first line of %s has to be a secret of 1 to %d bytes, in "

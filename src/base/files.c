@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/rights.h"
 #include "base/sys.h"
 #include "base/text.h"
 
@@ -238,6 +239,8 @@ int file_read_whole(const char *path, size_t limit, char **text, size_t *length,
 	if (code == -EFBIG)
 		return error_set(err, code, "%s: it has more than %s, which is the limit", path,
 				 text_size(limit).text);
+	if (rights_explain(err, code, path, RIGHT_READ))
+		return error_prefix(err, path);
 	return error_set(err, code, "cannot read %s: %s", path, strerror(-code));
 }
 

@@ -165,6 +165,8 @@ bool rights_explain(struct error *err, int code, const char *path, enum right ri
 	if ((code != -EACCES && code != -EPERM && code != -EROFS) ||
 	    !reach(obstacle.path, path, &whole) || stat(obstacle.path, &obstacle.about))
 		return false;
+	if (whole && right == RIGHT_CREATE) /* It is there already, and was to be written over. */
+		obstacle.need = &needs[RIGHT_WRITE];
 	if (!whole && (right != RIGHT_CREATE || access(obstacle.path, X_OK)))
 		obstacle.need = &to_enter;
 	name_user(obstacle.user, sizeof(obstacle.user));

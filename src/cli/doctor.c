@@ -142,7 +142,7 @@ static void check_server(json_t *checks, const json_t *list)
 /* A state directory that is named, by option or in the environment, stands for another server. */
 static bool may_mean_the_service(const char *state_dir)
 {
-	return *state_dir ? strcmp(state_dir, "/var/lib/ferry") == 0
+	return *state_dir ? strcmp(state_dir, SYSTEM_STATE_DIR) == 0
 			  : !getenv("XDG_STATE_HOME") && !getenv("STATE_DIRECTORY");
 }
 

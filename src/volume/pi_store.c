@@ -7,6 +7,7 @@
 
 #include "base/files.h"
 #include "base/pool.h"
+#include "base/rights.h"
 #include "base/sys.h"
 #include "volume/backends/file.h"
 #include "volume/source.h"
@@ -116,6 +117,8 @@ static int check_header_of(const struct volume *volume, const char *path, struct
 
 static int cannot_make(const char *path, int code, struct error *err)
 {
+	if (rights_explain(err, code, path, RIGHT_CREATE))
+		return error_prefix(err, path);
 	return error_set(err, code, "cannot make %s: %s", path, strerror(-code));
 }
 

@@ -10,6 +10,7 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "base/rights.h"
 #include "base/sys.h"
 #include "base/text.h"
 #include "volume/backends/file.h"
@@ -31,6 +32,13 @@ static int cannot_open(int code, bool read_only, struct error *err)
 	return error_set(err, code, "%s; %s", strerror(-code), remedy);
 }
 
+static int cannot_reach(int code, const char *path, bool read_only, struct error *err)
+{
+	return rights_explain(err, code, path, read_only ? RIGHT_READ : RIGHT_WRITE)
+		       ? code
+		       : cannot_open(code, read_only, err);
+}
+
 /* A mere check opens it for reading, since udev rescans a device that a writer has closed. */
 static int open_disk(struct file_facts *facts, const char *path, bool read_only, bool to_serve,
 		     struct error *err)
@@ -38,7 +46,7 @@ static int open_disk(struct file_facts *facts, const char *path, bool read_only,
 	struct stat about;
 
 	if (stat(path, &about))
-		return cannot_open(-errno, read_only, err);
+		return cannot_reach(-errno, path, read_only, err);
 	if (!S_ISREG(about.st_mode) && !S_ISBLK(about.st_mode))
 		return error_set(err, -EINVAL, "it is %s; name a file or a block device",
 				 S_ISDIR(about.st_mode) ? "a folder" : "not a disk");
@@ -48,7 +56,7 @@ static int open_disk(struct file_facts *facts, const char *path, bool read_only,
 		read_only || !to_serve ? O_RDONLY : O_RDWR | (facts->is_device ? O_EXCL : 0);
 	facts->fd = open(path, access_mode | O_CLOEXEC);
 	if (facts->fd < 0 || (!to_serve && !read_only && access(path, W_OK)))
-		return cannot_open(-errno, read_only, err);
+		return cannot_reach(-errno, path, read_only, err);
 	return to_serve ? file_lock(facts->fd, !read_only, err) : 0;
 }
 

@@ -8,6 +8,7 @@
 #include "base/hash.h"
 #include "base/image_format.h"
 #include "base/log.h"
+#include "base/rights.h"
 #include "base/text.h"
 #include "volume/backends/file.h"
 #include "volume/pi_store.h"
@@ -26,8 +27,11 @@ struct file_record {
 	uint8_t fingerprint[]; /* A struct fingerprint, cut off behind the text of its place. */
 };
 
-static int cannot_create(const struct volume_config *config, int code, struct error *err)
+static int cannot_create(const char *path, const struct volume_config *config, int code,
+			 struct error *err)
 {
+	if (rights_explain(err, code, path, RIGHT_CREATE))
+		return code;
 	return error_set(err, code, "cannot create it with %s: %s; check its folder and --size",
 			 text_size(config->create_bytes).text, strerror(-code));
 }
@@ -39,7 +43,7 @@ static int create(struct volume *volume, const char *path, const struct volume_c
 	struct stat about = { 0 };
 
 	if (fd < 0)
-		return cannot_create(config, -errno, err);
+		return cannot_create(path, config, -errno, err);
 
 	int code = fstat(fd, &about) || ftruncate(fd, (off_t)config->create_bytes) || fsync(fd)
 			   ? -errno
@@ -50,7 +54,7 @@ static int create(struct volume *volume, const char *path, const struct volume_c
 	volume->created = true;
 	if (!code)
 		code = file_sync_entry(path);
-	return code ? cannot_create(config, code, err) : 0;
+	return code ? cannot_create(path, config, code, err) : 0;
 }
 
 /* The real path that a missing file would have. False if its folder is missing too. */
@@ -97,7 +101,7 @@ static int check_creation(const char *path, const struct volume_config *config, 
 	/* What is missing and yet there is a link that leads nowhere. */
 	int code = lstat(path, &about) == 0 ? -EEXIST : file_check_creation(path, false);
 
-	return code ? cannot_create(config, code, err) : 0;
+	return code ? cannot_create(path, config, code, err) : 0;
 }
 
 /* NULL for a disk that has a record: its first bytes are a guest's, and say nothing about it. */

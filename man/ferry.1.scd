@@ -77,7 +77,8 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 	Names the iSCSI target of the one volume. The default is made as for *--nqn*.
 
 *--target* _IQN_
-	Makes the volumes LUNs 0, 1, ... of one target, up to 1024.
+	Makes the volumes LUNs 0, 1, ... of one target, up to 1024. Each keeps its number
+	in later runs.
 
 *--size* _SIZE_
 	Creates a missing file, sparse. An existing file is not resized.
@@ -157,7 +158,7 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 	Default: the host name, and a hash of the machine and the state directory.
 
 *--state-dir* _DIR_
-	Holds identities, reservations, what *ferry ctl* has changed, and the control
+	Holds identities, numbers, reservations, what *ferry ctl* has changed, and the control
 	socket. Of several servers on one, only the first has the last two. Default: *$STATE_DIRECTORY*, else
 	*$XDG_STATE_HOME/ferry*, else *~/.local/state/ferry*.
 

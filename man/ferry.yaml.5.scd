@@ -62,8 +62,8 @@ These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 
 *source*, *name*
 	Only the source is needed. A name has at most 64 bytes. A new name for the
-	same source renames the volume, and only RNBD hosts notice. The file cannot give
-	an added volume's name to another source.
+	same source renames the volume, and only RNBD hosts notice; but a *mem:* or *null:*
+	volume is known by its name alone. The file cannot give an added volume's name to another source.
 
 *size*
 	Creates a missing file, and grows a smaller volume. At a start, a file that

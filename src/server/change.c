@@ -120,10 +120,11 @@ static int op_for(const struct change *change, const struct step *step)
 		return STORAGE_CHECK_DELETE;
 	if (step->opens)
 		return change->dry_run || must_close_first(step) ? STORAGE_CHECK : STORAGE_OPEN;
-	return step_volume(step) && step->size_bytes > step_volume(step)->size_bytes &&
-			       !change->dry_run
-		       ? STORAGE_GROW
-		       : -1;
+	if (!step_volume(step) || step->size_bytes <= step_volume(step)->size_bytes)
+		return -1;
+	if (!change->dry_run)
+		return STORAGE_GROW;
+	return volume_source_has_scheme(step->spec->config.source) ? -1 : STORAGE_CHECK;
 }
 
 static void schedule(struct change *change, struct storage_work *work, enum storage_op op)
@@ -132,9 +133,10 @@ static void schedule(struct change *change, struct storage_work *work, enum stor
 	list_append(&change->due, &work->link);
 }
 
-static struct storage_work *add_work(struct change *change, const struct step *step)
+static struct storage_work *add_work(struct change *change, const struct step *step,
+				     enum storage_op op)
 {
-	struct storage_work *work = storage_work_create(change->server, step);
+	struct storage_work *work = storage_work_create(change->server, step, op);
 
 	work->change = change;
 	work->watches_path = is_retry(change) && change->workers != &change->own_workers;
@@ -193,7 +195,7 @@ static void schedule_preparing(struct change *change, const struct plan *plan)
 				continue;
 			if (spec_source_lasts(spec))
 				dictionary_set(&sources, spec->config.source, change);
-			schedule(change, work_of(step) ? work_of(step) : add_work(change, step),
+			schedule(change, work_of(step) ? work_of(step) : add_work(change, step, op),
 				 op);
 		}
 	}
@@ -239,19 +241,27 @@ static void warn_of_existing_file(struct change *change, const struct step *step
 	json_array_append_new(change->warnings, report_text(text));
 }
 
+/* A volume that is opened may have missed a mark, through a crash or while it was read-only. */
+static bool needs_mark(const struct step *step, const struct saved_export *saved)
+{
+	return step->opens ? step->facts && uuid_compare(saved->uuid, step->facts->record_uuid) == 0
+			   : step->is_remembered_anew;
+}
+
 static void schedule_marking(struct change *change, const struct step *step)
 {
 	const struct served_volume *served = step->served;
 	const struct saved_export *saved =
 		served ? state_find(&change->server->state, served->name) : NULL;
 
-	if (!step->is_remembered_anew || !saved || !served->volume || served->volume->read_only ||
+	if (!saved || !needs_mark(step, saved) || !served->volume || served->volume->read_only ||
 	    !change->server->state.files.path ||
 	    volume_source_has_scheme(served->spec->config.source) ||
 	    change->desired.volume.wish == WISH_PATH)
 		return;
 
-	struct storage_work *work = work_of(step) ? work_of(step) : add_work(change, step);
+	struct storage_work *work =
+		work_of(step) ? work_of(step) : add_work(change, step, STORAGE_MARK);
 
 	work->mark = saved_export_copy(saved);
 	schedule(change, work, STORAGE_MARK);

@@ -47,14 +47,17 @@ static access_proof_fn *proof_of(enum service service)
 						    : checks_nothing;
 }
 
+static bool checks_secret_of(const struct access_list *list, enum service service)
+{
+	return list && list->credentials && proof_of(service)(list->credentials);
+}
+
 /* Whether the service can check a secret that is set for all hosts of the volume's mapping. */
 static bool has_common_secret(const struct server_config *config, const struct volume_spec *spec,
 			      enum service service)
 {
-	const struct access_list *own = spec->mappings[service].access;
-
-	return (config->access->credentials && proof_of(service)(config->access->credentials)) ||
-	       (own && own->credentials && proof_of(service)(own->credentials));
+	return checks_secret_of(config->access, service) ||
+	       checks_secret_of(spec->mappings[service].access, service);
 }
 
 /*
@@ -65,8 +68,10 @@ static void close_unguarded(const struct server_config *config, struct volume_sp
 {
 	bool guarded = false;
 
+	/* The volume's own secret counts even if no mapping that could check it has that list. */
 	for (enum service i = 0; i < SERVICE_COUNT; i++)
-		guarded |= spec->mappings[i].enabled && has_common_secret(config, spec, i);
+		guarded |= (spec->mappings[i].enabled && has_common_secret(config, spec, i)) ||
+			   checks_secret_of(spec->access, i);
 	for (enum service i = 0; i < SERVICE_COUNT; i++) {
 		struct mapping_spec *mapping = &spec->mappings[i];
 		enum access_name kind = services[i].ops->host_names;

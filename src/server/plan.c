@@ -353,6 +353,39 @@ static int plan_storage(const struct plan *plan, struct step *step, struct error
 	return check_adoption(plan, step, err);
 }
 
+/* Opening would find it locked, but a dry run takes no locks, and by then a volume may be closed.
+ */
+static int check_file_is_free(const struct plan *plan, const struct step *step, struct error *err)
+{
+	const struct volume_spec *spec = step->spec, *holder = NULL;
+
+	if (!plan->server->config || volume_source_has_scheme(spec->config.source))
+		return 0;
+	if (plan->desired->config)
+		holder = dictionary_get(&plan->files, spec->config.source);
+	else
+		list_for_each (other, &plan->server->volumes, struct served_volume, link)
+			if (other != step->served && other->volume &&
+			    same_source(other->spec, spec))
+				holder = other->spec;
+	if (!holder || holder == spec || (holder->config.read_only && spec->config.read_only))
+		return 0;
+	return error_set(err, -EBUSY,
+			 "%s: it is locked by '%s', and is named twice; give each file once, or "
+			 "make both read-only",
+			 spec->config.source, holder->config.name);
+}
+
+/* A volume that stays open comes before one that is to be opened. */
+static void list_files(struct plan *plan)
+{
+	for (const struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
+		if (step->spec &&
+		    (step->opens ? !dictionary_get(&plan->files, step->spec->config.source)
+				 : step->served->volume != NULL))
+			dictionary_set(&plan->files, step->spec->config.source, step->spec);
+}
+
 static int plan_steps(struct plan *plan, const struct dictionary *facts, struct error *err)
 {
 	struct step *end = plan->steps + plan->step_count;
@@ -366,9 +399,12 @@ static int plan_steps(struct plan *plan, const struct dictionary *facts, struct 
 								       : step->served->name);
 	}
 	plan_recall(plan);
+	list_files(plan);
 	for (struct step *step = plan->steps; step < end; step++) {
 		int code = step->spec ? plan_storage(plan, step, err) : 0;
 
+		if (!code && step->spec && step->opens)
+			code = check_file_is_free(plan, step, err);
 		if (!code && step->facts && step->facts->code)
 			code = error_set(err, step->facts->code, "%s", step->facts->problem);
 		if (code && step_fail(plan, step, err))
@@ -415,6 +451,7 @@ void plan_free(struct plan *plan)
 	json_decref(plan->warnings);
 	dictionary_clear(&plan->claims, NULL);
 	dictionary_clear(&plan->in_use, NULL);
+	dictionary_clear(&plan->files, NULL);
 }
 
 void desired_free(struct desired *desired)

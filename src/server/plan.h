@@ -75,6 +75,7 @@ struct plan {
 
 	/* For the parts of the planner. */
 	struct dictionary claims; /* The spec that is to have each name and number. */
+	struct dictionary files;  /* The spec that is to lock each source. */
 	struct dictionary in_use; /* The step of each saved export that belongs to one, by file. */
 };
 

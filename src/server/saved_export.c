@@ -166,7 +166,9 @@ struct saved_export *saved_export_parse(const json_t *document)
 								path_words, ARRAY_SIZE(path_words))
 						  : -1;
 
-		saved_export_set_path(saved, key, (enum path_state)MAX(state, PATH_OPTIMIZED));
+		if (strlen(key) < sizeof(struct address_text))
+			saved_export_set_path(saved, key,
+					      (enum path_state)MAX(state, PATH_OPTIMIZED));
 	}
 	return saved;
 }

@@ -137,6 +137,16 @@ static int load(const char *path, json_t **document, struct error *err)
 	return refuse_damaged(path, version > STATE_VERSION, err);
 }
 
+/* It is read before a start has completed an interrupted change, and while a later one is made. */
+static int load_latest(const char *state_dir, const char *file, json_t **document,
+		       struct error *err)
+{
+	struct place committed = place_of(place_of(state_dir, COMMITTED_FOLDER).path, file);
+	int code = load(committed.path, document, err);
+
+	return code || *document ? code : load(place_of(state_dir, file).path, document, err);
+}
+
 static int load_export(struct state *state, const char *state_dir, const char *entry, bool owned,
 		       struct error *err)
 {
@@ -313,9 +323,9 @@ static char *format_applied(const struct applied_file *applied)
 int applied_file_load(struct applied_file *applied, const char *state_dir, bool has_config,
 		      struct error *err)
 {
-	struct place place = place_of(state_dir, has_config ? LOADED_FILE : APPLIED_FILE);
+	const char *file = has_config ? LOADED_FILE : APPLIED_FILE;
 	json_t *document = NULL;
-	int code = *state_dir ? load(place.path, &document, err) : 0;
+	int code = *state_dir ? load_latest(state_dir, file, &document, err) : 0;
 	const char *hash = json_string_value(json_object_get(document, "config_hash"));
 	size_t length;
 
@@ -329,7 +339,7 @@ int applied_file_load(struct applied_file *applied, const char *state_dir, bool 
 	    (has_config &&
 	     (!applied->config_path || !hash || uuid_parse(hash, applied->config_hash)))) {
 		applied_file_free(applied);
-		code = refuse_damaged(place.path, false, err);
+		code = refuse_damaged(place_of(state_dir, file).path, false, err);
 	}
 	json_decref(document);
 	return code;
@@ -352,7 +362,7 @@ static bool edit_applied(const struct state *state, const struct applied_file *a
 	size_t length;
 	bool same = file_read_whole(place_of(state->files.path, name).path, strlen(text), &stored,
 				    &length, &(struct error){ 0 }) == 0 &&
-		    strcmp(stored, text) == 0;
+		    strcmp(stored, text) == 0 && !state->files.unfinished;
 
 	free(stored);
 	if (same)

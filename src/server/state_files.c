@@ -1,7 +1,8 @@
 /*
  * Every change is committed by one rename, which can be taken back if it does not become durable.
  * One that a single rename cannot make is first written to a folder, an empty file standing for a
- * removal. Renaming that folder to COMMITTED commits it, and its files are then moved into place.
+ * removal. Renaming that folder to COMMITTED_FOLDER commits it, and its files are then moved into
+ * place.
  */
 #include "server/state_files.h"
 
@@ -17,7 +18,7 @@
 #include "base/sys.h"
 #include "base/text.h"
 
-#define COMMITTED "change"
+#define RECORDS_FOLDER "volumes"
 #define STAGED "change.new-files"
 #define DRAFT EXPORTS_FOLDER "/draft.json.new-export"
 #define FLAT_SLASH '+' /* In place of '/', in the name of a staged file. */
@@ -49,17 +50,42 @@ static int write_file(const struct state_files *files, const char *name, const c
 	return code;
 }
 
-static int commit_by_rename(const struct state_files *files, const char *from, const char *to)
+static int sync_entry(const struct state_files *files, const char *name)
 {
-	int folder = is_export(to) ? files->exports : files->top;
+	return sync_folder(is_export(name) ? files->exports : files->top);
+}
 
+static void forget_rename(struct state_files *files)
+{
+	free(files->renamed_from);
+	free(files->renamed_to);
+	files->renamed_from = files->renamed_to = NULL;
+}
+
+/* Nothing may be stored on top of a change that the server has refused. */
+static int take_back(struct state_files *files)
+{
+	if (!files->renamed_to)
+		return 0;
+	if (renameat(files->top, files->renamed_to, files->top, files->renamed_from))
+		return -errno;
+	sync_entry(files, files->renamed_to);
+	forget_rename(files);
+	return 0;
+}
+
+static int commit_by_rename(struct state_files *files, const char *from, const char *to)
+{
 	if (renameat(files->top, from, files->top, to))
 		return -errno;
 
-	int code = sync_folder(folder);
+	int code = sync_entry(files, to);
 
-	if (code && renameat(files->top, to, files->top, from) == 0)
-		sync_folder(folder);
+	if (code) {
+		files->renamed_from = must(strdup(from));
+		files->renamed_to = must(strdup(to));
+		take_back(files);
+	}
 	return code;
 }
 
@@ -106,7 +132,7 @@ static int clear_folder(const struct state_files *files, const char *name, bool 
 
 static int finish(struct state_files *files)
 {
-	int code = clear_folder(files, COMMITTED, true);
+	int code = clear_folder(files, COMMITTED_FOLDER, true);
 
 	files->unfinished = code;
 	return code;
@@ -144,7 +170,7 @@ static int change_several(struct state_files *files, const struct file_edit *edi
 	int code = stage(files, edits, count);
 
 	if (!code && !rehearsal)
-		code = commit_by_rename(files, STAGED, COMMITTED);
+		code = commit_by_rename(files, STAGED, COMMITTED_FOLDER);
 	if (code || rehearsal)
 		clear_folder(files, STAGED, false);
 	else
@@ -169,22 +195,28 @@ static int change(struct state_files *files, const struct file_edit *edits, size
 	if (!code)
 		code = made->text ? commit_by_rename(files, DRAFT, made->name)
 				  : commit_by_rename(files, made->name, DRAFT);
-	unlinkat(files->top, DRAFT, 0);
+	if (!files->renamed_to)
+		unlinkat(files->top, DRAFT, 0);
 	return code == -ENOENT && !made->text ? 0 : code;
 }
 
 static int cannot_write(const struct state_files *files, int code, struct error *err)
 {
-	return error_set(err, code == -EINVAL ? -EIO : code,
-			 "cannot write to the state directory %s: %s", files->path,
-			 strerror(-code));
+	return error_set(
+		err, code == -EINVAL ? -EIO : code, "cannot write to the state directory %s: %s%s",
+		files->path, strerror(-code),
+		files->renamed_to ? "; if ferry is killed before it can write there again, "
+				    "the next start may make the refused change"
+				  : "");
 }
 
 int state_files_change(struct state_files *files, const struct file_edit *edits, size_t count,
 		       bool rehearsal, struct error *err)
 {
-	int code = count && files->unfinished ? finish(files) : 0;
+	int code = take_back(files);
 
+	if (count && !code && files->unfinished)
+		code = finish(files);
 	if (count && !code)
 		code = change(files, edits, count, rehearsal);
 	return code ? cannot_write(files, code, err) : 0;
@@ -194,11 +226,12 @@ static int remove_if_draft(const char *path, const struct stat *about, int type,
 {
 	const char *name = path + walk->base;
 
-	if (type == FTW_F && fnmatch("*.json.new-*", name, 0) == 0)
+	if ((type == FTW_F && fnmatch("*.json.new-*", name, 0) == 0) ||
+	    (type == FTW_SL && fnmatch("*.inode.new-undo", name, 0) == 0))
 		unlink(path);
 	/* The state directory may be one that holds other things too. */
 	return type == FTW_D && walk->level == 1 && strcmp(name, EXPORTS_FOLDER) != 0 &&
-			       strcmp(name, "volumes") != 0
+			       strcmp(name, RECORDS_FOLDER) != 0
 		       ? FTW_SKIP_SUBTREE
 		       : FTW_CONTINUE;
 }
@@ -218,12 +251,17 @@ int state_files_open(struct state_files *files, const char *path, struct error *
 	if (code)
 		return cannot_write(files, code, err);
 	clear_folder(files, STAGED, false);
+	/* If the volumes of a refused change made it, none would know that it is the last to leave.
+	 */
+	mkdirat(files->top, RECORDS_FOLDER, 0700);
 	nftw(path, remove_if_draft, 4, FTW_PHYS | FTW_ACTIONRETVAL);
 	return 0;
 }
 
 void state_files_close(struct state_files *files)
 {
+	take_back(files);
+	forget_rename(files);
 	if (files->path && files->top >= 0)
 		close(files->top);
 	if (files->path && files->exports >= 0)

@@ -7,12 +7,15 @@
 #include "base/error.h"
 
 #define EXPORTS_FOLDER "exports"
+#define COMMITTED_FOLDER "change" /* Its files are newer than those that they are to replace. */
 
 /* The descriptors stay open, so that a change which only renames or removes needs no other. */
 struct state_files {
 	const char *path;
 	int top, exports;
 	bool unfinished; /* A committed change has yet to be moved into place. */
+	/* The rename of a refused change that has yet to be taken back. NULL if there is none. */
+	char *renamed_from, *renamed_to;
 };
 
 struct file_edit {

@@ -2,7 +2,8 @@
 
 #include <unistd.h>
 
-struct storage_work *storage_work_create(const struct server *server, const struct step *step)
+struct storage_work *storage_work_create(const struct server *server, const struct step *step,
+					 enum storage_op op)
 {
 	struct storage_work *work = NEW(struct storage_work);
 
@@ -12,7 +13,7 @@ struct storage_work *storage_work_create(const struct server *server, const stru
 	work->may_create = step->may_create;
 	work->is_remembered = step->saved;
 	work->size_bytes = step->size_bytes;
-	if (!step->opens && (work->held = step->served->volume))
+	if (!step->opens && op != STORAGE_CHECK && (work->held = step->served->volume))
 		volume_hold(work->held);
 	return work;
 }
@@ -34,8 +35,9 @@ void storage_work_free(void *pointer)
 
 bool storage_work_fits(const struct storage_work *work, const struct step *step)
 {
-	return step->opens ? !work->held && !spec_needs_reopening(work->spec, step->spec)
-			   : work->held == step->served->volume;
+	return step->opens || work->op == STORAGE_CHECK
+		       ? !work->held && step->spec && !spec_needs_reopening(work->spec, step->spec)
+		       : work->held == step->served->volume;
 }
 
 static int describe_opening(const struct storage_work *work, struct volume_config *config,
@@ -47,6 +49,7 @@ static int describe_opening(const struct storage_work *work, struct volume_confi
 	config->state_dir = *server->fixed.state_dir ? server->fixed.state_dir : NULL;
 	config->server_name = server->name;
 	config->watcher = server->watcher;
+	config->grown_bytes = work->size_bytes;
 	config->create_once = !work->may_create;
 	if (work->former_source && config->create_bytes && access(config->source, F_OK))
 		return error_set(err, -EINVAL,

@@ -33,7 +33,8 @@ struct storage_work {
 };
 
 /* These two are for jobs of server->changes, since they share access lists. */
-struct storage_work *storage_work_create(const struct server *server, const struct step *step);
+struct storage_work *storage_work_create(const struct server *server, const struct step *step,
+					 enum storage_op op);
 void storage_work_free(void *work);
 
 /* Whether it was made for what the step now needs. */

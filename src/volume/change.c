@@ -1,6 +1,7 @@
 /* Changes to an open volume, split into a part that may block or fail and a part that does not. */
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "volume/backend.h"
 #include "volume/nexus.h"
@@ -69,17 +70,19 @@ bool volume_can_delete(const struct volume *volume)
 }
 
 /* Lists the volume's files as if they had just been made, so that undoing deletes them. */
-static int list_files(struct volume *volume, struct undo *files, struct error *err)
+static int list_files(struct volume *volume, struct undo *files, struct undo *records,
+		      struct error *err)
 {
 	if (!volume->deletable)
 		return error_set(err, -EINVAL, "ferry deletes only a file that it serves writable");
-	return volume->source->list_files ? volume->source->list_files(volume, files, err) : 0;
+	return volume->source->list_files ? volume->source->list_files(volume, files, records, err)
+					  : 0;
 }
 
 int volume_check_delete(struct volume *volume, struct error *err)
 {
 	struct undo files = { 0 };
-	int code = list_files(volume, &files, err);
+	int code = list_files(volume, &files, &files, err);
 
 	undo_forget(&files);
 	return code;
@@ -87,13 +90,18 @@ int volume_check_delete(struct volume *volume, struct error *err)
 
 int volume_delete(struct volume *volume, struct error *err)
 {
-	struct undo files = { 0 };
-	int code = list_files(volume, &files, err);
+	struct undo files = { 0 }, records = { 0 };
+	struct error left;
+	int code = list_files(volume, &files, &records, err);
 	int lock = backend_hold_lock(volume->backend);
 
 	volume_close(volume); /* A failed flush loses nothing that is still wanted. */
 	if (!code)
 		code = undo_run(&files, err);
+	/* The disk is gone by now, and a record without its file does no harm. */
+	if (!code && undo_run(&records, &left))
+		log_line("%s", left.text);
+	undo_forget(&records);
 	undo_forget(&files);
 	if (lock >= 0)
 		close(lock);

@@ -26,7 +26,8 @@ struct source_ops {
 	 */
 	int (*save)(struct volume *volume, const struct reservations *reservations);
 	/* Blocks, and notes the files to delete, the first to go last. NULL: it has none. */
-	int (*list_files)(struct volume *volume, struct undo *files, struct error *err);
+	int (*list_files)(struct volume *volume, struct undo *files, struct undo *records,
+			  struct error *err);
 	/* The volume has a new name. It does not block. May be NULL. */
 	void (*renamed)(struct volume *volume);
 	/* Frees `source_state`, after the stack has been closed. May be NULL. */

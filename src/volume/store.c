@@ -358,10 +358,18 @@ int store_make_room(const struct store_search *search, const struct record *reco
 		    : 0;
 }
 
+static bool leads_to(const struct store_search *search, const char *link, const char *record)
+{
+	char target[PATH_BYTES] = "";
+
+	return readlink(link, target, sizeof(target) - 1) > 0 &&
+	       strcmp(target, record + strlen(search->folder) + 1) == 0;
+}
+
 /* A file system without links costs only the recognition of a renamed file. */
 static int link_inode(const struct store_search *search, struct undo *undo, struct error *err)
 {
-	if (!*search->wanted->file_system)
+	if (!*search->wanted->file_system || leads_to(search, search->inode_link, search->path))
 		return 0;
 	if (undo_remove(undo, search->inode_link, err))
 		return err->code;
@@ -382,13 +390,12 @@ static int unlink_former_inode(const struct store_search *search, struct undo *u
 			       struct error *err)
 {
 	const struct found *known = known_of(search);
-	char link[PATH_BYTES], target[PATH_BYTES] = "";
+	char link[PATH_BYTES];
 
 	name_inode_link(link, search->folder, &known->record.source);
 	/* Another file may have that inode by now. */
 	if (!*known->path || strcmp(link, search->inode_link) == 0 ||
-	    readlink(link, target, sizeof(target) - 1) < 0 ||
-	    strcmp(target, known->path + strlen(search->folder) + 1) != 0)
+	    !leads_to(search, link, known->path))
 		return 0;
 	return undo_remove(undo, link, err);
 }

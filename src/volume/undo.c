@@ -16,14 +16,13 @@ enum undo_action {
 	REMOVE_FOLDER,
 	RESTORE_LENGTH,
 	RESTORE_FILE,
-	RESTORE_LINK,
 };
 
 struct undo_step {
 	struct undo_step *before;
 	enum undo_action action;
 	char *path;
-	char *other;	 /* The draft that holds the file, or the link's target. */
+	char *other;	 /* The draft that holds the file. */
 	uint64_t number; /* The inode or the length. */
 };
 
@@ -102,21 +101,20 @@ int undo_save(struct undo *undo, const char *path, struct error *err)
 	return 0;
 }
 
+/* It is only moved aside, so that putting it back needs no room. */
 int undo_remove(struct undo *undo, const char *path, struct error *err)
 {
-	char other[PATH_MAX + sizeof(DRAFT_SUFFIX)] = "";
-	bool is_link = readlink(path, other, PATH_MAX) > 0;
+	char other[PATH_MAX + sizeof(DRAFT_SUFFIX)];
 	struct stat about;
 
 	if (lstat(path, &about) && errno == ENOENT)
 		return 0;
-	if (!is_link)
-		snprintf(other, sizeof(other), "%s" DRAFT_SUFFIX, path);
+	snprintf(other, sizeof(other), "%s" DRAFT_SUFFIX, path);
 
-	int code = (is_link ? unlink(path) : rename(path, other)) ? -errno : 0;
+	int code = rename(path, other) ? -errno : 0;
 
 	if (!code) {
-		note(undo, is_link ? RESTORE_LINK : RESTORE_FILE, path, other, 0);
+		note(undo, RESTORE_FILE, path, other, 0);
 		code = file_sync_entry(path);
 	}
 	return code ? error_set(err, code, "cannot remove %s: %s", path, strerror(-code)) : 0;
@@ -140,8 +138,6 @@ static bool take_back(const struct undo_step *step)
 		/* If both names are of one file still, rename() leaves both. */
 		return rename(step->other, step->path) == 0 &&
 		       (unlink(step->other) == 0 || errno == ENOENT);
-	case RESTORE_LINK:
-		return symlink(step->other, step->path) == 0;
 	}
 	abort();
 }

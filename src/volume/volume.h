@@ -25,6 +25,7 @@ struct volume_config {
 	const char *state_dir;	 /* NULL if there is none; then only mem: and null: can open. */
 	const char *server_name; /* This server's name among those that share the source. */
 	uint64_t create_bytes;	 /* If not 0, a missing file is made with this size. */
+	uint64_t grown_bytes;	 /* Only for volume_check(). */
 	bool create_once;	 /* No file is made where one has been served before. */
 	bool raw; /* It is served byte for byte even if it looks like a qcow2 or other image. */
 	uint32_t block_size;
@@ -105,7 +106,7 @@ void volume_abandon(struct volume *volume);
 
 /*
  * Blocks, and refuses what volume_open() is expected to. It changes nothing, and neither takes nor
- * heeds locks, so the source may be open.
+ * heeds locks, so the source may be open. That includes growing to `grown_bytes`, if it is smaller.
  */
 int volume_check(const struct volume_config *config, struct error *err);
 

@@ -70,6 +70,9 @@ int file_backend_open(struct file_backend **file, const char *path,
 /* Makes the same checks, but takes no lock. Unless it fails, the caller closes the descriptor. */
 int file_backend_check(struct file_facts *facts, const char *path,
 		       const struct file_options *options, struct error *err);
+/* A device, or a file that ferry may only read, is fixed: its owner has to grow it. */
+int file_check_extension(bool is_fixed, uint64_t present_bytes, struct error *err);
+
 int file_backend_grow(struct block_device *device, uint64_t size_bytes, struct error *err);
 void file_backend_end_grow(struct block_device *device, bool keep);
 int file_backend_close(struct block_device *device);

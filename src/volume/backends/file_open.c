@@ -197,7 +197,13 @@ static void retract(struct file_backend *file)
 			 strerror(-code));
 }
 
-/* A device, or a file that ferry may only read, has to have been grown by its owner. */
+int file_check_extension(bool is_fixed, uint64_t present_bytes, struct error *err)
+{
+	return is_fixed ? error_set(err, -ENOSPC, "its source has only %s; grow that first",
+				    text_size(present_bytes).text)
+			: 0;
+}
+
 static int extend(struct file_backend *file, uint64_t size_bytes, struct error *err)
 {
 	int64_t end = sys->file_seek(file->fd, 0, SEEK_END);
@@ -206,9 +212,8 @@ static int extend(struct file_backend *file, uint64_t size_bytes, struct error *
 	file->extended_from_bytes = 0;
 	if (end >= (int64_t)size_bytes)
 		return 0;
-	if (file->is_device || file->read_only)
-		return error_set(err, -ENOSPC, "its source has only %s; grow that first",
-				 text_size((uint64_t)MAX(end, 0)).text);
+	if (file_check_extension(file->is_device || file->read_only, (uint64_t)MAX(end, 0), err))
+		return err->code;
 	file->extended_from_bytes = (uint64_t)MAX(end, 0);
 
 	int code = end < 0 ? (int)end : set_length(file, size_bytes);

@@ -225,6 +225,10 @@ static int file_check(struct volume *volume, const char *path, const struct volu
 		close(facts.fd);
 	}
 	volume->size_bytes = facts.size_bytes;
+	if (config->grown_bytes > facts.size_bytes &&
+	    (volume_check_resize(volume, config->grown_bytes, err) ||
+	     file_check_extension(facts.is_device || volume->read_only, facts.size_bytes, err)))
+		return err->code;
 
 	int code = plan(&opening, volume, path, facts.is_device, config, err);
 
@@ -293,7 +297,8 @@ static int file_open(struct volume *volume, const char *path, const struct volum
 	return code;
 }
 
-static int list_files(struct volume *volume, struct undo *files, struct error *err)
+static int list_files(struct volume *volume, struct undo *files, struct undo *records,
+		      struct error *err)
 {
 	const struct file_record *stored = volume->source_state;
 	const struct file_backend *file = file_of(&volume->backend->device);
@@ -312,7 +317,7 @@ static int list_files(struct volume *volume, struct undo *files, struct error *e
 		return error_set(err, code, "cannot remove %s: %s; check its folder",
 				 file->watch.path, strerror(-code));
 	memcpy(&source, stored->fingerprint, stored->fingerprint_bytes);
-	if (store_list_files(stored->path, &source, files, err))
+	if (store_list_files(stored->path, &source, records, err))
 		return err->code;
 	if (tags && tags->watch.path)
 		undo_note_file(files, tags->watch.path, tags->watch.inode);

@@ -24,9 +24,26 @@ foreach name : [
   )
 endforeach
 
+# The calls that the linker sends to interop/faulty_state.c.
+state_calls = [
+  'fsync',
+  'link',
+  'mkdir',
+  'mkdirat',
+  'mkostemp64',
+  'openat64',
+  'rename',
+  'renameat',
+  'rmdir',
+  'symlink',
+  'unlink',
+  'unlinkat',
+]
 executable(
   'faulty_ferry',
+  'interop/faulty_state.c',
   'interop/faulty_sys.c',
+  link_args: '-Wl,--wrap=' + ',--wrap='.join(state_calls),
   objects: ferry.extract_all_objects(recursive: false),
   dependencies: core_dep,
 )
@@ -99,7 +116,18 @@ if get_option('fuzzers')
     link_with: network,
     dependencies: core_dep,
   )
-  foreach name : ['commands', 'config', 'dhchap', 'keys', 'record', 'scsi', 'sdp', 'text', 'wire']
+  foreach name : [
+    'commands',
+    'config',
+    'dhchap',
+    'keys',
+    'record',
+    'scsi',
+    'sdp',
+    'state',
+    'text',
+    'wire',
+  ]
     executable(
       'fuzz_' + name,
       'fuzz/fuzz_' + name + '.c',

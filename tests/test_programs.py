@@ -7,7 +7,7 @@ from harness import CHECKED, ROOT, run
 
 PROGRAMS = CHECKED / "tests"
 FUZZ_RUNS = {"commands": 10000, "keys": 30000, "record": 30000, "scsi": 10000, "text": 30000,
-             "sdp": 3000, "wire": 3000, "config": 20000, "dhchap": 500}
+             "sdp": 3000, "wire": 3000, "config": 20000, "dhchap": 500, "state": 3000}
 
 
 def unit_tests():

@@ -66,6 +66,25 @@ static void await_all(struct ferry_disk *disk)
 		ferry_poll(disk, -1);
 }
 
+static void map(struct ferry_disk *disk)
+{
+	struct ferry_extent extents[4];
+	size_t count = ARRAY_SIZE(extents);
+	uint64_t left = ferry_size(disk);
+	int failures_before = failures;
+
+	submitted(ferry_map(disk, extents, &count, left, 0, done, NULL));
+	await_all(disk);
+	if (failures != failures_before)
+		return;
+	assert(count >= 1 && count <= ARRAY_SIZE(extents));
+	for (size_t i = 0; i < count; i++) {
+		assert(extents[i].length && extents[i].length <= left);
+		assert(extents[i].length % ferry_block_size(disk) == 0);
+		left -= extents[i].length;
+	}
+}
+
 static void use(struct ferry_disk *disk)
 {
 	/* The buffer has the exact size, so that the sanitizer sees any overrun. */
@@ -81,6 +100,7 @@ static void use(struct ferry_disk *disk)
 	submitted(ferry_discard(disk, small, MIB, done, NULL));
 	submitted(ferry_flush(disk, done, NULL));
 	await_all(disk);
+	map(disk);
 	assert(damaged || (!failures && memcmp(in, out, small + large) == 0));
 	ferry_property(disk, "model");
 	ferry_close(disk);

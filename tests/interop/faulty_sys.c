@@ -22,6 +22,7 @@
  *   $FAULT_FILES  A pattern for the paths that have faults. By default all files have them.
  *   $FAULT_RING   The errno with which io_uring is refused.
  *   $FAULT_CLOCK  How much faster time runs.
+ *   $FAULT_STATE  The state directory, for the faults of faulty_state.c.
  */
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -31,7 +32,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/sys.h"
+#include "faulty_state.h"
 
 #define SHORT_BYTES 700 /* Not a whole number of blocks. */
 #define POISON 0xEE
@@ -130,6 +131,10 @@ static ssize_t faulty_read(int fd, void *data, size_t length, uint64_t offset, i
 
 static ssize_t faulty_write(int fd, const void *data, size_t length, uint64_t offset)
 {
+	int code = state_fault("write", fd, "", true);
+
+	if (code)
+		return code;
 	if (!has_faults(fd))
 		return sys_linux.file_write(fd, data, length, offset);
 	if (renameat(folder, "catch-write", folder, "stall-caught") == 0)
@@ -143,8 +148,10 @@ static ssize_t faulty_write(int fd, const void *data, size_t length, uint64_t of
 /* The copy comes before the stall, since a sync promises nothing for what is written during it. */
 static int faulty_sync(int fd)
 {
-	if (!has_faults(fd))
-		return 0;
+	int code = state_fault("sync", fd, "", true);
+
+	if (code || !has_faults(fd))
+		return code;
 
 	bool once = unlinkat(folder, "once-sync", 0) == 0;
 	bool fails = once || strikes("fail", "sync");

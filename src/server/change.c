@@ -120,7 +120,7 @@ static int op_for(const struct change *change, const struct step *step)
 		return STORAGE_CHECK_DELETE;
 	if (step->opens)
 		return change->dry_run || must_close_first(step) ? STORAGE_CHECK : STORAGE_OPEN;
-	if (!step_volume(step) || step->size_bytes <= step_volume(step)->size_bytes)
+	if (!step->spec || !step_volume(step) || step->size_bytes <= step_volume(step)->size_bytes)
 		return -1;
 	if (!change->dry_run)
 		return STORAGE_GROW;

@@ -20,12 +20,14 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#define PATH_BYTES (8 * KIB)
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char how[32];
 static long calls_left;
 
 /* Without `name`, it is the path of `fd` itself. */
-static bool is_within(const char *state_dir, int fd, const char *name, char path[2 * PATH_MAX])
+static bool is_within(const char *state_dir, int fd, const char *name, char path[PATH_BYTES])
 {
 	char link[32] = "/proc/self/cwd", folder[PATH_MAX] = "";
 	size_t length = strlen(state_dir);
@@ -34,7 +36,7 @@ static bool is_within(const char *state_dir, int fd, const char *name, char path
 		snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
 	if (*name != '/' && readlink(link, folder, sizeof(folder) - 1) < 0)
 		return false;
-	snprintf(path, 2 * PATH_MAX, "%s%s%s", folder, *folder && *name ? "/" : "", name);
+	snprintf(path, PATH_BYTES, "%s%s%s", folder, *folder && *name ? "/" : "", name);
 	return strncmp(path, state_dir, length) == 0 && (!path[length] || path[length] == '/');
 }
 
@@ -78,7 +80,7 @@ static int code_for(bool needs_room)
 int state_fault(const char *call, int fd, const char *name, bool needs_room)
 {
 	const char *state_dir = getenv("FAULT_STATE");
-	char path[2 * PATH_MAX];
+	char path[PATH_BYTES];
 
 	if (!state_dir || !is_within(state_dir, fd, name, path))
 		return 0;
@@ -138,6 +140,7 @@ int __wrap_openat64(int fd, const char *name, int flags, ...)
 		return __real_openat64(fd, name, flags);
 	va_start(more, flags);
 
+	// NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): va_start() is just above.
 	mode_t mode = va_arg(more, mode_t);
 
 	va_end(more);

@@ -22,7 +22,8 @@ static bool can_do_without_storing(const struct plan *plan)
 	for (size_t i = 0; plan->edit.ports && i < plan->config->address_count; i++)
 		if (plan->config->listener_numbers[i] != i)
 			return false;
-	return plan->desired->is_start && !plan->edit.removed.table.count;
+	return (plan->desired->is_start || plan->desired->volume.wish == WISH_OPEN) &&
+	       !plan->edit.removed.table.count;
 }
 
 static int store(struct plan *plan, struct server *server, bool rehearsal, struct error *err)

@@ -239,6 +239,17 @@ class Administrator:
         file = self.edited()
         return self.whole(json.dumps(file), file)
 
+    def guard(self):
+        """A new list for something that is being served, and nothing else."""
+        file = deepcopy(self.wanted.file)
+        volume = self.pick(file["volumes"])
+        if volume:
+            guard = self.wanted.guards(volume, self.pick([ISCSI, NVME]))[0]
+            guard = next((each for each in file["targets"] + file["subsystems"] if each == guard),
+                         volume)
+            self.update(guard, {"allow": self.allow_list()} if "nqn" in guard else self.access())
+        return self.whole(json.dumps(file), file)
+
     def add(self):
         if len(self.wanted.volumes) >= VOLUMES_MAX:
             return None

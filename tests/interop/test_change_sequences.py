@@ -271,8 +271,10 @@ class Scene(Administrator):
         with fault(self.state, how, nth) as struck:
             reply = ask(change.request)
         print("  ", reply and reply.get("error", "done"))
-        if reply and not reply["ok"] and not change.request.get("delete"):
-            assert not (found := differences(before, self.listed())), found
+        if reply and not reply["ok"]:  # A record that says that there are tags stays.
+            now = {name: {**shown, "protection": before[name]["protection"]}
+                   for name, shown in self.listed().items()}
+            assert not (found := differences(before, now)), found
         self.stop(signal.SIGKILL)
         if self.has_config and self.chance(0.3):
             self.write_own("volumes:")  # The last good file is then the old or the new one.
@@ -296,7 +298,7 @@ class Scene(Administrator):
         return change
 
     def some_change(self):
-        return self.some([*self.CHANGES, "add", "edit", "edit", "edit"])
+        return self.some([*self.CHANGES, "add", "edit", "edit", "edit", "guard", "guard"])
 
     def step_change(self):
         how = self.pick([None, "once", "once", "full", "full", "dead", "kill"])

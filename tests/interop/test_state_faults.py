@@ -58,6 +58,18 @@ def test_a_refusal_that_could_not_be_taken_back_does_not_outlast_the_next_change
     assert [volume["name"] for volume in start().volumes] == ["b"]
 
 
+def test_a_volume_that_was_closed_in_vain_returns_though_nothing_can_be_stored(start):
+    write(member("a"))
+    server = start()
+    for nth in range(1, 100):
+        write(member("a", **{"write-cache": "off"}))
+        with fault(STATE, "dead", nth):
+            reply = ask({"command": "reload"})
+        assert not reply["ok"] and server.listed()["a"]["state"] == "serving"
+        if "may make the refused" in reply["error"]:
+            break
+
+
 def accept_but_leave_unfinished():
     for nth in range(1, 100):
         with fault(STATE, "once", nth):

@@ -81,6 +81,23 @@ static const struct saved_export *search(const struct plan *plan, const struct s
 	return found;
 }
 
+/*
+ * Names once kept only their ASCII letters, and a mem: or null: volume has nothing but its name to
+ * be found by.
+ */
+static const struct saved_export *saved_as_ascii(const struct plan *plan,
+						 const struct volume_spec *spec)
+{
+	const struct saved_export *saved = state_find(&plan->server->state, spec->ascii_name);
+
+	return plan->desired->is_start && !spec_source_lasts(spec) &&
+			       spec->origin != FROM_CONTROL && saved && !saved->added &&
+			       export_file_ends(saved, ENDING_LIVE) &&
+			       saved_export_has_source(saved, spec->config.source)
+		       ? saved
+		       : NULL;
+}
+
 static void choose_label(struct step *step)
 {
 	const struct saved_export *saved = step->saved;
@@ -134,6 +151,7 @@ void plan_recall(struct plan *plan)
 			continue;
 		/* Another file under the same name and path takes its predecessor's place. */
 		assign(plan, step, saved_as(plan, step->spec));
+		assign(plan, step, saved_as_ascii(plan, step->spec));
 		choose_label(step);
 	}
 }

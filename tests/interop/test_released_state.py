@@ -53,7 +53,7 @@ def install(sample):
 
 
 @pytest.mark.parametrize("scene", [pytest.param(name, marks=[needs_root] * (name == "device"))
-                                   for name in ("flags", "device")])
+                                   for name in SCENES])
 def test_hosts_see_what_they_saw_under_the_release(serve, keep, scene):
     make_disks(scene, keep)
     install(SAMPLES / "state-v1" / scene)

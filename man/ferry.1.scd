@@ -87,7 +87,8 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 	Refuses every change.
 
 *--block-size* *512*|*4096*
-	Default: 512.
+	Default: 512. A disk that has been served is refused with another size, unless
+	*--adopt-identity* with a new UUID makes it a new disk.
 
 *--write-cache* *on*|*off*
 	With *off*, every change is durable before it completes, and hosts are told.
@@ -106,7 +107,8 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 
 *--adopt-identity* _UUID_
 	Gives the one volume the identity by which hosts know the disk that it
-	is a restored copy of. It is needed once.
+	is a restored copy of. With its own UUID, it accepts a file that has been
+	shrunk. It is needed once.
 
 *--protocols* _LIST_
 	Of *nvme-rdma*, *nvme-tcp*, *iser*, *iscsi* and *rnbd*, separated by commas.
@@ -320,7 +322,8 @@ To *ferry serve* it is a new disk: after restoring a backup, give
 *--adopt-identity* so that hosts know it as the old one.
 
 *-* is standard input or output; for the latter, the report goes to standard
-error. Empty input is refused, but input that ends early looks complete. A copy
+error. Input that ends early looks complete, so empty input is refused, and so
+is input that is shorter than the file that it would replace. A copy
 from standard input fails if its destination had to be reconnected to.
 
 *--verify*
@@ -333,7 +336,8 @@ from standard input fails if its destination had to be reconnected to.
 
 *--yes*
 	Does not ask. On a terminal, ferry otherwise asks before it overwrites a disk
-	or block device, unless that has at most 256 MiB and is all zeros.
+	or block device, unless that has at most 256 MiB and is all zeros. It also lets
+	standard input replace a longer file.
 
 # BENCH
 

@@ -65,6 +65,12 @@ These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 	same source renames the volume, and only RNBD hosts notice; but a *mem:* or *null:*
 	volume is known by its name alone. The file cannot give an added volume's name to another source.
 
+	Another writable disk does not take over the volume's *nqn*, *iqn* or number, since a host
+	that reconnects would write to it; nor does another device at the same path take
+	over its hosts. An apply is refused, and at a start the volume waits. Give
+	*adopt-identity* once: the old UUID for a copy of that disk, and otherwise the
+	one that the message names.
+
 *size*
 	Creates a missing file, and grows a smaller volume. At a start, a file that
 	was served before and is missing now is not made anew: its volume waits, as
@@ -103,12 +109,14 @@ These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
 
 *write-cache*
 	*on*, the default, or *off*, with which every change is durable before it
-	completes. Hosts are told, and then send no flushes, so have them reconnect
-	when it is turned on again.
+	completes. Hosts are told, and then send no flushes. Once it is on again, a
+	SCSI or RNBD host's changes stay durable until that host sends a flush.
 
 *read-only*, *write-cache*, *block-size*, *protection*, *adopt-identity*
 	A change to one of these, to the source or to the identity closes the volume
-	and opens it again. Its hosts lose it meanwhile.
+	and opens it again. Its hosts lose it meanwhile. That would empty a *mem:* volume,
+	as would a new name, so both are refused once it has been written to. A disk
+	keeps its *block-size* for as long as it keeps its identity.
 
 *uuid*, *nguid*, *eui64*, *naa*, *serial*, *vendor*, *product*
 	The identity that hosts know from another target. *ferry import* fills them

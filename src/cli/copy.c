@@ -354,6 +354,21 @@ static int confirm(struct copy *copy)
 			 to->name);
 }
 
+/* A pipeline whose first program dies looks like input that has ended. */
+static int check_input_is_whole(struct copy *copy)
+{
+	struct stat old;
+
+	if (copy->yes || !copy->from.is_stream || !copy->to.is_new_file ||
+	    stat(copy->to.file.path, &old) || (uint64_t)old.st_size <= copy->from.size_bytes)
+		return 0;
+	return error_set(&copy->error, -ENODATA,
+			 "%s ended after %" PRIu64 " bytes, and %s has %jd, so it is left as it "
+			 "was; give --yes if the input is whole",
+			 copy->from.name, copy->from.size_bytes, copy->to.name,
+			 (intmax_t)old.st_size);
+}
+
 static void transfer(struct copy *copy)
 {
 	uint64_t size = copy->from.size_bytes;
@@ -375,7 +390,7 @@ static void transfer(struct copy *copy)
 	}
 	if (copy->verify)
 		sweep(copy, "Verifying", size, begin_verifying);
-	if (!copy->error.code)
+	if (!copy->error.code && !check_input_is_whole(copy))
 		endpoint_commit(&copy->to, &copy->error);
 	if (copy->shown_ns)
 		fputs("\r\033[K", stderr);

@@ -8,6 +8,7 @@
 
 #define DISCARD_BYTES_MAX (1024 * MIB)
 #define ZERO_BYTES_MAX (256 * MIB)
+#define DISK_ID_BYTES 6
 
 /* A volume that a session has open. It counts as a writer until its last request is done. */
 struct device {
@@ -111,13 +112,37 @@ static int become_writer(struct device *device, enum rnbd_mode mode)
 	return device->writable ? 0 : -EPERM;
 }
 
-static int open_device(struct session *session, struct export *export, enum rnbd_mode mode,
-		       struct device **out)
+struct disk_id {
+	char text[1 + 2 * DISK_ID_BYTES + 1];
+};
+
+/*
+ * Linux opens a device by its path again after it reconnects, and cannot check what it gets. A path
+ * that has this after the name opens no other disk.
+ */
+static struct disk_id disk_id_of(const struct volume *volume)
+{
+	struct disk_id id = { "@" };
+
+	text_hex(id.text + 1, volume->identity.uuid, DISK_ID_BYTES);
+	return id;
+}
+
+static bool is_disk(const struct device *device, const char *id)
+{
+	return device->link &&
+	       (!*id || strcmp(id, disk_id_of(device->link->mapping->volume).text) == 0);
+}
+
+static int open_device(struct session *session, struct export *export, const char *id,
+		       enum rnbd_mode mode, struct device **out)
 {
 	for (uint32_t i = 0; i < session->device_count; i++) {
 		*out = session->devices[i];
 		if (*out && (*out)->view.export == export && (*out)->open)
-			return (mode != RNBD_READ_ONLY) == (*out)->writable ? 0 : -EPERM;
+			return !is_disk(*out, id)			      ? -ENOENT
+			       : (mode != RNBD_READ_ONLY) == (*out)->writable ? 0
+									      : -EPERM;
 	}
 
 	struct device *device = *out = NEW(struct device);
@@ -134,7 +159,7 @@ static int open_device(struct session *session, struct export *export, enum rnbd
 	view_open(&device->view, export);
 	device->link = view_hold(view_find(&device->view, 0));
 
-	int status = !device->link	      ? -ENOENT
+	int status = !is_disk(device, id)     ? -ENOENT
 		     : mode == RNBD_READ_ONLY ? 0
 					      : become_writer(device, mode);
 
@@ -175,10 +200,16 @@ static int serve_open(struct rtrs_request *request, const struct rnbd_open *open
 	if (!request->is_read || request->length < RNBD_OPEN_RESPONSE_BYTES ||
 	    open->mode > RNBD_MIGRATION || !memchr(open->name, 0, sizeof(open->name)))
 		return -EINVAL;
-	int status = catalog_admit(&session->rtrs.base.target->catalog, open->name,
+
+	const char *id = strchrnul(open->name, '@');
+	char name[sizeof(open->name)];
+
+	text_copy(name, (size_t)(id - open->name) + 1, open->name);
+
+	int status = catalog_admit(&session->rtrs.base.target->catalog, name,
 				   &session->rtrs.base.peer, NULL, &export, NULL);
 
-	status = status ? -ENOENT : open_device(session, export, open->mode, &device);
+	status = status ? -ENOENT : open_device(session, export, id, open->mode, &device);
 	export_drop(export);
 	if (!status)
 		describe(device->link->mapping->volume, session->first_id + device->index, request);
@@ -330,9 +361,10 @@ static json_t *connect_command(const struct target_endpoint *endpoint)
 
 	text_hex(id, volume->identity.uuid, 4);
 	return json_sprintf("echo \"sessname=$(hostname -s)-%s path=ip:%s dest_port=%u "
-			    "device_path=%s%s%s%s\" >/sys/class/rnbd-client/ctl/map_device",
+			    "device_path=%s%s%s%s%s\" >/sys/class/rnbd-client/ctl/map_device",
 			    id, address_host_text(address).text, address_port(address), gap, name,
-			    gap, volume->read_only ? " access_mode=ro" : "");
+			    gap, disk_id_of(volume).text,
+			    volume->read_only ? " access_mode=ro" : "");
 }
 
 const struct target_ops rnbd_target_ops = {

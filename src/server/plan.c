@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "server/names.h"
+#include "volume/nexus.h"
 
 static struct step *add_step(struct plan *plan, struct served_volume *served,
 			     struct volume_spec **owner)
@@ -386,6 +387,42 @@ static void list_files(struct plan *plan)
 			dictionary_set(&plan->files, step->spec->config.source, step->spec);
 }
 
+static bool has_data_only_in_memory(const struct served_volume *served)
+{
+	if (!served->volume || strncmp(served->spec->config.source, "mem:", strlen("mem:")) != 0)
+		return false;
+
+	size_t count;
+	struct host_usage *hosts = volume_usage(served->volume, &count);
+	bool written = false;
+
+	while (count--)
+		written |= hosts[count].usage.counts[COUNT_BYTES + BLOCK_WRITE] != 0;
+	free(hosts);
+	return written;
+}
+
+/* A mem: volume is known only by its name, so a new name would be a removal and an addition. */
+static bool seems_renamed(const struct plan *plan, const struct step *step)
+{
+	for (size_t i = 0; !step->spec && i < plan->step_count; i++)
+		if (!plan->steps[i].served && same_source(plan->steps[i].spec, step->served->spec))
+			return true;
+	return false;
+}
+
+static int check_memory_stays(const struct plan *plan, const struct step *step, struct error *err)
+{
+	if (!step->served || (step->spec && !step->replaces) ||
+	    !has_data_only_in_memory(step->served) ||
+	    !(step->replaces || seems_renamed(plan, step)))
+		return 0;
+	return error_set(err, -EINVAL,
+			 "%s has its data in memory, and this change would empty it; if that is "
+			 "meant, run 'ferry ctl remove %s' first",
+			 step->served->name, step->served->name);
+}
+
 static int plan_steps(struct plan *plan, const struct dictionary *facts, struct error *err)
 {
 	struct step *end = plan->steps + plan->step_count;
@@ -401,10 +438,15 @@ static int plan_steps(struct plan *plan, const struct dictionary *facts, struct 
 	plan_recall(plan);
 	list_files(plan);
 	for (struct step *step = plan->steps; step < end; step++) {
+		if (check_memory_stays(plan, step, err))
+			return err->code;
+
 		int code = step->spec ? plan_storage(plan, step, err) : 0;
 
 		if (!code && step->spec && step->opens)
 			code = check_file_is_free(plan, step, err);
+		if (!code && step->spec)
+			code = plan_check_same_disk(plan, step, err);
 		if (!code && step->facts && step->facts->code)
 			code = error_set(err, step->facts->code, "%s", step->facts->problem);
 		if (code && step_fail(plan, step, err))

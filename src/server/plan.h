@@ -118,5 +118,6 @@ struct export_name plan_hosts_number_key(const char *target, int number);
 
 /* plan_state.c: finds each step's saved export, and later fills in `edit`. */
 void plan_recall(struct plan *plan);
+int plan_check_same_disk(const struct plan *plan, const struct step *step, struct error *err);
 void plan_remember(struct plan *plan);
 void plan_number_ports(struct plan *plan);

@@ -156,6 +156,58 @@ void plan_recall(struct plan *plan)
 	}
 }
 
+/* Whether the step has a name or a number by which hosts have reached the disk of `former`. */
+static bool takes_address_of(const struct plan *plan, const struct step *step,
+			     const struct saved_export *former)
+{
+	for (enum service i = 0; i < NAMED_SERVICES; i++) {
+		const struct mapping_spec *new = &step->spec->mappings[i];
+		int had = saved_export_number(former, new->name);
+
+		if (new->grouped) {
+			if (had != NUMBER_NONE &&
+			    (new->given_number == NUMBER_NONE ? step->saved == former
+							      : new->given_number == had))
+				return true;
+		} else if (*new->name &&
+			   (step->served
+				    ? strcmp(step->served->spec->mappings[i].name, new->name) == 0
+				    : step->saved == former || is_free(plan, former))) {
+			return true;
+		}
+	}
+	return false;
+}
+
+/*
+ * A SCSI host that reconnects goes on writing to whatever has its disk's address. And devices can
+ * trade paths at a boot, which would give each the other's hosts.
+ */
+int plan_check_same_disk(const struct plan *plan, const struct step *step, struct error *err)
+{
+	const struct volume_config *config = &step->spec->config;
+	const struct saved_export *former = state_find(&plan->server->state, config->name);
+	char old[UUID_STR_LEN], new[UUID_STR_LEN] = "with a UUID from uuidgen";
+
+	if (!step->opens || !step_volume(step) || config->read_only ||
+	    !uuid_is_null(config->adopt) || !former || !export_file_ends(former, ENDING_LIVE) ||
+	    uuid_is_null(former->uuid) ||
+	    uuid_compare(former->uuid, step->facts->record_uuid) == 0 ||
+	    hides_added(plan, step->spec))
+		return 0;
+	if (!(step_volume(step)->is_device && saved_export_has_source(former, config->source)) &&
+	    (step->spec->origin == FROM_FLAGS || !takes_address_of(plan, step, former)))
+		return 0;
+	uuid_unparse_lower(former->uuid, old);
+	if (step->saved && uuid_compare(step->saved->uuid, step->facts->record_uuid) == 0)
+		uuid_unparse_lower(step->saved->uuid, new);
+	return error_set(err, -EINVAL,
+			 "%s is not the disk that hosts know as '%s'; correct the source, or give "
+			 "adopt-identity %s if it is a copy of that disk, or adopt-identity %s for "
+			 "it to take that disk's place",
+			 config->source, config->name, old, new);
+}
+
 /* Each number is stored once, with the last disk that has had it. `spec` is this disk's, or NULL.
  */
 static struct saved_export *copy_without_taken(const struct plan *plan,

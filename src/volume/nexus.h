@@ -29,6 +29,7 @@ struct volume_nexus {
 		*channel; /* The volume's, for `loop`. NULL before the first request. */
 	uint32_t flow;
 	unsigned in_flight; /* Its requests that the volume has. Only `loop` touches this. */
+	bool has_flushed;   /* Only `loop` touches this, and only if the volume `was_uncached`. */
 	atomic_uint events; /* VOLUME_EVENT_ bits, which its owner takes. */
 	atomic_uint generation;
 	_Atomic uint64_t denials; /* A cache; see reservation_state.c. */

@@ -151,6 +151,8 @@ static int unpack(struct record *record, json_t *root, struct error *err)
 		return error_set(err, -EBADMSG,
 				 "it is damaged (its protection type is impossible)");
 	record->protection = (uint8_t)json_integer_value(protection);
+	record->size_bytes = (uint64_t)json_integer_value(json_object_get(root, "size_bytes"));
+	record->was_uncached = json_is_true(json_object_get(root, "was_uncached"));
 
 	json_t *reservations = json_object_get(root, "reservations");
 	if (reservations && !take_reservations(&record->reservations, reservations,
@@ -195,6 +197,11 @@ char *record_format(const struct record *record)
 		json_object_set_new(root, "reservations", pack_reservations(&record->reservations));
 	if (record->protection)
 		json_object_set_new(root, "protection", json_integer(record->protection));
+	if (record->size_bytes)
+		json_object_set_new(root, "size_bytes",
+				    json_integer((json_int_t)record->size_bytes));
+	if (record->was_uncached)
+		json_object_set_new(root, "was_uncached", json_true());
 
 	char *body = must(json_dumps(root, JSON_INDENT(2)));
 	if (asprintf(&text, "%s\n", body) < 0)

@@ -17,6 +17,8 @@ struct record {
 	uint32_t block_size;
 	uint8_t protection;
 	struct reservations reservations; /* Parsing drops those that a reboot has ended. */
+	uint64_t size_bytes;		  /* Of a file when it was last opened; or 0. */
+	bool was_uncached;		  /* It has been served with its write cache off. */
 };
 
 int record_parse(struct record *record, const char *text, size_t length, struct error *err);

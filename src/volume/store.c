@@ -277,6 +277,30 @@ static const struct found *known_of(const struct store_search *search)
 	return uuid_is_null(search->adopt) ? &search->same : &search->adopted;
 }
 
+/* Hosts count on a disk's geometry, and not all of them look at it again when they reconnect. */
+static int check_geometry(const struct record *known, const struct record *record, bool adopting,
+			  struct error *err)
+{
+	char uuid[UUID_STR_LEN];
+
+	if (known->block_size != record->block_size)
+		return known->protection
+			       ? error_set(err, -EINVAL, "its tags are for --block-size %u",
+					   known->block_size)
+			       : error_set(err, -EINVAL,
+					   "hosts know it with --block-size %u; give that, or make "
+					   "it a new disk with --adopt-identity and a UUID from "
+					   "uuidgen",
+					   known->block_size);
+	if (adopting || !record->size_bytes || record->size_bytes >= known->size_bytes)
+		return 0;
+	uuid_unparse_lower(known->identity.uuid, uuid);
+	return error_set(err, -EINVAL,
+			 "it is shorter than the %s that it had, as a copy under way would be; if "
+			 "it has been shrunk on purpose, give --adopt-identity %s once",
+			 text_size(known->size_bytes).text, uuid);
+}
+
 static int identify(struct store_search *search, struct record *record, bool is_blank,
 		    struct error *err)
 {
@@ -292,9 +316,9 @@ static int identify(struct store_search *search, struct record *record, bool is_
 		return refuse_restored(search, err);
 	record->reservations = known->record.reservations;
 	record->protection = known->record.protection;
-	if (record->protection && known->record.block_size != record->block_size)
-		return error_set(err, -EINVAL, "its tags are for --block-size %u",
-				 known->record.block_size);
+	record->was_uncached |= known->record.was_uncached;
+	if (*known->path && check_geometry(&known->record, record, adopting, err))
+		return err->code;
 	if (*known->path)
 		record->identity = known->record.identity;
 	else if (adopting)
@@ -314,7 +338,8 @@ static bool is_current(const struct store_search *search, const struct record *r
 {
 	const struct found *known = known_of(search);
 
-	return *known->path && known->record.block_size == record->block_size &&
+	return *known->path && known->record.was_uncached == record->was_uncached &&
+	       known->record.size_bytes <= record->size_bytes &&
 	       known->record.protection == record->protection &&
 	       fingerprint_same(&known->record.source, &record->source) &&
 	       strcmp(known->record.source.file_system, record->source.file_system) == 0 &&
@@ -401,7 +426,7 @@ static int unlink_former_inode(const struct store_search *search, struct undo *u
 }
 
 /*
- * Has the record of a file that is served count as no copy, and as the latest at its place. Serving
+ * Has a served file's record count as no copy, be the latest at its place and say its size. Serving
  * does not depend on that, so a state directory that is full or read-only is no failure.
  */
 static void refresh(const struct store_search *search, const struct record *record,
@@ -411,6 +436,7 @@ static void refresh(const struct store_search *search, const struct record *reco
 	struct error ignored;
 
 	if ((!says_its_file(known) || is_copy(known, search->wanted) ||
+	     known->record.size_bytes != record->size_bytes ||
 	     (*search->earlier.path && later(&search->earlier, known))) &&
 	    undo_save(undo, search->path, &ignored) == 0)
 		store_save(search->path, record, &ignored);
@@ -433,11 +459,6 @@ int store_settle(const struct store_search *search, const struct record *record,
 		return err->code;
 	if (!*known->path && uuid_is_null(search->adopt) && *search->earlier.path)
 		log_replaced(&search->earlier, label);
-	if (*known->path && known->record.block_size != record->block_size)
-		log_line("%s had %u-byte blocks and now has %u; partition tables and file systems "
-			 "on it may need --block-size %u",
-			 label, known->record.block_size, record->block_size,
-			 known->record.block_size);
 	return 0;
 }
 

@@ -34,6 +34,20 @@ static NOINLINE void force_unit_access(struct block_request *request)
 		request->fua = true;
 }
 
+/*
+ * A SCSI or RNBD host that was once told of no cache sends no flushes, even after it reconnects. So
+ * its changes are written through until it sends one. An NVMe host asks at each connection.
+ */
+static NOINLINE bool may_never_flush(const struct block_io *io)
+{
+	struct volume_nexus *nexus = io->issuer.nexus;
+
+	if (!nexus || nexus->host->protocol == HOST_NVME)
+		return false;
+	nexus->has_flushed |= io->request.op == BLOCK_FLUSH;
+	return !nexus->has_flushed;
+}
+
 static void dispatch(struct task *task)
 {
 	struct block_io *io = block_io_of_task(task);
@@ -43,7 +57,7 @@ static void dispatch(struct task *task)
 	int status = block_request_check(request, volume->size_bytes, volume->block_size,
 					 volume->read_only);
 
-	if (volume->write_through)
+	if (volume->write_through || (volume->was_uncached && may_never_flush(io)))
 		force_unit_access(&io->request);
 	if (status || (!request->length && request->op != BLOCK_FLUSH))
 		completed(channel, io, status);

@@ -56,11 +56,13 @@ struct volume {
 	/* Set at open and constant afterwards. */
 	bool created; /* volume_open() made its file. It never makes a Ceph image. */
 	bool deletable;
+	bool is_device;
 	struct identity identity;
 	uint32_t block_size;
 	uint8_t protection; /* The protection type, or 0. */
 	bool read_only;
 	bool write_through;	/* Every change is durable before it completes. */
+	bool was_uncached;	/* Some host may still believe that it has no write cache. */
 	bool discard_zeroes;	/* What was discarded reads as zeros. */
 	unsigned server_number; /* This server's number among those that share it, from 1; or 0. */
 	const struct source_ops *source;

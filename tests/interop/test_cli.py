@@ -102,7 +102,7 @@ def test_what_it_prints_can_be_pasted(serve):
         assert ferry_json("info", url)["uuid"] == volume["uuid"]
         words = shlex.split(line)
         if url.startswith("rnbd"):
-            assert words[1].endswith(" device_path=mem")
+            assert words[1].endswith(" device_path=mem@" + volume["uuid"].replace("-", "")[:12])
             continue
         assert words[-1] == nqn if url.startswith("nvme") else words[:5] == [
             "iscsiadm", "-m", "node", "-T", volume["iqn"]]

@@ -189,12 +189,12 @@ static void a_new_file_with_tags_is_undone(void **state)
 	assert_undoable(&config);
 }
 
-static void a_new_block_size_is_undone(void **state)
+static void a_changed_record_is_undone(void **state)
 {
 	struct volume_config config = plain;
 
 	serve_once(&config);
-	config.block_size = 4096;
+	config.write_through = true;
 	assert_undoable(&config);
 }
 
@@ -547,7 +547,7 @@ static void the_space_used_follows_flushes(void **state)
 
 #define CHANGE(function) cmocka_unit_test_setup_teardown(function, begin, finish)
 
-TEST_MAIN(CHANGE(a_new_file_with_tags_is_undone), CHANGE(a_new_block_size_is_undone),
+TEST_MAIN(CHANGE(a_new_file_with_tags_is_undone), CHANGE(a_changed_record_is_undone),
 	  CHANGE(new_tags_in_place_of_others_are_undone),
 	  CHANGE(tags_that_followed_a_grown_file_are_undone),
 	  CHANGE(following_a_renamed_file_is_undone), CHANGE(an_adoption_is_undone),

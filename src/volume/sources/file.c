@@ -1,5 +1,6 @@
 /* A file or a device as a source: creates it if asked to, and finds or makes its record. */
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -23,6 +24,7 @@ static pthread_mutex_t readers_turns[READERS_TURNS] = { [0 ... READERS_TURNS - 1
 /* What is needed to write the record again. */
 struct file_record {
 	char *path;
+	uint64_t size_bytes;
 	size_t fingerprint_bytes;
 	uint8_t fingerprint[]; /* A struct fingerprint, cut off behind the text of its place. */
 };
@@ -191,6 +193,8 @@ static int plan(struct opening *opening, struct volume *volume, const char *path
 			err, -ENOENT,
 			"there is no home folder to keep its identity in; give --state-dir");
 	record->block_size = config->block_size;
+	record->size_bytes = is_device ? 0 : volume->size_bytes;
+	record->was_uncached = config->write_through;
 	if (store_find(&opening->search, config->state_dir, record, config->adopt, volume->created,
 		       err) ||
 	    ((record->protection || config->protection) &&
@@ -198,6 +202,7 @@ static int plan(struct opening *opening, struct volume *volume, const char *path
 		return err->code;
 	volume->identity = record->identity;
 	volume->protection = record->protection;
+	volume->was_uncached = record->was_uncached;
 	return store_check(opening->search, record, err);
 }
 
@@ -252,9 +257,37 @@ static int carry_out(const struct opening *opening, struct volume *volume, const
 	size_t bytes = offsetof(struct fingerprint, place) + strlen(record->source.place) + 1;
 	struct file_record *stored = volume->source_state = must(malloc(sizeof(*stored) + bytes));
 
-	*stored = (struct file_record){ must(strdup(store_path(opening->search))), bytes };
+	*stored = (struct file_record){ must(strdup(store_path(opening->search))),
+					record->size_bytes, bytes };
 	memcpy(stored->fingerprint, &record->source, bytes);
 	volume_restore_reservations(volume, &record->reservations);
+	return 0;
+}
+
+/* Linux hands out these names in the order in which it finds the disks, which a boot can change. */
+static bool is_named_by_order(const char *path)
+{
+	static const char *const patterns[] = { "*/[hsv]d[a-z]*", "*/xvd[a-z]*", "*/nvme[0-9]*",
+						"*/mmcblk[0-9]*" };
+	struct stat about;
+
+	for (size_t i = 0; i < ARRAY_SIZE(patterns); i++)
+		if (fnmatch(patterns[i], strrchr(path, '/') ? strrchr(path, '/') : path, 0) == 0)
+			return lstat(path, &about) == 0 && !S_ISLNK(about.st_mode);
+	return false;
+}
+
+/* One that has been served keeps its path, since another would cost it its identity. */
+static int check_nameless_device(const struct fingerprint *source, const char *path,
+				 const struct volume_config *config, struct error *err)
+{
+	if (is_named_by_order(path) && config->state_dir &&
+	    !store_knows_source(config->state_dir, source))
+		return error_set(
+			err, -EINVAL,
+			"it has no serial number or UUID, and a reboot can give that path to "
+			"another disk; name it by a link, such as one in /dev/disk/by-path");
+	log_line("%s has no serial number or UUID, so its identity goes with that path", path);
 	return 0;
 }
 
@@ -275,10 +308,11 @@ static int file_open(struct volume *volume, const char *path, const struct volum
 		return err->code;
 	}
 	volume_set_backend(volume, &file->backend);
+	volume->is_device = file->is_device;
 	volume->deletable = !file->is_device && !volume->read_only;
-	if (!fingerprint_take(&opening.record.source, file->fd, path))
-		log_line("%s has no serial number or UUID, so its identity goes with that path",
-			 path);
+	if (!fingerprint_take(&opening.record.source, file->fd, path) &&
+	    check_nameless_device(&opening.record.source, path, config, err))
+		return err->code;
 
 	/* The file's lock admits several readers, which must not each make a record. */
 	pthread_mutex_t *turn =
@@ -328,8 +362,9 @@ static int list_files(struct volume *volume, struct undo *files, struct undo *re
 static int file_save(struct volume *volume, const struct reservations *reservations)
 {
 	const struct file_record *stored = volume->source_state;
-	struct record record = { volume->identity, .block_size = volume->block_size,
-				 volume->protection, *reservations };
+	struct record record = { volume->identity,   .block_size = volume->block_size,
+				 volume->protection, *reservations,
+				 stored->size_bytes, volume->was_uncached };
 	struct error err;
 
 	memcpy(&record.source, stored->fingerprint, stored->fingerprint_bytes);

@@ -54,7 +54,9 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 
 *--listen* _ADDR_
 	An IPv4 or IPv6 address, *localhost*, or *\** for all. Repeatable.
-	Default: loopback. At a start, one that the machine lacks is waited for.
+	Default: loopback. At a start, one that the machine lacks is waited for,
+	unless there is no *--config* and it lacks them all. A running server refuses a
+	new one that it lacks.
 
 *--allow* _WHO_
 	*any*, an address, a network such as 192.0.2.0/24, a host's NQN, which

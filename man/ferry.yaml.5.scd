@@ -131,8 +131,9 @@ A shared one needs an entry only for a list of its own, or to set *serial* and
 A LUN is from 0 to 16383. A target's *lun-addressing* is *flat*, the default, or
 *peripheral*: Linux shows LUN 300 as 16684 or as 300.
 
-A volume in a subsystem or a target that has its own list is exported over no
-other protocol, unless the volume has a name for that protocol, or *allow* too.
+A volume in a subsystem or a target that has its own list is offered over another
+protocol only under a list as well: that of the other subsystem or target, or the
+volume's own *allow*. The log says which protocols are closed.
 
 # HOSTS
 

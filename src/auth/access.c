@@ -125,6 +125,14 @@ void access_drop(struct access_list *list)
 	free(list);
 }
 
+bool access_has_only_names(const struct access_list *list)
+{
+	for (size_t i = 0; i < list->count; i++)
+		if (list->entries[i].type != ACCESS_NAME)
+			return false;
+	return list->count;
+}
+
 const char *access_entry_text(const struct access_list *list, size_t index, bool *has_secrets)
 {
 	*has_secrets = list->entries[index].credentials || list->credentials;

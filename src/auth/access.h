@@ -30,6 +30,9 @@ int access_add(struct access_list *list, const char *who, struct credentials *cr
 /* The kind of a host's name, by its prefix; ACCESS_NAMELESS if it is neither an NQN nor an IQN. */
 enum access_name access_name_kind(const char *text);
 
+/* Whether it has entries, and every one is a host's name. */
+bool access_has_only_names(const struct access_list *list);
+
 /* An entry as it was written. */
 const char *access_entry_text(const struct access_list *list, size_t index, bool *has_secrets);
 

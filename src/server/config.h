@@ -54,7 +54,7 @@ struct mapping_spec {
 
 	/* Set by the planner. */
 	bool enabled;
-	bool lacks_secret; /* It is not enabled, because it cannot check the volume's secret. */
+	const char *unguarded; /* If that is why it is not enabled: what it cannot check. */
 	int number;
 	struct access_list *access;	 /* Held. NULL for the server's. */
 	struct export_identity identity; /* Its serial is empty for the volume's. */

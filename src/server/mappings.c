@@ -60,6 +60,12 @@ static bool has_common_secret(const struct server_config *config, const struct v
 	       checks_secret_of(spec->mappings[service].access, service);
 }
 
+static void close_service(struct mapping_spec *mapping, const char *unguarded)
+{
+	mapping->enabled = false;
+	mapping->unguarded = unguarded;
+}
+
 /*
  * A secret that is set for a disk guards every way to it. So a service is closed if it would admit
  * a host without proof, although the disk has a secret for all hosts, or that host has its own.
@@ -78,12 +84,11 @@ static void close_unguarded(const struct server_config *config, struct volume_sp
 
 		/* The server's entry for a host gives it secrets under a list of the volume's too.
 		 */
-		mapping->lacks_secret =
-			mapping->enabled && !has_common_secret(config, spec, i) &&
-			(access_admits_unproven(mapping->access ? mapping->access : config->access,
-						kind, proof_of(i), guarded) ||
-			 access_admits_unproven(config->access, kind, proof_of(i), false));
-		mapping->enabled &= !mapping->lacks_secret;
+		if (mapping->enabled && !has_common_secret(config, spec, i) &&
+		    (access_admits_unproven(mapping->access ? mapping->access : config->access,
+					    kind, proof_of(i), guarded) ||
+		     access_admits_unproven(config->access, kind, proof_of(i), false)))
+			close_service(mapping, "its secret");
 	}
 }
 
@@ -111,10 +116,19 @@ int mappings_resolve(const struct server_config *config, struct volume_spec *spe
 
 		if (!mapping->grouped)
 			mapping->access = access_hold(spec->access);
-		mapping->enabled =
-			(mapping->access || !confined || *mapping->name) &&
-			(mapping->grouped ||
-			 visibility_has_kind(spec->visibility, services[i].ops->host_names));
+		mapping->enabled = true;
+		mapping->unguarded = NULL;
+		if (confined && !mapping->access)
+			close_service(mapping,
+				      "the list of the subsystem or target that it shares");
+		else if (services[i].ops->host_names == ACCESS_NAMELESS &&
+			 (spec->visibility ||
+			  access_has_only_names(mapping->access ? mapping->access
+								: config->access)))
+			close_service(mapping, "its hosts' names");
+		else if (!mapping->grouped)
+			mapping->enabled =
+				visibility_has_kind(spec->visibility, services[i].ops->host_names);
 	}
 	close_unguarded(config, spec);
 	for (int i = 0; i < SERVICE_COUNT; i++)

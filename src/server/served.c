@@ -97,17 +97,21 @@ static void log_closed_protocols(const struct server *server, const struct volum
 {
 	char names[128] = "";
 
-	for (int i = 0; i < SERVICE_COUNT; i++)
+	for (int i = 0; i < SERVICE_COUNT; i++) {
+		const char *unguarded = spec->mappings[i].unguarded;
+
+		if (!unguarded || (old && old->mappings[i].unguarded == unguarded))
+			continue;
 		for (int carrier = 0; carrier < CARRIER_COUNT; carrier++)
-			if (spec->mappings[i].lacks_secret &&
-			    !(old && old->mappings[i].lacks_secret) &&
-			    server->fixed.services[i].carried[carrier])
+			if (server->fixed.services[i].carried[carrier])
 				snprintf(names + strlen(names), sizeof(names) - strlen(names),
 					 "%s%s", *names ? ", " : "",
 					 services[i].protocols[carrier]);
-	if (*names)
-		log_limited("%s is not offered over %s, which cannot check its secret",
-			    spec->config.name, names);
+		if (*names)
+			log_limited("%s is not offered over %s, which cannot check %s",
+				    spec->config.name, names, unguarded);
+		*names = '\0';
+	}
 }
 
 struct served_volume *served_create(struct server *server)

@@ -204,3 +204,18 @@ def test_check_needs_no_server_and_touches_nothing():
     assert "No such file" in refusal("check", "none.yaml", status=1)
     assert sorted(os.listdir()) == ["ferry.yaml", "secret"]
     ferry("check", ROOT / "dist/ferry.yaml")
+
+
+@pytest.mark.parametrize("beside", [{}, {"nqn": NQN}, {"subsystem": NQN}])
+def test_a_target_s_list_guards_every_way_to_its_disk(serve, beside):
+    volume = {"name": "disk", "source": "mem:1M", "target": IQN, **beside}
+    server = serve("--config", write(volume, targets=[{"iqn": IQN, "allow": "192.0.2.7"}]),
+                   nqn=None)
+    assert schemes(server, "disk") == {"iser", "iscsi"}
+    ferry("info", f"nvme+tcp://127.0.0.1:{server.port}/{NQN}", status=1)
+    assert "disk is not offered over nvme-tcp, nvme-rdma, which cannot check the list" in server.log
+
+
+def test_rnbd_does_not_offer_a_disk_whose_hosts_are_known_by_name(serve):
+    server = serve("--allow", "iqn.2026-01.test:host", "disk=mem:1M")
+    assert "rnbd" not in schemes(server, "disk") and "not offered over rnbd" in server.log

@@ -205,8 +205,9 @@ void spec_default_name(struct volume_spec *spec);
 /* Whether the source is storage that outlasts the server, and so says which disk it is. */
 bool spec_source_lasts(const struct volume_spec *spec);
 
-/* Whether two descriptions say the same; and whether they give the same identity. */
+/* Whether two descriptions say the same: in all, of the source, or of the identity. */
 bool spec_same(const struct volume_spec *a, const struct volume_spec *b);
+bool spec_same_source(const struct volume_spec *a, const struct volume_spec *b);
 bool spec_same_identity(const struct volume_spec *a, const struct volume_spec *b);
 
 /* "[NAME=]SOURCE". Gives the source, and the length of the name, which is 0 if there is none. */

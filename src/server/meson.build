@@ -21,6 +21,7 @@ core_sources += files(
   'plan_claims.c',
   'plan_report.c',
   'plan_state.c',
+  'plan_storage.c',
   'reports.c',
   'requests.c',
   'saved_export.c',

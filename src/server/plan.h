@@ -108,6 +108,9 @@ bool spec_needs_reopening(const struct volume_spec *old, const struct volume_spe
 /* Lets the step's volume wait if it may, and returns 0. Otherwise it refuses the plan. */
 int step_fail(const struct plan *plan, struct step *step, struct error *err);
 
+/* plan_storage.c: decides which steps open, replace or grow a volume. */
+int plan_steps(struct plan *plan, const struct dictionary *facts, struct error *err);
+
 /* plan_claims.c: gives each volume its names and numbers, and refuses any that two would have. */
 int plan_claim(struct plan *plan, struct error *err);
 const struct volume_spec *plan_number_holder(const struct plan *plan, const char *group,

@@ -83,6 +83,11 @@ bool spec_source_lasts(const struct volume_spec *spec)
 	return !volume_source_has_scheme(spec->config.source) || strchr(spec->config.source, '/');
 }
 
+bool spec_same_source(const struct volume_spec *a, const struct volume_spec *b)
+{
+	return strcmp(a->config.source, b->config.source) == 0;
+}
+
 bool spec_same_identity(const struct volume_spec *a, const struct volume_spec *b)
 {
 	return memcmp(&a->identity, &b->identity, sizeof(a->identity)) == 0 &&

@@ -118,7 +118,7 @@ class Scene(Administrator):
     def disk_files(self):
         return {path.name: (path.stat().st_size, path.suffix == ".tags" and hash(path.read_bytes()),
                             [os.getxattr(path, name) for name in os.listxattr(path)])
-                for path in self.disks.iterdir()}
+                for path in self.disks.iterdir() if path.suffix != ".new-undo"}
 
     def traces(self):
         return self.listed(), self.disk_files(), *stored_files(self.state)

@@ -147,7 +147,9 @@ The secrets are *chap-user*, *chap-secret-file*, *mutual-chap-user*,
 its list, and that before the server's.
 
 A secret guards every way to a disk. A protocol that would admit a host without
-one does not offer the disk, and the log says so. RNBD can check none.
+one does not offer the disk, and the log says so. RNBD can check none. A
+volume's own secret also guards it in a subsystem or target that it shares: if that
+has no secret, the volume is not offered there.
 
 To rotate a secret, rewrite its file and apply the configuration again. Sessions
 stay; new ones need the new secret.

@@ -36,6 +36,7 @@ struct fabric_config {
 	bool crc;		  /* Ask for CRC32C on the embedded iWARP. */
 	unsigned shared_receives; /* Entries of a shared receive queue; 0 for none. */
 	bool ib_ports;		  /* Use InfiniBand's port space, which rules out iWARP devices. */
+	struct socket_options socket;		/* They hold for devices too. */
 	const struct fabric_provider *provider; /* For tests: overrides `mode`. */
 };
 

@@ -35,6 +35,8 @@ void volume_set_backend(struct volume *volume, struct block_backend *backend)
 	backend->name = volume->name;
 	volume->admission->below = &backend->device;
 	volume->size_bytes = backend->opened_bytes;
+	volume->geometry = (struct geometry){ volume->block_size, 0, volume->block_size, 0,
+					      volume->block_size };
 	/* Nothing is discarded from a read-only volume, and its holes read as zeros. */
 	volume->discard_zeroes = backend->discard_zeroes || volume->read_only;
 }

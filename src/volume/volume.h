@@ -5,6 +5,7 @@
 
 #include "base/work_queue.h"
 #include "volume/device.h"
+#include "volume/geometry.h"
 #include "volume/health.h"
 #include "volume/identity.h"
 #include "volume/paths.h"
@@ -59,6 +60,7 @@ struct volume {
 	bool is_device;
 	struct identity identity;
 	uint32_t block_size;
+	struct geometry geometry;
 	uint8_t protection; /* The protection type, or 0. */
 	bool read_only;
 	bool write_through;	/* Every change is durable before it completes. */

@@ -128,6 +128,16 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 	Shares receive queues of this size between connections, on InfiniBand
 	and RoCE.
 
+*--tos* _N_
+	The type of service of every connection, from 0 to 255: four times the DSCP,
+	plus the ECN bits. On RoCE it selects the traffic class, so give the one that
+	the switches keep lossless; 106 is DSCP 26. TCP takes only the DSCP.
+
+*--advertise* _ADDR_|_PORT_=_PORT_
+	For a server behind forwarded ports, as in a container. Discovery and the printed
+	URLs give this address, and no other of the server's. *3260=13260* has them give
+	the second port for the first. Repeatable.
+
 *--nvme-port* _PORT_
 	Default: 4420. 0 picks a free port. Discovery answers here too.
 
@@ -261,6 +271,12 @@ given as Linux shows it with flat addressing: 300 or 16684.
 
 *--crc*
 	Asks for CRC32C on the embedded iWARP.
+
+*--tos* _N_
+	As for *serve*.
+
+*--source-address* _ADDR_
+	Connects from this address of the machine, and for RDMA through its device.
 
 *--digests*
 	Asks for header and data digests on TCP.

@@ -53,7 +53,7 @@ These can change while it runs:
 *volumes*, *subsystems*, *targets*
 	See below.
 
-These need a restart: *protocols*, *fabric*, *crc*, *srq*, *nvme-port*,
+These need a restart: *protocols*, *fabric*, *crc*, *srq*, *tos*, *advertise*, *nvme-port*,
 *discovery-port*, *nvme-verbs-port*, *iscsi-port*, *iscsi-verbs-port*,
 *rtrs-port*, *rtrs-verbs-port*, *rtrs-depth*, *threads*, *max-connections*,
 *gateway*, *metrics* and *state-dir*.

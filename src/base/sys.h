@@ -15,6 +15,13 @@
 struct io_uring;
 struct job;
 
+/* Zeros leave each choice to the kernel. Accepted sockets have their listener's. */
+struct tcp_options {
+	uint8_t tos;
+	unsigned user_timeout_ms;      /* How long sent data may wait for the peer. */
+	const struct sockaddr *source; /* Of a connection, in its peer's family. */
+};
+
 struct sys_ops {
 	uint64_t (*now_ns)(void); /* Monotonic. */
 	void (*random)(void *data, size_t length);
@@ -27,9 +34,11 @@ struct sys_ops {
 	void (*doorbell_clear)(int fd);
 	void (*close)(int fd);
 
-	int (*listen)(const struct sockaddr *address, socklen_t length);
+	int (*listen)(const struct sockaddr *address, socklen_t length, struct tcp_options options);
 	int (*accept)(int fd);
-	int (*connect)(const struct sockaddr *address, socklen_t length); /* Writable when done. */
+	/* The socket is writable when that is done. */
+	int (*connect)(const struct sockaddr *address, socklen_t length,
+		       struct tcp_options options);
 	int (*socket_error)(int fd);
 	int (*socket_names)(int fd, struct sockaddr *local, struct sockaddr *peer, socklen_t room);
 	int (*segment_size)(int fd);

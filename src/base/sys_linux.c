@@ -84,8 +84,13 @@ static void set_option(int fd, int level, int name, int value)
 	setsockopt(fd, level, name, &value, sizeof(value));
 }
 
+/* A quiet peer that has lost power is noticed after 90 s, in place of the kernel's two hours. */
+#define PROBE_AFTER_S 30
+#define PROBE_EVERY_S 10
+#define PROBES 6
+
 /* Accepted sockets inherit these options from their listener. */
-static int tcp_socket(int family)
+static int tcp_socket(int family, struct tcp_options options)
 {
 	int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
@@ -93,6 +98,15 @@ static int tcp_socket(int family)
 		return -errno;
 	set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
 	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, PROBE_AFTER_S);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_EVERY_S);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, PROBES);
+	if (options.user_timeout_ms)
+		set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)options.user_timeout_ms);
+	if (options.tos && family == AF_INET6)
+		set_option(fd, IPPROTO_IPV6, IPV6_TCLASS, options.tos);
+	else if (options.tos)
+		set_option(fd, IPPROTO_IP, IP_TOS, options.tos);
 	return fd;
 }
 
@@ -104,9 +118,10 @@ static int close_failed(int fd)
 	return code;
 }
 
-static int linux_listen(const struct sockaddr *address, socklen_t length)
+static int linux_listen(const struct sockaddr *address, socklen_t length,
+			struct tcp_options options)
 {
-	int fd = tcp_socket(address->sa_family);
+	int fd = tcp_socket(address->sa_family, options);
 
 	if (fd < 0)
 		return fd;
@@ -123,11 +138,13 @@ static int linux_accept(int fd)
 	return (int)RESULT(accept4(fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
 }
 
-static int linux_connect(const struct sockaddr *address, socklen_t length)
+static int linux_connect(const struct sockaddr *address, socklen_t length,
+			 struct tcp_options options)
 {
-	int fd = tcp_socket(address->sa_family);
+	int fd = tcp_socket(address->sa_family, options);
 
-	if (fd >= 0 && connect(fd, address, length) && errno != EINPROGRESS)
+	if (fd >= 0 && ((options.source && bind(fd, options.source, length)) ||
+			(connect(fd, address, length) && errno != EINPROGRESS)))
 		return close_failed(fd);
 	return fd;
 }

@@ -5,6 +5,7 @@
 #include "base/sys.h"
 #include "base/text.h"
 #include "cli/checks.h"
+#include "net/socket_options.h"
 #include "net/url.h"
 #include "server/config.h"
 
@@ -42,7 +43,7 @@ static bool check_route(json_t *checks, const struct address *peer)
 
 static int try_port(const struct address *peer)
 {
-	struct pollfd attempt = { sys->connect(&peer->any, address_length(peer)), POLLOUT, 0 };
+	struct pollfd attempt = { socket_connect(peer, &(struct socket_options){ 0 }), POLLOUT, 0 };
 	int code = attempt.fd < 0		       ? attempt.fd
 		   : poll(&attempt, 1, CONNECT_MS) > 0 ? sys->socket_error(attempt.fd)
 						       : -ETIMEDOUT;

@@ -17,6 +17,8 @@ static const struct option_spec remote_specs[] = {
 	{ "fabric", "auto|verbs|iwarp",
 	  "RDMA by device, embedded, or whichever answers (default)" },
 	{ "crc", NULL, "CRC32C on the embedded iWARP" },
+	{ "tos", "N", "type of service, for a lossless class: 106 is DSCP 26" },
+	{ "source-address", "ADDR", "connect from this address, and so through its device" },
 	{ "digests", NULL, "header and data digests on TCP" },
 	{ "host-nqn", "NQN", "this host's name (default: from /etc/nvme/hostnqn)" },
 	{ "initiator-iqn", "IQN", "its iSCSI name (default: from /etc/machine-id)" },

@@ -45,7 +45,8 @@ static void check_ports(json_t *checks)
 		address_set_port(&address, (uint16_t)(i < SERVICE_COUNT ? services[i].default_port
 									: NVME_DISCOVERY_PORT));
 
-		int fd = sys->listen(&address.any, address_length(&address));
+		int fd = sys->listen(&address.any, address_length(&address),
+				     (struct tcp_options){ 0 });
 
 		check_add(checks, "ports", fd < 0 ? VERDICT_WARNING : VERDICT_OK,
 			  "stop what listens there (ss -ltnp shows it), or move ferry's port",

@@ -14,6 +14,8 @@ enum key {
 	FABRIC,
 	CRC,
 	DIGESTS,
+	TOS,
+	SOURCE_ADDRESS,
 	HOST_NQN,
 	INITIATOR_IQN,
 	ACCESS_MODE,
@@ -29,6 +31,8 @@ enum key {
 static const char *const keys[] = { [FABRIC] = "fabric",
 				    [CRC] = "crc",
 				    [DIGESTS] = "digests",
+				    [TOS] = "tos",
+				    [SOURCE_ADDRESS] = "source-address",
 				    [HOST_NQN] = "host-nqn",
 				    [INITIATOR_IQN] = "initiator-iqn",
 
@@ -72,6 +76,10 @@ static int parse_value(void *context, int key, const char *value, struct error *
 		return text_parse_switch(value, &options->fabric.crc, err);
 	case DIGESTS:
 		return text_parse_switch(value, &options->digests, err);
+	case TOS:
+		return socket_options_set_tos(&options->fabric.socket, value, err);
+	case SOURCE_ADDRESS:
+		return socket_options_set_source(&options->fabric.socket, value, err);
 	case HOST_NQN:
 		return nvme_parse_nqn(options->host_nqn, value, err);
 	case INITIATOR_IQN:

@@ -100,7 +100,8 @@ int ferry_socket_listen(const char *address, const char *const *options, struct 
 	struct sock_listen_config config = {
 		.address = choices.address,
 		.backlog = SOMAXCONN,
-		.tcp_fd = sys->listen(&choices.address.any, address_length(&choices.address)),
+		.tcp_fd = sys->listen(&choices.address.any, address_length(&choices.address),
+				      (struct tcp_options){ 0 }),
 		.tcp_is_iwarp = true,
 		.shared = choices.path == CHOICE_AUTO || choices.path == CHOICE_SHM,
 		.shared_messages = choices.path == CHOICE_SHM_MESSAGES,

@@ -14,12 +14,6 @@ struct address {
 	};
 };
 
-/* How connections are made. Zeros leave each choice to the kernel. */
-struct socket_options {
-	uint8_t tos;	       /* The type of service: DSCP and ECN, as in the IP header. */
-	struct address source; /* Of a connection that we make. */
-};
-
 struct address_text {
 	char text[INET6_ADDRSTRLEN + IF_NAMESIZE + sizeof("[]:65535")];
 };

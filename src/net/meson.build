@@ -1,8 +1,10 @@
 core_sources += files(
   'address.c',
+  'advertised.c',
   'changes.c',
   'local.c',
   'port.c',
+  'socket_options.c',
   'stream.c',
   'tls.c',
   'url.c',

@@ -19,7 +19,8 @@ struct port_service {
 	void (*accept)(struct port_service *service, int fd);
 };
 
-int port_open(struct port **port, struct loop *loop, const struct address *address,
+/* Its connections have that type of service, and end if a host acknowledges nothing for 90 s. */
+int port_open(struct port **port, struct loop *loop, const struct address *address, uint8_t tos,
 	      struct error *err);
 
 /* Takes over a non-blocking socket that listens already. */

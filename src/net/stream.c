@@ -318,9 +318,9 @@ int stream_adopt(struct stream *stream, struct loop *loop, int fd, const struct 
 }
 
 int stream_connect(struct stream *stream, struct loop *loop, const struct address *peer,
-		   const struct stream_ops *ops)
+		   const struct socket_options *options, const struct stream_ops *ops)
 {
-	stream_init(stream, loop, sys->connect(&peer->any, address_length(peer)), ops);
+	stream_init(stream, loop, socket_connect(peer, options), ops);
 	stream->peer = *peer;
 	return stream->watch.fd < 0 ? stream->watch.fd : loop_watch(loop, &stream->watch, EPOLLOUT);
 }

@@ -11,7 +11,7 @@
 #pragma once
 
 #include "base/loop.h"
-#include "net/address.h"
+#include "net/socket_options.h"
 
 #include <sys/uio.h>
 
@@ -79,7 +79,7 @@ struct stream {
 int stream_adopt(struct stream *stream, struct loop *loop, int fd, const struct stream_ops *ops);
 
 int stream_connect(struct stream *stream, struct loop *loop, const struct address *peer,
-		   const struct stream_ops *ops);
+		   const struct socket_options *options, const struct stream_ops *ops);
 
 /* A stream with no socket. Its owner calls stream_ready() when there is input, or room. */
 void stream_attach(struct stream *stream, struct loop *loop, const struct stream_medium *medium,

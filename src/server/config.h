@@ -109,6 +109,7 @@ struct fixed_config {
 	int discovery_port;
 	struct fabric_config fabric;
 	unsigned threads, rtrs_depth, max_connections;
+	struct advertised advertised;
 	struct address metrics; /* Of no family for none. */
 	char state_dir[PATH_MAX];
 	char gateway[SERVER_NAME_BYTES]; /* Empty for the default. */

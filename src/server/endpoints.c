@@ -39,12 +39,16 @@ static void add_port(struct endpoints *list, struct endpoint endpoint, enum carr
 	address_set_port(&endpoint.address, (uint16_t)port);
 	if (port == PORT_NONE || !is_served(list->server, &endpoint))
 		return;
+	endpoint.address = advertised_for(&list->server->fixed.advertised, &endpoint.address);
 	list->items = must(reallocarray(list->items, list->count + 1, sizeof(endpoint)));
 	list->items[list->count++] = endpoint;
 }
 
 static void add_address(struct endpoints *list, struct endpoint at)
 {
+	/* An advertised address stands for the first, and hosts cannot reach the others. */
+	if (list->count && advertised_has_address(&list->server->fixed.advertised))
+		return;
 	for (at.service = 0; at.service < SERVICE_COUNT; at.service++) {
 		int port = list->server->port_numbers[at.service],
 		    verbs_port = list->server->fixed.services[at.service].verbs_port;

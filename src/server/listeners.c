@@ -31,7 +31,8 @@ static int open_port(struct server *server, struct opening opening, struct error
 
 	address_set_port(&where->address, (uint16_t)*number);
 	if (service->carried[OVER_TCP] || config->fabric.mode != FABRIC_VERBS) {
-		if (port_open(&where->port, server->main_loop, &where->address, err))
+		if (port_open(&where->port, server->main_loop, &where->address,
+			      config->fabric.socket.tos, err))
 			return error_prefix(err, opening.discovery_only
 							 ? "--discovery-port"
 							 : services[opening.service].port_option);

@@ -151,7 +151,7 @@ int metrics_start(struct server *server, struct error *err)
 	if (!address.any.sa_family)
 		return 0;
 
-	int fd = sys->listen(&address.any, address_length(&address));
+	int fd = sys->listen(&address.any, address_length(&address), (struct tcp_options){ 0 });
 
 	if (fd < 0)
 		return error_set(err, fd, "--metrics: cannot listen on %s: %s",

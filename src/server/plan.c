@@ -300,10 +300,10 @@ int plan_make(struct plan *plan, const struct server *server, struct desired *de
 			       .warnings = json_array() };
 	// NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-*): both began as zeros.
 	if (memcmp(&server->fixed, &plan->config->fixed, sizeof(server->fixed)) != 0)
-		return error_set(
-			err, -EINVAL,
-			"gateway, protocols, ports, fabric, crc, srq, rtrs-depth, threads, "
-			"max-connections, metrics and state-dir change only with a restart");
+		return error_set(err, -EINVAL,
+				 "gateway, protocols, ports, advertise, fabric, crc, srq, tos, "
+				 "rtrs-depth, threads, max-connections, metrics and state-dir "
+				 "change only with a restart");
 	plan->misused = true;
 	if (desired->config ? list_all_volumes(plan, err) : list_one_volume(plan, err))
 		return err->code;

@@ -81,7 +81,8 @@ static void make_targets(struct server *server, const struct access_list *access
 
 	struct target_config config = { server->main_loop,	server->loops,
 					server->fabric,		access,
-					fixed->max_connections, fixed->rtrs_depth };
+					fixed->max_connections, fixed->rtrs_depth,
+					fixed->advertised };
 
 	server->discovery_port = PORT_NONE;
 	for (int i = 0; i < SERVICE_COUNT; i++) {

@@ -301,6 +301,16 @@ TAKER(take_crc)
 	return text_parse_switch(value, &target->config->fixed.fabric.crc, err);
 }
 
+TAKER(take_tos)
+{
+	return socket_options_set_tos(&target->config->fixed.fabric.socket, value, err);
+}
+
+TAKER(take_advertise)
+{
+	return advertised_add(&target->config->fixed.advertised, value, err);
+}
+
 TAKER(take_srq)
 {
 	return take_int(&target->config->fixed, FIXED(fabric.shared_receives), value,
@@ -438,6 +448,10 @@ const struct setting settings[] = {
 	  take_fabric, 0 },
 	{ "crc", NULL, "require CRC32C on the embedded iWARP", OF_SERVER, take_crc, 0 },
 	{ "srq", "ENTRIES", "share receive queues on InfiniBand and RoCE", OF_SERVER, take_srq, 0 },
+	{ "tos", "N", "type of service, for a lossless class: 106 is DSCP 26", OF_SERVER, take_tos,
+	  0 },
+	{ "advertise", "ADDR|PORT=PORT", "tell hosts this address, or this outer port; repeatable",
+	  OF_SERVER | IS_LIST, take_advertise, 0 },
 	{ "nvme-port", "PORT", "(default: 4420; 0 picks a free one)", OF_SERVER, take_port,
 	  SERVICE_NVME },
 	{ "discovery-port", "PORT", "(default: 8009; none turns it off)", OF_SERVER,

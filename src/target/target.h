@@ -6,6 +6,7 @@
 
 #include "export/catalog.h"
 #include "fabric/fabric.h"
+#include "net/advertised.h"
 
 struct target;
 struct target_conn;
@@ -68,6 +69,7 @@ struct target_config {
 	const struct access_list *access;
 	unsigned max_connections;
 	unsigned session_depth; /* For a protocol whose server chooses the queue depth. */
+	struct advertised advertised;
 };
 
 /* Owned by the main loop, and freed by target_destroy(). */

@@ -69,7 +69,7 @@ struct fabric_conn *fuzz_connect(void (*request)(struct fabric_conn *conn),
 	struct fabric_listen_params where = { .address = network_here, .request = request };
 	struct error err;
 
-	assert(!port_open(&rig.ports[0], rig.loop, &network_here, &err));
+	assert(!port_open(&rig.ports[0], rig.loop, &network_here, 0, &err));
 	where.port = rig.ports[0];
 	assert(!fabric_listen(rig.fabric, &where, &listener, &err));
 	return fabric_connect(rig.fabric, rig.loop, &network_here, params);

@@ -40,7 +40,7 @@ static void describe(struct nvme_command *command, size_t length)
 
 static int connect_queue(uint16_t id)
 {
-	int fd = sys->connect(NULL, 0);
+	int fd = sys->connect(NULL, 0, (struct tcp_options){ 0 });
 	struct nvme_connect_data data = { .cntlid = to_le16(id ? 1 : NVME_ANY_CONTROLLER) };
 	struct nvme_command command = {
 		.opcode = NVME_FABRICS,

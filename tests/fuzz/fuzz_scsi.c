@@ -37,7 +37,7 @@ static void require_login(int fd, const uint8_t *bytes, size_t length)
 static int log_in(uint8_t isid)
 {
 	static const char keys[] = "InitiatorName=iqn.host\0TargetName=" RIG_IQN "\0InitialR2T=No";
-	int fd = sys->connect(NULL, 0);
+	int fd = sys->connect(NULL, 0, (struct tcp_options){ 0 });
 
 	network_tap = require_login;
 	send_pdu(fd,

@@ -59,7 +59,7 @@ void rig_listen(enum rig_service service, uint16_t port)
 	struct error err;
 
 	address_set_port(&where.address, port);
-	assert(!port_open(&rig.ports[service], rig.loop, &where.address, &err));
+	assert(!port_open(&rig.ports[service], rig.loop, &where.address, 0, &err));
 	where.port = rig.ports[service];
 	where.address = *port_address(where.port);
 	for (int carrier = OVER_RDMA;

@@ -123,7 +123,7 @@ static uint8_t host_of(const struct sockaddr *address)
 		       : 0;
 }
 
-static int listen_on(const struct sockaddr *address, socklen_t length)
+static int listen_on(const struct sockaddr *address, socklen_t length, struct tcp_options options)
 {
 	int fd = open_as(FD_LISTENER);
 
@@ -140,7 +140,7 @@ static int accept_from(int listener)
 	return fd;
 }
 
-static int connect_to(const struct sockaddr *address, socklen_t length)
+static int connect_to(const struct sockaddr *address, socklen_t length, struct tcp_options options)
 {
 	for (int listener = 0; listener < network_fd_count; listener++) {
 		if (fds[listener].kind != FD_LISTENER || fds[listener].failure ||

@@ -46,7 +46,7 @@ void streams_start(void)
 		pattern[i] = pattern[i + sizeof(pattern) / 2] = (uint8_t)(i * i >> 3);
 	address = network_here;
 	address_set_port(&address, PORT);
-	assert(!loop_create(&loop, &err) && !port_open(&port, loop, &address, &err));
+	assert(!loop_create(&loop, &err) && !port_open(&port, loop, &address, 0, &err));
 	loops = loop_pool_create_single(loop);
 	fabric = fabric_create(loop, loops, &(struct fabric_config){ .mode = FABRIC_IWARP });
 	where.address = address;

@@ -169,7 +169,7 @@ static int begin(void **state)
 	port = NULL;
 	assert_true(address_parse(&address, host));
 	if (embedded(&passive)) {
-		assert_int_equal(port_open(&port, test_loop, &address, &err), 0);
+		assert_int_equal(port_open(&port, test_loop, &address, 0, &err), 0);
 		address = *port_address(port);
 	} else {
 		address_set_port(&address, device_port++);

@@ -116,9 +116,10 @@ static void start(const char *new_address)
 	server.loops = loop_pool_create_single(test_loop);
 	server.fabric = fabric_create(test_loop, server.loops, &server.fixed.fabric);
 	for (int i = 0; i < SERVICE_COUNT; i++)
-		server.targets[i] = target_create(
-			services[i].ops, &(struct target_config){ test_loop, server.loops,
-								  server.fabric, &anyone, 8, 4 });
+		server.targets[i] = target_create(services[i].ops,
+						  &(struct target_config){ test_loop, server.loops,
+									   server.fabric, &anyone,
+									   8, .session_depth = 4 });
 	configs[0] = listening_on("127.0.0.1", "127.0.0.2");
 	configs[1] = listening_on("127.0.0.2", new_address);
 	prepare(configs[0]);

@@ -64,7 +64,8 @@ void iwarp_resolve_route(struct fabric_conn *conn)
 static void iwarp_connect(struct fabric_conn *conn)
 {
 	struct iwarp_link *link = conn->link;
-	int code = stream_connect(&link->stream, conn->loop, &conn->peer, &iwarp_stream_ops);
+	int code = stream_connect(&link->stream, conn->loop, &conn->peer,
+				  &conn->fabric->config.socket, &iwarp_stream_ops);
 
 	if (code)
 		broken(&link->stream, code);

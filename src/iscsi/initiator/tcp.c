@@ -133,7 +133,8 @@ static void tcp_connect(struct iscsi_path_conn *conn)
 	static const struct stream_ops ops = { connected, broken };
 	struct stream *stream = &link_of(conn)->stream;
 	struct path *path = conn->client->path;
-	int code = stream_connect(stream, path->loop, &conn->client->address, &ops);
+	int code = stream_connect(stream, path->loop, &conn->client->address,
+				  &path->options->fabric.socket, &ops);
 
 	path->info.carrier = "tcp";
 	conn->terms.ours[ISCSI_HEADER_DIGEST] = conn->terms.ours[ISCSI_DATA_DIGEST] =

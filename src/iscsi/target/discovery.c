@@ -13,14 +13,14 @@ struct listing {
 	} portals[];
 };
 
-static void add_portal(struct iscsi_task *task, const struct address *address, unsigned listener)
+static void add_portal(struct iscsi_task *task, struct address address, unsigned listener)
 {
 	size_t count = ((struct listing *)task->owned)->portal_count + 1;
 	struct listing *listing =
 		must(realloc(task->owned, sizeof(*listing) + count * sizeof(struct listed_portal)));
 
 	listing->portals[listing->portal_count++] =
-		(struct listed_portal){ address_text(address), listener };
+		(struct listed_portal){ address_text(&address), listener };
 	task->owned = listing;
 }
 
@@ -31,9 +31,11 @@ static void add_portal(struct iscsi_task *task, const struct address *address, u
 static void list_portals(struct iscsi_task *task)
 {
 	const struct target_conn *conn = &task->conn->base;
+	const struct advertised *advertised = &conn->target->config.advertised;
 
 	pthread_mutex_lock(&conn->target->lock);
-	for (int used = 1; used >= 0; used--) {
+	/* One advertised address can stand for only one of the server's. */
+	for (int used = 1; used >= advertised_has_address(advertised); used--) {
 		struct address last = { 0 };
 
 		list_for_each (portal, &conn->target->portals, struct portal, link) {
@@ -51,7 +53,8 @@ static void list_portals(struct iscsi_task *task)
 			    (address_same_host(&address, &last) &&
 			     address_port(&address) == address_port(&last)))
 				continue;
-			add_portal(task, &address, portal->config.listener);
+			add_portal(task, advertised_for(advertised, &address),
+				   portal->config.listener);
 			last = address;
 		}
 	}

@@ -221,7 +221,8 @@ static void tcp_connect(struct nvme_host_queue *core)
 	static const struct stream_ops ops = { connected, broken };
 	struct stream *stream = &link_of(core)->stream;
 	struct path *path = core->host->path;
-	int code = stream_connect(stream, path->loop, &path->address, &ops);
+	int code = stream_connect(stream, path->loop, &path->address, &path->options->fabric.socket,
+				  &ops);
 
 	path->info.carrier = "tcp";
 	if (code)

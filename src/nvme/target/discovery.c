@@ -90,7 +90,15 @@ static bool address_for(const struct portal *portal, const struct target_conn *a
 	address_set_port(address, address_port(listening));
 	if (address_is_loopback(address) && !address_is_loopback(&asking->peer))
 		return false;
-	return portal_serves(portal, address);
+	if (!portal_serves(portal, address))
+		return false;
+
+	/* One advertised address can stand for only one of the server's. */
+	const struct advertised *advertised = &portal->target->config.advertised;
+	bool is_used = address_same_host(address, &asking->local);
+
+	*address = advertised_for(advertised, address);
+	return is_used || !advertised_has_address(advertised);
 }
 
 /* Those of the carrier that the host asked over come first. */

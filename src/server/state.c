@@ -141,7 +141,11 @@ static int load(const char *path, json_t **document, struct error *err)
 static int load_latest(const char *state_dir, const char *file, json_t **document,
 		       struct error *err)
 {
-	struct place committed = place_of(place_of(state_dir, COMMITTED_FOLDER).path, file);
+	struct place committed;
+
+	snprintf(committed.path, sizeof(committed.path), "%s/" COMMITTED_FOLDER "/%s", state_dir,
+		 file);
+
 	int code = load(committed.path, document, err);
 
 	return code || *document ? code : load(place_of(state_dir, file).path, document, err);

@@ -9,6 +9,7 @@ core_sources += files(
   'loop.c',
   'loop_pool.c',
   'loop_thread.c',
+  'numa.c',
   'pool.c',
   'pool_share.c',
   'rights.c',

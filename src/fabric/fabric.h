@@ -23,6 +23,7 @@ struct fabric;
 struct fabric_conn;
 struct fabric_listener;
 struct fabric_provider;
+struct queue_costs;
 
 enum fabric_mode {
 	FABRIC_AUTO,
@@ -183,6 +184,7 @@ struct fabric_conn {
 	struct fabric *fabric;
 	const struct fabric_provider *provider;
 	void *link;
+	const struct queue_costs *queue_costs; /* Set if `pins_memory`. */
 	struct fabric_params params;
 	struct loop *destination;
 	void (*request)(struct fabric_conn *conn);
@@ -220,9 +222,36 @@ struct fabric_listen_params {
 	void (*changed)(void *owner); /* An address came or went. On the main loop; may be NULL. */
 };
 
+/* What a device was found able to do. */
+struct fabric_abilities {
+	/* Work was posted to a queue pair, which is not possible on iWARP or with no port up. */
+	bool posted;
+	bool invalidates;      /* Send with Invalidate. Unless `posted`, it is the device's word. */
+	bool windows;	       /* Type 2 memory windows. Unless `posted`, none has been bound. */
+	bool shared_receives;  /* It makes shared receive queues. */
+	bool relaxed_ordering; /* It takes the request, which a device is free to ignore. */
+	unsigned inline_bytes; /* Of the 64 that we can use. */
+	unsigned send_sges;    /* We need 2. */
+	unsigned depth;	       /* The most entries in a queue. */
+};
+
+struct fabric_device {
+	char name[64];
+	char driver[64];       /* The kernel's, or "unknown". */
+	const char *transport; /* "InfiniBand", "RoCE", "iWARP" or "unknown". */
+	int numa_node;	       /* -1 if it has none, or the machine has only one. */
+	int error; /* A negative errno if it cannot be opened. The following fields are then 0. */
+	uint32_t vendor_id;
+	struct fabric_abilities abilities;
+	size_t connection_bytes; /* What an NVMe queue of 128 entries pins, pools aside. */
+};
+
 int fabric_parse_mode(const char *text, enum fabric_mode *mode, struct error *err);
 
 bool fabric_has_devices(void);
+
+/* Opens and probes each device, which blocks. Returns their number; the caller frees the array. */
+size_t fabric_describe_devices(struct fabric_device **devices);
 
 /* Listeners live on `main_loop`, and accepted connections are spread over `loops`. */
 struct fabric *fabric_create(struct loop *main_loop, struct loop_pool *loops,
@@ -291,5 +320,5 @@ void fabric_region_destroy(struct fabric_region *region);
 /* The process's locked memory that is set aside for connections; SIZE_MAX without a limit. */
 size_t fabric_pinned_budget(void);
 
-/* How many more connections with these parameters fit in fabric_pinned_budget() now. */
-size_t fabric_pinned_room(const struct fabric_params *params);
+/* How many more connections on this one's device, with `params`, fit in the budget now. */
+size_t fabric_pinned_room(const struct fabric_conn *conn, const struct fabric_params *params);

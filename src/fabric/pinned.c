@@ -10,7 +10,6 @@
 
 #define POOL_MAX (16 * MIB)
 #define POOL_USEFUL (1 * MIB)
-#define DRIVER_BYTES_PER_ENTRY 128 /* A work request and its completion. */
 
 static atomic_size_t charged[2];
 
@@ -96,18 +95,34 @@ size_t pinned_receive_stride(const struct fabric_params *params)
 	return round_up(params->receive_bytes, 64);
 }
 
-size_t pinned_driver_bytes(const struct fabric_params *params)
+size_t pinned_ring_bytes(const struct ring_cost *cost, unsigned entries)
 {
-	return round_up((size_t)(params->receive_depth + params->send_depth) *
-				DRIVER_BYTES_PER_ENTRY,
-			POOL_PAGE);
+	size_t slots = 1;
+
+	while (slots < entries + cost->spare)
+		slots *= 2;
+	return entries ? round_up(slots * cost->entry_bytes, POOL_PAGE) : 0;
 }
 
-size_t fabric_pinned_room(const struct fabric_params *params)
+size_t pinned_driver_bytes(const struct queue_costs *costs, unsigned sends, unsigned receives,
+			   unsigned completions)
 {
-	size_t each = round_up(params->receive_depth * pinned_receive_stride(params), POOL_PAGE) +
-		      round_up((size_t)params->send_depth * FABRIC_HEADER_MAX, POOL_PAGE) +
-		      pinned_driver_bytes(params);
+	size_t rings = pinned_ring_bytes(&costs->send, sends) +
+		       pinned_ring_bytes(&costs->receive, receives) +
+		       pinned_ring_bytes(&costs->completion, completions);
 
-	return left(PINNED_CONNECTIONS) / each;
+	return rings ? rings + POOL_PAGE : 0; /* The page holds the doorbell records. */
+}
+
+size_t pinned_connection_bytes(const struct queue_costs *costs, const struct fabric_params *params)
+{
+	return round_up(params->receive_depth * pinned_receive_stride(params), POOL_PAGE) +
+	       round_up((size_t)params->send_depth * FABRIC_HEADER_MAX, POOL_PAGE) +
+	       pinned_driver_bytes(costs, params->send_depth, params->receive_depth,
+				   pinned_completions(params->send_depth, params->receive_depth));
+}
+
+size_t fabric_pinned_room(const struct fabric_conn *conn, const struct fabric_params *params)
+{
+	return left(PINNED_CONNECTIONS) / pinned_connection_bytes(conn->queue_costs, params);
 }

@@ -2,7 +2,7 @@
  * The one accountant of locked memory. RLIMIT_MEMLOCK is per process, so this is too.
  *
  * Half of the limit is for transfer pools, and half for connections: their receives, their send
- * headers, and an estimate of the queues that a driver pins on its own. A region is charged half to
+ * headers, and the queues that a device's provider pins on its own. A region is charged half to
  * each.
  */
 #pragma once
@@ -15,8 +15,19 @@ enum pinned_use {
 	PINNED_REGIONS,
 };
 
+/* A provider's queue holds what was asked for and `spare`, rounded up to a power of two. */
+struct ring_cost {
+	unsigned entry_bytes, spare;
+};
+
+struct queue_costs {
+	struct ring_cost send, receive, completion;
+};
+
 /* The least limit at which one pool and one small host fit. */
 #define PINNED_LIMIT_MIN (2 * POOL_BUFFER_MAX)
+
+#define COMPLETIONS_SPARE 2
 
 /* The locked-memory limit in bytes, or SIZE_MAX if there is none. */
 size_t pinned_limit(void);
@@ -35,4 +46,24 @@ unsigned pinned_loops(unsigned loops);
 size_t pinned_pool_bytes(unsigned sharers);
 
 size_t pinned_receive_stride(const struct fabric_params *params);
-size_t pinned_driver_bytes(const struct fabric_params *params);
+size_t pinned_ring_bytes(const struct ring_cost *cost, unsigned entries);
+
+/* What a provider pins for a queue pair and a completion queue with so many entries. */
+size_t pinned_driver_bytes(const struct queue_costs *costs, unsigned sends, unsigned receives,
+			   unsigned completions);
+
+/* All that a connection with receives of its own is charged. */
+size_t pinned_connection_bytes(const struct queue_costs *costs, const struct fabric_params *params);
+
+/*
+ * The size of a connection's completion queue. An overrun is fatal on an adapter, so it holds all
+ * that can be pending. A work request completes at most once, signalled or flushed, and its slot
+ * or buffer is posted again only after that completion, or a later one, has been polled. So each
+ * send slot and each receive buffer accounts for one entry. With a shared receive queue that is
+ * every buffer of the queue, since one peer can fill them all. The spare entries are for drivers
+ * that add a mark of their own when a queue pair ends, as bnxt_re does.
+ */
+static inline unsigned pinned_completions(unsigned send_slots, unsigned receive_buffers)
+{
+	return send_slots + receive_buffers + COMPLETIONS_SPARE;
+}

@@ -1,7 +1,6 @@
 /* The data path: one chain of work requests a batch, and completions by polling while busy. */
 #include "fabric/verbs/link.h"
 
-#define SIW_VENDOR 0x626d74
 #define POST_BATCH 32
 #define POLL_BATCH 64
 
@@ -66,7 +65,7 @@ static struct fabric_op *next_op(const struct fabric_op *op)
 static int post_chain(struct verbs_link *link)
 {
 	struct ibv_send_wr requests[POST_BATCH], *bad;
-	struct ibv_sge buffers[POST_BATCH][2];
+	struct ibv_sge buffers[POST_BATCH][VERBS_SEND_SGES];
 	bool awaited = false;
 
 	for (size_t i = 0;; i++) {
@@ -78,7 +77,7 @@ static int post_chain(struct verbs_link *link)
 		 * siw lends TCP the pages of an unsignalled request, and completes the next while
 		 * they still wait there. So reusing the buffer would change what the peer gets.
 		 */
-		if (link->cm.device->limits.vendor_id == SIW_VENDOR && link->unposted->length)
+		if (link->cm.device->limits.vendor_id == VERBS_VENDOR_SIW && link->unposted->length)
 			requests[i].send_flags |= IBV_SEND_SIGNALED;
 		awaited |= !link->unposted->unhurried;
 		link->unposted = next_op(link->unposted);

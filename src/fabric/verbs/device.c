@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "base/numa.h"
+
 struct work_queue verbs_work_queue = {
 	.lock = PTHREAD_MUTEX_INITIALIZER,
 	.waiting = { &verbs_work_queue.waiting, &verbs_work_queue.waiting },
@@ -50,6 +52,8 @@ static struct verbs_device *find_or_add(struct ibv_context *context)
 
 	struct verbs_device *device = NEW(struct verbs_device);
 	device->context = context;
+	device->numa_node = numa_node_of(context->device->ibdev_path);
+	pthread_mutex_init(&device->probe_lock, NULL);
 	if (verbs_set_nonblocking(context->async_fd) == 0 &&
 	    ibv_query_device(context, &device->limits) == 0)
 		device->pd = ibv_alloc_pd(context);
@@ -70,6 +74,17 @@ int verbs_id_attach(struct verbs_id *cm)
 		cm->device->users++;
 	pthread_mutex_unlock(&devices_lock);
 	return code;
+}
+
+void verbs_device_probe(struct verbs_device *device)
+{
+	pthread_mutex_lock(&device->probe_lock);
+	if (!device->probed) {
+		verbs_probe(device->pd, &device->limits, &device->found);
+		device->has_bound = device->found.windows && device->found.posted;
+	}
+	device->probed = true;
+	pthread_mutex_unlock(&device->probe_lock);
 }
 
 bool verbs_device_gone(struct verbs_device *device)

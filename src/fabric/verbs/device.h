@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "base/work_queue.h"
+#include "fabric/verbs/probe.h"
 
 /* Lives as long as an rdma_cm_id that is bound to it, which keeps `context` open. */
 struct verbs_device {
@@ -12,8 +13,15 @@ struct verbs_device {
 	struct ibv_context *context;
 	struct ibv_device_attr limits;
 	struct ibv_pd *pd; /* Shared by all memory that no peer can reach. */
+	int numa_node;
 	unsigned users;
 	atomic_bool removed;
+
+	pthread_mutex_t probe_lock;
+	bool probed;
+	struct fabric_abilities found; /* Constant once verbs_device_probe() has returned. */
+	/* What connections have learned since, by posting. */
+	atomic_bool refuses_invalidation, refuses_binding, has_bound;
 };
 
 /* An rdma_cm_id on an event channel of its own, so that any one thread can take both over. */
@@ -31,6 +39,9 @@ int verbs_id_open(struct verbs_id *cm, enum rdma_port_space space);
 int verbs_id_adopt(struct verbs_id *cm, struct rdma_cm_id *requested);
 int verbs_id_attach(struct verbs_id *cm); /* The id must be bound to a device. */
 
+/* Fills in `found`, unless that has been done. */
+void verbs_device_probe(struct verbs_device *device);
+
 /* Call it after destroying everything that was made on the device for this id. */
 void verbs_id_close(struct verbs_id *cm);
 
@@ -47,8 +58,7 @@ static inline bool verbs_is_iwarp(const struct ibv_context *context)
 
 static inline bool verbs_has_windows(const struct verbs_device *device)
 {
-	return device->limits.device_cap_flags &
-	       (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
+	return device->found.windows && !device->refuses_binding;
 }
 
 int verbs_set_nonblocking(int fd);

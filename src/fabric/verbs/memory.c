@@ -152,7 +152,7 @@ int verbs_receives_get(struct verbs_receives **out, struct verbs_arena *arena,
 {
 	/* Never on iWARP, where a moment with no receive left ends a connection. */
 	if (conn->fabric->config.shared_receives && arena->sharing == ARENA_SHARED &&
-	    !verbs_is_iwarp(arena->device->context) && arena->device->limits.max_srq) {
+	    !verbs_is_iwarp(arena->device->context) && arena->device->found.shared_receives) {
 		pthread_mutex_lock(&arenas_lock);
 		*out = shared_receives(arena, conn, err);
 		pthread_mutex_unlock(&arenas_lock);

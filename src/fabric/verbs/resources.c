@@ -4,7 +4,6 @@
 #include "fabric/pinned.h"
 #include "fabric/verbs/link.h"
 
-#define INLINE_BYTES 64
 #define SRQ_SETTLE_US 10000
 
 static int create_queue_pair(struct verbs_link *link)
@@ -15,44 +14,46 @@ static int create_queue_pair(struct verbs_link *link)
 	link->completions = ibv_create_comp_channel(context);
 	if (!link->completions || verbs_set_nonblocking(link->completions->fd))
 		return verbs_errno();
-	link->cq = ibv_create_cq(context, (int)(link->send_depth + receives->count), &link->alarm,
-				 link->completions,
-				 link->completions->fd % MAX(context->num_comp_vectors, 1));
+	link->cq = ibv_create_cq(
+		context, (int)pinned_completions(link->send_depth, receives->count), &link->alarm,
+		link->completions, link->completions->fd % MAX(context->num_comp_vectors, 1));
 	if (!link->cq || ibv_req_notify_cq(link->cq, 0))
 		return verbs_errno();
 
-	/* No device says how much it takes inline, so ask for some, and then for none. */
-	for (int inline_bytes = INLINE_BYTES; inline_bytes >= 0; inline_bytes -= INLINE_BYTES) {
-		struct ibv_qp_init_attr attributes = {
-			.qp_context = &link->alarm,
-			.send_cq = link->cq,
-			.recv_cq = link->cq,
-			.srq = receives->srq,
-			.cap = { .max_send_wr = link->send_depth,
-				 .max_recv_wr = receives->srq ? 0 : receives->count,
-				 .max_send_sge = 2,
-				 .max_recv_sge = receives->srq ? 0 : 1,
-				 .max_inline_data = (uint32_t)inline_bytes },
-			.qp_type = IBV_QPT_RC,
-		};
+	link->inline_bytes = link->cm.device->found.inline_bytes;
 
-		link->inline_bytes = (unsigned)inline_bytes;
-		if (rdma_create_qp(link->cm.id, link->arena->pd, &attributes) == 0)
-			return 0;
-	}
-	return verbs_errno();
+	struct ibv_qp_init_attr attributes = {
+		.qp_context = &link->alarm,
+		.send_cq = link->cq,
+		.recv_cq = link->cq,
+		.srq = receives->srq,
+		.cap = { .max_send_wr = link->send_depth,
+			 .max_recv_wr = receives->srq ? 0 : receives->count,
+			 .max_send_sge = VERBS_SEND_SGES,
+			 .max_recv_sge = receives->srq ? 0 : 1,
+			 .max_inline_data = link->inline_bytes },
+		.qp_type = IBV_QPT_RC,
+	};
+
+	return rdma_create_qp(link->cm.id, link->arena->pd, &attributes) ? verbs_errno() : 0;
 }
 
 static int create_buffers(struct verbs_link *link, struct error *err)
 {
 	struct fabric_conn *conn = link->conn;
-	size_t driver_bytes = pinned_driver_bytes(&conn->params);
 
 	if (verbs_arena_get(&link->arena, link->cm.device, conn, err) ||
 	    verbs_receives_get(&link->receives, link->arena, conn, err) ||
 	    verbs_memory_create(&link->headers, link->arena->pd,
-				(size_t)link->send_depth * FABRIC_HEADER_MAX, err) ||
-	    pinned_charge(PINNED_CONNECTIONS, driver_bytes, err))
+				(size_t)link->send_depth * FABRIC_HEADER_MAX, err))
+		return err->code;
+
+	unsigned buffers = link->receives->count;
+	size_t driver_bytes = pinned_driver_bytes(conn->queue_costs, link->send_depth,
+						  link->receives->srq ? 0 : buffers,
+						  pinned_completions(link->send_depth, buffers));
+
+	if (pinned_charge(PINNED_CONNECTIONS, driver_bytes, err))
 		return err->code;
 	link->driver_bytes = driver_bytes;
 	return 0;

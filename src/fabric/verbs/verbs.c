@@ -199,6 +199,8 @@ static void attach_device(struct job *job)
 
 	if (code)
 		job_failed(link, FABRIC_EV_NO_RESOURCES, code);
+	else
+		verbs_device_probe(link->cm.device);
 }
 
 static bool device_attached(struct verbs_link *link)
@@ -207,12 +209,14 @@ static bool device_attached(struct verbs_link *link)
 
 	if (!resume(link))
 		return false;
-	const struct ibv_device_attr *limits = &link->cm.device->limits;
-	conn->depth_limit = (unsigned)MIN(limits->max_qp_wr, limits->max_cqe / 2);
+	const struct verbs_device *device = link->cm.device;
+	const struct ibv_device_attr *limits = &device->limits;
+	conn->depth_limit = device->found.depth;
+	conn->queue_costs = verbs_queue_costs(limits);
 	conn->read_depth =
 		MIN(conn->active ? conn->params.reads_out : link->request_param.initiator_depth,
 		    MIN((unsigned)limits->max_qp_init_rd_atom, FABRIC_READ_DEPTH_MAX));
-	conn->can_invalidate = limits->device_cap_flags & IBV_DEVICE_MEM_MGT_EXTENSIONS;
+	conn->can_invalidate = device->found.invalidates && !device->refuses_invalidation;
 	conn->pins_memory = true;
 	conn->carries_immediates = !verbs_is_iwarp(link->cm.id->verbs);
 	conn->any_memory = conn->keys_invalidable = false;

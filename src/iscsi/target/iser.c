@@ -185,7 +185,8 @@ static void size_window(struct iser_conn *conn, struct fabric_params *params)
 		params->receive_depth = *window + ISCSI_IMMEDIATE_ROOM;
 		if (*window <= WINDOW_MIN ||
 		    (params->receive_depth <= fabric->depth_limit &&
-		     (!fabric->pins_memory || fabric_pinned_room(params) >= SHARE_OF_ONE_HOST)))
+		     (!fabric->pins_memory ||
+		      fabric_pinned_room(fabric, params) >= SHARE_OF_ONE_HOST)))
 			return;
 	}
 }

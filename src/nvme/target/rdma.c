@@ -242,7 +242,7 @@ static struct rdma_queue *queue_create(struct fabric_conn *conn,
 						   ? PINNED_CAPSULE_DATA_BYTES
 						   : 0;
 		struct fabric_params usual = params_for(queue, USUAL_ENTRIES);
-		size_t share = fabric_pinned_room(&usual) / SHARE_OF_ONE_HOST;
+		size_t share = fabric_pinned_room(conn, &usual) / SHARE_OF_ONE_HOST;
 		core->io_queues_limit = (unsigned)CLAMP(share, 1, NVME_IO_QUEUES_MAX);
 	}
 	return queue;

@@ -19,5 +19,14 @@ unsigned loop_pool_size(const struct loop_pool *pool);
 /* Returns each of the first `among` loops in turn. Call it on the main loop. */
 struct loop *loop_pool_next(struct loop_pool *pool, unsigned among);
 
+/* Says that connections will be wanted on this NUMA node. The nodes share the loops equally. */
+void loop_pool_expect_node(struct loop_pool *pool, int node);
+
+/*
+ * As loop_pool_next(), but among loops that run on the node's CPUs: at most its share, and one for
+ * each CPU. With NUMA_ANY, or if the node can have no loop, it is loop_pool_next().
+ */
+struct loop *loop_pool_next_near(struct loop_pool *pool, unsigned among, int node);
+
 /* The number of CPUs that this process may use. */
 unsigned loop_pool_usable_cpus(void);

@@ -23,8 +23,9 @@ struct loop_thread {
 	/* These belong to the thread that turns the loop. */
 	struct inline_job *current;
 	uint64_t cautious_until_ns;
-	bool has_standby, stopped;
-	struct task stop;
+	bool has_standby, stopped, confined;
+	cpu_set_t cpus;
+	struct task stop, confine;
 	struct timer idle;
 	uint64_t calls_when_looked;
 
@@ -118,6 +119,20 @@ static void dismiss_if_idle(struct timer *timer)
 	}
 }
 
+static void confine(struct task *task)
+{
+	struct loop_thread *thread = container_of(task, struct loop_thread, confine);
+
+	thread->confined = sched_setaffinity(0, sizeof(thread->cpus), &thread->cpus) == 0;
+}
+
+void loop_thread_confine(struct loop *loop, const cpu_set_t *cpus)
+{
+	loop->thread->cpus = *cpus;
+	loop->thread->confine.run = confine;
+	loop_post(loop, &loop->thread->confine);
+}
+
 static void *stand_by(void *argument)
 {
 	struct loop_thread *thread = argument;
@@ -125,6 +140,8 @@ static void *stand_by(void *argument)
 	if (!await_overstay(thread))
 		return end_thread(thread);
 	pthread_setname_np(pthread_self(), "ferry-loop");
+	if (thread->confined)
+		confine(&thread->confine);
 	thread->has_standby = false;
 	thread->current->pace->slow_until_ns = UINT64_MAX;
 	thread->cautious_until_ns = sys->now_ns() + CAUTION_NS;

@@ -10,6 +10,8 @@
  */
 #pragma once
 
+#include <sched.h>
+
 #include "base/work_queue.h"
 
 /* How one kind of call on one file has behaved. It starts zeroed, and loops share it. */
@@ -29,6 +31,9 @@ int loop_thread_start(struct loop **loop, struct error *err);
 
 /* Waits for the loop's threads to end, and destroys it. Nothing may be left on the loop. */
 void loop_thread_stop(struct loop *loop);
+
+/* Keeps the loop on these CPUs from its next turn on. Any thread may call it, once for a loop. */
+void loop_thread_confine(struct loop *loop, const cpu_set_t *cpus);
 
 /* Whether a standby watches this loop, and calls of this kind have lately been quick. */
 bool inline_job_allowed(struct loop *loop, const struct inline_pace *pace);

@@ -91,6 +91,8 @@ static const struct fabric_provider *fallback(const struct fabric_conn *conn)
 	if (!conn->active || conn->announced || conn->cause == FABRIC_EV_CLOSE ||
 	    conn->cause == FABRIC_EV_REJECTED || conn->cause == FABRIC_EV_NO_RESOURCES)
 		return NULL;
+	if (conn->try_again)
+		return conn->provider;
 	while (*provider != conn->provider)
 		provider++;
 	return provider[1];
@@ -178,6 +180,8 @@ void fabric_destroyed(struct fabric_conn *conn)
 		return;
 	}
 	conn->provider = next;
+	conn->try_again = false;
+	conn->tries++;
 	conn->drain = DRAIN_BEGIN;
 	fabric_report(conn, FABRIC_EV_RETRY);
 	if (conn->abandoned)

@@ -197,6 +197,8 @@ struct fabric_conn {
 		DRAIN_DESTROYING
 	} drain;
 	bool active, announced, abandoned, muted;
+	bool try_again; /* The provider's set-up failed by chance, so it gets another try. */
+	unsigned tries;
 	unsigned send_slots, read_slots, messages_held, holds;
 	struct list early, waiting, waiting_reads, posted;
 	struct task arrive, advance;
@@ -226,7 +228,7 @@ struct fabric_listen_params {
 struct fabric_abilities {
 	/* Work was posted to a queue pair, which is not possible on iWARP or with no port up. */
 	bool posted;
-	bool invalidates;      /* Send with Invalidate. Unless `posted`, it is the device's word. */
+	bool invalidates;      /* Send with Invalidate. Unless `posted`, only iWARP has it. */
 	bool windows;	       /* Type 2 memory windows. Unless `posted`, none has been bound. */
 	bool shared_receives;  /* It makes shared receive queues. */
 	bool relaxed_ordering; /* It takes the request, which a device is free to ignore. */

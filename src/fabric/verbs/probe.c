@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include "fabric/verbs/device.h"
+
 #define TRIED_DEPTH_MAX 1024 /* A deeper queue would pin too much for a trial. */
 #define SMALL_DEPTH 4
 #define GIDS_MAX 256
@@ -152,7 +154,7 @@ static bool connect_to_itself(struct ibv_qp *qp, uint8_t port)
 		.max_dest_rd_atomic = 1,
 		.timeout = 18,
 		.retry_cnt = 7,
-		.rnr_retry = 7,
+		.min_rnr_timer = 1,
 	};
 
 	if (!find_own_address(qp->context, port, &attributes.ah_attr))
@@ -165,7 +167,7 @@ static bool connect_to_itself(struct ibv_qp *qp, uint8_t port)
 	return true;
 }
 
-static bool completes(struct trial *trial, struct ibv_send_wr *request)
+static enum ibv_wc_status execute(struct trial *trial, struct ibv_send_wr *request)
 {
 	struct ibv_send_wr *bad;
 	struct ibv_wc completion;
@@ -173,14 +175,14 @@ static bool completes(struct trial *trial, struct ibv_send_wr *request)
 
 	request->send_flags = IBV_SEND_SIGNALED;
 	if (ibv_post_send(trial->qp, request, &bad))
-		return false;
+		return IBV_WC_LOC_QP_OP_ERR;
 	for (int waited_ms = 0; waited_ms < COMPLETION_WAIT_MS; waited_ms++) {
 		count = ibv_poll_cq(trial->cq, 1, &completion);
 		if (count)
 			break;
 		usleep(1000);
 	}
-	return count == 1 && completion.status == IBV_WC_SUCCESS;
+	return count == 1 ? completion.status : IBV_WC_GENERAL_ERR;
 }
 
 static bool binds_and_unbinds(struct trial *trial)
@@ -195,22 +197,24 @@ static bool binds_and_unbinds(struct trial *trial)
 			       IBV_ACCESS_REMOTE_READ } },
 	};
 
-	return completes(trial, &bind) && completes(trial, &unbind);
+	return execute(trial, &bind) == IBV_WC_SUCCESS && execute(trial, &unbind) == IBV_WC_SUCCESS;
 }
 
-/* No receive is posted, so the Send is never executed, and its key does not matter. */
-static bool posts_invalidation(struct trial *trial)
+/*
+ * No receive is posted, so a Send that gets out is turned away before its key matters. bnxt_re's
+ * provider refuses it up to rdma-core 46; later ones take it, and it fails as a bad operation.
+ */
+static bool sends_invalidation(struct trial *trial)
 {
-	struct ibv_send_wr send = { .opcode = IBV_WR_SEND_WITH_INV }, *bad;
+	struct ibv_send_wr send = { .opcode = IBV_WR_SEND_WITH_INV };
 
-	return ibv_post_send(trial->qp, &send, &bad) == 0;
+	return execute(trial, &send) == IBV_WC_RNR_RETRY_EXC_ERR;
 }
 
 static bool loop_back(struct trial *trial, const struct ibv_device_attr *limits)
 {
 	/* An iWARP queue pair can be connected only through TCP. */
-	if (trial->pd->context->device->transport_type == IBV_TRANSPORT_IWARP ||
-	    !create_queues(trial, SMALL_DEPTH, 0))
+	if (verbs_is_iwarp(trial->pd->context) || !create_queues(trial, SMALL_DEPTH, 0))
 		return false;
 	for (unsigned port = 1; port <= limits->phys_port_cnt; port++)
 		if (connect_to_itself(trial->qp, (uint8_t)port))
@@ -235,7 +239,6 @@ void verbs_probe(struct ibv_pd *pd, const struct ibv_device_attr *limits,
 	*found = (struct fabric_abilities){
 		.send_sges = (unsigned)limits->max_sge,
 		.shared_receives = limits->max_srq && has_shared_receives(pd),
-		.invalidates = limits->device_cap_flags & IBV_DEVICE_MEM_MGT_EXTENSIONS,
 		.relaxed_ordering = registers(&trial, IBV_ACCESS_RELAXED_ORDERING),
 	};
 	found->inline_bytes = find_inline_bytes(&trial);
@@ -252,10 +255,10 @@ void verbs_probe(struct ibv_pd *pd, const struct ibv_device_attr *limits,
 		if (!found->windows) /* The failure may have broken the queue pair. */
 			found->posted = loop_back(&trial, limits);
 	}
-	/* A post that is taken does not prove that the hardware can do it, so the flag counts too.
+	/* RFC 5040 requires it of iWARP. Elsewhere a plain Send is the safe choice when in doubt.
 	 */
-	if (found->posted)
-		found->invalidates = found->invalidates && posts_invalidation(&trial);
+	found->invalidates =
+		found->posted ? sends_invalidation(&trial) : verbs_is_iwarp(pd->context);
 
 	if (trial.mw)
 		ibv_dealloc_mw(trial.mw);

@@ -89,7 +89,7 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 	Refuses every change.
 
 *--block-size* *512*|*4096*
-	Default: 512. A disk that has been served is refused with another size, unless
+	Default: 512. A disk that has been served keeps its own, and refuses another unless
 	*--adopt-identity* with a new UUID makes it a new disk.
 
 *--write-cache* *on*|*off*

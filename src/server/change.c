@@ -254,7 +254,8 @@ static void schedule_marking(struct change *change, const struct step *step)
 	const struct saved_export *saved =
 		served ? state_find(&change->server->state, served->name) : NULL;
 
-	if (!saved || !needs_mark(step, saved) || !served->volume || served->volume->read_only ||
+	if (!saved || !needs_mark(step, saved) || !served->volume ||
+	    (served->volume->read_only && !saved->number_count) ||
 	    !change->server->state.files.path ||
 	    volume_source_has_scheme(served->spec->config.source) ||
 	    change->desired.volume.wish == WISH_PATH)

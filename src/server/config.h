@@ -89,6 +89,7 @@ struct volume_spec {
 		char label[VOLUME_NAME_BYTES]; /* Its name in its default NQN and IQN. */
 		uuid_t uuid;		       /* Null unless it is open. */
 		uint8_t server_number;
+		uint32_t block_size; /* The description's, unless it is open. */
 	} disk;
 };
 

@@ -432,6 +432,8 @@ static int claim_all(struct claiming *claiming, struct error *err)
 		const struct volume *volume = step_volume(step);
 
 		step->spec->disk.server_number = volume ? (uint8_t)volume->server_number : 0;
+		step->spec->disk.block_size =
+			volume ? volume->block_size : step->spec->config.block_size;
 		uuid_clear(step->spec->disk.uuid);
 		if (volume)
 			uuid_copy(step->spec->disk.uuid, volume->identity.uuid);

@@ -105,7 +105,8 @@ static bool access_differs(const struct volume_spec *old, const struct volume_sp
 
 DIFFERS(name_differs, strcmp(old->config.name, new->config.name) != 0)
 DIFFERS(source_differs, strcmp(old->config.source, new->config.source) != 0)
-DIFFERS(block_size_differs, old->config.block_size != new->config.block_size)
+DIFFERS(block_size_differs, (new->config.insists_on_block_size || !spec_source_lasts(new)) &&
+				    old->disk.block_size != new->config.block_size)
 DIFFERS(cache_differs, old->config.write_through != new->config.write_through)
 DIFFERS(read_only_differs, old->config.read_only != new->config.read_only)
 DIFFERS(protection_differs,
@@ -120,7 +121,7 @@ DIFFERS(bandwidth_differs, old->bandwidth_limit != new->bandwidth_limit)
 
 SHOW(show_name, json_string(spec->config.name))
 SHOW(show_source, report_text(spec->config.source))
-SHOW(show_block_size, number_word(spec->config.block_size))
+SHOW(show_block_size, number_word(spec->disk.block_size))
 SHOW(show_cache, json_string(spec->config.write_through ? "off" : "on"))
 SHOW(show_read_only, json_string(spec->config.read_only ? "on" : "off"))
 SHOW(show_protection, number_word(spec->config.protection))

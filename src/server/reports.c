@@ -186,7 +186,7 @@ json_t *report_volume(const struct server *server, const struct served_volume *s
 			"{s:o, s:s, s:o?, s:i, s:b, s:i, s:I, s:I, s:s?, s:o, s:[], s:[]}",
 			"source", report_text(spec->config.source), "origin", origins[spec->origin],
 			"problem", problem ? report_text(problem) : NULL, "block_size",
-			(int)spec->config.block_size, "read_only",
+			(int)spec->disk.block_size, "read_only",
 			volume ? volume->read_only : spec->config.read_only, "protection",
 			volume ? volume->protection : 0, "iops_limit", (json_int_t)spec->iops_limit,
 			"bandwidth_limit", (json_int_t)spec->bandwidth_limit, "uuid",

@@ -189,7 +189,8 @@ TAKER(take_block_size)
 
 	if (text_parse_size(value, &bytes, err) || (bytes != 512 && bytes != 4096))
 		return error_set(err, -EINVAL, "'%s' is not 512 or 4096", value);
-	target->volume->config.block_size = (uint32_t)bytes;
+	target->volume->config.block_size = target->volume->disk.block_size = (uint32_t)bytes;
+	target->volume->config.insists_on_block_size = true;
 	return 0;
 }
 
@@ -423,7 +424,8 @@ const struct setting settings[] = {
 	{ "read-only", NULL, "refuse every change", OF_VOLUME, take_read_only, 0 },
 	{ "write-cache", "on|off", "off makes every write durable (default: on)", OF_VOLUME,
 	  take_write_cache, 0 },
-	{ "block-size", "512|4096", "(default: 512)", OF_VOLUME, take_block_size, 0 },
+	{ "block-size", "512|4096", "(default: as it was last served, or 512)", OF_VOLUME,
+	  take_block_size, 0 },
 	{ "protection", "1|2|3", "keep T10 PI of this type, and check each read", OF_VOLUME,
 	  take_protection, 0 },
 	{ "iops-limit", "N", "reads and writes a second, of each volume", OF_VOLUME, take_iops, 0 },

@@ -18,7 +18,7 @@ struct volume_spec *spec_create(enum origin origin)
 	struct volume_spec *spec = NEW(struct volume_spec);
 
 	spec->origin = origin;
-	spec->config.block_size = 512;
+	spec->config.block_size = spec->disk.block_size = 512;
 	for (int i = 0; i < SERVICE_COUNT; i++)
 		spec->mappings[i].given_number = NUMBER_NONE;
 	return spec;

@@ -4,15 +4,17 @@
 #include <stdatomic.h>
 
 #include "volume/device.h"
+#include "volume/geometry.h"
 #include "volume/health.h"
 
 struct block_backend {
 	struct block_device device;
 
 	/* Set at open and constant afterwards. */
-	uint64_t opened_bytes; /* Its size then. */
-	bool discard_zeroes;   /* What was discarded reads as zeros. */
-	uint8_t *mapping;      /* Its first `mapped_bytes`, if it has them in memory. */
+	uint64_t opened_bytes;	  /* Its size then. */
+	struct geometry geometry; /* As the storage says it; zeros for no preference. */
+	bool discard_zeroes;	  /* What was discarded reads as zeros. */
+	uint8_t *mapping;	  /* Its first `mapped_bytes`, if it has them in memory. */
 	uint64_t mapped_bytes;
 	/* Blocks, and brings `state` up to date. NULL: nothing can happen to this storage. */
 	void (*inspect)(struct block_backend *backend);

@@ -11,3 +11,10 @@ struct geometry {
 	uint32_t optimal_io;	      /* Such as a stripe's width; or 0 for no preference. */
 	uint32_t discard_granularity; /* A smaller discard frees nothing. At least one block. */
 };
+
+/* Both block. */
+struct geometry geometry_of_file(int fd);
+struct geometry geometry_of_device(int fd);
+
+/* What storage says may be zero, or make no sense with that block size. */
+struct geometry geometry_for_blocks(const struct geometry *storage, uint32_t block_size);

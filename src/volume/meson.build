@@ -13,6 +13,7 @@ core_sources += files(
   'device.c',
   'emulated.c',
   'fingerprint.c',
+  'geometry.c',
   'health.c',
   'identity.c',
   'layers/ordering.c',

@@ -316,6 +316,8 @@ static int identify(struct store_search *search, struct record *record, bool is_
 		return refuse_restored(search, err);
 	record->reservations = known->record.reservations;
 	record->protection = known->record.protection;
+	if (!record->block_size)
+		record->block_size = known->record.block_size;
 	record->was_uncached |= known->record.was_uncached;
 	if (*known->path && check_geometry(&known->record, record, adopting, err))
 		return err->code;

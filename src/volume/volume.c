@@ -35,8 +35,6 @@ void volume_set_backend(struct volume *volume, struct block_backend *backend)
 	backend->name = volume->name;
 	volume->admission->below = &backend->device;
 	volume->size_bytes = backend->opened_bytes;
-	volume->geometry = (struct geometry){ volume->block_size, 0, volume->block_size, 0,
-					      volume->block_size };
 	/* Nothing is discarded from a read-only volume, and its holes read as zeros. */
 	volume->discard_zeroes = backend->discard_zeroes || volume->read_only;
 }
@@ -127,6 +125,7 @@ int volume_open(struct volume **out, const struct volume_config *config, struct 
 		volume_close(volume);
 		return code;
 	}
+	volume->geometry = geometry_for_blocks(&volume->backend->geometry, volume->block_size);
 	if (config->watcher) {
 		volume->watch = volume_watch_start(config->watcher, volume->backend);
 		volume->pi_watch = volume_watch_start(config->watcher, volume->pi_backend);

@@ -30,6 +30,7 @@ struct volume_config {
 	bool create_once;	 /* No file is made where one has been served before. */
 	bool raw; /* It is served byte for byte even if it looks like a qcow2 or other image. */
 	uint32_t block_size;
+	bool insists_on_block_size; /* Otherwise a disk that has been served keeps its own. */
 	bool read_only;
 	bool write_through;		/* The write cache is off. */
 	uint8_t protection;		/* The protection type to give it, unless it has one. */

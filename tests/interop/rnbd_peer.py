@@ -99,6 +99,7 @@ class Path:
         response = self.call(struct.pack("<HxxBx255s3x", 2, mode, name), length=56)
         if not response.errno:
             self.device, self.sectors = struct.unpack_from("<IQ", response.data, 4)
+            self.geometry = struct.unpack_from("<IIHH", response.data, 28)
         return response.errno
 
     def close_device(self):

@@ -45,8 +45,8 @@ def frozen(folder):
 
 
 @contextmanager
-def loop_device(path):
-    device = run("losetup", "--find", "--show", path).stdout.strip()
+def loop_device(path, *options):
+    device = run("losetup", "--find", "--show", *options, path).stdout.strip()
     with undone_by('losetup --detach "$1"', device):
         yield device
 

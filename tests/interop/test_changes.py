@@ -13,6 +13,7 @@ import pytest
 import iscsi_peer as scsi
 from harness import IQN, MIB, NQN, await_true, ferry, needs_root, on_a_terminal, refusal, run
 from peer import HOST_NQN, Host
+from storage import loop_device
 from test_config import member, write
 from test_scsi import designators
 
@@ -142,22 +143,15 @@ def test_files_keep_their_identities_and_numbers_when_the_state_is_lost(serve):
 
 
 @needs_root
-def test_devices_are_not_numbered_anew_when_the_state_is_lost(serve):
-    devices = []
-    try:
-        for name in "ab":
-            Path(name).write_bytes(name.encode() * MIB)
-            devices.append(run("losetup", "--find", "--show", name).stdout.strip())
-        volumes = [{"source": device, "target": IQN} for device in devices]
-        assert "give each volume its 'lun'" in refusal("serve", "--config", write(*volumes),
-                                                       status=2)
-        numbered = write(*({**volume, "lun": 5 - lun} for lun, volume in enumerate(volumes)))
-        assert serve("--config", numbered, nqn=None).stop() == 0
-        server = serve("--config", write(*volumes), nqn=None)
-        assert [volume["lun"] for volume in server.volumes] == [5, 4] and server.stop() == 0
-    finally:
-        for device in devices:
-            run("losetup", "--detach", device)
+def test_devices_are_not_numbered_anew_when_the_state_is_lost(serve, keep):
+    for name in "ab":
+        Path(name).write_bytes(name.encode() * MIB)
+    volumes = [{"source": keep(loop_device(name)), "target": IQN} for name in "ab"]
+    assert "give each volume its 'lun'" in refusal("serve", "--config", write(*volumes), status=2)
+    numbered = write(*({**volume, "lun": 5 - lun} for lun, volume in enumerate(volumes)))
+    assert serve("--config", numbered, nqn=None).stop() == 0
+    server = serve("--config", write(*volumes), nqn=None)
+    assert [volume["lun"] for volume in server.volumes] == [5, 4]
 
 
 @pytest.mark.parametrize("running", [True, False])
@@ -343,3 +337,11 @@ def test_the_folder_of_a_missing_file_is_watched_until_the_file_is_served(serve)
     os.rename("disk.img", "later/disk.img")
     await_true(lambda: server.listed()["disk"]["state"] == "serving")
     await_true(lambda: is_watched() is False)
+
+
+def test_a_read_only_file_keeps_its_number_when_the_state_is_lost(serve):
+    run("truncate", "--size", "1M", "a.img", "b.img")
+    a, b = (member(name, **{"read-only": True}) for name in "ab")
+    serve("--config", write(a, b), nqn=None).stop()
+    shutil.rmtree("state")
+    assert [each["lun"] for each in serve("--config", write(b, a), nqn=None).volumes] == [1, 0]

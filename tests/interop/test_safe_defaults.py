@@ -12,7 +12,7 @@ import pytest
 
 import rnbd_peer
 from disks import BLOCK, attach, stored
-from harness import FERRY, IQN, MIB, NQN, ROOT, ferry, needs_root, refusal, run
+from harness import FERRY, IQN, MIB, NQN, ROOT, ferry, ferry_json, needs_root, refusal, run
 from storage import loop_device
 
 A, B = b"a" * BLOCK, b"b" * BLOCK
@@ -44,9 +44,13 @@ def test_a_host_that_was_told_of_no_cache_is_written_through_until_it_flushes(se
 def test_a_disk_keeps_its_block_size(serve):
     server = serve("--config", config({"source": "disk.img", "size": "1M", "block-size": 4096}),
                    nqn=None)
-    assert "--block-size 4096" in refused("apply", config({"source": "disk.img"}))
-    assert server.listed()["disk"]["state"] == "serving" and server.stop() == 0
-    assert "--block-size 4096" in refusal("serve", "disk.img", status=1)
+    assert "--block-size 4096" in refused("apply", config({"source": "disk.img",
+                                                           "block-size": 512}))
+    assert server.ctl("apply", config({"source": "disk.img"}))["changes"] == []
+    assert server.stop() == 0
+    assert "--block-size 4096" in refusal("serve", "--block-size", 512, "disk.img", status=1)
+    server = serve("disk.img")
+    assert ferry_json("info", server.url())["block_size"] == 4096 and server.stop() == 0
     assert serve("--adopt-identity", uuid.uuid4(), "disk.img").volumes[0]["block_size"] == 512
 
 

@@ -356,7 +356,8 @@ static void a_check_refuses_what_opening_does(void **state)
 		.read_only = true);
 	REFUSED("--state-dir", .source = "new.img", .create_bytes = MIB, .state_dir = "odd.img");
 	REFUSED("cannot be changed", .source = "disk.img", .protection = 2);
-	REFUSED("--block-size 512", .source = "disk.img", .block_size = 4096);
+	REFUSED("--block-size 512", .source = "disk.img", .block_size = 4096,
+		.insists_on_block_size = true);
 	REFUSED("no multiple", .source = "mem:1000");
 	REFUSED("can be protected", .source = "null:1M", .protection = 1);
 	assert_int_equal(truncate("disk.img", 2 * MIB), 0);

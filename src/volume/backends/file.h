@@ -75,6 +75,8 @@ int file_check_extension(bool is_fixed, uint64_t present_bytes, struct error *er
 
 int file_backend_grow(struct block_device *device, uint64_t size_bytes, struct error *err);
 void file_backend_end_grow(struct block_device *device, bool keep);
+/* Before its first request, and to no less than it was opened with. */
+void file_backend_set_block_size(struct file_backend *file, uint32_t block_size);
 int file_backend_close(struct block_device *device);
 
 /* file_io.c */

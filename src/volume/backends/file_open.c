@@ -109,6 +109,13 @@ static void probe_device(struct file_backend *file)
 		file->direct_unit = (uint32_t)sector;
 }
 
+void file_backend_set_block_size(struct file_backend *file, uint32_t block_size)
+{
+	file->block_size = block_size;
+	if (file->is_device)
+		probe_device(file);
+}
+
 static void probe_file(struct file_backend *file)
 {
 	struct statfs file_system;
@@ -155,6 +162,8 @@ int file_backend_open(struct file_backend **out, const char *path,
 	work_queue_init(&file->io_queue, WORKERS_PER_FILE);
 	/* The kernel reports a failed write-back to only one of two syncs that run at once. */
 	work_queue_init(&file->sync_queue, 1);
+	file->backend.geometry =
+		file->is_device ? geometry_of_device(file->fd) : geometry_of_file(file->fd);
 	if (file->is_device)
 		probe_device(file);
 	else

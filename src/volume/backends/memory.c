@@ -141,6 +141,7 @@ int memory_backend_open(struct block_backend **out, uint64_t size_bytes, struct 
 
 	memory->backend = (struct block_backend){ .device.ops = &ops,
 						  .opened_bytes = size_bytes,
+						  .geometry.discard_granularity = 4 * KIB,
 						  .discard_zeroes = true,
 						  .mapping = data,
 						  .mapped_bytes = size_bytes,

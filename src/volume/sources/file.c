@@ -192,13 +192,18 @@ static int plan(struct opening *opening, struct volume *volume, const char *path
 		return error_set(
 			err, -ENOENT,
 			"there is no home folder to keep its identity in; give --state-dir");
-	record->block_size = config->block_size;
+	record->block_size = config->insists_on_block_size ? config->block_size : 0;
 	record->size_bytes = is_device ? 0 : volume->size_bytes;
 	record->was_uncached = config->write_through;
 	if (store_find(&opening->search, config->state_dir, record, config->adopt, volume->created,
 		       err) ||
 	    ((record->protection || config->protection) &&
 	     plan_protection(opening, path, is_device, config, err)))
+		return err->code;
+	if (!record->block_size)
+		record->block_size = config->block_size;
+	volume->block_size = record->block_size;
+	if (block_check_size(volume->size_bytes, volume->block_size, "resize it to", err))
 		return err->code;
 	volume->identity = record->identity;
 	volume->protection = record->protection;
@@ -323,8 +328,10 @@ static int file_open(struct volume *volume, const char *path, const struct volum
 
 	int code = plan(&opening, volume, path, file->is_device, config, err);
 
-	if (!code)
+	if (!code) {
+		file_backend_set_block_size(file, volume->block_size);
 		code = carry_out(&opening, volume, path, file->fd, err);
+	}
 	if (volume->read_only)
 		pthread_mutex_unlock(turn);
 	free(opening.search);

@@ -256,5 +256,7 @@ struct block_backend *rbd_backend_create(struct rbd_image *image)
 	rbd->backend.used_bytes = -1;
 	rbd->image = image;
 	work_queue_init(&rbd->map_queue, 2);
+	/* BlueStore allocates 4 KiB, and librbd by default skips discards of less than 64 KiB. */
+	rbd->backend.geometry = (struct geometry){ 4 * KIB, .discard_granularity = 64 * KIB };
 	return &rbd->backend;
 }

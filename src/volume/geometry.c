@@ -1,0 +1,87 @@
+#include "volume/geometry.h"
+
+#include <linux/fs.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
+#include <sys/sysmacros.h>
+
+#include "base/files.h"
+
+#define PAGE_CACHE_BYTES 4096 /* On a machine with larger pages too, so that disks can move. */
+#define PHYSICAL_BYTES_MAX (64 * KIB)
+#define HINT_BYTES_MAX (32 * MIB)
+#define ZFS_MAGIC 0x2fc12fc1
+
+/*
+ * A write of less than a page makes the page cache read the rest. ZFS does the same for a whole
+ * record, whose size it gives as st_blksize; but as a physical block that would cost a guest's pool
+ * as much for every small file.
+ */
+struct geometry geometry_of_file(int fd)
+{
+	struct geometry geometry = { PAGE_CACHE_BYTES, .discard_granularity = PAGE_CACHE_BYTES };
+	struct statfs file_system;
+	struct stat about;
+
+	if (fstat(fd, &about) || fstatfs(fd, &file_system) || file_system.f_type == TMPFS_MAGIC ||
+	    about.st_blksize <= PAGE_CACHE_BYTES)
+		return geometry;
+	geometry.optimal_io = (uint32_t)about.st_blksize;
+	if (file_system.f_type == ZFS_MAGIC)
+		geometry.minimum_io = geometry.discard_granularity = (uint32_t)about.st_blksize;
+	return geometry;
+}
+
+static uint32_t ask(int fd, unsigned long request)
+{
+	int value = 0;
+
+	return ioctl(fd, request, &value) || value < 0 ? 0 : (uint32_t)value;
+}
+
+/* No ioctl gives it. A partition has its disk's queue. */
+static uint32_t discard_granularity_of(int fd)
+{
+	char path[96], text[32];
+	struct stat about;
+
+	for (int parent = 0; parent < 2 && fstat(fd, &about) == 0; parent++) {
+		snprintf(path, sizeof(path), "/sys/dev/block/%u:%u/%squeue/discard_granularity",
+			 major(about.st_rdev), minor(about.st_rdev), parent ? "../" : "");
+		if (file_read_line(path, text, sizeof(text)))
+			return (uint32_t)strtoul(text, NULL, 10);
+	}
+	return 0;
+}
+
+struct geometry geometry_of_device(int fd)
+{
+	return (struct geometry){ ask(fd, BLKPBSZGET), ask(fd, BLKALIGNOFF), ask(fd, BLKIOMIN),
+				  ask(fd, BLKIOOPT), discard_granularity_of(fd) };
+}
+
+static uint32_t whole_or(uint32_t bytes, uint32_t unit, uint32_t otherwise)
+{
+	return bytes && bytes % unit == 0 && bytes <= HINT_BYTES_MAX ? bytes : otherwise;
+}
+
+struct geometry geometry_for_blocks(const struct geometry *storage, uint32_t block_size)
+{
+	uint32_t physical = storage->physical_block_size;
+
+	/* If no block begins where a physical one does, no layout can be aligned. */
+	if (physical < block_size || physical & (physical - 1) ||
+	    storage->alignment_offset % block_size)
+		physical = block_size;
+	physical = MIN(physical, PHYSICAL_BYTES_MAX);
+
+	uint32_t minimum = whole_or(storage->minimum_io, physical, physical);
+
+	return (struct geometry){ physical,
+				  physical == block_size ? 0 : storage->alignment_offset % physical,
+				  minimum, whole_or(storage->optimal_io, minimum, 0),
+				  whole_or(storage->discard_granularity, block_size, block_size) };
+}

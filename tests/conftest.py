@@ -56,9 +56,13 @@ def full_server(serve):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """A guest takes one CPU for minutes, so the lab starts first, and its tests come last."""
+    """The lab and clang-tidy take minutes, so they start first, and their tests come last."""
+    tidy = [item for item in items if item.name == "test_clang_tidy"]
     in_lab = [item for item in items if item.path.name == "test_lab.py"]
-    items[:] = [item for item in items if item not in in_lab] + in_lab
+    items[:] = [item for item in items if item not in in_lab + tidy] + in_lab + tidy
+    if tidy and not config.option.collectonly:
+        tidy[0].module.start_tidying()
+        config.add_cleanup(lambda: tidy[0].module.tidying.shutdown(cancel_futures=True))
     if in_lab and os.geteuid() == 0 and not config.option.collectonly:
         in_lab[0].module.start_booting(dict.fromkeys(item.callspec.params["suite"]
                                                      for item in in_lab))

@@ -1,6 +1,7 @@
 """The formatter and the linters, on all code."""
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 
@@ -23,11 +24,19 @@ def test_clang_format():
     check("clang-format", "--dry-run", "--Werror", *having(".c", ".h"))
 
 
+tidying = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+
+
+@cache
+def start_tidying():
+    """It takes minutes of CPU, so it starts with the session and gets what the tests leave idle."""
+    return [tidying.submit(run, "chrt", "--idle", 0, "clang-tidy", "--quiet", "-p", CHECKED, path,
+                           status=None, timeout=1500, cwd=ROOT) for path in having(".c")]
+
+
 def test_clang_tidy():
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        reports = pool.map(lambda path: run("clang-tidy", "--quiet", "-p", CHECKED, path,
-                                            status=None, timeout=600), having(".c"))
-        problems = [report.stdout + report.stderr for report in reports if report.returncode]
+    reports = [future.result() for future in start_tidying()]
+    problems = [report.stdout + report.stderr for report in reports if report.returncode]
     if problems:
         pytest.fail("".join(problems), pytrace=False)
 

@@ -340,8 +340,9 @@ static void decide(struct change *change)
 	}
 	if (change->stage != CHANGE_ENDING)
 		return;
-	dictionary_for_each(item, &change->work) if (storage_work_needs_undoing(item->value))
-		schedule(change, item->value, STORAGE_UNDO);
+	dictionary_for_each (item, &change->work)
+		if (storage_work_needs_undoing(item->value))
+			schedule(change, item->value, STORAGE_UNDO);
 }
 
 /* Gives up its volumes. Those that it has closed in vain are opened as they were. */
@@ -350,12 +351,15 @@ static void end(struct change *change)
 	struct server *server = change->server;
 	struct change *parked;
 
-	dictionary_for_each(item, &change->keys) dictionary_set(&server->reserved, item->key, NULL);
+	dictionary_for_each (item, &change->keys)
+		dictionary_set(&server->reserved, item->key, NULL);
 	while (change->keys.table.count &&
 	       (parked = list_pop(&server->parked, struct change, link)))
 		list_append(&change->woken, &parked->link);
-	dictionary_for_each(item, &change->closed) if (change->err.code)
-		list_append(&change->followers, &change_create_retry(server, item->key)->link);
+	dictionary_for_each (item, &change->closed)
+		if (change->err.code)
+			list_append(&change->followers,
+				    &change_create_retry(server, item->key)->link);
 	dictionary_clear(&change->keys, NULL);
 	dictionary_clear(&change->closed, NULL);
 	dictionary_clear(&change->work, storage_work_free);

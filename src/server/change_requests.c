@@ -132,8 +132,9 @@ static void replace_key(json_t *description, const char *key, json_t *value)
 	json_t *old;
 	void *next;
 
-	json_object_foreach_safe(description, next, present, old) if (strcasecmp(present, key) == 0)
-		json_object_del(description, present);
+	json_object_foreach_safe (description, next, present, old)
+		if (strcasecmp(present, key) == 0)
+			json_object_del(description, present);
 	if (!json_is_null(value))
 		json_object_set(description, key, value);
 }

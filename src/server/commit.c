@@ -9,8 +9,7 @@ static bool can_do_without_storing(const struct plan *plan)
 {
 	const struct state *state = &plan->server->state;
 
-	dictionary_for_each(item, &plan->edit.written)
-	{
+	dictionary_for_each (item, &plan->edit.written) {
 		const struct saved_export *saved = item->value,
 					  *old = dictionary_get(&state->exports, item->key);
 

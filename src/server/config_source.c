@@ -162,8 +162,7 @@ int config_source_apply(const struct server *server, const struct config_text *f
 void config_source_read_added(const struct server *server, struct server_config *config,
 			      json_t *warnings)
 {
-	dictionary_for_each(item, &server->state.exports)
-	{
+	dictionary_for_each (item, &server->state.exports) {
 		const struct saved_export *saved = item->value;
 		char name[VOLUME_NAME_BYTES];
 		struct volume_spec *spec;

@@ -115,8 +115,7 @@ static void pair_volumes(struct plan *plan, struct pairing *pairing)
 		if (served && spec_same_source(served->spec, step->spec))
 			pair(pairing, step, served);
 	}
-	dictionary_for_each(item, &pairing->unpaired)
-	{
+	dictionary_for_each (item, &pairing->unpaired) {
 		const struct volume_spec *spec = ((struct served_volume *)item->value)->spec;
 
 		if (spec->origin != FROM_CONTROL && spec_source_lasts(spec))
@@ -164,8 +163,7 @@ static int list_all_volumes(struct plan *plan, struct error *err)
 	list_for_each (served, &server->volumes, struct served_volume, link)
 		dictionary_set(&pairing.unpaired, served->name, served);
 	pair_volumes(plan, &pairing);
-	dictionary_for_each(item, &pairing.unpaired)
-	{
+	dictionary_for_each (item, &pairing.unpaired) {
 		struct served_volume *served = item->value;
 
 		if (served->spec->origin == FROM_CONTROL)

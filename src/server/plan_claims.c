@@ -375,7 +375,7 @@ static int assign_numbers(struct claiming *claiming, struct error *err)
 							 keep_reserved_number, choose_number };
 	struct plan *plan = claiming->plan;
 
-	dictionary_for_each(item, &claiming->groups)
+	dictionary_for_each (item, &claiming->groups)
 		set_aside_hosts_numbers(claiming, item->key, item->value);
 	for (size_t pass = 0; pass < ARRAY_SIZE(passes); pass++)
 		for (struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
@@ -452,8 +452,9 @@ static int claim_all(struct claiming *claiming, struct error *err)
 			return err->code;
 	if (assign_numbers(claiming, err))
 		return err->code;
-	dictionary_for_each(item, &claiming->groups) if (check_hosts_numbers(plan, item->value,
-									     err)) return err->code;
+	dictionary_for_each (item, &claiming->groups)
+		if (check_hosts_numbers(plan, item->value, err))
+			return err->code;
 	return 0;
 }
 

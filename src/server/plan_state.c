@@ -63,8 +63,7 @@ static const struct saved_export *search(const struct plan *plan, const struct s
 	char source[PATH_MAX];
 
 	text_escape(source, sizeof(source), step->spec->config.source);
-	dictionary_for_each(item, &plan->server->state.exports)
-	{
+	dictionary_for_each (item, &plan->server->state.exports) {
 		const struct saved_export *saved = item->value;
 		bool by_uuid =
 			!all_zero(uuid, sizeof(uuid_t)) && !all_zero(saved->uuid, sizeof(uuid_t));
@@ -440,11 +439,10 @@ void plan_remember(struct plan *plan)
 	if (!plan->desired->config && !plan->step_count)
 		forget_unserved(plan);
 	if (forgets_removals(plan))
-		dictionary_for_each(
-			item, &plan->server->state.exports) if (is_free(plan, item->value) &&
-								export_file_ends(item->value,
-										 ENDING_REMOVED))
-			retire(plan, item->value, true);
+		dictionary_for_each (item, &plan->server->state.exports)
+			if (is_free(plan, item->value) &&
+			    export_file_ends(item->value, ENDING_REMOVED))
+				retire(plan, item->value, true);
 	for (struct step *step = plan->steps; step < end; step++)
 		if (is_to_be_remembered(plan, step))
 			remember_volume(plan, step);

@@ -114,9 +114,9 @@ static bool has_nothing_to_serve(const struct server *server, const struct serve
 {
 	char usual[PATH_MAX] = "";
 
-	dictionary_for_each(item,
-			    &server->state.exports) if (((const struct saved_export *)item->value)
-								->added) return false;
+	dictionary_for_each (item, &server->state.exports)
+		if (((const struct saved_export *)item->value)->added)
+			return false;
 	config_default_state_dir(usual, sizeof(usual));
 	return !config->volume_count && !config->path && !getenv("STATE_DIRECTORY") &&
 	       strcmp(usual, server->fixed.state_dir) == 0;

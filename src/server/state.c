@@ -99,10 +99,9 @@ static void forget(struct state *state, const char *file)
 	dictionary_set(&state->exports, file, NULL);
 	if (saved == state->damaged) {
 		state->damaged = NULL;
-		dictionary_for_each(
-			item,
-			&state->exports) if (((const struct saved_export *)item->value)->problem)
-			state->damaged = item->value;
+		dictionary_for_each (item, &state->exports)
+			if (((const struct saved_export *)item->value)->problem)
+				state->damaged = item->value;
 	}
 	saved_export_free(saved);
 }
@@ -387,13 +386,15 @@ int state_store(struct state *state, const struct state_edit *edit, bool rehears
 		struct file_edit, edit->written.table.count + edit->removed.table.count + 2);
 	size_t count = 0;
 
-	dictionary_for_each(item, &edit->written) edits[count++] = (struct file_edit){
-		item->key, saved_export_format(item->value),
-		!dictionary_get(&state->exports, item->key),
-		removal && saved_export_equal(removal->value, item->value) ? removal->key : NULL
-	};
-	dictionary_for_each(item, &edit->removed) edits[count++] =
-		(struct file_edit){ .name = item->key };
+	dictionary_for_each (item, &edit->written)
+		edits[count++] = (struct file_edit){
+			item->key, saved_export_format(item->value),
+			!dictionary_get(&state->exports, item->key),
+			removal && saved_export_equal(removal->value, item->value) ? removal->key
+										   : NULL
+		};
+	dictionary_for_each (item, &edit->removed)
+		edits[count++] = (struct file_edit){ .name = item->key };
 	if (edit->ports)
 		edits[count++] =
 			(struct file_edit){ PORTS_FILE, .text = format_ports(edit->ports) };
@@ -413,10 +414,11 @@ void state_adopt(struct state *state, struct state_edit *edit)
 	struct timespec now;
 
 	timespec_get(&now, TIME_UTC);
-	dictionary_for_each(item, &edit->removed) forget(state, item->key);
-	dictionary_for_each(item, &edit->written) forget(state, item->key);
-	dictionary_for_each(item, &edit->written)
-	{
+	dictionary_for_each (item, &edit->removed)
+		forget(state, item->key);
+	dictionary_for_each (item, &edit->written)
+		forget(state, item->key);
+	dictionary_for_each (item, &edit->written) {
 		struct saved_export *saved = item->value;
 
 		saved_export_set_text(&saved->file, item->key);

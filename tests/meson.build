@@ -59,6 +59,16 @@ endforeach
 
 shared_module('verbs_shim', 'lab/verbs_shim.c', name_prefix: '', dependencies: libraries)
 
+adapter_profiles = files('lab/adapter/profiles.c')
+shared_module(
+  'adapter',
+  files('lab/adapter/layer.c', 'lab/adapter/queues.c', 'lab/adapter/work.c'),
+  adapter_profiles,
+  name_prefix: '',
+  dependencies: libraries,
+)
+executable('adapter_check', 'lab/adapter/check.c', adapter_profiles, dependencies: [libraries, cmocka])
+
 network = static_library('network', 'sim/network.c', dependencies: core_dep)
 
 # The simulator's files, and the calls that the linker sends to each; see WRAP() in sim/sim.h.

@@ -61,6 +61,13 @@ serve() {
     --state-dir "$scratch/state" --threads 2 "${@:2}" "$scratch/disk.img"
 }
 
+# limited KIB: the prefix for a server that has no root, and that much locked memory.
+limited() {
+  cp "$ferry" "$scratch/ferry"
+  chmod 666 /dev/infiniband/* # As udev would.
+  echo prlimit --memlock=$(($1 * 1024)) setpriv --reuid=65534 --regid=65534 --clear-groups "$scratch/ferry"
+}
+
 # Without a signal: SIGTERM, and the server has to exit 0, which it does not after a sanitizer's report.
 stop_server() {
   kill "-${1:-TERM}" "$(server_pid)"
@@ -206,7 +213,9 @@ map_two_paths() { map disk path=ip:$guest,ip:$guest path=ip:$second,ip:$second; 
 
 near=203.0.113.1 far=203.0.113.2
 
-# Two rxe devices at the ends of a cable, routed so that $far is another machine to whoever connects.
+# shellcheck disable=SC2120
+# Two devices (rxe, or the kind given) at the ends of a cable, routed so that $far is another machine
+# to whoever connects.
 add_distant_device() {
   [[ ! -e /sys/class/net/near ]] || return 0
   modprobe veth
@@ -222,9 +231,13 @@ add_distant_device() {
     ip route add "$other" dev "$name" src "$own" table "$table"
     ip rule add pref "$table" iif lo to "$other" lookup "$table"
     ip rule add pref "$table" oif "$name" to "$other" lookup "$table" # The RDMA CM checks this.
-    rdma link add "rxe_$name" type rxe netdev "$name"
+    rdma link add "${1:-rxe}_$name" type "${1:-rxe}" netdev "$name"
   done
 }
+
+sdp() { "$ferry" run --verbose -- "$@"; }
+scene() { SCENE_HOST=$far sdp /usr/bin/python3 -S tests/interop/socket_scenes.py "$@" 2>"$scratch/paths"; }
+took() { cat "$scratch/paths" && [[ $(grep -oP '^ferry: (to|\S+ from) \S+: \K\w+' "$scratch/paths" | sort -u) == "$1" ]]; }
 
 path_ios() { awk '{ print $1 + $3 }' "$rnbd_paths/ip:$1@"*/stats/rdma; }
 path_busier() { (($(path_ios "$1") > $2 + 50)); }
@@ -415,6 +428,10 @@ copies_both_ways() {
 
 holds_sample() { blockdev --flushbufs "$1" && cmp -n "$(stat -c %s "$LAB/sample")" "$LAB/sample" "$1"; }
 
+# A suite may replace these, which run as part of each test.
+before_test() { :; }
+after_test() { :; }
+
 # Prints "ok NAME" or "not ok NAME" for each test, after its output. LAB_ONLY is a pattern of names.
 run_tests() {
   local name failures=0 started
@@ -428,7 +445,9 @@ run_tests() {
     dmesg -C
     (
       set -euo pipefail
+      before_test
       "$name"
+      after_test
     ) 2>&1
     # shellcheck disable=SC2181 # As a condition, the test would run without set -e.
     if (($? == 0)); then result=ok; else result='not ok' failures=$((failures + 1)) && dmesg | tail -n 20; fi

@@ -16,13 +16,6 @@ descriptors() { compgen -G "/proc/$(server_pid)/fd/*" | wc -l; }
 pinned_kib() { awk '$1 == "VmPin:" { print $2 }' "/proc/$(server_pid)/status"; }
 at_most() { (($("$1") <= $2)); }
 
-# limited KIB: the prefix for a server that has no root, and that much locked memory.
-limited() {
-  cp "$ferry" "$scratch/ferry"
-  chmod 666 /dev/infiniband/* # As udev would.
-  echo prlimit --memlock=$(($1 * 1024)) setpriv --reuid=65534 --regid=65534 --clear-groups "$scratch/ferry"
-}
-
 test_discovers_verifies_and_holds_ext4() {
   serve "$checked_ferry" -- --listen '*'
   nvme discover -t rdma -a $guest -s 8009 -o json |
@@ -157,10 +150,6 @@ test_rnbd_client_copies_with_linux_in_both_key_modes() {
     rmmod rnbd_server rtrs_server
   done
 }
-
-sdp() { "$ferry" run --verbose -- "$@"; }
-scene() { SCENE_HOST=$far sdp /usr/bin/python3 -S tests/interop/socket_scenes.py "$@" 2>"$scratch/paths"; }
-took() { cat "$scratch/paths" && [[ $(grep -oP '^ferry: (to|\S+ from) \S+: \K\w+' "$scratch/paths" | sort -u) == "$1" ]]; }
 
 test_sdp_behaves_as_tcp_on_verbs() {
   add_distant_device

@@ -43,7 +43,8 @@ to listen or connect, *ferry_error*() says why. _options_ is NULL, or a list of
 	is no plain TCP, but a listener always holds its TCP port.
 
 *keepalive*
-	Seconds between probes on RDMA. Default: none.
+	Seconds between probes on RDMA. Default: none. An RDMA device probes at least
+	every 30 seconds, whatever this says.
 
 _flags_ are MSG_DONTWAIT, and for sending and receiving also MSG_OOB, MSG_PEEK and
 MSG_WAITALL. With MSG_DONTWAIT, connecting may return before the stream is

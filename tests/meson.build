@@ -9,6 +9,7 @@ foreach name : [
   'loop',
   'loop_thread',
   'range_lock',
+  'sdp_keepalive',
   'stack',
   'text',
   'visibility',

@@ -7,6 +7,7 @@
 #define RECEIVE_BYTES_MIN (sizeof(struct sdp_header) + sizeof(struct sdp_source) + SDP_INLINE_BYTES)
 #define READS 4
 #define LINGER_MS 60000
+#define DEVICE_KEEPALIVE_MS 30000
 #define BUDGET_FOR_LARGE_BUFFERS (32 * MIB)
 
 void sdp_reset(struct sdp_conn *sdp, const char *why)
@@ -64,6 +65,7 @@ static void established(struct fabric_conn *conn)
 		sdp->failure = -ECONNREFUSED;
 	} else {
 		sdp->established = true;
+		sdp_set_keepalive(sdp, sdp->keepalive_ms);
 		sdp_pump(sdp);
 	}
 	sdp->changed(sdp);
@@ -227,6 +229,9 @@ static void probe(struct timer *timer)
 void sdp_set_keepalive(struct sdp_conn *sdp, uint64_t period_ms)
 {
 	sdp->keepalive_ms = period_ms;
+	/* A device learns that its peer has died only by sending. Under the others, TCP probes. */
+	if (sdp->conn && sdp->conn->pins_memory && (!period_ms || period_ms > DEVICE_KEEPALIVE_MS))
+		period_ms = DEVICE_KEEPALIVE_MS;
 	sdp->keepalive.expired = probe;
 	timer_stop(&sdp->keepalive);
 	if (period_ms && sdp->conn && !sdp->over)

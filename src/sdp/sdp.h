@@ -104,7 +104,7 @@ bool sdp_offer(struct sdp_conn *sdp, const void *data, size_t length);
 /* Cancels the SrcAvail. Resets the connection if the peer does not answer within 5 s. */
 void sdp_retract(struct sdp_conn *sdp);
 
-/* A period of 0 turns keepalive off. */
+/* A period of 0 turns keepalive off. On a device it is always on, with 30 s at the most. */
 void sdp_set_keepalive(struct sdp_conn *sdp, uint64_t period_ms);
 
 /* Ends the user's side. Output is still delivered, unless `abort` is set or input is unread. */

@@ -16,6 +16,7 @@ core_sources += files(
   'target/connection.c',
   'target/discovery.c',
   'target/iser.c',
+  'target/keepalive.c',
   'target/login.c',
   'target/management.c',
   'target/requests.c',

@@ -154,6 +154,9 @@ class Session:
         pdu = self.wire.read()
         opcode, tag = pdu.header[0], pdu.word(16)
         self.max_cmd_sn = pdu.word(32)
+        if opcode == 0x20 and tag == NO_TAG:
+            assert self.stat_sn == pdu.word(24)
+            return self.answer_ping(pdu)
         if opcode != 0x31 and (opcode != 0x25 or pdu.header[1] & 1):
             assert self.stat_sn in (None, pdu.word(24))
             self.stat_sn = pdu.word(24) + 1
@@ -171,6 +174,10 @@ class Session:
             self.others.append(pdu)
         else:
             self.replies[tag] = pdu
+
+    def answer_ping(self, pdu):
+        self.wire.send(struct.pack(">BB6x8sIII20x", NOP | IMMEDIATE, FINAL, pdu.header[8:16],
+                                   NO_TAG, pdu.word(20), self.cmd_sn), b"")
 
     def wait(self, tag):
         while tag not in self.replies:

@@ -114,10 +114,10 @@ def answer(algorithm, number, secret, challenge):
     return HASHES[algorithm](bytes([int(number)]) + secret.encode() + challenge).hexdigest()
 
 
-def challenged(server, carrier, algorithm, user="alice", secret=SECRET):
+def challenged(server, carrier, algorithm, user="alice", secret=SECRET, methods="None,CHAP", **who):
     """Returns the session, and the keys that answer the target's challenge."""
-    session = Session(server, carrier, login=False)
-    reply = session.login(TO_OPERATIONAL, **session.names, AuthMethod="None,CHAP")
+    session = Session(server, carrier, login=False, **who)
+    reply = session.login(TO_OPERATIONAL, **session.names, AuthMethod=methods)
     assert reply.header[1] == 0 and ("AuthMethod", "CHAP") in reply.pairs
     keys = dict(session.login(TO_OPERATIONAL, CHAP_A=f"8,{algorithm},5").pairs)
     assert keys["CHAP_A"] == str(algorithm)

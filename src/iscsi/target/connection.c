@@ -44,6 +44,7 @@ static void close_conn(struct target_conn *base)
 {
 	struct iscsi_conn *conn = conn_of(base);
 
+	timer_stop(&conn->keepalive);
 	if (conn->has_nexus)
 		view_revoke(&conn->nexus.view);
 	conn->transport->close(conn);

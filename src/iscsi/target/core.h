@@ -31,8 +31,8 @@ struct iscsi_transport {
 	void (*fetch)(struct iscsi_task *task);
 	void (*send)(struct iscsi_task *task);
 	/*
-	 * Sends a command's last piece, then this PDU, and calls iscsi_task_end(). `data` is in the
-	 * task's buffer, or no more than sense data, which is copied.
+	 * Sends a command's last piece, then this PDU, and calls iscsi_task_delivered(). `data` is
+	 * in the task's buffer, or no more than sense data, which is copied.
 	 */
 	void (*respond)(struct iscsi_task *task, struct iscsi_header *header, const void *data,
 			uint32_t length);
@@ -80,9 +80,13 @@ struct iscsi_conn {
 		*text_reply; /* The task that is filling `text_out`, or still points into it. */
 
 	struct task review;
+
+	struct timer keepalive;
+	unsigned silent_periods;
+	bool heard; /* In this period, the initiator has sent a PDU, or data has moved. */
 };
 
-/* One request, of any kind, until its response has left. It belongs to its connection. */
+/* A request of any kind, or our ping, until its last PDU has left. It belongs to its connection. */
 struct iscsi_task {
 	struct list link;
 	struct iscsi_conn *conn;
@@ -130,10 +134,16 @@ static inline void iscsi_conn_close(struct iscsi_conn *conn, const char *why)
 	target_conn_close(&conn->base, why);
 }
 
+/* keepalive.c: runs from the login of a normal session until the connection closes. */
+void iscsi_keepalive_start(struct iscsi_conn *conn);
+
 /* task.c */
 /* NULL, and the connection is closing, if the initiator has too many. */
 struct iscsi_task *iscsi_task_take(struct iscsi_conn *conn);
 void iscsi_task_end(struct iscsi_task *task);
+/* For a transport: a piece has moved or failed to, and the task's last PDU has left. */
+void iscsi_task_moved(struct iscsi_task *task, bool moved);
+void iscsi_task_delivered(struct iscsi_task *task);
 /* Fills in the sequence numbers, without using up a StatSN. */
 void iscsi_stamp(const struct iscsi_conn *conn, struct iscsi_header *header);
 void iscsi_task_respond(struct iscsi_task *task, struct iscsi_header *header, const void *data,
@@ -143,6 +153,7 @@ void iscsi_task_reply(struct iscsi_task *task, struct iscsi_header header, const
 		      uint32_t length);
 void iscsi_task_reject(struct iscsi_task *task, enum iscsi_reject_reason reason);
 uint32_t iscsi_peer_segment(const struct iscsi_conn *conn);
+uint32_t iscsi_next_transfer_tag(struct iscsi_conn *conn);
 
 /* requests.c */
 extern const struct iscsi_inbox_ops iscsi_target_inbox;

@@ -12,7 +12,6 @@
 /* The most that libiscsi moves at once. QEMU sends it as much as the disk says that it takes. */
 #define LIBISCSI_TRANSFER_BYTES (256 * KIB)
 #define LINGER_MS 1000
-#define PROBE_MS 60000
 
 struct iser_task {
 	struct iscsi_task core;
@@ -27,8 +26,6 @@ struct iser_conn {
 	struct fabric_conn *fabric;
 	struct iser_header keys; /* Of the PDU that is arriving. */
 	bool invalidates;
-	struct timer probe_due;
-	struct iser_send probe;
 };
 
 static struct iser_conn *conn_of(struct iscsi_conn *core)
@@ -55,8 +52,7 @@ static void command(struct iscsi_task *core)
 
 static void moved(struct fabric_op *op, int status)
 {
-	scsi_task_moved(&container_of(op, struct iser_task, transfer)->core.scsi,
-			status ? SCSI_DATA_PHASE_ERROR : SCSI_GOOD);
+	iscsi_task_moved(&container_of(op, struct iser_task, transfer)->core, !status);
 }
 
 /* `skipped` is how much of the command's data lies before the buffer. */
@@ -88,7 +84,7 @@ static void send_piece(struct iscsi_task *core)
 
 static void replied(struct fabric_op *op, int status)
 {
-	iscsi_task_end(&container_of(op, struct iser_task, reply.op)->core);
+	iscsi_task_delivered(&container_of(op, struct iser_task, reply.op)->core);
 }
 
 static void respond(struct iscsi_task *core, struct iscsi_header *header, const void *data,
@@ -108,44 +104,16 @@ static void respond(struct iscsi_task *core, struct iscsi_header *header, const 
 	iser_send(conn->fabric, &task->reply, header, data, length);
 }
 
-/* A device learns that its peer has died only by sending. This NOP-In asks for no answer. */
-static void probe(struct timer *timer)
-{
-	struct iser_conn *conn = container_of(timer, struct iser_conn, probe_due);
-	struct iscsi_header header = { .opcode = ISCSI_NOP_IN,
-				       .flags = ISCSI_FINAL,
-				       .task_tag = to_be32(ISCSI_NO_TAG),
-				       .transfer_tag = to_be32(ISCSI_NO_TAG) };
-
-	iscsi_stamp(&conn->core, &header);
-	iser_send(conn->fabric, &conn->probe, &header, NULL, 0);
-}
-
-static void probed(struct fabric_op *op, int status)
-{
-	struct iser_conn *conn = container_of(op, struct iser_conn, probe.op);
-
-	if (!conn->core.base.closing)
-		timer_start(conn->core.base.loop, &conn->probe_due, PROBE_MS);
-}
-
 static void logged_in(struct iscsi_conn *core)
 {
-	struct iser_conn *conn = conn_of(core);
-
 	core->peer_segment_limit =
 		core->node ? PEER_RECEIVE_BYTES : core->terms.agreed[ISCSI_INITIATOR_SEGMENT];
 	if (core->small_receives)
 		core->nexus.transfer_hint = LIBISCSI_TRANSFER_BYTES;
-	conn->probe_due.expired = probe;
-	conn->probe.op.done = probed;
-	if (core->node && conn->fabric->pins_memory)
-		probed(&conn->probe.op, 0);
 }
 
 static void iser_close(struct iscsi_conn *core)
 {
-	timer_stop(&conn_of(core)->probe_due);
 	fabric_close(conn_of(core)->fabric);
 }
 

@@ -1,6 +1,7 @@
 /* The login (RFC 7143 section 6.3), for TCP and iSER: names, authentication, stages and keys. */
 #include "base/log.h"
 #include "base/text.h"
+#include "export/walk.h"
 #include "iscsi/challenge.h"
 #include "iscsi/target/core.h"
 
@@ -20,6 +21,11 @@ struct iscsi_login {
 	} auth;
 	struct iscsi_challenge challenge;
 	struct credentials credentials;
+	struct account_search {
+		struct catalog_walk walk;
+		struct iscsi_task *task;
+		bool found;
+	} search;
 	char why[ISCSI_NAME_MAX + 1]; /* For the log, beside the status. */
 };
 
@@ -107,6 +113,12 @@ static enum iscsi_login_status choose_method(struct iscsi_conn *conn, const char
 	return ISCSI_LOGIN_OK;
 }
 
+static bool wants_mutual_chap(const struct iscsi_conn *conn)
+{
+	return iscsi_text_find(&conn->text_in, "CHAP_C") ||
+	       iscsi_text_find(&conn->text_in, "CHAP_I");
+}
+
 /* RFC 7143 section 12.1.3. */
 static enum iscsi_login_status check_response(struct iscsi_conn *conn)
 {
@@ -117,8 +129,7 @@ static enum iscsi_login_status check_response(struct iscsi_conn *conn)
 		return because(conn, ISCSI_LOGIN_NOT_AUTHENTICATED,
 			       "its CHAP user or secret is wrong");
 	login->auth = AUTH_DONE;
-	if (!iscsi_text_find(&conn->text_in, "CHAP_C") &&
-	    !iscsi_text_find(&conn->text_in, "CHAP_I"))
+	if (!wants_mutual_chap(conn))
 		return ISCSI_LOGIN_OK;
 	if (!*chap->target.user)
 		return because(conn, ISCSI_LOGIN_NOT_AUTHENTICATED,
@@ -157,21 +168,23 @@ static enum iscsi_login_status authenticate(struct iscsi_conn *conn, bool wants_
 	return ISCSI_LOGIN_OK;
 }
 
+static enum iscsi_login_status begin_exchange(struct iscsi_conn *conn)
+{
+	conn->text_sent = conn->text_out.length = 0;
+	if (!iscsi_text_valid(&conn->text_in))
+		return because(conn, ISCSI_LOGIN_INITIATOR_ERROR,
+			       "its text is not KEY=VALUE pairs");
+	conn->terms.terse = conn->small_receives && conn->node;
+	return *conn->initiator ? ISCSI_LOGIN_OK : identify(conn);
+}
+
 static enum iscsi_login_status negotiate(struct iscsi_conn *conn,
 					 const struct iscsi_header *request)
 {
 	struct iscsi_login *login = conn->login;
 	struct iscsi_terms *terms = &conn->terms;
-	enum iscsi_login_status status = ISCSI_LOGIN_OK;
+	enum iscsi_login_status status = authenticate(conn, request->flags & ISCSI_TRANSIT);
 
-	if (!iscsi_text_valid(&conn->text_in))
-		return because(conn, ISCSI_LOGIN_INITIATOR_ERROR,
-			       "its text is not KEY=VALUE pairs");
-	terms->terse = conn->small_receives && conn->node;
-	if (!*conn->initiator)
-		status = identify(conn);
-	if (!status)
-		status = authenticate(conn, request->flags & ISCSI_TRANSIT);
 	if (status)
 		return status;
 
@@ -227,20 +240,13 @@ static uint16_t complete(struct iscsi_conn *conn, const struct iscsi_header *req
 	return iscsi_session_begin(conn, request->isid);
 }
 
-void iscsi_login_received(struct iscsi_task *task)
+static void respond(struct iscsi_task *task, enum iscsi_login_status status)
 {
 	struct iscsi_conn *conn = task->conn;
 	struct iscsi_login *login = conn->login;
 	struct iscsi_header header = response_to(task);
-	enum iscsi_login_status status = check_header(conn, &task->request);
-	bool whole = !(task->request.flags & ISCSI_CONTINUE);
 	const void *data;
 
-	if (!status && whole && conn->text_sent == conn->text_out.length) {
-		conn->text_sent = conn->text_out.length = 0;
-		status = negotiate(conn, &task->request);
-		conn->text_in.length = 0;
-	}
 	if (status) {
 		iscsi_login_refuse(task, status, *login->why ? login->why : NULL);
 		return;
@@ -258,4 +264,90 @@ void iscsi_login_received(struct iscsi_task *task)
 	if (login->stage == ISCSI_STAGE_FULL)
 		header.tsih = to_be16(complete(conn, &task->request));
 	iscsi_task_reply(task, header, data, length);
+}
+
+static void finish_exchange(struct iscsi_task *task)
+{
+	enum iscsi_login_status status = negotiate(task->conn, &task->request);
+
+	task->conn->text_in.length = 0;
+	respond(task, status);
+}
+
+/* Any account is a reason to agree to CHAP. Only the response shows which one the host uses. */
+static bool account_suits(const struct iscsi_conn *conn, const struct chap_config *chap)
+{
+	return *chap->initiator.user &&
+	       (conn->login->auth == AUTH_METHOD ||
+		(iscsi_challenge_met(&conn->login->challenge, &conn->text_in, &chap->initiator) &&
+		 (*chap->target.user || !wants_mutual_chap(conn))));
+}
+
+static void try_account(struct catalog_walk *walk, struct export *node)
+{
+	struct account_search *search = container_of(walk, struct account_search, walk);
+	struct iscsi_conn *conn = search->task->conn;
+	struct credentials credentials;
+
+	if (search->found)
+		return;
+	export_credentials(node->catalog, node, walk->peer, walk->host, &credentials);
+	search->found = account_suits(conn, &credentials.chap);
+	if (search->found)
+		conn->login->credentials = credentials;
+}
+
+static void searched(struct catalog_walk *walk)
+{
+	struct iscsi_task *task = container_of(walk, struct account_search, walk)->task;
+
+	task->state = ISCSI_TASK_IDLE;
+	task->conn->text_reply = NULL;
+	if (task->conn->base.closing)
+		iscsi_task_end(task);
+	else
+		finish_exchange(task);
+}
+
+static bool needs_account_search(const struct iscsi_conn *conn)
+{
+	static const char *const chap[] = { "CHAP" };
+	const struct iscsi_login *login = conn->login;
+	bool offers_chap =
+		iscsi_value_choose(iscsi_text_find(&conn->text_in, "AuthMethod"), chap, 1) == 0;
+
+	return !conn->node && login->stage == ISCSI_STAGE_SECURITY &&
+	       (login->auth == AUTH_RESPONSE || (login->auth == AUTH_METHOD && offers_chap)) &&
+	       !account_suits(conn, &login->credentials.chap);
+}
+
+/* Discovery names no target, so it takes the account that the host has on any that admits it. */
+static void search_accounts(struct iscsi_task *task)
+{
+	struct iscsi_conn *conn = task->conn;
+	struct account_search *search = &conn->login->search;
+
+	*search = (struct account_search){ { conn->base.loop, &conn->base.peer, conn->initiator,
+					     try_account, .done = searched },
+					   .task = task };
+	task->state = ISCSI_TASK_LISTING;
+	conn->text_reply = task;
+	catalog_walk_start(&search->walk, &conn->base.target->catalog);
+}
+
+void iscsi_login_received(struct iscsi_task *task)
+{
+	struct iscsi_conn *conn = task->conn;
+	enum iscsi_login_status status = check_header(conn, &task->request);
+	bool has_keys = !status && !(task->request.flags & ISCSI_CONTINUE) &&
+			conn->text_sent == conn->text_out.length;
+
+	if (has_keys)
+		status = begin_exchange(conn);
+	if (status || !has_keys)
+		respond(task, status);
+	else if (needs_account_search(conn))
+		search_accounts(task);
+	else
+		finish_exchange(task);
 }

@@ -111,7 +111,14 @@ static void *on_header(struct iscsi_inbox *inbox)
 	bool numbered = is_numbered(conn);
 
 	assert(loop_is_current(conn->base.loop));
+	conn->heard = true;
 	conn->arriving = NULL;
+	/* The answer may end the login, and so change what this PDU means while its data arrives.
+	 */
+	if (conn->login && conn->text_reply) {
+		iscsi_inbox_break(inbox, "another PDU before its login request was answered");
+		return NULL;
+	}
 	if (kind == &kinds[ISCSI_DATA_OUT])
 		return iscsi_data_out_arrives(conn);
 	if ((numbered && !is_next(conn)) || !(conn->arriving = iscsi_task_take(conn)))

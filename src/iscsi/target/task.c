@@ -46,6 +46,20 @@ void iscsi_task_end(struct iscsi_task *task)
 		loop_defer(conn->base.loop, &conn->review);
 }
 
+/* A host on a slow link finds a ping only behind its data, so taking that shows it alive too. */
+void iscsi_task_moved(struct iscsi_task *task, bool moved)
+{
+	task->conn->heard = true;
+	scsi_task_moved(&task->scsi, moved ? SCSI_GOOD : SCSI_DATA_PHASE_ERROR);
+}
+
+void iscsi_task_delivered(struct iscsi_task *task)
+{
+	if (task->scsi.piece.length)
+		task->conn->heard = true;
+	iscsi_task_end(task);
+}
+
 void iscsi_stamp(const struct iscsi_conn *conn, struct iscsi_header *header)
 {
 	header->stat_sn = to_be32(conn->stat_sn);
@@ -87,6 +101,8 @@ static void send_reply(struct io_buffer *buffer)
 	iscsi_task_respond(task, &task->reply, buffer->data, task->reply_bytes);
 	if (ends_login)
 		conn->transport->logged_in(conn);
+	if (ends_login && conn->node)
+		iscsi_keepalive_start(conn);
 }
 
 void iscsi_task_reply(struct iscsi_task *task, struct iscsi_header header, const void *data,
@@ -106,6 +122,11 @@ void iscsi_task_reject(struct iscsi_task *task, enum iscsi_reject_reason reason)
 			 (struct iscsi_header){
 				 .opcode = ISCSI_REJECT, .flags = ISCSI_FINAL, .response = reason },
 			 &task->request, sizeof(task->request));
+}
+
+uint32_t iscsi_next_transfer_tag(struct iscsi_conn *conn)
+{
+	return conn->last_transfer_tag = (conn->last_transfer_tag + 1) & INT32_MAX;
 }
 
 uint32_t iscsi_peer_segment(const struct iscsi_conn *conn)

@@ -43,13 +43,12 @@ static void solicit(struct iscsi_task *task)
 		scsi_task_moved(scsi, task->burst.outcome);
 		return;
 	}
-	conn->last_transfer_tag = (conn->last_transfer_tag + 1) & INT32_MAX;
 
 	struct iscsi_header r2t = { .opcode = ISCSI_R2T,
 				    .flags = ISCSI_FINAL,
 				    .lun = task->request.lun,
 				    .task_tag = task->request.task_tag,
-				    .transfer_tag = to_be32(conn->last_transfer_tag),
+				    .transfer_tag = to_be32(iscsi_next_transfer_tag(conn)),
 				    .data_sn = to_be32(task->data_sn++),
 				    .offset = to_be32(offset),
 				    .desired_length = to_be32(length) };
@@ -98,7 +97,7 @@ static void send_data(struct iscsi_task *task, const struct iscsi_header *respon
 
 static void piece_left(struct stream_note *note, bool sent)
 {
-	scsi_task_moved(&task_of(note)->scsi, sent ? SCSI_GOOD : SCSI_DATA_PHASE_ERROR);
+	iscsi_task_moved(task_of(note), sent);
 }
 
 static void send_piece(struct iscsi_task *task)
@@ -109,7 +108,7 @@ static void send_piece(struct iscsi_task *task)
 
 static void response_left(struct stream_note *note, bool sent)
 {
-	iscsi_task_end(task_of(note));
+	iscsi_task_delivered(task_of(note));
 }
 
 static void respond(struct iscsi_task *task, struct iscsi_header *header, const void *data,

@@ -471,12 +471,32 @@ Shows each host's I/O on each volume, the busiest first. It finds the server as
 
 # DOCTOR
 
-Checks RDMA devices, their links, GIDs, MTU and permissions, and locked memory; then
+Checks RDMA devices: their links, RoCE version, GIDs, MTU and permissions; each one's
+profile, which is what a probe finds that ferry can use on it; and the locked memory
+that its connections need. Then it checks
 the running server's volumes, or else the ports and the state directory. With a URL
 it takes each step to that disk, and stops at the first that fails. It exits with 1
 if a check has failed; a backing store that is only *renamed* is a warning.
 JSON: *ok*, and *checks*, each with *name*, *status* (ok,
 warning or failed), *detail* and *remedy*.
+
+*--state-dir* _DIR_
+	Of the server to check.
+
+*--self-test* _ADDR_
+	Runs NVMe/RDMA, iSER, RNBD and SDP through the RDMA device that has this local
+	address, and prints a report to paste: the versions of ferry, Linux and rdma-core,
+	the device's checks, and each protocol's result with the cause of a failure. It
+	holds the address, and no secret.
+
+	Each protocol gets a server of its own, on 16 MiB of memory and a free port, which
+	admits only _ADDR_. A client sends 512 bytes to 1 MiB at a time, at depths of 1 to
+	128, and compares what comes back. It fails if verbs did not carry the data, or
+	after 90 seconds. State goes to a folder in *$TMPDIR*, and is removed. A running
+	server is not touched.
+
+	Both ends are on this machine, so no cable, switch or other host is tested. SDP
+	does not listen on an iWARP device, and there it is left out with a warning.
 
 # IMPORT
 

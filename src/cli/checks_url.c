@@ -137,7 +137,7 @@ static bool reach(json_t *checks, const struct url *url)
 				 url->port ? url->port : (uint16_t)services[service].default_port);
 	check_add(checks, "address", VERDICT_OK, NULL, "%s", address_text(peers).text);
 	if (carrier == OVER_RDMA)
-		check_rdma(checks, "");
+		check_rdma(checks, "", NULL);
 	return check_route(checks, peers) && check_port(checks, peers, count, carrier == OVER_RDMA);
 }
 

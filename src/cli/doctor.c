@@ -11,14 +11,31 @@
 
 static const char *const verdicts[] = { "ok", "warning", "failed" };
 
+enum {
+	STATE_DIR,
+	SELF_TEST
+};
+
+struct choices {
+	char state_dir[PATH_MAX];
+	struct address self_test; /* Zeroed if there is to be none. */
+};
+
 static const struct option_spec options[] = {
-	{ "state-dir", "DIR", "of the server to check" },
+	[STATE_DIR] = { "state-dir", "DIR", "of the server to check" },
+	[SELF_TEST] = { "self-test", "ADDR", "run every protocol through the RDMA device there" },
 	{ 0 },
 };
 
-static int take_option(void *state_dir, int index, const char *value, struct error *err)
+static int take_option(void *context, int index, const char *value, struct error *err)
 {
-	return take_state_dir(state_dir, value, err);
+	struct choices *choices = context;
+
+	if (index == STATE_DIR)
+		return take_state_dir(choices->state_dir, value, err);
+	return address_parse(&choices->self_test, value)
+		       ? 0
+		       : error_set(err, -EINVAL, "'%s' is not an IPv4 or IPv6 address", value);
 }
 
 void check_add(json_t *checks, const char *name, enum verdict verdict, const char *remedy,
@@ -153,7 +170,7 @@ static void check_machine(json_t *checks, const char *state_dir)
 	json_t *list = ask_server(state_dir, json_pack("{s:s}", "command", "list"), &err);
 	json_t *service = may_mean_the_service(state_dir) ? service_properties() : NULL;
 
-	check_rdma(checks, service ? text_in(service, "User") : "");
+	check_rdma(checks, service ? text_in(service, "User") : "", NULL);
 
 	bool has_ports = service && check_service(checks, service, list ? NULL : &err);
 
@@ -169,17 +186,25 @@ static void check_machine(json_t *checks, const char *state_dir)
 
 static int run(const struct command *command, int argc, char **argv)
 {
-	char state_dir[PATH_MAX] = "";
+	struct choices choices = { 0 };
 	struct arguments arguments;
 	json_t *checks = json_array(), *check;
 	bool failed = false;
 	size_t i;
 
-	arguments_parse(&arguments, command, argc, argv, take_option, state_dir);
-	if (arguments.operand_count == 1)
+	arguments_parse(&arguments, command, argc, argv, take_option, &choices);
+
+	bool self_test = choices.self_test.any.sa_family;
+
+	if (self_test &&
+	    (arguments.operand_count || *choices.state_dir || *remote_options(&arguments)))
+		log_line("--self-test has its own server and clients, and goes only with --json");
+	else if (self_test)
+		check_self_test(checks, &choices.self_test);
+	else if (arguments.operand_count == 1)
 		check_url(checks, arguments.operands[0], reading_options(&arguments));
 	else if (!arguments.operand_count)
-		check_machine(checks, state_dir);
+		check_machine(checks, choices.state_dir);
 	else
 		log_line("usage: ferry doctor %s", command->synopsis);
 	json_array_foreach (checks, i, check) {
@@ -202,6 +227,7 @@ const struct command doctor_command = {
 	.synopsis = "[OPTION]... [URL]",
 	.summary = "Check this machine and its server, or each step to a URL.",
 	.examples = "  ferry doctor\n"
+		    "  ferry doctor --self-test 192.0.2.1\n"
 		    "  ferry doctor nvme+rdma://192.0.2.1/nqn.2026-01.com.example:disk\n",
 	.options = options,
 	.is_client = true,

@@ -16,6 +16,7 @@ core_sources += files(
   'verbs/device.c',
   'verbs/gids.c',
   'verbs/listener.c',
+  'verbs/lookup.c',
   'verbs/memory.c',
   'verbs/probe.c',
   'verbs/resources.c',

@@ -9,6 +9,7 @@ core_sources += files(
   'config_source.c',
   'control.c',
   'control_connections.c',
+  'devices.c',
   'disk_mark.c',
   'endpoints.c',
   'exposition.c',

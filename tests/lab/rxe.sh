@@ -372,4 +372,24 @@ test_disconnects_that_fail_leak_nothing() {
 test_contract_on_rxe() { build/asan/tests/test_fabric_contract --between verbs verbs $guest; }
 test_contract_on_rxe_with_shared_receives() { build/asan/tests/test_fabric_contract --between verbs srq $guest; }
 
+test_self_test_on_rxe_passes_or_gives_each_cause_and_leaves_nothing() {
+  protocols() { jq -c --arg status "$1" '[.checks[] | select(.status == $status) | .name] | .[-4:]'; }
+  local all='["nvme-rdma","iser","rnbd","sdp"]'
+  export TMPDIR=$scratch/tmp
+  mkdir -m 777 "$TMPDIR"
+  "$ferry" doctor --self-test $guest --json | tee "$scratch/report"
+  [[ $(protocols ok <"$scratch/report") == "$all" ]]
+  for fact in 'rdma-core [0-9]' 'rxe0/ports/1 uses version 2' 'ports/1 has 4096' 'probe moved data' 'need a limit of'; do
+    grep -q "$fact" "$scratch/report"
+  done
+  cp "$ferry" "$scratch"
+  if prlimit --memlock=262144 setpriv --reuid=65534 "$scratch/ferry" doctor --self-test $guest --json >"$scratch/report"; then
+    fail "it passed with no locked memory"
+  fi
+  cat "$scratch/report"
+  [[ $(protocols failed <"$scratch/report") == "$all" ]]
+  jq -e '.checks[] | select(.name == "iser") | .detail | test("locked-memory")' "$scratch/report"
+  rmdir "$TMPDIR"
+}
+
 run_tests

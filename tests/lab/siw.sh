@@ -185,4 +185,10 @@ test_contract_on_siw() { build/asan/tests/test_fabric_contract --between verbs v
 test_contract_from_siw_to_embedded() { build/asan/tests/test_fabric_contract --between verbs iwarp $guest; }
 test_contract_from_embedded_to_siw() { build/asan/tests/test_fabric_contract --between iwarp verbs $guest; }
 
+test_self_test_on_siw_passes_without_sdp() {
+  "$ferry" doctor --self-test $guest --json | tee "$scratch/report"
+  jq -e <"$scratch/report" '[.checks[-4:][] | .name + " " + .status] ==
+    ["nvme-rdma ok", "iser ok", "rnbd ok", "sdp warning"]'
+}
+
 run_tests

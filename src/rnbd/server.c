@@ -74,15 +74,26 @@ static void close_device(struct device *device)
 	drop_device(device);
 }
 
-/* A removed volume closes only its device. An evicted host loses its whole session. */
+/*
+ * A removed volume closes only its device. An evicted host loses its whole session, and must hear
+ * of no error first: Linux fails a request that gets one, and resends only those of a lost path.
+ */
+static void close_session_if_evicted(struct device *device)
+{
+	const struct export *export = device->view.export;
+
+	pthread_mutex_lock(&export->catalog->lock);
+	bool lost = device->view.evict && export->mapping_count;
+	pthread_mutex_unlock(&export->catalog->lock);
+	if (lost)
+		rtrs_session_close(&device->session->rtrs);
+}
+
 static void evicted(struct view *view)
 {
 	struct device *device = container_of(view, struct device, view);
 
-	pthread_mutex_lock(&view->export->catalog->lock);
-	if (view->export->mapping_count)
-		target_conn_evict(&device->session->rtrs.base);
-	pthread_mutex_unlock(&view->export->catalog->lock);
+	close_session_if_evicted(device);
 	close_device(device);
 }
 
@@ -241,9 +252,13 @@ static int serve_session_info(struct rtrs_request *request, const struct rnbd_se
 static void io_done(struct block_io *io, int status)
 {
 	struct request *request = container_of(io, struct request, io);
+	struct device *device = request->device;
 
-	drop_device(request->device);
 	request->device = NULL;
+	/* An eviction aborts requests before this loop is told of it. */
+	if (status == -ECANCELED)
+		close_session_if_evicted(device);
+	drop_device(device);
 	rtrs_respond(&request->rtrs, status == -EBUSY	 ? -RNBD_RESERVED
 				     : status == -ERANGE ? -EINVAL
 				     : pi_error(status)	 ? -EILSEQ

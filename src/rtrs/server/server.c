@@ -55,6 +55,12 @@ static void close_session(struct target_conn *base)
 		rtrs_path_close(path, NULL);
 }
 
+void rtrs_session_close(struct rtrs_session *session)
+{
+	target_conn_close(&session->base, NULL);
+	close_session(&session->base);
+}
+
 static void release_session(struct target_conn *base)
 {
 	struct rtrs_session *session = container_of(base, struct rtrs_session, base);

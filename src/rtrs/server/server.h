@@ -75,3 +75,6 @@ extern const struct target_conn_ops rtrs_session_ops;
 
 /* Once for each request, inside `serve` or later. `status` is 0 or a negative errno. */
 void rtrs_respond(struct rtrs_request *request, int status);
+
+/* Closes every path at once, so that no further response leaves. Call it on the session's loop. */
+void rtrs_session_close(struct rtrs_session *session);

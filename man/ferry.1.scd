@@ -294,17 +294,18 @@ given as Linux shows it with flat addressing: 300 or 16684.
 	is the default for one that a command only reads.
 
 *--path* _HOST_[:_PORT_]
-	A further address of an RNBD server. Repeatable, up to 7. The port defaults
-	to the URL's.
+	A further address of the target. Repeatable, up to 7. The port defaults to
+	the URL's. RNBD uses all paths at once. The other protocols use one, by its
+	ANA or ALUA state, and also try the addresses that the target names.
 
 *--path-policy* *min-inflight*|*round-robin*|*min-latency*
-	Which path takes a request. Default: min-inflight.
+	Which RNBD path takes a request. Default: min-inflight.
 
 *--timeout* _SECONDS_
 	For connecting, and for each request. Default: 30.
 
 *--reconnect* _SECONDS_
-	How long to retry a lost connection. Default: 30. Nothing is sent to a
+	How long to look for a path that serves. Default: 30. Nothing is sent to a
 	disk that comes back with another identity.
 
 # LS

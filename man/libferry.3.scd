@@ -55,7 +55,7 @@ target offers.
 flush.
 
 *ferry_property*() gives a fact as text that lasts until the next call on the
-disk, or NULL: *uuid*, *nguid*, *serial*, *model*, *firmware*, *carrier*,
+disk, or NULL: *uuid*, *nguid*, *serial*, *model*, *firmware*, *carrier*, *address*,
 *protection*, *max_transfer_bytes*, *queue_depth*, *reconnects*, and, as "yes" or "no",
 *read_only*, *write_cache*, *discard*, *write_zeroes* and *map*.
 
@@ -75,6 +75,12 @@ is a hint: the range may read as anything afterwards.
 When a connection is lost, the library reconnects, checks that the disk is the
 same, and sends the unanswered requests again. If *reconnects* has grown, the
 target's machine may have restarted and lost writes that no flush had covered.
+
+Over NVMe, iSCSI and iSER it also goes to another path when its own is lost or on
+standby, which counts in *reconnects*. *address* is that of the path in use. The
+other paths are those that the target names, and the *path* options. If all of
+them stay on standby, the error is -ENOLINK. A request that the target keeps
+putting off fails with -ETIMEDOUT.
 
 ## Holes
 

@@ -23,7 +23,7 @@ static const struct option_spec remote_specs[] = {
 	{ "host-nqn", "NQN", "this host's name (default: from /etc/nvme/hostnqn)" },
 	{ "initiator-iqn", "IQN", "its iSCSI name (default: from /etc/machine-id)" },
 	CREDENTIALS(SPEC_OF){ "access-mode", "auto|ro|rw|migration", "how to open an RNBD device" },
-	{ "path", "HOST[:PORT]", "a further path to an RNBD server; repeatable" },
+	{ "path", "HOST[:PORT]", "a further address of the target; repeatable" },
 	{ "path-policy", "POLICY", "min-inflight (default), round-robin or min-latency" },
 	{ "timeout", "SECONDS", "for connecting, and for each request (default: 30)" },
 	{ "reconnect", "SECONDS", "how long to retry a lost connection (default: 30)" },

@@ -1,5 +1,11 @@
 #include "initiator/initiator.h"
 
+void path_offer(struct path *path, const struct address *address)
+{
+	if (path->offer_count < PATH_OFFERS_MAX)
+		path->offers[path->offer_count++] = *address;
+}
+
 void path_explain_stream(struct error *err, int code, const char *unanswered)
 {
 	if (code == -ECONNREFUSED)

@@ -11,8 +11,10 @@
 #include "net/url.h"
 #include "volume/block.h"
 #include "volume/identity.h"
+#include "volume/paths.h"
 
 #define INITIATOR_PATHS_MAX 7
+#define PATH_OFFERS_MAX 32
 
 enum access_mode {
 	ACCESS_MODE_ANY, /* Read-write if the target allows it, else read-only. */
@@ -60,13 +62,22 @@ struct disk_info {
 	uint8_t nguid[16];
 	char serial[41], model[41], firmware[9];
 	const char *carrier; /* "tcp", or the fabric's provider. */
+	uint16_t port_group; /* The SCSI target port group that the path leads to. */
+};
+
+/* What may help a request that has failed. */
+enum retry {
+	RETRY_NEVER,
+	RETRY_COUNTED,	 /* The failure may not recur, so it gets a few tries. */
+	RETRY_LATER,	 /* The target has put it off. It is tried until it times out. */
+	RETRY_ELSEWHERE, /* The disk is not served through this path now. */
 };
 
 /* One request on a path. The session owns it. */
 struct path_io {
 	struct block_request request;
-	/* -ECONNRESET if the path ended first. `retry` says that another try may work. */
-	void (*done)(struct path_io *io, int status, bool retry);
+	/* -ECONNRESET if the path ended first. `retry` matters only after a failure. */
+	void (*done)(struct path_io *io, int status, enum retry retry);
 };
 
 struct path;
@@ -91,12 +102,22 @@ struct path {
 	uint16_t *attempts;
 	/* What the session's last path found; NULL for the first. */
 	const struct disk_info *before;
-	bool discover; /* Report what the target has through `found`, and then close. */
+	bool wants_offers; /* Ask the target for its other addresses, before `ready`. */
+	bool discover;	   /* Report what the target has through `found`, and then close. */
 
 	void *state;
 	struct disk_info info; /* Valid from `ready` on. */
 	struct error error;    /* The first failure; none after a finished discovery. */
 	bool hopeless;	       /* The target says that trying again is pointless. */
+	bool nobody_listens;   /* The address refused the connection, with no target behind it. */
+
+	/* Valid from `ready` on, or once the path has failed with -ENOLINK. */
+	enum path_state access;
+	/* If this path serves, nothing that was sent on the session's last one can land any more.
+	 */
+	bool fences;
+	struct address offers[PATH_OFFERS_MAX];
+	size_t offer_count;
 };
 
 /* No callback runs inside any of these calls. */
@@ -113,9 +134,13 @@ struct initiator {
 	 */
 	void (*submit)(struct path *path, struct path_io *io);
 	void (*close)(struct path *path); /* Idempotent. */
-	bool takes_paths, takes_tls;
+	bool joins_paths; /* One `struct path` uses all of the options' addresses at once. */
+	bool takes_tls;
 	bool takes_long_names; /* Accepts more segments than URL_SEGMENTS_MAX. */
 };
+
+/* Notes an address at which the target says that it has the disk. Too many are ignored. */
+void path_offer(struct path *path, const struct address *address);
 
 /*
  * Explains why a TCP stream broke. `unanswered` names the protocol if the peer has sent nothing

@@ -2,6 +2,7 @@ core_sources += files(
   'extent_map.c',
   'initiator.c',
   'requests.c',
+  'routes.c',
   'session.c',
   'staging.c',
 )

@@ -3,6 +3,8 @@
 #include "initiator/session.h"
 
 #define TRIES_MAX 5
+#define PROMPT_DEFERRALS 4 /* Unit attentions come a few at a time, and need no pause. */
+#define BACKOFF_MAX_MS 100
 
 struct request {
 	struct list link; /* On `waiting` until all of it has been issued. */
@@ -19,8 +21,10 @@ struct piece {
 	struct session *session;
 	struct request *request;
 	uint64_t sent_ns;
-	unsigned tries;
-	void *plain_data; /* The caller's buffer, while `io` has one with PI. */
+	unsigned tries, deferrals;
+	uint64_t deferred_ns,
+		deferred_reconnects; /* The time and the count at the first deferral. */
+	void *plain_data;	     /* The caller's buffer, while `io` has one with PI. */
 };
 
 static void finish_if_whole(struct session *session, struct request *request)
@@ -84,7 +88,27 @@ static int remove_pi(struct piece *piece, int status)
 	return pi_error(status) ? -EBADMSG : status;
 }
 
-static void piece_done(struct path_io *io, int status, bool retry)
+/* Returns whether a piece that the target has put off still has time. */
+static bool defer(struct piece *piece, enum retry retry)
+{
+	struct session *session = piece->session;
+	uint64_t now_ns = sys->now_ns(), limit_ms = session->options.timeout_ms;
+
+	if (!piece->deferrals++) {
+		piece->deferred_ns = now_ns;
+		piece->deferred_reconnects = session->reconnects;
+	}
+	if (piece->deferred_reconnects != session->reconnects)
+		limit_ms += session->options.reconnect_ms;
+	if (retry == RETRY_ELSEWHERE)
+		session->leaving = true;
+	else if (piece->deferrals > PROMPT_DEFERRALS && !timer_running(&session->backoff))
+		timer_start(session->loop, &session->backoff,
+			    MIN(piece->deferrals - PROMPT_DEFERRALS, BACKOFF_MAX_MS));
+	return (now_ns - piece->deferred_ns) / NS_PER_MS < limit_ms;
+}
+
+static void piece_done(struct path_io *io, int status, enum retry retry)
 {
 	struct piece *piece = container_of(io, struct piece, io);
 	struct session *session = piece->session;
@@ -95,11 +119,18 @@ static void piece_done(struct path_io *io, int status, bool retry)
 	list_remove(&piece->link);
 	session->in_flight_count--;
 	loop_defer(session->loop, &session->pump);
+	if (status == -ECONNRESET && block_op_changes_data(io->request.op))
+		session_lost_change(session);
+
+	bool deferred = retry == RETRY_LATER || retry == RETRY_ELSEWHERE;
+
 	/* A request that keeps breaking the connection must fail in the end, too. */
-	if (status && retry && ++piece->tries < TRIES_MAX)
-		list_append(&session->resend, &piece->link);
-	else
+	if (!status || retry == RETRY_NEVER || (!deferred && ++piece->tries == TRIES_MAX))
 		finish_piece(piece, status == -ECONNRESET ? session->path.error.code : status);
+	else if (deferred && !defer(piece, retry))
+		finish_piece(piece, status == -ENOLINK ? status : -ETIMEDOUT);
+	else
+		list_append(&session->resend, &piece->link);
 }
 
 static struct piece *cut_piece(struct session *session, struct request *request, uint64_t limit)
@@ -163,6 +194,7 @@ static void pump(struct task *task)
 
 	while ((session->state == SESSION_ENDED ||
 		(session->state == SESSION_READY && !session->path.error.code &&
+		 !session->leaving && !timer_running(&session->backoff) &&
 		 session->in_flight_count < session->info.depth)) &&
 	       (piece = next_piece(session))) {
 		if (settled(session, &piece->io.request, &status)) {
@@ -178,6 +210,11 @@ static void pump(struct task *task)
 	}
 	if (session->state == SESSION_READY)
 		session_watch_requests(session);
+}
+
+static void backed_off(struct timer *timer)
+{
+	pump(&container_of(timer, struct session, backoff)->pump);
 }
 
 int session_submit(struct session *session, const struct block_request *block,
@@ -209,6 +246,7 @@ uint64_t session_oldest_request_ns(const struct session *session)
 void session_requests_init(struct session *session)
 {
 	session->pump.run = pump;
+	session->backoff.expired = backed_off;
 	list_init(&session->waiting);
 	list_init(&session->resend);
 	list_init(&session->in_flight);
@@ -221,6 +259,7 @@ void session_requests_free(struct session *session)
 	struct request *request;
 	struct piece *piece;
 
+	timer_stop(&session->backoff);
 	assert(list_empty(&session->waiting) && list_empty(&session->resend));
 	while ((request = list_pop(&session->spare_requests, struct request, link)))
 		free(request);

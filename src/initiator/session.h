@@ -2,6 +2,7 @@
 #pragma once
 
 #include "initiator/initiator.h"
+#include "initiator/routes.h"
 
 #define SESSION_ADDRESSES_MAX 8
 
@@ -20,8 +21,6 @@ struct session {
 	struct url url;
 	uuid_t id;
 	uint16_t attempts;
-	struct address addresses[SESSION_ADDRESSES_MAX];
-	size_t address_count, address_at;
 	struct loop_pool *loops;
 	struct fabric *fabric;
 	void (*found)(void *context, const char *url);
@@ -34,9 +33,26 @@ struct session {
 		SESSION_ENDED,
 	} state;
 	struct path path;
-	bool opened; /* It has been ready, so `info` is what a new path has to match. */
-	uint64_t give_up_ns, pause_ms;
+	bool identified; /* A path has described the disk, so `info` is what others have to match.
+			  */
+	bool opened;	 /* It has been ready. */
+	bool leaving;	 /* The path has stopped serving, and ends once all is answered. */
 	struct timer timer;
+
+	/* The search for a path goes through the routes in rounds, each beginning at `home`. */
+	struct routes routes;
+	struct route *route; /* The current path's. */
+	struct route *home;  /* The last that served, or else the first that described the disk. */
+	struct route *fallback; /* The round's first non-optimized one, or NULL. */
+	struct error failure;	/* What to report if no route does better, with its address. */
+	struct address failed_address;
+	bool has_offers; /* A target has been asked for its addresses in this round. */
+	uint64_t search_ns, fallback_ns; /* When the search began, and when it found `fallback`. */
+	uint64_t pause_ms, attempt_ms;
+	/* Until this time, a change that `home` left unanswered may still land. */
+	uint64_t unfenced_until_ns;
+
+	struct timer backoff; /* No request is sent while it runs. */
 	struct task pump;
 	struct list waiting, resend, in_flight, spare_requests, spare_pieces;
 	unsigned in_flight_count;
@@ -63,3 +79,4 @@ void session_requests_init(struct session *session);
 void session_requests_free(struct session *session);
 uint64_t session_oldest_request_ns(const struct session *session); /* 0 if none is in flight. */
 void session_watch_requests(struct session *session);
+void session_lost_change(struct session *session); /* Its path ended before it was answered. */

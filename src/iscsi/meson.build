@@ -7,6 +7,7 @@ core_sources += files(
   'initiator/iser.c',
   'initiator/login.c',
   'initiator/luns.c',
+  'initiator/paths.c',
   'initiator/probe.c',
   'initiator/responses.c',
   'initiator/tcp.c',

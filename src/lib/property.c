@@ -42,6 +42,8 @@ const char *ferry_property(struct ferry_disk *disk, const char *name)
 		return foreign_text(disk, info->firmware);
 	if (strcmp(name, "carrier") == 0)
 		return info->carrier;
+	if (strcmp(name, "address") == 0)
+		return foreign_text(disk, address_text(&disk->session.home->address).text);
 	if (strcmp(name, "read_only") == 0)
 		return yes_or_no(info->read_only);
 	if (strcmp(name, "write_cache") == 0)

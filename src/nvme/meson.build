@@ -4,6 +4,7 @@ core_sources += files(
   'host/host.c',
   'host/identify.c',
   'host/io.c',
+  'host/paths.c',
   'host/queue.c',
   'host/rdma.c',
   'host/setup.c',

@@ -172,6 +172,14 @@ static void session_closed(struct rtrs_client *rtrs)
 	path->ops->closed(path);
 }
 
+/* A session's paths all lead to one server, so there is nowhere else to take a request. */
+static enum retry retry_after(int status)
+{
+	if (status == -EAGAIN || status == -ENOLINK || status == -ENOMEM)
+		return RETRY_LATER;
+	return status == -ECANCELED ? RETRY_COUNTED : RETRY_NEVER;
+}
+
 static void command_done(struct rtrs_call *call, int status)
 {
 	struct command *command = container_of(call, struct command, call);
@@ -185,7 +193,8 @@ static void command_done(struct rtrs_call *call, int status)
 	if (status == -ECONNRESET || status == -ENOTCONN) {
 		if (!client->path->error.code)
 			client->path->error = client->rtrs.error;
-		command->io->done(command->io, client->path->error.code ? -ECONNRESET : -EIO, true);
+		command->io->done(command->io, client->path->error.code ? -ECONNRESET : -EIO,
+				  RETRY_COUNTED);
 		return;
 	}
 	bool plain = !status || status == -EROFS || status == -ENOSPC || status == -EOPNOTSUPP ||
@@ -196,7 +205,7 @@ static void command_done(struct rtrs_call *call, int status)
 			  : status == -RNBD_RESERVED ? -EBUSY
 			  : status == -EILSEQ	     ? -EBADMSG
 						     : -EIO,
-			  status == -ENOMEM || status == -EAGAIN);
+			  retry_after(status));
 }
 
 static void submit(struct path *path, struct path_io *io)
@@ -287,6 +296,7 @@ static void client_open(struct path *path)
 			address_set_port(address, address_port(&path->address));
 	}
 	client->path = path;
+	path->fences = true; /* RTRS replaces the session's paths by their IDs. */
 	list_init(&client->spare);
 	for (size_t i = 0; i < ARRAY_SIZE(client->commands); i++) {
 		client->commands[i].client = client;
@@ -314,7 +324,7 @@ static int check_url(const struct url *url, const struct initiator_options *opti
 const struct initiator rnbd_initiator = {
 	.scheme = "rnbd",
 	.default_port = RTRS_PORT,
-	.takes_paths = true,
+	.joins_paths = true,
 	.takes_long_names = true, /* Linux's server opens a path, such as dev/mapper/disk. */
 	.check_url = check_url,
 	.open = client_open,

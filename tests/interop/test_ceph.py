@@ -17,6 +17,7 @@ import test_scsi
 from harness import (BUILD, MIB, ROOT, SOAK, await_true, each_way, ferry, ferry_json, needs_root,
                      refusal, run)
 from peer import ACQUIRE, READ, Host, blocks
+from test_client_paths import writing
 from test_cluster import CONFLICT, changes, registered
 from test_control import ana_state
 from test_watching import scrape
@@ -307,3 +308,17 @@ def test_soak_of_failovers_loses_nothing(gateway, image):
         server.stop(signal.SIGKILL)
     disk = exported(image)
     assert all(disk[512 * lba:512 * lba + 512] == data for lba, data in versions.items())
+
+
+def test_our_clients_follow_a_volume_that_moves_and_a_gateway_that_dies(gateway, keep):
+    a, b = gateway("a"), gateway("b")
+    await_true(lambda: b.url() in ferry_json("ls", a.url())["urls"]
+               and a.url() in ferry_json("ls", b.url())["urls"])
+    writers = [keep(writing(b.url(way), "--depth=2")) for way in ("rdma", "tcp", "iser", "iscsi")]
+    for count, step in enumerate((lambda: None, lambda: b.ctl("move", "disk"),
+                                  lambda: b.stop(signal.SIGKILL)), 1):
+        step()
+        for writer in writers:
+            writer.awaits(lambda: len(writer.moves()) == count)
+    assert [int(writer.moves()[-1].split(":")[-1]) for writer in writers] == [
+        a.port, a.port, a.iscsi_port, a.iscsi_port]

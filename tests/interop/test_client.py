@@ -134,7 +134,7 @@ def test_copy_notices_writes_that_a_crashed_target_forgot(serve, transport):
 def test_a_writer_stops_when_another_disk_takes_the_name(serve, transport):
     first = serve("--size", "1M", "disk.img")
     writer = start("bench", "--rw=write", "--overwrite", "--seconds=60", first.url(transport))
-    await_true(lambda: os.stat("disk.img").st_blocks)
+    await_true(lambda: any(Path("disk.img").read_bytes()))
     first.stop(signal.SIGKILL)
     os.unlink("disk.img")
     serve("--size", "1M", "disk.img", after=first)
@@ -147,7 +147,7 @@ def test_a_target_that_stays_away_is_given_up(serve, transport):
     server = serve("--size", "1M", "disk.img")
     writer = start("bench", "--rw=write", "--overwrite", "--seconds=60", "--reconnect=0.3",
                    server.url(transport))
-    await_true(lambda: os.stat("disk.img").st_blocks)
+    await_true(lambda: any(Path("disk.img").read_bytes()))
     assert server.stop() == 0
     assert "did not come back" in writer.communicate(timeout=60)[1] and writer.returncode == 1
 

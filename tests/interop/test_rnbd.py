@@ -329,7 +329,6 @@ def test_a_copy_is_whole_although_its_paths_keep_breaking(serve):
     ("info rnbd://127.0.0.1", 2, "needs a device's name"),
     ("info --path-policy best URL", 2, "min-inflight, round-robin or min-latency"),
     ("info --path 127.0.0.1:x URL", 2, "port"),
-    ("info --path 127.0.0.2 iser://127.0.0.1/iqn.a", 2, "only an rnbd:// URL"),
     ("info nvme+tcp://127.0.0.1/a/1/c", 2, "too many parts"),
     ("info URL/no/such/name", 1, "no device of that name"),
 ])

@@ -122,7 +122,6 @@ struct iscsi_client {
 	uint8_t *page;
 	uint8_t cdb[SCSI_CDB_BYTES];
 	uint32_t asked_bytes, page_bytes;
-	unsigned attentions;
 	void (*answered)(struct iscsi_client *client, uint32_t outcome);
 
 	be64 lun;
@@ -130,8 +129,10 @@ struct iscsi_client {
 	size_t lun_count, lun_at;
 	bool (*found_disk)(struct iscsi_client *client); /* Returns whether to look for more. */
 	bool can_fua, zeroes_may_unmap;
+	bool has_alua, is_ferry;
 
 	struct iscsi_text listing; /* The response to SendTargets. */
+	void (*got_listing)(struct iscsi_client *client);
 	/* In `listing`, the TargetName pair of the target being asked for its disks. */
 	const char *listed;
 	bool reported;
@@ -187,6 +188,16 @@ int iscsi_lun_number(const struct iscsi_client *client, be64 lun);
 void iscsi_probe(struct iscsi_client *client);
 void iscsi_find_disks(struct iscsi_client *client, bool (*found)(struct iscsi_client *client));
 void iscsi_discover(struct iscsi_client *client);
+/* Sends SendTargets with that value, and calls `then` once `listing` has the response. */
+void iscsi_ask_targets(struct iscsi_client *client, const char *which,
+		       void (*then)(struct iscsi_client *client));
+/* Whether a pair of the listing is a TargetAddress that can be used. */
+bool iscsi_listed_portal(const struct iscsi_client *client, const char *pair,
+			 struct address *address);
+
+/* paths.c: these take REPORT TARGET PORT GROUPS from `page`, and addresses from `listing`. */
+void iscsi_take_port_groups(struct iscsi_client *client);
+void iscsi_take_offers(struct iscsi_client *client);
 
 /* io.c */
 void iscsi_submit(struct path *path, struct path_io *io);

@@ -12,6 +12,18 @@ static void report_at(struct iscsi_client *client, const struct address *address
 	client->reported = true;
 }
 
+bool iscsi_listed_portal(const struct iscsi_client *client, const char *pair,
+			 struct address *address)
+{
+	const char *portal = iscsi_pair_value(pair, "TargetAddress");
+
+	if (!portal || !iscsi_parse_portal(address, portal, false) || address_is_wildcard(address))
+		return false;
+	if (address->any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr))
+		address->v6.sin6_scope_id = client->path->address.v6.sin6_scope_id;
+	return true;
+}
+
 /* Reports a LUN at each portal listed for the target, or else at the address that we asked. */
 static void report(struct iscsi_client *client, int lun)
 {
@@ -21,14 +33,8 @@ static void report(struct iscsi_client *client, int lun)
 
 	while ((pair = iscsi_text_next(&client->listing, pair)) &&
 	       !iscsi_pair_value(pair, TARGET_NAME)) {
-		const char *portal = iscsi_pair_value(pair, "TargetAddress");
-
-		if (!portal || !iscsi_parse_portal(&address, portal, false) ||
-		    address_is_wildcard(&address))
+		if (!iscsi_listed_portal(client, pair, &address))
 			continue;
-		if (address.any.sa_family == AF_INET6 &&
-		    IN6_IS_ADDR_LINKLOCAL(&address.v6.sin6_addr))
-			address.v6.sin6_scope_id = client->path->address.v6.sin6_scope_id;
 		report_at(client, &address, lun);
 		any = true;
 	}
@@ -101,14 +107,26 @@ static void responded(struct iscsi_entry *entry)
 	} else {
 		client->listing = conn->text_in;
 		conn->text_in = (struct iscsi_text){ 0 };
-		client->afterwards = visit_next;
-		iscsi_log_out(client);
+		client->got_listing(client);
 	}
+}
+
+void iscsi_ask_targets(struct iscsi_client *client, const char *which,
+		       void (*then)(struct iscsi_client *client))
+{
+	client->got_listing = then;
+	client->conn->text_out.length = 0;
+	iscsi_text_add(&client->conn->text_out, "SendTargets=%s", which);
+	request(client->conn, to_be64(0), to_be32(ISCSI_NO_TAG));
+}
+
+static void visit_all(struct iscsi_client *client)
+{
+	client->afterwards = visit_next;
+	iscsi_log_out(client);
 }
 
 void iscsi_discover(struct iscsi_client *client)
 {
-	client->conn->text_out.length = 0;
-	iscsi_text_add(&client->conn->text_out, "SendTargets=All");
-	request(client->conn, to_be64(0), to_be32(ISCSI_NO_TAG));
+	iscsi_ask_targets(client, "All", visit_all);
 }

@@ -33,7 +33,7 @@ void iscsi_entries_destroy(struct iscsi_path_conn *conn)
 		struct iscsi_entry *entry = iscsi_entry_at(conn, i);
 
 		if (entry->state != ENTRY_FREE && entry->io)
-			entry->io->done(entry->io, -ECONNRESET, true);
+			entry->io->done(entry->io, -ECONNRESET, RETRY_COUNTED);
 	}
 	free(conn->entries);
 }

@@ -15,11 +15,22 @@ WIRE_SIZE(struct lba_status_descriptor, 16);
 #define PROVISIONING_DEALLOCATED 1
 #define PROVISIONING_ANCHORED 2
 
-static bool worth_retrying(uint32_t outcome)
+#define BECOMING_READY SCSI_CHECK(NOT_READY, 0x0401)
+#define OPERATION_IN_PROGRESS SCSI_CHECK(NOT_READY, 0x0407)
+
+static enum retry retry_after(uint32_t outcome)
 {
 	enum scsi_sense_key key = scsi_key_of(outcome);
 
-	return outcome != SCSI_CONFLICT && key != SCSI_KEY_ILLEGAL && key != SCSI_KEY_PROTECT;
+	if (scsi_outcome_to_errno(outcome) == -ENOLINK)
+		return RETRY_ELSEWHERE;
+	if (key == SCSI_KEY_ATTENTION || outcome == SCSI_BUSY || outcome == SCSI_TASK_SET_FULL ||
+	    outcome == SCSI_TASK_ABORTED || outcome == BECOMING_READY ||
+	    outcome == OPERATION_IN_PROGRESS)
+		return RETRY_LATER;
+	return outcome == SCSI_CONFLICT || key == SCSI_KEY_ILLEGAL || key == SCSI_KEY_PROTECT
+		       ? RETRY_NEVER
+		       : RETRY_COUNTED;
 }
 
 static void send_flush(struct iscsi_client *client, struct path_io *io);
@@ -40,7 +51,7 @@ static void io_done(struct iscsi_entry *entry)
 	if (!status && !flush && io->request.fua && !(opcode == SCSI_WRITE_16 && client->can_fua))
 		send_flush(client, io);
 	else
-		io->done(io, status, status && worth_retrying(entry->outcome));
+		io->done(io, status, retry_after(entry->outcome));
 }
 
 static void send_flush(struct iscsi_client *client, struct path_io *io)
@@ -80,7 +91,7 @@ static void got_lba_status(struct iscsi_entry *entry)
 		extent_map_add(map, from_be64(run.lba), from_be32(run.blocks),
 			       state == PROVISIONING_DEALLOCATED || state == PROVISIONING_ANCHORED);
 	}
-	io->done(io, scsi_outcome_to_errno(entry->outcome), worth_retrying(entry->outcome));
+	io->done(io, scsi_outcome_to_errno(entry->outcome), retry_after(entry->outcome));
 }
 
 static void get_lba_status(struct iscsi_client *client, struct path_io *io)

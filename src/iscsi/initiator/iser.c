@@ -118,8 +118,10 @@ static void received(struct fabric_conn *fabric, struct fabric_message *message)
 
 static void closing(struct fabric_conn *fabric)
 {
-	iscsi_fail(((struct iser_conn *)fabric->owner)->core.client, fabric->error.code, "%s%s",
-		   fabric->error.text,
+	struct iscsi_client *client = ((struct iser_conn *)fabric->owner)->core.client;
+
+	client->path->nobody_listens = fabric->cause == FABRIC_EV_REFUSED;
+	iscsi_fail(client, fabric->error.code, "%s%s", fabric->error.text,
 		   fabric->cause == FABRIC_EV_REJECTED
 			   ? ": its portal is not ready, has no room, or does not serve iSER"
 			   : "");

@@ -3,7 +3,8 @@
 #include "base/text.h"
 #include "iscsi/initiator/core.h"
 
-#define ATTENTIONS_MAX 8
+#define INQUIRY_TPGS 0x30
+#define PORT_GROUPS_BYTES 8192
 #define ANSWER_BYTES 255 /* Any target takes this much as an allocation length. */
 #define IDENTIFICATION_BYTES 2048
 #define UNMAP_BYTES_MAX (1024 * MIB) /* So that one command cannot outlast the time-out. */
@@ -29,9 +30,15 @@ static void asked(struct iscsi_entry *entry)
 {
 	struct iscsi_client *client = entry->conn->client;
 
-	if (scsi_key_of(entry->outcome) == SCSI_KEY_ATTENTION &&
-	    ++client->attentions < ATTENTIONS_MAX) {
+	/* The session's time-out ends a probe that meets nothing but unit attentions. */
+	if (scsi_key_of(entry->outcome) == SCSI_KEY_ATTENTION) {
 		send_question(client);
+		return;
+	}
+	if (scsi_outcome_to_errno(entry->outcome) == -ENOLINK && !client->path->discover) {
+		client->path->access =
+			entry->outcome == SCSI_IN_TRANSITION ? PATH_TRANSITIONING : PATH_STANDBY;
+		iscsi_fail(client, -ENOLINK, "the disk is not served through this path");
 		return;
 	}
 	client->page_bytes = entry->outcome ? 0 : entry->moved_bytes;
@@ -49,7 +56,6 @@ static void ask(struct iscsi_client *client, const uint8_t cdb[3], size_t field,
 	be_store(client->cdb + field, width, length);
 	client->asked_bytes = length;
 	client->answered = answered;
-	client->attentions = 0;
 	send_question(client);
 }
 
@@ -64,6 +70,12 @@ static bool is_disk(const struct iscsi_client *client)
 	return client->page_bytes && client->page[0] == 0;
 }
 
+static void got_port_groups(struct iscsi_client *client, uint32_t outcome)
+{
+	iscsi_take_port_groups(client);
+	client->path->ops->ready(client->path);
+}
+
 static void got_mode(struct iscsi_client *client, uint32_t outcome)
 {
 	const uint8_t *mode = client->page, *page = mode + 4 + MIN(mode[3], ANSWER_BYTES - 8);
@@ -73,7 +85,11 @@ static void got_mode(struct iscsi_client *client, uint32_t outcome)
 	info->write_cache = (page[0] & 0x3f) != SCSI_PAGE_CACHING || (page[2] & SCSI_CACHING_WCE);
 	info->depth = client->transport->depth;
 	client->can_fua = mode[2] & SCSI_MODE_DPO_AND_FUA;
-	client->path->ops->ready(client->path);
+	if (client->has_alua)
+		ask(client, (uint8_t[]){ SCSI_MAINTENANCE_IN, SCSI_ACTION_REPORT_PORT_GROUPS, 0 },
+		    6, 4, PORT_GROUPS_BYTES, got_port_groups);
+	else
+		client->path->ops->ready(client->path);
 }
 
 static void got_provisioning(struct iscsi_client *client, uint32_t outcome)
@@ -124,6 +140,8 @@ static void got_identification(struct iscsi_client *client, uint32_t outcome)
 
 		if (kind == SCSI_DESIGNATOR_UUID && length == 2 + sizeof(info->uuid))
 			memcpy(info->uuid, value + 2, sizeof(info->uuid));
+		if (kind == SCSI_DESIGNATOR_PORT_GROUP && length == 4)
+			info->port_group = (uint16_t)be_load(value + 2, 2);
 		if ((kind == SCSI_DESIGNATOR_NAA || kind == SCSI_DESIGNATOR_EUI) && length > best &&
 		    length <= sizeof(info->nguid))
 			memcpy(info->nguid, value, best = length);
@@ -171,6 +189,30 @@ static void got_capacity(struct iscsi_client *client, uint32_t outcome)
 	inquire(client, SCSI_VPD_SERIAL, got_serial);
 }
 
+static void ask_capacity(struct iscsi_client *client)
+{
+	ask(client, (uint8_t[]){ SCSI_SERVICE_ACTION_IN, SCSI_ACTION_READ_CAPACITY_16, 0 }, 10, 4,
+	    32, got_capacity);
+}
+
+static void got_addresses(struct iscsi_client *client)
+{
+	iscsi_take_offers(client);
+	ask_capacity(client);
+}
+
+/*
+ * An empty SendTargets means the session's own target (RFC 7143 appendix C). LIO has always taken
+ * a name of these two forms, and rejects any other.
+ */
+static void ask_addresses(struct iscsi_client *client)
+{
+	bool by_name =
+		strncmp(client->target, "iqn.", 4) == 0 || strncmp(client->target, "eui.", 4) == 0;
+
+	iscsi_ask_targets(client, by_name ? client->target : "", got_addresses);
+}
+
 /* Starts to probe the disk whose standard INQUIRY data is in `client->page`. */
 static bool examine(struct iscsi_client *client)
 {
@@ -178,8 +220,12 @@ static bool examine(struct iscsi_client *client)
 
 	text_from_field(info->model, client->page + 16, 16);
 	text_from_field(info->firmware, client->page + 32, 4);
-	ask(client, (uint8_t[]){ SCSI_SERVICE_ACTION_IN, SCSI_ACTION_READ_CAPACITY_16, 0 }, 10, 4,
-	    32, got_capacity);
+	client->has_alua = client->page[5] & INQUIRY_TPGS;
+	client->is_ferry = memcmp(client->page + 8, "FERRY   ", 8) == 0;
+	if (client->has_alua && client->path->wants_offers)
+		ask_addresses(client);
+	else
+		ask_capacity(client);
 	return false;
 }
 

@@ -123,6 +123,7 @@ static void broken(struct stream *stream, int code)
 	struct iscsi_path_conn *conn = &container_of(stream, struct tcp_conn, link.stream)->core;
 	struct error err;
 
+	conn->client->path->nobody_listens = code == -ECONNREFUSED;
 	path_explain_stream(&err, code,
 			    conn->state == CONN_LOGGING_IN && conn->rounds <= 1 ? "iSCSI" : NULL);
 	iscsi_fail(conn->client, err.code, "%s", err.text);

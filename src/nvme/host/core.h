@@ -85,6 +85,18 @@ struct nvme_host {
 	struct timer pause, keep_alive;
 	bool keep_alive_unanswered;
 
+	bool many_ports;
+	struct {
+		bool reported;
+		uint32_t group;
+		unsigned groups_left;
+		uint64_t offset; /* Of the part of the log that is being read. */
+	} ana;
+	/* Reads the discovery log for the subsystem's other addresses. Open while it has `state`.
+	 */
+	struct path scout;
+	struct path *scouts_for; /* In a scout's own host, the path that gets the offers. */
+
 	struct {
 		uint64_t generation, count, read;
 		unsigned restarts;
@@ -97,6 +109,9 @@ extern const struct nvme_host_transport nvme_host_rdma, nvme_host_tcp;
 
 /* host.c: ends the association. Only the first error is kept; a code of 0 is an orderly end. */
 void nvme_host_fail(struct nvme_host *host, int code, const char *format, ...) PRINTF_LIKE(3, 4);
+
+struct nvme_host *nvme_host_open(struct path *path, const struct nvme_host_transport *transport);
+void nvme_host_close(struct path *path);
 
 /* queue.c */
 void nvme_host_queue_open(struct nvme_host *host, uint16_t id, unsigned entries,
@@ -145,6 +160,11 @@ void nvme_host_authenticate(struct nvme_host_queue *queue, uint64_t result,
 /* identify.c and discovery.c: what follows once the controller is enabled. */
 void nvme_host_identify(struct nvme_host *host);
 void nvme_host_discover(struct nvme_host *host);
+
+/* paths.c: sets the path's `access`, and goes on to open the I/O queue. */
+void nvme_host_read_ana_state(struct nvme_host *host);
+/* Collects the path's `offers` if they are wanted, and reports `ready`. */
+void nvme_host_scout(struct nvme_host *host);
 
 /* io.c */
 void nvme_host_submit(struct path *path, struct path_io *io);

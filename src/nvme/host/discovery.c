@@ -21,7 +21,9 @@ static void read_log(struct nvme_host *host, uint64_t first, uint64_t count,
 
 static void got_header_again(struct nvme_host *host, uint64_t result)
 {
-	if (from_le64(host->page.records[0].header.genctr) != host->discovery.generation) {
+	/* A scout makes do with what it saw, since every address is checked before it is used. */
+	if (!host->scouts_for &&
+	    from_le64(host->page.records[0].header.genctr) != host->discovery.generation) {
 		if (++host->discovery.restarts < RESTARTS_MAX)
 			nvme_host_discover(host);
 		else
@@ -55,6 +57,13 @@ static void keep(struct nvme_host *host, const union nvme_discovery_record *reco
 	else if (address.any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address.v6.sin6_addr))
 		address.v6.sin6_scope_id = host->path->address.v6.sin6_scope_id;
 	address_set_port(&address, (uint16_t)port);
+
+	if (host->scouts_for) {
+		if (record->trtype == host->transport->trtype &&
+		    strcmp(nqn, host->path->url->segments[0]) == 0)
+			path_offer(host->scouts_for, &address);
+		return;
+	}
 
 	struct url_text url = url_format(scheme, &address, nqn, -1);
 	size_t bytes = strlen(url.text) + 1;

@@ -19,7 +19,9 @@ static void teardown(struct task *task)
 			host->transport->close(host->queues[i]);
 		open |= host->queues[i] && host->queues[i]->open;
 	}
-	if (open)
+	if (host->scout.state)
+		nvme_host_close(&host->scout);
+	if (open || host->scout.state)
 		return;
 	for (size_t i = 0; i < ARRAY_SIZE(host->queues); i++)
 		if (host->queues[i])
@@ -31,7 +33,7 @@ static void teardown(struct task *task)
 	path->ops->closed(path);
 }
 
-static void path_close(struct path *path)
+void nvme_host_close(struct path *path)
 {
 	struct nvme_host *host = path->state;
 
@@ -52,7 +54,7 @@ void nvme_host_fail(struct nvme_host *host, int code, const char *format, ...)
 	vsnprintf(error->text, sizeof(error->text), format, args);
 	va_end(args);
 	error->code = code;
-	path_close(host->path);
+	nvme_host_close(host->path);
 }
 
 static int check_url(const struct url *url, const struct initiator_options *options, bool discover,
@@ -73,8 +75,7 @@ static int check_url(const struct url *url, const struct initiator_options *opti
 	return 0;
 }
 
-static void open_over(struct path *path, const struct nvme_host_transport *transport,
-		      uint32_t admin_capsule_data_bytes)
+struct nvme_host *nvme_host_open(struct path *path, const struct nvme_host_transport *transport)
 {
 	struct nvme_host *host = NEW(struct nvme_host);
 
@@ -84,17 +85,20 @@ static void open_over(struct path *path, const struct nvme_host_transport *trans
 	if (path->url->segment_count > 1)
 		host->nsid = (uint32_t)strtoul(path->url->segments[1], NULL, 10);
 	path->state = host;
-	nvme_host_queue_open(host, 0, NVME_ADMIN_ENTRIES, admin_capsule_data_bytes);
+	nvme_host_queue_open(host, 0, NVME_ADMIN_ENTRIES,
+			     transport->trtype == NVME_TRANSPORT_TCP ? NVME_TCP_ADMIN_CAPSULE_BYTES
+								     : 0);
+	return host;
 }
 
 static void open_rdma(struct path *path)
 {
-	open_over(path, &nvme_host_rdma, 0);
+	nvme_host_open(path, &nvme_host_rdma);
 }
 
 static void open_tcp(struct path *path)
 {
-	open_over(path, &nvme_host_tcp, NVME_TCP_ADMIN_CAPSULE_BYTES);
+	nvme_host_open(path, &nvme_host_tcp);
 }
 
 const struct initiator nvme_rdma_initiator = {
@@ -103,7 +107,7 @@ const struct initiator nvme_rdma_initiator = {
 	.check_url = check_url,
 	.open = open_rdma,
 	.submit = nvme_host_submit,
-	.close = path_close,
+	.close = nvme_host_close,
 };
 
 const struct initiator nvme_tcp_initiator = {
@@ -113,5 +117,5 @@ const struct initiator nvme_tcp_initiator = {
 	.open = open_tcp,
 	.takes_tls = true,
 	.submit = nvme_host_submit,
-	.close = path_close,
+	.close = nvme_host_close,
 };

@@ -2,6 +2,8 @@
 #include "base/text.h"
 #include "nvme/host/core.h"
 
+#define CMIC_MANY_PORTS 0x01
+#define CMIC_ANA 0x08
 #define DLFEAT_READ_BEHAVIOR 0x07
 #define DLFEAT_READS_ZEROS 0x01
 #define DLFEAT_ZEROES_DEALLOCATE 0x08
@@ -38,7 +40,7 @@ static void got_descriptors(struct nvme_host *host, uint64_t result)
 		if (header.type == NVME_DESCRIPTOR_NGUID && header.length == sizeof(info->nguid))
 			memcpy(info->nguid, name, sizeof(info->nguid));
 	}
-	nvme_host_open_io_queue(host);
+	nvme_host_read_ana_state(host);
 }
 
 static void got_namespace(struct nvme_host *host, uint64_t result)
@@ -72,6 +74,7 @@ static void got_namespace(struct nvme_host *host, uint64_t result)
 	info->block_size = 1U << format->lbads;
 	info->size_bytes = from_le64(id->nsze) << format->lbads;
 	info->read_only = id->nsattr & 1;
+	host->ana.group = from_le32(id->anagrpid);
 	memcpy(info->nguid, id->nguid, sizeof(info->nguid));
 	host->may_fail = true; /* The descriptor list is missing before NVMe 1.3. */
 	identify(host, NVME_CNS_DESCRIPTORS, host->nsid, got_descriptors);
@@ -118,6 +121,13 @@ static void got_controller(struct nvme_host *host, uint64_t result)
 	text_from_field(info->serial, id->sn, sizeof(id->sn));
 	text_from_field(info->model, id->mn, sizeof(id->mn));
 	text_from_field(info->firmware, id->fr, sizeof(id->fr));
+	host->many_ports = id->cmic & CMIC_MANY_PORTS;
+	host->ana.reported = id->cmic & CMIC_ANA;
+	/*
+	 * A ferry server ends the controller that had our session ID, on whichever listener. If
+	 * that was another gateway's, it has lost the image's lock by the time this one serves.
+	 */
+	host->path->fences = strcmp(info->model, "ferry") == 0;
 	info->write_cache = id->vwc & 1;
 	info->limit_bytes[BLOCK_READ] = pages_limit(id->mdts, POOL_BUFFER_MAX);
 	info->limit_bytes[BLOCK_WRITE] = info->limit_bytes[BLOCK_READ];

@@ -1,9 +1,45 @@
 /* Block requests as NVM commands. */
 #include "nvme/host/core.h"
 
+#define STATUS_TYPE_MASK 0x700
+#define STATUS_TYPE_PATH 0x300
+#define ANA_PERSISTENT_LOSS 0x301
+#define ANA_TRANSITION 0x303
+#define ABORTED_WITH_QUEUE 0x008
+#define COMMAND_INTERRUPTED 0x021
+#define FORMAT_IN_PROGRESS 0x084
+
+static enum retry retry_after(uint16_t status)
+{
+	unsigned code = status & NVME_STATUS_MASK;
+
+	/* An ANA state holds for one controller, so another may serve whatever this one advises. */
+	if (code >= ANA_PERSISTENT_LOSS && code <= ANA_TRANSITION)
+		return RETRY_ELSEWHERE;
+	if (status & NVME_DO_NOT_RETRY)
+		return RETRY_NEVER;
+	if ((code & STATUS_TYPE_MASK) == STATUS_TYPE_PATH)
+		return RETRY_ELSEWHERE;
+	switch (code) {
+	case NVME_NOT_READY:
+	case NVME_ABORT_REQUESTED:
+	case NVME_PREEMPTED:
+	case ABORTED_WITH_QUEUE:
+	case COMMAND_INTERRUPTED:
+	case FORMAT_IN_PROGRESS:
+		return RETRY_LATER;
+	default:
+		return RETRY_COUNTED;
+	}
+}
+
 static void io_done(struct nvme_host_command *command, uint16_t status)
 {
-	command->io->done(command->io, nvme_status_to_errno(status), !(status & NVME_DO_NOT_RETRY));
+	enum retry retry = retry_after(status);
+
+	command->io->done(command->io,
+			  retry == RETRY_ELSEWHERE ? -ENOLINK : nvme_status_to_errno(status),
+			  retry);
 }
 
 static void describe_pi(struct nvme_command *command, const struct block_request *request,

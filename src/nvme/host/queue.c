@@ -48,7 +48,7 @@ void nvme_host_queue_free(struct nvme_host_queue *queue)
 		struct nvme_host_command *command = nvme_host_command_at(queue, i);
 
 		if (command->in_use && command->io)
-			command->io->done(command->io, -ECONNRESET, true);
+			command->io->done(command->io, -ECONNRESET, RETRY_COUNTED);
 	}
 	free(queue->commands);
 	free(queue);

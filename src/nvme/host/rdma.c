@@ -109,6 +109,7 @@ static void closing(struct fabric_conn *conn)
 	struct rdma_queue *queue = conn->owner;
 	struct nvme_rdma_reject reject = { 0 };
 
+	queue->core.host->path->nobody_listens = conn->cause == FABRIC_EV_REFUSED;
 	if (conn->greeting.length >= sizeof(reject))
 		memcpy(&reject, conn->greeting.data, sizeof(reject));
 	if (conn->cause == FABRIC_EV_REJECTED)

@@ -159,7 +159,7 @@ static void become_ready(struct nvme_host *host)
 	host->keep_alive.expired = keep_alive;
 	timer_start(host->path->loop, &host->keep_alive, KEEP_ALIVE_EVERY_MS);
 	host->path->info.depth = host->io_entries - 1;
-	host->path->ops->ready(host->path);
+	nvme_host_scout(host);
 }
 
 static void io_connected(struct nvme_host *host, uint64_t result)

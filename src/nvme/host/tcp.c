@@ -212,6 +212,7 @@ static void broken(struct stream *stream, int code)
 	struct tcp_queue *queue = container_of(stream, struct tcp_queue, link.stream);
 	struct error err;
 
+	queue->core.host->path->nobody_listens = code == -ECONNREFUSED;
 	path_explain_stream(&err, code, queue->link.initialized ? NULL : "NVMe/TCP");
 	nvme_host_fail(queue->core.host, err.code, "%s", err.text);
 }

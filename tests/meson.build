@@ -2,6 +2,7 @@ cmocka = dependency('cmocka')
 support = static_library('support', 'unit/support.c', dependencies: [core_dep, cmocka])
 
 foreach name : [
+  'adapters',
   'fabric_contract',
   'file_backend',
   'lifecycle',

@@ -11,6 +11,7 @@ core_sources += files(
   'pinned.c',
   'queue.c',
   'verbs/alarm.c',
+  'verbs/channel.c',
   'verbs/data.c',
   'verbs/describe.c',
   'verbs/device.c',

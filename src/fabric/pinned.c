@@ -111,7 +111,7 @@ size_t pinned_driver_bytes(const struct queue_costs *costs, unsigned sends, unsi
 		       pinned_ring_bytes(&costs->receive, receives) +
 		       pinned_ring_bytes(&costs->completion, completions);
 
-	return rings ? rings + POOL_PAGE : 0; /* The page holds the doorbell records. */
+	return rings ? rings + 2 * POOL_PAGE : 0; /* Each has a page for its doorbell record. */
 }
 
 size_t pinned_connection_bytes(const struct queue_costs *costs, const struct fabric_params *params)

@@ -21,7 +21,7 @@ struct ring_cost {
 };
 
 struct queue_costs {
-	struct ring_cost send, receive, completion;
+	struct ring_cost send, receive, completion, shared_receive;
 };
 
 /* The least limit at which one pool and one small host fit. */

@@ -217,6 +217,61 @@ test_shared_receive_queue() {
   stop_server
 }
 
+shared_queues() { rdma resource show srq | grep -c ferry; }
+
+# rxe can lose one receive with each connection, and here eight are a quarter of the queue.
+test_a_shared_receive_queue_that_may_have_lost_receives_is_replaced() {
+  serve "$ferry" -- --listen $guest --srq 32 --threads 1
+  connect rdma $guest
+  local before
+  before=$(shared_queues)
+  for _ in {1..9}; do "$ferry" info --fabric verbs nvme+rdma://$guest/$nqn >/dev/null; done
+  connect_again rdma $guest
+  (($(shared_queues) > before))
+  verify "$(disk)" --size=2M
+  disconnect
+  await at_most shared_queues 0
+  stop_server
+}
+
+test_descriptors_do_not_grow_with_connections() {
+  serve "$ferry" -- --listen $guest
+  connect rdma $guest
+  local before
+  before=$(descriptors)
+  for _ in {1..6}; do connect_again rdma $guest; done
+  await at_most descriptors "$before"
+  stop_server
+}
+
+test_tos_source_address_rnr_timer_and_relaxed_ordering() {
+  ip addr add 192.0.2.8/24 dev eth0
+  serve_with_shim
+  "$ferry" info --fabric verbs --tos 104 --source-address 192.0.2.8 nvme+rdma://$guest/$nqn >/dev/null
+  await grep -sx 'peer 192.0.2.8 tos 104 rnr_timer 12' "$scratch/seen"
+  grep -qx 'relaxed ordering' "$scratch/seen"
+  stop_server
+  ip addr del 192.0.2.8/24 dev eth0
+}
+
+test_a_refused_invalidation_becomes_a_plain_send() {
+  touch "$scratch/refuses"
+  serve_with_shim
+  connect rdma $guest
+  verify "$(disk)" --size=2M
+  grep -x 'refused invalidation' "$scratch/seen"
+  if dmesg | grep 'error recovery'; then fail "the host lost its connection"; fi
+  stop_server
+}
+
+test_a_refused_bind_becomes_a_registration() {
+  touch "$scratch"/{refuses,no-gids}
+  start_nvmet /dev/ram0 rdma:4420
+  LD_PRELOAD=$PWD/build/tests/verbs_shim.so SHIM_FOLDER=$scratch \
+    "$ferry" bench --fabric verbs nvme+rdma://$guest/$nqn --seconds 1 --reconnect 0
+  [[ $(grep -cx 'refused bind' "$scratch/seen") == 1 ]]
+}
+
 test_host_copies_with_nvmet() {
   start_nvmet /dev/ram0 rdma:4420
   [[ $("$ferry" ls nvme+rdma://$guest) == "nvme+rdma://$guest:4420/$nqn" ]]

@@ -182,6 +182,16 @@ test_rnbd_on_siw_is_rejected_for_linux_and_works_for_ferry() {
 }
 
 test_contract_on_siw() { build/asan/tests/test_fabric_contract --between verbs verbs $guest; }
+
+test_siw_connects_although_its_first_port_is_in_time_wait() {
+  local range=/proc/sys/net/ipv4/ip_local_port_range usual status=0
+  usual=$(<$range)
+  echo 40000 40063 >$range
+  build/asan/tests/test_fabric_contract --between verbs verbs $guest one_connection_can_follow_another || status=$?
+  echo "$usual" >$range
+  return $status
+}
+
 test_contract_from_siw_to_embedded() { build/asan/tests/test_fabric_contract --between verbs iwarp $guest; }
 test_contract_from_embedded_to_siw() { build/asan/tests/test_fabric_contract --between iwarp verbs $guest; }
 

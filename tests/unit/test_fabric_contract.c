@@ -154,18 +154,13 @@ static void end_create(struct end *end)
 	end_reset(end);
 }
 
-static int begin(void **state)
+static void listen_anew(void)
 {
 	static uint16_t device_port = 20000;
 	struct fabric_listen_params params = { .devices = FABRIC_ALL_DEVICES,
 					       .request = requested };
 	struct error err = { 0 };
 
-	test_begin(state);
-	loops = loop_pool_create_single(test_loop);
-	end_create(&active);
-	end_create(&passive);
-	rejection = NULL;
 	port = NULL;
 	assert_true(address_parse(&address, host));
 	if (embedded(&passive)) {
@@ -178,6 +173,16 @@ static int begin(void **state)
 	params.port = port;
 	fabric_listen(passive.fabric, &params, &listener, &err);
 	assert_string_equal(err.text, "");
+}
+
+static int begin(void **state)
+{
+	test_begin(state);
+	loops = loop_pool_create_single(test_loop);
+	end_create(&active);
+	end_create(&passive);
+	rejection = NULL;
+	listen_anew();
 	return 0;
 }
 
@@ -583,15 +588,58 @@ static void closing_at_any_moment_of_set_up_is_clean(void **state)
 		fabric_close(active.conn);
 		turn_until(active.closed);
 		assert_int_equal(active.cause, FABRIC_EV_CLOSE);
-		/* Reject any request still on its way. A new one is then known to be the last. */
+		/* The listener still answers, and rejects any request that is on its way. */
 		rejection = "late";
 		end_reset(&active);
 		dial();
 		turn_until(active.closed);
 		if (passive.conn)
 			fabric_close(passive.conn);
-		turn_until(!passive.conn);
+		/* Requests pass through workers, so the first may have been overtaken. */
+		unlisten();
+		turn_until(fabric_idle(passive.fabric));
 		rejection = NULL;
+		listen_anew();
+	}
+}
+
+/* The lab also runs this with so few local ports that an iWARP device picks used ones. */
+static void one_connection_can_follow_another(void **state)
+{
+	for (int i = 0; i < 24; i++) {
+		end_reset(&active);
+		end_reset(&passive);
+		connect_both();
+		fabric_close(active.conn);
+		turn_until(active.closed && passive.closed);
+	}
+}
+
+/* Between them, the two held connections have had every receive of a shared queue. */
+static void a_connection_that_is_slow_to_close_keeps_no_receives(void **state)
+{
+	struct end held[2];
+	struct work sends[DEPTH];
+
+	for (size_t i = 0; i < ARRAY_SIZE(held); i++) {
+		connect_both();
+		for (size_t j = 0; j < DEPTH; j++)
+			post(&active, fabric_send, &sends[j],
+			     (struct fabric_op){ .header = "!", .header_length = 1 });
+		turn_until(passive.conn->messages_held == DEPTH && sends[DEPTH - 1].done);
+		fabric_hold(passive.conn);
+		fabric_close(passive.conn);
+		turn_until(active.closed && passive.conn->drain == DRAIN_WAITING);
+		held[i] = passive;
+		passive.conn->owner = &held[i];
+		end_reset(&active);
+		end_reset(&passive);
+	}
+	connect_both();
+	signal_to(&active, &passive, 0);
+	for (size_t i = 0; i < ARRAY_SIZE(held); i++) {
+		fabric_drop(held[i].conn);
+		turn_until(held[i].closed);
 	}
 }
 
@@ -623,6 +671,8 @@ int main(int argc, char **argv)
 		CONTRACT(a_send_longer_than_the_receive_ends_the_connection),
 		CONTRACT(closing_finishes_each_operation_once_and_tells_the_peer),
 		CONTRACT(closing_at_any_moment_of_set_up_is_clean),
+		CONTRACT(one_connection_can_follow_another),
+		CONTRACT(a_connection_that_is_slow_to_close_keeps_no_receives),
 		CONTRACT(connections_outlive_their_listener),
 		CONTRACT(a_regions_key_opens_it_to_its_own_connections_only),
 		CONTRACT(a_request_can_move_before_it_is_decided),

@@ -44,6 +44,9 @@ static void pass_on(struct ibv_context *context, const struct ibv_async_event *e
 	case IBV_EVENT_COMM_EST:
 		raise_alarms(context, event->element.qp->qp_context, ALARM_FIRST_PACKET);
 		break;
+	case IBV_EVENT_QP_LAST_WQE_REACHED:
+		raise_alarms(context, event->element.qp->qp_context, ALARM_LAST_RECEIVE);
+		break;
 	case IBV_EVENT_QP_FATAL:
 	case IBV_EVENT_QP_REQ_ERR:
 	case IBV_EVENT_QP_ACCESS_ERR:

@@ -7,6 +7,8 @@ enum {
 	ALARM_DEVICE_FAILED = 1 << 0,
 	ALARM_QUEUE_FAILED = 1 << 1,
 	ALARM_FIRST_PACKET = 1 << 2, /* Data came before the connection manager's last message. */
+	ALARM_LAST_RECEIVE =
+		1 << 3, /* A failed queue pair is done with its shared receive queue. */
 };
 
 /*

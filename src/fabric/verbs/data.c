@@ -26,6 +26,10 @@ static struct ibv_sge header_buffer(struct verbs_link *link, const struct fabric
 static void describe(struct verbs_link *link, struct fabric_op *op, struct ibv_send_wr *request,
 		     struct ibv_sge *buffers)
 {
+	bool invalidate = op->invalidate && link->conn->can_invalidate;
+
+	/* cxgb4's provider looks at the first buffer even of a request that has none. */
+	buffers[0] = (struct ibv_sge){ 0 };
 	*request = (struct ibv_send_wr){
 		.wr_id = (uintptr_t)op,
 		.sg_list = buffers,
@@ -45,11 +49,11 @@ static void describe(struct verbs_link *link, struct fabric_op *op, struct ibv_s
 			op->has_immediate ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE;
 		request->imm_data = htobe32(op->immediate);
 	} else {
-		request->opcode = op->invalidate ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND;
-		request->invalidate_rkey = op->invalidate ? op->key : 0;
+		request->opcode = invalidate ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND;
+		request->invalidate_rkey = invalidate ? op->key : 0;
 		/* siw (Linux 6.12) refuses a Send that is both inline and invalidating. */
 		if (request->num_sge && op->header_length + op->length <= link->inline_bytes &&
-		    !(op->invalidate && verbs_is_iwarp(link->cm.id->verbs)))
+		    !(invalidate && verbs_is_iwarp(link->cm.id->verbs)))
 			request->send_flags = IBV_SEND_INLINE;
 	}
 }
@@ -61,12 +65,65 @@ static struct fabric_op *next_op(const struct fabric_op *op)
 		       : container_of(op->link.next, struct fabric_op, link);
 }
 
+static struct fabric_op *op_of(uint64_t wr_id)
+{
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr): an id is all that verbs hands back. */
+	return (struct fabric_op *)(uintptr_t)wr_id;
+}
+
+/* The device could not do this operation, so later connections do without its kind. */
+static void remember_refusal(struct verbs_device *device, const struct fabric_op *op)
+{
+	if (op->kind >= FABRIC_BIND)
+		device->refuses_binding = true;
+	else if (op->kind == FABRIC_SEND && op->invalidate)
+		device->refuses_invalidation = true;
+}
+
+/* Arranges to go on from a request that the provider refused, if there is a plainer way. */
+static bool degrade(struct verbs_link *link, const struct ibv_send_wr *refused)
+{
+	struct fabric_op *op = op_of(refused->wr_id);
+
+	remember_refusal(link->cm.device, op);
+	if (op->kind == FABRIC_BIND && op->done) { /* A trial, on which nothing depends. */
+		link->unposted = next_op(op);
+	} else if (refused->opcode == IBV_WR_SEND_WITH_INV) {
+		link->conn->can_invalidate = false;
+		link->unposted = op;
+	} else if (refused->send_flags & IBV_SEND_INLINE) {
+		link->inline_bytes = 0;
+		link->unposted = op;
+	} else {
+		return false;
+	}
+	for (const struct ibv_send_wr *request = refused; request; request = request->next)
+		if (op_of(request->wr_id)->kind == FABRIC_SEND &&
+		    op_of(request->wr_id)->header_length)
+			link->next_header =
+				(link->next_header + link->send_depth - 1) % link->send_depth;
+	if (op->kind == FABRIC_BIND)
+		fabric_finish(op);
+	return true;
+}
+
+static int post_requests(struct verbs_link *link, struct ibv_send_wr *requests)
+{
+	struct ibv_send_wr *refused = NULL;
+	int code = verbs_post_result(ibv_post_send(link->cm.id->qp, requests, &refused));
+
+	if (!code)
+		link->awaited = false;
+	if ((code == -EINVAL || code == -EOPNOTSUPP) && refused && degrade(link, refused))
+		return 0;
+	return code;
+}
+
 /* Signals Reads and the end of a chain: a completion implies those of the requests before it. */
 static int post_chain(struct verbs_link *link)
 {
-	struct ibv_send_wr requests[POST_BATCH], *bad;
+	struct ibv_send_wr requests[POST_BATCH];
 	struct ibv_sge buffers[POST_BATCH][VERBS_SEND_SGES];
-	bool awaited = false;
 
 	for (size_t i = 0;; i++) {
 		if (link->unposted->kind >= FABRIC_BIND)
@@ -79,11 +136,11 @@ static int post_chain(struct verbs_link *link)
 		 */
 		if (link->cm.device->limits.vendor_id == VERBS_VENDOR_SIW && link->unposted->length)
 			requests[i].send_flags |= IBV_SEND_SIGNALED;
-		awaited |= !link->unposted->unhurried;
+		link->awaited |= !link->unposted->unhurried;
 		link->unposted = next_op(link->unposted);
 		if (!link->unposted || i + 1 == POST_BATCH) {
-			requests[i].send_flags |= awaited ? IBV_SEND_SIGNALED : 0;
-			return verbs_post_result(ibv_post_send(link->cm.id->qp, requests, &bad));
+			requests[i].send_flags |= link->awaited ? IBV_SEND_SIGNALED : 0;
+			return post_requests(link, requests);
 		}
 		requests[i].next = &requests[i + 1];
 	}
@@ -111,12 +168,21 @@ void verbs_post(struct fabric_conn *conn, struct fabric_op *op)
 	loop_defer_late(conn->loop, &link->flush);
 }
 
+/* The loop's other connections need these receives, however long this one takes to close. */
+static void return_shared_receives(struct verbs_link *link)
+{
+	if (link->receives && link->receives->srq)
+		verbs_receives_post(link->receives, NULL, &link->released);
+}
+
 void verbs_release(struct fabric_conn *conn, struct fabric_message *message)
 {
 	struct verbs_link *link = conn->link;
 
 	list_append(&link->released, &message->link);
-	if (conn->state != FABRIC_DRAINING)
+	if (conn->state == FABRIC_DRAINING)
+		return_shared_receives(link);
+	else
 		loop_defer_late(conn->loop, &link->flush);
 }
 
@@ -146,6 +212,10 @@ static void complete(struct verbs_link *link, const struct ibv_wc *completion)
 		list_append(&link->released, &verbs_message_of(completion)->link);
 		return;
 	}
+	if ((completion->status == IBV_WC_LOC_QP_OP_ERR ||
+	     completion->status == IBV_WC_MW_BIND_ERR) &&
+	    conn->state == FABRIC_LIVE && !(completion->wr_id & VERBS_WR_RECEIVE))
+		remember_refusal(link->cm.device, op_of(completion->wr_id));
 	if (completion->status == IBV_WC_WR_FLUSH_ERR)
 		fabric_report(conn, FABRIC_EV_DISCONNECTED);
 	else if (completion->status != IBV_WC_SUCCESS)
@@ -182,7 +252,7 @@ static bool poll_completions(struct poller *poller)
 
 void verbs_poll_now(struct verbs_link *link)
 {
-	while (link->cq_watch.events && link->conn->state != FABRIC_DRAINING &&
+	while (link->polling && link->conn->state != FABRIC_DRAINING &&
 	       poll_completions(&link->poller))
 		continue;
 }
@@ -198,31 +268,38 @@ static void rest(struct poller *poller)
 		loop_poll(link->conn->loop, poller);
 }
 
-static void woken(struct watch *watch, uint32_t events)
+/* Destroying a completion queue waits for the acknowledgement, and its link outlives it. */
+void verbs_completions_ready(struct watch *watch, uint32_t events)
 {
-	struct verbs_link *link = container_of(watch, struct verbs_link, cq_watch);
+	struct verbs_channel *channel = container_of(watch, struct verbs_channel, watch);
 	struct ibv_cq *cq;
-	void *context;
+	void *alarm;
 
-	if (ibv_get_cq_event(link->completions, &cq, &context) == 0)
+	if (ibv_get_cq_event(channel->completions, &cq, &alarm) == 0) {
+		struct verbs_link *link = container_of(alarm, struct verbs_link, alarm);
+
 		ibv_ack_cq_events(cq, 1);
-	else if (errno != EAGAIN && errno != EINTR)
-		fabric_report(link->conn, FABRIC_EV_DEVICE_REMOVAL);
-	loop_poll(link->conn->loop, &link->poller);
+		if (link->polling)
+			loop_poll(channel->loop, &link->poller);
+	} else if (errno != EAGAIN && errno != EINTR) {
+		loop_watch(channel->loop, watch, 0);
+		verbs_alarm_device_failed(channel->context);
+	}
 }
 
-int verbs_data_start(struct verbs_link *link)
+void verbs_data_start(struct verbs_link *link)
 {
 	link->flush.run = flush;
 	link->poller.poll = poll_completions;
 	link->poller.rest = rest;
-	link->cq_watch = (struct watch){ .ready = woken, .fd = link->completions->fd };
-	return loop_watch(link->conn->loop, &link->cq_watch, EPOLLIN);
+	link->polling = true;
+	loop_poll(link->conn->loop, &link->poller); /* Its first event may have come and gone. */
 }
 
 void verbs_data_stop(struct verbs_link *link)
 {
-	loop_watch(link->conn->loop, &link->cq_watch, 0);
+	link->polling = false;
 	list_remove(&link->poller.link);
 	task_cancel(&link->flush);
+	return_shared_receives(link);
 }

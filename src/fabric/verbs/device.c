@@ -14,29 +14,63 @@ struct work_queue verbs_work_queue = {
 static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list devices = { &devices, &devices };
 
+static struct {
+	pthread_mutex_t lock;
+	struct rdma_event_channel *channel;
+	unsigned users;
+} parking = { .lock = PTHREAD_MUTEX_INITIALIZER };
+
 int verbs_set_nonblocking(int fd)
 {
 	return fcntl(fd, F_SETFL, O_NONBLOCK) ? verbs_errno() : 0;
 }
 
-static int open_channel(struct verbs_id *cm)
+static int open_parking(struct verbs_id *cm)
+{
+	pthread_mutex_lock(&parking.lock);
+	if (!parking.users)
+		parking.channel = rdma_create_event_channel();
+	cm->channel = parking.channel;
+	parking.users += cm->channel != NULL;
+	pthread_mutex_unlock(&parking.lock);
+	return cm->channel ? 0 : verbs_errno();
+}
+
+static int open_own_channel(struct verbs_id *cm)
 {
 	cm->channel = rdma_create_event_channel();
 	return cm->channel ? verbs_set_nonblocking(cm->channel->fd) : verbs_errno();
 }
 
-int verbs_id_open(struct verbs_id *cm, enum rdma_port_space space)
+static void close_channel(struct rdma_event_channel *channel)
 {
-	int code = open_channel(cm);
+	pthread_mutex_lock(&parking.lock);
+	bool shared = channel == parking.channel;
+	bool last = !shared || --parking.users == 0;
 
-	if (!code && rdma_create_id(cm->channel, &cm->id, NULL, space))
-		code = verbs_errno();
-	return code;
+	if (shared && last)
+		parking.channel = NULL;
+	pthread_mutex_unlock(&parking.lock);
+	if (last)
+		rdma_destroy_event_channel(channel);
+}
+
+int verbs_id_open(struct verbs_id *cm, enum rdma_port_space space, bool listens, uint8_t tos)
+{
+	int code = listens ? open_own_channel(cm) : open_parking(cm);
+
+	if (code)
+		return code;
+	/* Without the option, the port's own default holds. */
+	if (rdma_create_id(cm->channel, &cm->id, NULL, space) ||
+	    (tos && rdma_set_option(cm->id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, sizeof(tos))))
+		return verbs_errno();
+	return 0;
 }
 
 int verbs_id_adopt(struct verbs_id *cm, struct rdma_cm_id *requested)
 {
-	int code = open_channel(cm);
+	int code = open_parking(cm);
 
 	cm->id = requested;
 	if (!code && rdma_migrate_id(requested, cm->channel))
@@ -126,6 +160,6 @@ void verbs_id_close(struct verbs_id *cm)
 	if (cm->id)
 		rdma_destroy_id(cm->id);
 	if (cm->channel)
-		rdma_destroy_event_channel(cm->channel);
+		close_channel(cm->channel);
 	*cm = (struct verbs_id){ 0 };
 }

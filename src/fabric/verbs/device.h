@@ -24,7 +24,11 @@ struct verbs_device {
 	atomic_bool refuses_invalidation, refuses_binding, has_bound;
 };
 
-/* An rdma_cm_id on an event channel of its own, so that any one thread can take both over. */
+/*
+ * An rdma_cm_id. A listener's has an event channel of its own. A connection's is at home on the
+ * process's parking channel, which nobody reads: reading an event changes the id and its queue
+ * pair, which must not happen while a worker has them. Events follow an id to another channel.
+ */
 struct verbs_id {
 	struct rdma_event_channel *channel;
 	struct rdma_cm_id *id;
@@ -35,7 +39,7 @@ struct verbs_id {
 extern struct work_queue verbs_work_queue;
 
 /* If an open, adopt or attach fails, the caller must still call verbs_id_close(). */
-int verbs_id_open(struct verbs_id *cm, enum rdma_port_space space);
+int verbs_id_open(struct verbs_id *cm, enum rdma_port_space space, bool listens, uint8_t tos);
 int verbs_id_adopt(struct verbs_id *cm, struct rdma_cm_id *requested);
 int verbs_id_attach(struct verbs_id *cm); /* The id must be bound to a device. */
 

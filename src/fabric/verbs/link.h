@@ -2,16 +2,18 @@
 #pragma once
 
 #include "fabric/verbs/alarm.h"
+#include "fabric/verbs/channel.h"
 #include "fabric/verbs/memory.h"
 
 /*
- * Owned by the connection's loop, except that while `busy` a worker has it, and the loop watches
- * none of its descriptors.
+ * Owned by the connection's loop, except that while `busy` a worker has it, and the loop gets
+ * none of its events.
  */
 struct verbs_link {
 	struct fabric_conn *conn;
 	struct verbs_id cm;
-	struct watch cm_watch;
+	struct verbs_channel *events, *completions;
+	bool hears_events; /* The id is on `events`, and not parked. */
 	struct verbs_alarm alarm;
 	/* A connect request's parameters, with the depths already seen from our side. */
 	struct rdma_conn_param request_param;
@@ -26,17 +28,21 @@ struct verbs_link {
 	struct verbs_receives *receives;
 	struct verbs_memory headers; /* FABRIC_HEADER_MAX bytes for each send slot, used in turn. */
 	size_t driver_bytes;
-	struct ibv_comp_channel *completions;
 	struct ibv_cq *cq;
 	unsigned send_depth, inline_bytes, next_header;
 
-	struct watch cq_watch;
+	bool polling;
+	bool awaited; /* The next chain has to end with a signalled request. */
 	struct poller poller;
 	struct task flush;
 	struct list released; /* Messages to post again. */
 	/* The first operation of `conn->posted` that the device has not been given yet. */
 	struct fabric_op *unposted;
 	struct list keys, spare_keys;
+	struct verbs_key *trial_key; /* Bound only to see whether the device can. */
+
+	bool took_last_receive; /* See ALARM_LAST_RECEIVE. */
+	struct timer settle;	/* Bounds the wait for that. */
 };
 
 /* The key of one window at a time. */
@@ -50,11 +56,13 @@ struct verbs_key {
 
 /* resources.c: on a worker. The two destroy calls also clean up after a failed create. */
 int verbs_queues_create(struct verbs_link *link, struct error *err);
+void verbs_queues_break(struct verbs_link *link); /* It comes before verbs_queues_destroy(). */
 void verbs_queues_destroy(struct verbs_link *link);
 void verbs_buffers_destroy(struct verbs_link *link);
 
 /* data.c: on the loop. */
-int verbs_data_start(struct verbs_link *link);
+void verbs_completions_ready(struct watch *watch, uint32_t events);
+void verbs_data_start(struct verbs_link *link);
 void verbs_data_stop(struct verbs_link *link);
 void verbs_poll_now(struct verbs_link *link);
 void verbs_post(struct fabric_conn *conn, struct fabric_op *op);
@@ -76,7 +84,7 @@ void verbs_unlisten(void *state);
 
 /* verbs.c: acknowledges a request's event, and takes over its id. */
 void verbs_take_request(struct fabric *fabric, const struct fabric_listen_params *params,
-			struct rdma_cm_event *event);
+			int numa_node, struct rdma_cm_event *event);
 
 static inline struct fabric_message *verbs_message_of(const struct ibv_wc *completion)
 {

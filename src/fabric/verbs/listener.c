@@ -93,7 +93,8 @@ static void binding_ready(struct watch *watch, uint32_t events)
 	}
 	enum rdma_cm_event_type type = event->event;
 	if (type == RDMA_CM_EVENT_CONNECT_REQUEST) {
-		verbs_take_request(binding->listener->fabric, &binding->listener->params, event);
+		verbs_take_request(binding->listener->fabric, &binding->listener->params,
+				   binding->cm.device->numa_node, event);
 		return;
 	}
 	rdma_ack_cm_event(event);
@@ -117,12 +118,12 @@ static void alarm_raised(struct verbs_alarm *alarm, unsigned events)
 static int binding_open(struct binding *binding, bool is_gid)
 {
 	const struct fabric_listen_params *params = &binding->listener->params;
+	const struct fabric_config *config = &binding->listener->fabric->config;
 	bool iwarp_too = params->devices == FABRIC_ALL_DEVICES;
 	int on = 1;
 
-	if (verbs_id_open(&binding->cm, is_gid || binding->listener->fabric->config.ib_ports
-						? RDMA_PS_IB
-						: RDMA_PS_TCP))
+	if (verbs_id_open(&binding->cm, is_gid || config->ib_ports ? RDMA_PS_IB : RDMA_PS_TCP, true,
+			  config->socket.tos))
 		return -ENODEV;
 	struct rdma_cm_id *id = binding->cm.id;
 	rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &on, sizeof(on));
@@ -233,6 +234,7 @@ static void adopt(struct listener *listener, struct binding *binding)
 	pthread_mutex_lock(&listener->lock);
 	list_append(&listener->bindings, &binding->link);
 	pthread_mutex_unlock(&listener->lock);
+	loop_pool_expect_node(listener->fabric->loops, binding->cm.device->numa_node);
 	log_news("%s: listening for RDMA on %s", address_text(&binding->address).text,
 		 ibv_get_device_name(binding->cm.id->verbs->device));
 	announce_change(listener);

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "base/log.h"
+#include "base/numa.h"
 #include "fabric/pinned.h"
 
 #define POST_BATCH 32
@@ -12,15 +13,24 @@
 static pthread_mutex_t arenas_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list arenas = { &arenas, &arenas };
 
-static int pin(struct ibv_mr **mr, struct ibv_pd *pd, void *base, size_t bytes, unsigned access,
-	       enum pinned_use use, struct error *err)
+/*
+ * Relaxed ordering lets the adapter's writes to memory pass each other, though never the completion
+ * that follows them. That is safe because nothing here learns of data by looking at memory.
+ */
+static int pin(struct ibv_mr **mr, const struct verbs_arena *arena, void *base, size_t bytes,
+	       unsigned access, enum pinned_use use, struct error *err)
 {
+	struct ibv_pd *pd = arena->pd;
 	int code = pinned_charge(use, bytes, err);
 
 	if (code)
 		return code;
-	/* Bypasses the macro, whose shortcut for older kernels wants constant flags. */
-	*mr = base ? (ibv_reg_mr)(pd, base, bytes, (int)(IBV_ACCESS_LOCAL_WRITE | access)) : NULL;
+	access |= IBV_ACCESS_LOCAL_WRITE;
+	if (arena->device->found.relaxed_ordering)
+		access |= IBV_ACCESS_RELAXED_ORDERING;
+	if (base)
+		numa_place(base, bytes, arena->device->numa_node);
+	*mr = base ? ibv_reg_mr_iova2(pd, base, bytes, (uintptr_t)base, access) : NULL;
 	if (*mr)
 		return 0;
 	code = verbs_errno();
@@ -38,14 +48,14 @@ static void unpin(struct ibv_mr *mr, enum pinned_use use)
 	ibv_dereg_mr(mr);
 }
 
-int verbs_memory_create(struct verbs_memory *memory, struct ibv_pd *pd, size_t bytes,
+int verbs_memory_create(struct verbs_memory *memory, const struct verbs_arena *arena, size_t bytes,
 			struct error *err)
 {
 	memory->bytes = round_up(bytes, POOL_PAGE);
 	void *base = mmap(NULL, memory->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
 			  -1, 0);
 	memory->base = base == MAP_FAILED ? NULL : base;
-	return pin(&memory->mr, pd, memory->base, memory->bytes, 0, PINNED_CONNECTIONS, err);
+	return pin(&memory->mr, arena, memory->base, memory->bytes, 0, PINNED_CONNECTIONS, err);
 }
 
 void verbs_memory_destroy(struct verbs_memory *memory)
@@ -92,18 +102,21 @@ static void receives_destroy(struct verbs_receives *receives)
 {
 	if (receives->srq)
 		ibv_destroy_srq(receives->srq);
+	pinned_refund(PINNED_CONNECTIONS, receives->driver_bytes);
 	verbs_memory_destroy(&receives->memory);
+	list_remove(&receives->link);
 	free(receives->messages);
 	free(receives);
 }
 
-static struct verbs_receives *receives_create(struct ibv_pd *pd, const struct fabric_params *params,
-					      unsigned count, struct error *err)
+static struct verbs_receives *receives_create(const struct verbs_arena *arena,
+					      const struct fabric_params *params, unsigned count,
+					      struct error *err)
 {
 	struct verbs_receives *receives = NEW(struct verbs_receives);
 	size_t stride = pinned_receive_stride(params);
 
-	verbs_memory_create(&receives->memory, pd, count * stride, err);
+	verbs_memory_create(&receives->memory, arena, count * stride, err);
 	if (!receives->memory.mr) {
 		receives_destroy(receives);
 		return NULL;
@@ -114,6 +127,12 @@ static struct verbs_receives *receives_create(struct ibv_pd *pd, const struct fa
 	for (unsigned i = 0; i < count; i++)
 		receives->messages[i].data = receives->memory.base + i * stride;
 	return receives;
+}
+
+/* Once a quarter of a queue's receives may be lost, new connections get a fresh queue. */
+static bool is_worn(const struct verbs_receives *receives)
+{
+	return 4 * receives->doubts >= receives->count;
 }
 
 static struct verbs_receives *shared_receives(struct verbs_arena *arena,
@@ -127,12 +146,21 @@ static struct verbs_receives *shared_receives(struct verbs_arena *arena,
 	struct list all;
 
 	list_for_each (receives, &arena->shared_receives, struct verbs_receives, link)
-		if (receives->bytes == conn->params.receive_bytes)
+		if (receives->bytes == conn->params.receive_bytes && !is_worn(receives))
 			return receives;
 	struct verbs_receives *receives =
-		receives_create(arena->pd, &conn->params, attributes.attr.max_wr, err);
+		receives_create(arena, &conn->params, attributes.attr.max_wr, err);
 	if (!receives)
 		return NULL;
+
+	size_t driver_bytes =
+		pinned_ring_bytes(&conn->queue_costs->shared_receive, receives->count);
+
+	if (pinned_charge(PINNED_CONNECTIONS, driver_bytes, err)) {
+		receives_destroy(receives);
+		return NULL;
+	}
+	receives->driver_bytes = driver_bytes;
 	list_init(&all);
 	for (unsigned i = 0; i < receives->count; i++)
 		list_append(&all, &receives->messages[i].link);
@@ -155,28 +183,32 @@ int verbs_receives_get(struct verbs_receives **out, struct verbs_arena *arena,
 	    !verbs_is_iwarp(arena->device->context) && arena->device->found.shared_receives) {
 		pthread_mutex_lock(&arenas_lock);
 		*out = shared_receives(arena, conn, err);
+		if (*out)
+			(*out)->users++;
 		pthread_mutex_unlock(&arenas_lock);
 		if (*out)
 			return 0;
 		log_limited("no shared receive queue, so the connection gets its own: %s",
 			    err->text);
 	}
-	*out = receives_create(arena->pd, &conn->params, conn->params.receive_depth, err);
+	*out = receives_create(arena, &conn->params, conn->params.receive_depth, err);
 	return *out ? 0 : err->code;
 }
 
 void verbs_receives_put(struct verbs_receives *receives)
 {
-	if (!receives->srq) /* Shared receives are freed with their arena. */
+	if (!receives->srq) {
 		receives_destroy(receives);
+		return;
+	}
+	pthread_mutex_lock(&arenas_lock);
+	if (--receives->users == 0)
+		receives_destroy(receives);
+	pthread_mutex_unlock(&arenas_lock);
 }
 
 static void arena_destroy(struct verbs_arena *arena)
 {
-	struct verbs_receives *receives;
-
-	while ((receives = list_pop(&arena->shared_receives, struct verbs_receives, link)))
-		receives_destroy(receives);
 	unpin(arena->mr, arena->region ? PINNED_REGIONS : PINNED_POOLS);
 	if (arena->pool)
 		pool_destroy(arena->pool);
@@ -207,12 +239,12 @@ static int arena_create(struct verbs_arena **out, const struct verbs_arena *want
 	list_init(&arena->shared_receives);
 	arena->pd = shared ? arena->device->pd : ibv_alloc_pd(arena->device->context);
 	if (arena->pd && arena->region) {
-		code = pin(&arena->mr, arena->pd, arena->region->data, arena->region->bytes,
+		code = pin(&arena->mr, arena, arena->region->data, arena->region->bytes,
 			   IBV_ACCESS_REMOTE_WRITE, PINNED_REGIONS, err);
 	} else if (arena->pd) {
 		arena->pool = pool_create(arena->loop, bytes, true);
-		code = pin(&arena->mr, arena->pd, arena->pool ? pool_base(arena->pool) : NULL,
-			   bytes, arena_access(arena->device, &conn->params), PINNED_POOLS, err);
+		code = pin(&arena->mr, arena, arena->pool ? pool_base(arena->pool) : NULL, bytes,
+			   arena_access(arena->device, &conn->params), PINNED_POOLS, err);
 	} else {
 		code = error_set(err, -ENOMEM, "the device has no protection domain left");
 	}

@@ -18,7 +18,11 @@ struct verbs_receives {
 	struct fabric_message *messages;
 	unsigned count;
 	uint32_t bytes;
-	struct ibv_srq *srq;
+
+	struct ibv_srq *srq; /* The following fields are only for a shared receive queue. */
+	size_t driver_bytes;
+	unsigned users;
+	atomic_uint doubts; /* Connections that may each have taken one receive with them. */
 };
 
 /*
@@ -48,7 +52,7 @@ struct verbs_arena {
 	struct list shared_receives;
 };
 
-int verbs_memory_create(struct verbs_memory *memory, struct ibv_pd *pd, size_t bytes,
+int verbs_memory_create(struct verbs_memory *memory, const struct verbs_arena *arena, size_t bytes,
 			struct error *err);
 void verbs_memory_destroy(struct verbs_memory *memory);
 

@@ -16,6 +16,7 @@ struct trial {
 	struct ibv_qp *qp;
 	struct ibv_mr *mr;
 	struct ibv_mw *mw;
+	unsigned inline_bytes; /* As granted. hfi1 takes any request, and grants none. */
 	uint8_t memory[64];
 };
 
@@ -25,13 +26,13 @@ static const struct {
 	struct queue_costs costs;
 } providers[] = {
 	/* mlx5: 320 bytes a request, in a ring whose size in bytes is a power of two. */
-	{ 0x02c9, { .send = { 512, 0 }, .receive = { 16, 0 }, .completion = { 64, 1 } } },
+	{ 0x02c9, { { 512, 0 }, { 16, 0 }, { 64, 1 }, { 64, 1 } } },
 	/* bnxt_re: fixed slots, a PSN table beside the sends, and twice the completions. */
-	{ 0x14e4, { .send = { 144, 129 }, .receive = { 128, 1 }, .completion = { 64, 1 } } },
+	{ 0x14e4, { { 144, 129 }, { 128, 1 }, { 64, 1 }, { 128, 1 } } },
 	/* irdma: four quanta of 32 bytes a request, and 258 quanta in reserve. */
-	{ 0x8086, { .send = { 128, 65 }, .receive = { 32, 1 }, .completion = { 64, 1 } } },
+	{ 0x8086, { { 128, 65 }, { 32, 1 }, { 64, 1 }, { 32, 1 } } },
 	/* qedr: room for the longest request in each entry. */
-	{ 0x1077, { .send = { 288, 0 }, .receive = { 64, 0 }, .completion = { 32, 1 } } },
+	{ 0x1077, { { 288, 0 }, { 64, 0 }, { 32, 1 }, { 80, 0 } } },
 	/* cxgb4, hfi1, rxe and siw map the kernel's memory, which the limit does not count. */
 	{ .vendor = 0x1425 },
 	{ .vendor = 0x1175 },
@@ -73,6 +74,7 @@ static bool create_queues(struct trial *trial, unsigned depth, unsigned inline_b
 	};
 
 	trial->qp = trial->cq ? ibv_create_qp(trial->pd, &attributes) : NULL;
+	trial->inline_bytes = attributes.cap.max_inline_data;
 	return trial->qp;
 }
 
@@ -82,7 +84,7 @@ static unsigned find_inline_bytes(struct trial *trial)
 
 	while (bytes && !create_queues(trial, SMALL_DEPTH, bytes))
 		bytes -= 16;
-	return bytes;
+	return MIN(bytes, trial->inline_bytes);
 }
 
 static unsigned find_depth(struct trial *trial, unsigned claimed, unsigned inline_bytes)

@@ -1,22 +1,16 @@
 /* Makes and destroys a connection's queues and buffers. */
-#include <unistd.h>
-
 #include "fabric/pinned.h"
 #include "fabric/verbs/link.h"
-
-#define SRQ_SETTLE_US 10000
 
 static int create_queue_pair(struct verbs_link *link)
 {
 	struct ibv_context *context = link->cm.id->verbs;
 	struct verbs_receives *receives = link->receives;
+	struct ibv_comp_channel *channel = link->completions->completions;
 
-	link->completions = ibv_create_comp_channel(context);
-	if (!link->completions || verbs_set_nonblocking(link->completions->fd))
-		return verbs_errno();
 	link->cq = ibv_create_cq(
 		context, (int)pinned_completions(link->send_depth, receives->count), &link->alarm,
-		link->completions, link->completions->fd % MAX(context->num_comp_vectors, 1));
+		channel, channel->fd % MAX(context->num_comp_vectors, 1));
 	if (!link->cq || ibv_req_notify_cq(link->cq, 0))
 		return verbs_errno();
 
@@ -44,7 +38,7 @@ static int create_buffers(struct verbs_link *link, struct error *err)
 
 	if (verbs_arena_get(&link->arena, link->cm.device, conn, err) ||
 	    verbs_receives_get(&link->receives, link->arena, conn, err) ||
-	    verbs_memory_create(&link->headers, link->arena->pd,
+	    verbs_memory_create(&link->headers, link->arena,
 				(size_t)link->send_depth * FABRIC_HEADER_MAX, err))
 		return err->code;
 
@@ -82,20 +76,32 @@ int verbs_queues_create(struct verbs_link *link, struct error *err)
 	return 0;
 }
 
-/* Receives that this queue pair took from a shared queue would be lost with its completions. */
-static void recover_shared_receives(struct verbs_link *link)
+void verbs_queues_break(struct verbs_link *link)
 {
 	struct ibv_qp_attr attributes = { .qp_state = IBV_QPS_ERR };
+	struct rdma_cm_id *id = link->cm.id;
+
+	if (!id || !id->qp)
+		return;
+	rdma_disconnect(id);
+	if (link->receives->srq)
+		ibv_modify_qp(id->qp, &attributes, IBV_QP_STATE);
+}
+
+/* Destroying a queue pair discards its completions, and the shared receives that they name. */
+static void recover_shared_receives(struct verbs_link *link)
+{
 	struct ibv_wc completion;
 	struct list found;
 
 	list_init(&found);
-	ibv_modify_qp(link->cm.id->qp, &attributes, IBV_QP_STATE);
-	usleep(SRQ_SETTLE_US); /* Not every device sends the "last WQE" event. */
 	while (ibv_poll_cq(link->cq, 1, &completion) == 1)
 		if (completion.wr_id & VERBS_WR_RECEIVE)
 			list_append(&found, &verbs_message_of(&completion)->link);
 	verbs_receives_post(link->receives, NULL, &found);
+	/* rxe (Linux 6.12) never flushes the receive of a message that was cut short. */
+	if (!link->took_last_receive || link->cm.device->limits.vendor_id == VERBS_VENDOR_RXE)
+		link->receives->doubts++;
 }
 
 void verbs_queues_destroy(struct verbs_link *link)
@@ -104,7 +110,6 @@ void verbs_queues_destroy(struct verbs_link *link)
 
 	/* Only destroying the queue pair is relied on: a disconnect may fail, and flush nothing. */
 	if (id && id->qp) {
-		rdma_disconnect(id);
 		if (link->receives->srq)
 			recover_shared_receives(link);
 		verbs_keys_revoke(link); /* A queue pair with a bound window cannot be destroyed. */
@@ -112,8 +117,6 @@ void verbs_queues_destroy(struct verbs_link *link)
 	}
 	if (link->cq)
 		ibv_destroy_cq(link->cq);
-	if (link->completions)
-		ibv_destroy_comp_channel(link->completions);
 }
 
 void verbs_buffers_destroy(struct verbs_link *link)
@@ -121,8 +124,6 @@ void verbs_buffers_destroy(struct verbs_link *link)
 	verbs_keys_free(link);
 	pinned_refund(PINNED_CONNECTIONS, link->driver_bytes);
 	verbs_memory_destroy(&link->headers);
-	if (link->receives && link->receives->srq)
-		verbs_receives_post(link->receives, NULL, &link->released);
 	if (link->receives)
 		verbs_receives_put(link->receives);
 	if (link->arena)

@@ -6,6 +6,9 @@
 
 #define RESOLVE_MS 2000
 #define RETRIES 7 /* For "receiver not ready", 7 means without limit. */
+#define RNR_TIMER_640_US 12
+#define LAST_RECEIVE_MS 1000 /* qedr never says that it has taken its last. */
+#define TRIES_MAX 16
 #define IB_REJECT_NO_LISTENER 8
 #define IB_REJECT_BY_CONSUMER 28
 
@@ -17,7 +20,10 @@ static struct verbs_link *link_of(struct job *job)
 static void start_job(struct verbs_link *link, void (*work)(struct job *),
 		      void (*done)(struct job *))
 {
-	loop_watch(link->conn->loop, &link->cm_watch, 0);
+	/* This fails once the device is gone. The events then left are read and ignored. */
+	if (link->hears_events)
+		rdma_migrate_id(link->cm.id, link->cm.channel);
+	link->hears_events = false;
 	link->busy = true;
 	job_submit(&link->job, &verbs_work_queue, link->conn->loop, work, done);
 }
@@ -35,7 +41,33 @@ static void destroy_queues(struct job *job)
 
 static void queues_destroyed(struct job *job)
 {
+	verbs_channel_put(link_of(job)->completions);
 	fabric_stopped(link_of(job)->conn);
+}
+
+static void settled(struct timer *timer)
+{
+	struct verbs_link *link = container_of(timer, struct verbs_link, settle);
+
+	timer_stop(timer);
+	verbs_alarm_stop(&link->alarm);
+	start_job(link, destroy_queues, queues_destroyed);
+}
+
+static void break_queues(struct job *job)
+{
+	verbs_queues_break(link_of(job));
+}
+
+/* Until the device says otherwise, it may still complete receives of a shared queue. */
+static void queues_broken(struct job *job)
+{
+	struct verbs_link *link = link_of(job);
+
+	if (link->receives && link->receives->srq && link->cm.id->qp && !link->took_last_receive)
+		timer_start(link->conn->loop, &link->settle, LAST_RECEIVE_MS);
+	else
+		settled(&link->settle);
 }
 
 static void stop(struct fabric_conn *conn)
@@ -46,8 +78,7 @@ static void stop(struct fabric_conn *conn)
 	if (link->busy)
 		return;
 	verbs_data_stop(link);
-	verbs_alarm_stop(&link->alarm);
-	start_job(link, destroy_queues, queues_destroyed);
+	start_job(link, break_queues, queues_broken);
 }
 
 static void destroy_rest(struct job *job)
@@ -62,6 +93,7 @@ static void rest_destroyed(struct job *job)
 {
 	struct fabric_conn *conn = link_of(job)->conn;
 
+	verbs_channel_put(link_of(job)->events);
 	free(link_of(job));
 	fabric_destroyed(conn);
 }
@@ -82,6 +114,18 @@ static enum fabric_event rejection(const struct verbs_link *link, int status)
 	return FABRIC_EV_CONNECT_ERROR;
 }
 
+/*
+ * The connection manager leaves the timer at 0, which tells a peer that finds no receive to wait
+ * for 655 ms. With a shared receive queue that is an everyday event.
+ */
+static void shorten_rnr_timer(struct rdma_cm_id *id)
+{
+	struct ibv_qp_attr attributes = { .min_rnr_timer = RNR_TIMER_640_US };
+
+	if (!verbs_is_iwarp(id->verbs))
+		ibv_modify_qp(id->qp, &attributes, IBV_QP_MIN_RNR_TIMER);
+}
+
 static void established(struct verbs_link *link, const struct rdma_cm_event *event)
 {
 	struct fabric_conn *conn = link->conn;
@@ -92,6 +136,8 @@ static void established(struct verbs_link *link, const struct rdma_cm_event *eve
 	 */
 	if (conn->state == FABRIC_CONNECTING && !verbs_is_iwarp(link->cm.id->verbs))
 		conn->read_depth = MIN(conn->read_depth, event->param.conn.initiator_depth);
+	if (conn->state == FABRIC_CONNECTING)
+		shorten_rnr_timer(link->cm.id);
 	verbs_address_from(&conn->local, rdma_get_local_addr(link->cm.id));
 	fabric_report(conn, FABRIC_EV_ESTABLISHED);
 }
@@ -111,12 +157,7 @@ static void handle(struct verbs_link *link, const struct rdma_cm_event *event)
 		[RDMA_CM_EVENT_TIMEWAIT_EXIT] = FABRIC_EV_TIMEWAIT_EXIT,
 	};
 	struct fabric_conn *conn = link->conn;
-	bool answer =
-		event->event == RDMA_CM_EVENT_ESTABLISHED || event->event == RDMA_CM_EVENT_REJECTED;
 
-	if (answer && conn->state == FABRIC_CONNECTING)
-		fabric_private_set(&conn->greeting, event->param.conn.private_data,
-				   event->param.conn.private_data_len);
 	if (event->event == RDMA_CM_EVENT_DEVICE_REMOVAL && link->cm.device)
 		atomic_store(&link->cm.device->removed, true);
 	/* The peer's last messages may say why it disconnected. */
@@ -133,25 +174,41 @@ static void handle(struct verbs_link *link, const struct rdma_cm_event *event)
 		fabric_fail(conn, FABRIC_EV_FAULT, "unexpected %s", rdma_event_str(event->event));
 }
 
+/* Destroying an id waits for the acknowledgement, and its link outlives it. */
 static void cm_ready(struct watch *watch, uint32_t events)
 {
-	struct verbs_link *link = container_of(watch, struct verbs_link, cm_watch);
+	struct verbs_channel *channel = container_of(watch, struct verbs_channel, watch);
 	struct rdma_cm_event *event;
 
-	if (rdma_get_cm_event(link->cm.channel, &event) == 0) {
-		handle(link, event);
-		rdma_ack_cm_event(event);
-	} else if (errno != EAGAIN && errno != EINTR) {
-		fabric_fail(link->conn, FABRIC_EV_FAULT, "cannot read its events: %s",
-			    strerror(errno));
+	if (rdma_get_cm_event(channel->events, &event)) {
+		if (errno != EAGAIN && errno != EINTR)
+			log_limited("cannot read the RDMA connection manager's events: %s",
+				    strerror(errno));
+		return;
 	}
+
+	struct verbs_link *link = event->id->context;
+	struct rdma_cm_event copy = *event;
+	bool answer =
+		copy.event == RDMA_CM_EVENT_ESTABLISHED || copy.event == RDMA_CM_EVENT_REJECTED;
+
+	if (answer && link->hears_events && link->conn->state == FABRIC_CONNECTING)
+		fabric_private_set(&link->conn->greeting, copy.param.conn.private_data,
+				   copy.param.conn.private_data_len);
+	rdma_ack_cm_event(event); /* First, because parking the id waits for it too. */
+	if (link->hears_events)
+		handle(link, &copy);
 }
 
 static void alarm_raised(struct verbs_alarm *alarm, unsigned events)
 {
 	struct verbs_link *link = container_of(alarm, struct verbs_link, alarm);
 
-	if (events & ALARM_DEVICE_FAILED) {
+	link->took_last_receive |= (events & ALARM_LAST_RECEIVE) != 0;
+	if (link->stop_wanted) {
+		if (link->took_last_receive && timer_running(&link->settle))
+			settled(&link->settle);
+	} else if (events & ALARM_DEVICE_FAILED) {
 		fabric_report(link->conn, FABRIC_EV_DEVICE_REMOVAL);
 	} else if (events & ALARM_QUEUE_FAILED) {
 		verbs_poll_now(link); /* A failed completion gives a more exact cause. */
@@ -172,24 +229,43 @@ static bool resume(struct verbs_link *link)
 		return false;
 	}
 	if (link->error.code) {
+		/*
+		 * The connection manager picks a source port without regard to TCP's. On iWARP it
+		 * may be in use, or in TIME_WAIT towards this peer. A new id gets another.
+		 */
+		conn->try_again =
+			link->outcome == FABRIC_EV_CONNECT_ERROR && conn->tries < TRIES_MAX &&
+			(link->error.code == -EADDRINUSE || link->error.code == -EADDRNOTAVAIL);
 		if (link->outcome == FABRIC_EV_REFUSED)
 			fabric_report(conn, link->outcome);
 		else
 			fabric_fail(conn, link->outcome, "%s", link->error.text);
 		return false;
 	}
-	link->cm_watch = (struct watch){ .ready = cm_ready, .fd = link->cm.channel->fd };
-	int code = loop_watch(conn->loop, &link->cm_watch, EPOLLIN);
-	if (!code && link->cq)
-		code = verbs_data_start(link);
+	return true;
+}
+
+/* Takes the id's events on the loop, until the next job. Returns whether the connection goes on. */
+static bool hear_events(struct verbs_link *link)
+{
+	struct fabric_conn *conn = link->conn;
+	int code = link->events ? 0 : verbs_channel_get(&link->events, conn->loop, NULL, cm_ready);
+
+	link->cm.id->context = link;
+	if (!code)
+		code = verbs_channel_take_id(link->events, link->cm.id);
 	if (code)
-		fabric_fail(conn, FABRIC_EV_NO_RESOURCES, "%s", strerror(-code));
+		fabric_fail(conn,
+			    code == -ENXIO ? FABRIC_EV_DEVICE_REMOVAL : FABRIC_EV_NO_RESOURCES,
+			    "%s", strerror(-code));
+	link->hears_events = !code;
 	return !code;
 }
 
 static void step_done(struct job *job)
 {
-	resume(link_of(job));
+	if (resume(link_of(job)))
+		hear_events(link_of(job));
 }
 
 static void attach_device(struct job *job)
@@ -267,14 +343,17 @@ static void handshake(struct job *job)
 		job_failed(link,
 			   errno == ECONNREFUSED ? FABRIC_EV_REFUSED : FABRIC_EV_CONNECT_ERROR,
 			   verbs_errno());
+	else if (!conn->active)
+		shorten_rnr_timer(link->cm.id);
 }
 
 static void handshake_done(struct job *job)
 {
 	struct verbs_link *link = link_of(job);
 
-	if (!resume(link))
+	if (!resume(link) || !hear_events(link))
 		return;
+	verbs_data_start(link);
 	link->conn->pool = link->arena->pool;
 	link->conn->send_slots = link->send_depth;
 	if (link->conn->params.region) {
@@ -285,7 +364,16 @@ static void handshake_done(struct job *job)
 
 static void connect_or_accept(struct fabric_conn *conn)
 {
-	start_job(conn->link, handshake, handshake_done);
+	struct verbs_link *link = conn->link;
+	int code = verbs_channel_get(&link->completions, conn->loop, link->cm.id->verbs,
+				     verbs_completions_ready);
+
+	if (code && !conn->active)
+		reject(conn, &conn->params.refusal);
+	if (code)
+		fabric_fail(conn, FABRIC_EV_NO_RESOURCES, "%s", strerror(-code));
+	else
+		start_job(link, handshake, handshake_done);
 }
 
 static struct verbs_link *link_create(void)
@@ -293,6 +381,7 @@ static struct verbs_link *link_create(void)
 	struct verbs_link *link = NEW(struct verbs_link);
 
 	link->alarm.raised = alarm_raised;
+	link->settle.expired = settled;
 	list_init(&link->released);
 	list_init(&link->keys);
 	list_init(&link->spare_keys);
@@ -302,11 +391,13 @@ static struct verbs_link *link_create(void)
 static void find_device(struct job *job)
 {
 	struct verbs_link *link = link_of(job);
-	struct address peer = link->conn->peer;
-	int code = verbs_id_open(&link->cm,
-				 link->conn->fabric->config.ib_ports ? RDMA_PS_IB : RDMA_PS_TCP);
+	const struct fabric_config *config = &link->conn->fabric->config;
+	struct address peer = link->conn->peer, source = config->socket.source;
+	int code = verbs_id_open(&link->cm, config->ib_ports ? RDMA_PS_IB : RDMA_PS_TCP, false,
+				 config->socket.tos);
 
-	if (!code && rdma_resolve_addr(link->cm.id, NULL, &peer.any, RESOLVE_MS))
+	if (!code && rdma_resolve_addr(link->cm.id, source.any.sa_family ? &source.any : NULL,
+				       &peer.any, RESOLVE_MS))
 		code = verbs_errno();
 	if (code)
 		job_failed(link, FABRIC_EV_ADDRESS_ERROR, code);
@@ -329,7 +420,7 @@ static void ready_to_route(struct job *job)
 {
 	struct verbs_link *link = link_of(job);
 
-	if (!device_attached(link))
+	if (!device_attached(link) || !hear_events(link))
 		return;
 	/* An iWARP device would send its request into whatever listens on that TCP port. */
 	if (link->conn->fabric->config.ib_ports && verbs_is_iwarp(link->cm.id->verbs))
@@ -343,6 +434,7 @@ static void resolve_route(struct fabric_conn *conn)
 	start_job(conn->link, attach_device, ready_to_route);
 }
 
+/* The id stays parked until the request is accepted, so that it can move to another loop. */
 static void ready_to_decide(struct job *job)
 {
 	if (device_attached(link_of(job)))
@@ -364,12 +456,11 @@ static void leave(struct fabric_conn *conn)
 {
 	struct verbs_link *link = conn->link;
 
-	loop_watch(conn->loop, &link->cm_watch, 0);
 	verbs_alarm_stop(&link->alarm);
 }
 
 void verbs_take_request(struct fabric *fabric, const struct fabric_listen_params *params,
-			struct rdma_cm_event *event)
+			int numa_node, struct rdma_cm_event *event)
 {
 	struct verbs_link *link = link_create();
 	struct rdma_cm_id *id = event->id;
@@ -387,7 +478,8 @@ void verbs_take_request(struct fabric *fabric, const struct fabric_listen_params
 		return;
 	}
 	fabric_arrive(fabric, &verbs_provider, params,
-		      loop_pool_next(fabric->loops, pinned_loops(loop_pool_size(fabric->loops))),
+		      loop_pool_next_near(fabric->loops,
+					  pinned_loops(loop_pool_size(fabric->loops)), numa_node),
 		      link);
 }
 

@@ -1,6 +1,6 @@
 /*
- * Keys for the peer, each good for one window and no longer. Where the device has type 2 memory
- * windows, they are bound and invalidated in the send queue. Elsewhere each is a registration.
+ * Keys for the peer, each good for one window and no longer. Where the device can bind type 2
+ * memory windows, that is done in the send queue. Elsewhere each is a registration.
  */
 #include "fabric/verbs/link.h"
 
@@ -38,6 +38,52 @@ static bool bind_window(struct verbs_link *link, struct verbs_key *key,
 	return true;
 }
 
+static void unbind_window(struct fabric_conn *conn, struct verbs_key *key)
+{
+	/* The next bind names the window by its latest key. */
+	key->mw->rkey = key->unbind.key = key->bind.key;
+	key->unbind.done = unbound;
+	fabric_queue_local(conn, &key->unbind, FABRIC_UNBIND);
+}
+
+static struct verbs_key *take_key(struct verbs_link *link)
+{
+	struct verbs_key *key = list_pop(&link->spare_keys, struct verbs_key, link);
+
+	key = key ? key : NEW(struct verbs_key);
+	list_append(&link->keys, &key->link);
+	return key;
+}
+
+static void trial_ended(struct fabric_op *op, int status)
+{
+	struct verbs_link *link = op->conn->link;
+
+	op->done = NULL;
+	if (status || link->cm.device->refuses_binding)
+		return;
+	link->cm.device->has_bound = true;
+	unbind_window(op->conn, link->trial_key);
+}
+
+/*
+ * A key goes to the peer before its bind is posted, when a refusal is too late. So where the probe
+ * could not bind, a connection first binds a key that nobody is told of.
+ */
+static bool may_bind(struct verbs_link *link, struct fabric_window window)
+{
+	struct verbs_device *device = link->cm.device;
+
+	if (window.optional || !verbs_has_windows(device))
+		return false;
+	if (!device->has_bound && !link->trial_key) {
+		link->trial_key = take_key(link);
+		link->trial_key->bind.done = trial_ended;
+		bind_window(link, link->trial_key, &window);
+	}
+	return device->has_bound;
+}
+
 static bool register_window(struct verbs_link *link, struct verbs_key *key,
 			    struct fabric_window *window)
 {
@@ -55,14 +101,12 @@ void verbs_expose(struct fabric_conn *conn, struct fabric_window *window)
 	if (conn->state != FABRIC_LIVE) /* A worker may be revoking the keys. */
 		return;
 
-	struct verbs_key *key = list_pop(&link->spare_keys, struct verbs_key, link);
+	struct verbs_key *key = window->handle = take_key(link);
+
 	assert(window->optional || verbs_mr_holds(link->arena->mr, window->data, window->length));
-	window->handle = key = key ? key : NEW(struct verbs_key);
 	window->address = (uintptr_t)window->data;
-	list_append(&link->keys, &key->link);
-	if (!window->optional && verbs_has_windows(link->cm.device)
-		    ? bind_window(link, key, window)
-		    : register_window(link, key, window))
+	if ((may_bind(link, *window) && bind_window(link, key, window)) ||
+	    register_window(link, key, window))
 		return;
 	if (window->optional)
 		retire(link, key);
@@ -79,11 +123,8 @@ bool verbs_withdraw(struct fabric_conn *conn, struct fabric_window *window)
 
 	if (conn->state != FABRIC_LIVE)
 		return false;
-	if (key->mw) {
-		/* The next bind names the window by its latest key. */
-		key->mw->rkey = key->unbind.key = key->bind.key;
-		key->unbind.done = unbound;
-		fabric_queue_local(conn, &key->unbind, FABRIC_UNBIND);
+	if (!key->mr) {
+		unbind_window(conn, key);
 		return true;
 	}
 	if (ibv_dereg_mr(key->mr))

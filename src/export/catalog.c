@@ -266,6 +266,33 @@ struct remote_portal *export_remote_portals(const struct export *export, size_t 
 	return portals;
 }
 
+uint16_t *export_ports(const struct export *export, enum protocol protocol, size_t *count)
+{
+	size_t remote_count;
+
+	pthread_mutex_lock(&export->catalog->lock);
+
+	struct remote_portal *remote = export_remote_portals(export, &remote_count);
+
+	pthread_mutex_unlock(&export->catalog->lock);
+
+	uint16_t *ports = NEW_ARRAY(uint16_t, LISTENERS_MAX + remote_count);
+
+	*count = 0;
+	for (uint64_t left = export->catalog->listeners; left; left &= left - 1)
+		ports[(*count)++] = export_port(export, (unsigned)__builtin_ctzll(left));
+	for (size_t i = 0; i < remote_count; i++) {
+		size_t at = 0;
+
+		while (at < *count && ports[at] != remote[i].group)
+			at++;
+		if (at == *count && remote[i].protocol == protocol)
+			ports[(*count)++] = remote[i].group;
+	}
+	free(remote);
+	return ports;
+}
+
 void export_drop(struct export *export)
 {
 	if (!export || --export->references)

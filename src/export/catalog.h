@@ -24,7 +24,8 @@ struct export_identity {
 struct mapping {
 	struct volume *volume;
 	unsigned number;
-	atomic_uint settings; /* For the protocol's own use. */
+	atomic_uint settings;	/* For the protocol's own use. */
+	atomic_bool formatting; /* A SCSI host's FORMAT UNIT is under way. */
 
 	/* Protected by the catalog's lock. */
 	unsigned references;
@@ -127,6 +128,12 @@ static inline uint16_t export_port(const struct export *export, unsigned listene
 
 	return (uint16_t)(1 + listener + (server_number ? server_number - 1 : 0) * LISTENERS_MAX);
 }
+
+/*
+ * The numbers of all its ports for a protocol, those of other servers too. It takes the lock, and
+ * the caller frees the array.
+ */
+uint16_t *export_ports(const struct export *export, enum protocol protocol, size_t *count);
 
 /* False if the portal is not of that protocol, or is out of that peer's reach. */
 bool remote_portal_address(const struct remote_portal *portal, enum protocol protocol,

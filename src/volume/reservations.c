@@ -105,23 +105,54 @@ static int find_or_add(struct reservations *state, const struct host_id *host)
 	return state->count++;
 }
 
-static int enrol(const struct edit *edit, const struct host_id *host)
+static int set_key(struct reservations *state, const struct host_id *host, uint64_t key)
 {
-	struct reservations *state = edit->state;
-	uint64_t key = edit->change->new_key;
-
-	if (edit->change->registrant == (edit->self < 0 ? REGISTRANT_KNOWN : REGISTRANT_NEW) &&
-	    (edit->self < 0 || state->registrants[edit->self].key != key))
-		return -EBUSY;
-	if (edit->self < 0 && !key)
+	if (!key && reservations_find(state, host) < 0)
 		return 0;
+
 	int index = find_or_add(state, host);
+
 	if (index < 0)
 		return index;
 	state->registrants[index].key = key;
-	if (!edit->change->keeps_persistence)
-		state->persistent = edit->change->persistent;
-	if (!key && holds(state, index) && !reservation_held_by_all(state->type))
+	return 0;
+}
+
+/* One that is not registered yet, such as on a port that is new, needs no key. */
+static int check_others(const struct edit *edit)
+{
+	const struct reservation_change *change = edit->change;
+
+	for (int i = 0; i < change->other_count; i++) {
+		int index = reservations_find(edit->state, &change->others[i]);
+
+		if (index >= 0 && change->all_new)
+			return -EINVAL;
+		if (index >= 0 && !change->ignore_key &&
+		    edit->state->registrants[index].key != change->key)
+			return -EBUSY;
+	}
+	return change->all_new && edit->self >= 0 ? -EINVAL : 0;
+}
+
+static int enrol(const struct edit *edit, const struct host_id *host)
+{
+	struct reservations *state = edit->state;
+	const struct reservation_change *change = edit->change;
+	uint64_t key = change->new_key;
+	int code = check_others(edit);
+
+	if (change->registrant == (edit->self < 0 ? REGISTRANT_KNOWN : REGISTRANT_NEW) &&
+	    (edit->self < 0 || state->registrants[edit->self].key != key))
+		return -EBUSY;
+	for (int i = -1; !code && i < change->other_count; i++)
+		code = set_key(state, i < 0 ? host : &change->others[i], key);
+	if (code)
+		return code;
+	if (!change->keeps_persistence && (key || edit->self >= 0))
+		state->persistent = change->persistent;
+	if (state->type && !reservation_held_by_all(state->type) &&
+	    !state->registrants[state->holder].key)
 		drop_reservation(edit);
 	return 0;
 }

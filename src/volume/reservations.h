@@ -66,9 +66,13 @@ struct reservation_change {
 		REGISTRANT_ANY,
 		REGISTRANT_NEW,
 		REGISTRANT_KNOWN
-	} registrant;		    /* To register: what the host has to be so far. */
-	bool abort;		    /* To preempt. */
-	bool unregister;	    /* To move. */
+	} registrant; /* To register: what the host has to be so far. */
+	/* To register: further hosts, which all take `new_key` with the issuer, or none does. */
+	struct host_id *others;
+	int other_count;
+	bool all_new;	 /* To register: neither the issuer nor the others may be registered yet. */
+	bool abort;	 /* To preempt. */
+	bool unregister; /* To move. */
 	struct host_id destination; /* To move. */
 };
 

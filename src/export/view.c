@@ -7,11 +7,18 @@ static pthread_mutex_t *lock_of(const struct view *view)
 	return &view->export->catalog->lock;
 }
 
-static void revoke_links(struct view *view)
+static void revoke_own_links(struct view *view)
 {
 	view->revoked = true;
 	for (size_t i = 0; i < view->link_count; i++)
 		nexus_leave(&view->links[i]->nexus);
+}
+
+static void revoke_links(struct view *view)
+{
+	revoke_own_links(view);
+	list_for_each (child, &view->children, struct view, sibling)
+		revoke_own_links(child);
 }
 
 void view_revoke(struct view *view)
@@ -44,10 +51,12 @@ struct sight {
 static struct sight sight_of(const struct view *view, struct mapping *mapping,
 			     const struct visibility *visibility)
 {
-	struct sight sight = { .mapping = mapping };
+	struct sight sight = { .mapping = mapping, .number = -1 };
 
-	sight.number = visibility_number(visibility, view->export->catalog->kind, view->host_name,
-					 (int)mapping->number, &sight.read_only);
+	if (!view->only || view->only == mapping->volume)
+		sight.number =
+			visibility_number(visibility, view->export->catalog->kind, view->host_name,
+					  (int)mapping->number, &sight.read_only);
 	return sight;
 }
 
@@ -119,6 +128,7 @@ static struct view_link *link_create(struct view *view, struct sight sight)
 	struct view_link *link = NEW(struct view_link);
 
 	link->mapping = sight.mapping;
+	link->view = view;
 	link->number = (unsigned)sight.number;
 	sight.mapping->references++;
 	link->nexus =
@@ -273,11 +283,16 @@ void view_open(struct view *view, struct export *export)
 	view->export = export;
 	view->peer_text = address_host_text(&view->peer);
 	list_init(&view->lingering);
+	list_init(&view->children);
 	view->wakeup.run = woken;
 	view->patience.expired = lost_patience;
 	pthread_mutex_lock(lock_of(view));
 	export_hold(export);
 	list_append(&export->views, &view->link);
+	if (view->parent) {
+		list_append(&view->parent->children, &view->sibling);
+		view->revoked = view->parent->revoked;
+	}
 	refresh(view, false);
 	if (!list_linked(&export->link) || !export_admits(export, &view->peer, view->host_name))
 		view_evict(view);
@@ -291,6 +306,7 @@ void view_close(struct view *view)
 	assert(loop_is_current(view->loop) && list_empty(&view->lingering));
 	pthread_mutex_lock(lock_of(view));
 	list_remove(&view->link);
+	list_remove(&view->sibling);
 	while (view->link_count)
 		link_free(view->links[--view->link_count]);
 	pthread_mutex_unlock(lock_of(view));

@@ -9,6 +9,7 @@
 struct view_link {
 	struct volume_nexus nexus;
 	struct mapping *mapping;
+	struct view *view;
 	unsigned
 		number; /* As its host knows it. Only a LUN can differ from the mapping's number. */
 	unsigned holds; /* The commands that are using it. */
@@ -19,7 +20,7 @@ struct view_link {
 	void *own;	/* For the protocol's own use, and freed with the link. */
 };
 
-/* Belongs to `loop`. Its owner embeds it zeroed, and sets the fields from `loop` to `changed`. */
+/* Belongs to `loop`. Its owner embeds it zeroed, and sets the fields from `loop` to `only`. */
 struct view {
 	struct loop *loop;
 	enum protocol protocol;
@@ -33,6 +34,11 @@ struct view {
 	/* The mapping with this number has come or gone. May be NULL. */
 	void (*changed)(struct view *view, unsigned number);
 
+	/* A view in the same catalog that outlasts this one, and is revoked with it. May be NULL.
+	 */
+	struct view *parent;
+	const struct volume *only; /* Unless it is NULL, the view shows no other volume. */
+
 	struct export *export;	  /* NULL unless it is open. */
 	struct view_link **links; /* By rising number. They change under the catalog's lock. */
 	size_t link_count;
@@ -40,6 +46,7 @@ struct view {
 
 	struct address_text peer_text;
 	struct list link;
+	struct list children, sibling; /* Under the catalog's lock. */
 	struct task wakeup;
 	struct timer patience;
 	struct list lingering; /* Links that have been removed, but that commands still hold. */

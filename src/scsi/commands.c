@@ -75,11 +75,16 @@ static const struct scsi_command commands[] = {
 	{ { SCSI_MODE_SENSE_10, 0x18, FF2, [7] = FF2 }, scsi_mode_sense, READS | SCSI_ANY_PATH },
 	{ { SCSI_MODE_SELECT_6, 0x10, [4] = 0xff },
 	  scsi_mode_select,
-	  DENY_WRITE | SCSI_AFFECTS_OTHERS },
+	  DENY_WRITE | SCSI_AFFECTS_OTHERS | SCSI_ANY_PATH },
 	{ { SCSI_MODE_SELECT_10, 0x10, [7] = FF2 },
 	  scsi_mode_select,
-	  DENY_WRITE | SCSI_AFFECTS_OTHERS },
+	  DENY_WRITE | SCSI_AFFECTS_OTHERS | SCSI_ANY_PATH },
 	{ { SCSI_START_STOP_UNIT, 0x01, [4] = 0xf5 }, scsi_start_stop_unit, DENY_USE },
+	{ { SCSI_FORMAT_UNIT, 0xff }, scsi_format_unit, WRITES },
+	{ { SCSI_SEND_DIAGNOSTIC, 0x17, 0, FF2 },
+	  scsi_send_diagnostic,
+	  DENY_WRITE | SCSI_ANY_PATH },
+	{ { SCSI_LOG_SENSE, 0, FF2, 0, FF2, FF2 }, scsi_log_sense, DENY_USE | SCSI_ANY_PATH },
 	{ { SCSI_READ_DEFECT_DATA_10, 0, 0x1f, [7] = FF2 }, scsi_read_defect_data, READS },
 	{ { SCSI_READ_DEFECT_DATA_12, 0x1f, [6] = FF4 }, scsi_read_defect_data, READS },
 	{ { SCSI_RESERVE_6 }, scsi_reserve, SCSI_AFFECTS_OTHERS },
@@ -161,11 +166,12 @@ static uint32_t check(struct scsi_task *task, const struct scsi_command *command
 	}
 	if (!command)
 		return find(cdb[0], -1) ? scsi_bad_field(task, 1) : SCSI_BAD_OPCODE;
-	if (!(command->flags & (SCSI_ANY_STATE | SCSI_ANY_PATH)) &&
-	    view_path(task->at) >= PATH_STANDBY)
-		return view_path(task->at) == PATH_STANDBY	 ? SCSI_IN_STANDBY
-		       : view_path(task->at) == PATH_UNAVAILABLE ? SCSI_UNAVAILABLE
-								 : SCSI_IN_TRANSITION;
+	if (!(command->flags & (SCSI_ANY_STATE | SCSI_ANY_PATH))) {
+		uint32_t outcome = scsi_check_ready(task->at);
+
+		if (outcome)
+			return outcome;
+	}
 	if ((command->flags & (DENY_READ | DENY_WRITE | DENY_USE)) &&
 	    (volume_denied(scsi_volume(task), &task->at->nexus) & command->flags))
 		return SCSI_CONFLICT;

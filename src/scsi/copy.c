@@ -1,12 +1,17 @@
-/* EXTENDED COPY (LID1) between the LUNs of one target, and RECEIVE COPY RESULTS. */
+/* EXTENDED COPY (LID1) between the disks of one server, and what reports on it. */
+#include "export/reach.h"
 #include "scsi/disk.h"
 
-#define TARGETS_MAX 16
+#define TARGETS_MAX REACH_DISKS_MAX
 #define SEGMENTS_MAX 64
+#define COPIES_MAX UINT8_MAX
 #define TARGET_BY_DESIGNATOR 0xe4
 #define SEGMENT_BLOCK_TO_BLOCK 0x02
 #define SEGMENT_COUNTS_DESTINATION 0x02
 #define LIST_ID_USAGE 0x18 /* 0: keep the status. */
+
+/* As they are reported: their number comes first. */
+static const uint8_t descriptor_types[] = { 2, SEGMENT_BLOCK_TO_BLOCK, TARGET_BY_DESIGNATOR };
 
 struct list_header {
 	uint8_t id, flags;
@@ -46,6 +51,13 @@ struct scsi_copy_status {
 	uint64_t bytes;
 };
 
+/* A task has one from when its list is found to be well formed until it ends. */
+struct scsi_copy {
+	struct scsi_task *task;
+	struct reach reach;
+	struct view_link *from, *to; /* Held for the current segment. */
+};
+
 static const struct list_header *header_of(const struct scsi_task *task)
 {
 	return (const void *)task->buffer.data;
@@ -66,24 +78,21 @@ static const struct segment *segments_of(const struct scsi_task *task, size_t *c
 	return segments;
 }
 
-static struct view_link *find_lun(const struct scsi_task *task, be16 index)
+static void release_segment(struct scsi_copy *copy)
 {
-	size_t count;
-	const struct copy_target *target = targets_of(task, &count);
-
-	if (from_be16(index) >= count)
-		return NULL;
-	target += from_be16(index);
-	for (size_t i = 0; i < task->nexus->view.link_count; i++) {
-		struct view_link *link = task->nexus->view.links[i];
-		const struct identity *identity = &link->mapping->volume->identity;
-
-		if ((target->designator_kind & SCSI_DESIGNATOR_MASK) == SCSI_DESIGNATOR_NAA &&
-		    target->designator_bytes == sizeof(identity->naa) &&
-		    memcmp(target->designator, identity->naa, sizeof(identity->naa)) == 0)
-			return link;
+	if (copy->from) {
+		view_drop(copy->from->view, copy->from);
+		view_drop(copy->to->view, copy->to);
 	}
-	return NULL;
+	copy->from = copy->to = NULL;
+}
+
+static void finish(struct scsi_task *task, uint32_t outcome)
+{
+	release_segment(task->copy);
+	reach_close(&task->copy->reach);
+	free(task->copy);
+	scsi_task_stepped(task, outcome);
 }
 
 static bool locate(const struct volume *volume, be64 lba, uint64_t length, uint64_t *offset)
@@ -99,16 +108,19 @@ static struct nexus_ref issuer_for(const struct scsi_task *task, struct view_lin
 
 static uint32_t plan(struct scsi_task *task, const struct segment *segment)
 {
-	struct view_link *from = find_lun(task, segment->source),
-			 *to = find_lun(task, segment->destination);
+	struct view_link *from = reach_find(&task->copy->reach, from_be16(segment->source)),
+			 *to = reach_find(&task->copy->reach, from_be16(segment->destination));
 	struct emulated_io *copy = &task->emulated;
 
-	if (!from || !to)
+	/* Another disk's own sense data would be taken for that of the LUN that was addressed. */
+	if (!from || !to || scsi_check_ready(from) || scsi_check_ready(to))
 		return SCSI_COPY_UNREACHABLE;
-	view_drop(&task->nexus->view, task->others[0]);
-	view_drop(&task->nexus->view, task->others[1]);
-	task->others[0] = view_hold(from);
-	task->others[1] = view_hold(to);
+	if ((volume_denied(from->mapping->volume, &from->nexus) & DENY_READ) ||
+	    (volume_denied(to->mapping->volume, &to->nexus) & DENY_WRITE))
+		return SCSI_CONFLICT;
+	release_segment(task->copy);
+	task->copy->from = view_hold(from);
+	task->copy->to = view_hold(to);
 	*copy = (struct emulated_io){ .op = EMULATED_COPY,
 				      .volume = to->mapping->volume,
 				      .source = from->mapping->volume,
@@ -125,7 +137,6 @@ static uint32_t plan(struct scsi_task *task, const struct segment *segment)
 	return scsi_check_writable(to);
 }
 
-/* The whole list is checked before anything is copied. */
 static uint32_t check_list(struct scsi_task *task)
 {
 	const struct list_header *header = header_of(task);
@@ -155,10 +166,7 @@ static uint32_t check_list(struct scsi_task *task)
 		if (i == count || from_be16(segments[i].length) != sizeof(*segments) - 4)
 			return SCSI_BAD_LIST_LENGTH;
 	}
-	uint32_t outcome = count > SEGMENTS_MAX ? SCSI_TOO_MANY_SEGMENTS : SCSI_GOOD;
-	for (size_t i = 0; i < count && !outcome; i++)
-		outcome = plan(task, &segments[i]);
-	return outcome;
+	return count > SEGMENTS_MAX ? SCSI_TOO_MANY_SEGMENTS : SCSI_GOOD;
 }
 
 static void record(const struct scsi_task *task, int state)
@@ -176,10 +184,13 @@ static void record(const struct scsi_task *task, int state)
 static void copy_next(struct emulated_io *copy, int status)
 {
 	struct scsi_task *task = container_of(copy, struct scsi_task, emulated);
-	uint32_t outcome = scsi_outcome_from_errno(task->aborted ? -ECANCELED : status, false);
+	bool aborted = task->aborted || nexus_ref_aborted(task->issuer);
+	uint32_t outcome = scsi_outcome_from_errno(aborted ? -ECANCELED : status, false);
 	size_t count;
 	const struct segment *segments = segments_of(task, &count);
 
+	if (outcome == SCSI_IN_TRANSITION)
+		outcome = SCSI_COPY_UNREACHABLE;
 	task->offset += copy->done_bytes;
 	while (!outcome && task->index < count) {
 		outcome = plan(task, &segments[task->index++]);
@@ -191,18 +202,45 @@ static void copy_next(struct emulated_io *copy, int status)
 		return;
 	}
 	record(task, outcome ? COPY_FAILED : COPY_SUCCEEDED);
-	scsi_task_stepped(task, outcome);
+	finish(task, outcome);
+}
+
+/* The whole list is checked before anything is copied. */
+static void reached(struct reach *reach)
+{
+	struct scsi_task *task = container_of(reach, struct scsi_copy, reach)->task;
+	uint32_t outcome = SCSI_GOOD;
+	size_t count;
+	const struct segment *segments = segments_of(task, &count);
+
+	for (size_t i = 0; i < count && !outcome; i++)
+		outcome = plan(task, &segments[i]);
+	task->offset = task->index = task->emulated.done_bytes = 0;
+	if (outcome)
+		finish(task, outcome);
+	else
+		copy_next(&task->emulated, 0);
 }
 
 static void take_list(struct scsi_task *task)
 {
 	uint32_t outcome = check_list(task);
 
-	task->offset = task->index = task->emulated.done_bytes = 0;
-	if (outcome)
+	if (outcome) {
 		scsi_task_finish(task, outcome);
-	else
-		copy_next(&task->emulated, 0);
+		return;
+	}
+	task->copy = NEW(struct scsi_copy);
+	task->copy->task = task;
+
+	struct reach *reach = &task->copy->reach;
+	const struct copy_target *targets = targets_of(task, &reach->count);
+
+	for (size_t i = 0; i < reach->count; i++)
+		if ((targets[i].designator_kind & SCSI_DESIGNATOR_MASK) == SCSI_DESIGNATOR_NAA &&
+		    targets[i].designator_bytes == REACH_NAA_BYTES)
+			reach->disks[i].naa = targets[i].designator;
+	reach_open(reach, &task->nexus->view, &task->nexus->proven, reached);
 }
 
 static uint32_t length_field(const struct scsi_task *task)
@@ -250,14 +288,53 @@ static int describe_parameters(struct scsi_task *task, uint8_t *out)
 	be_store(out + 10, 2, SEGMENTS_MAX);
 	be_store(out + 12, 4, DESCRIPTORS_BYTES_MAX);
 	be_store(out + 16, 4, (uint64_t)UINT16_MAX * block_size);
-	be_store(out + 34, 2, UINT8_MAX); /* Copies at once, in all and with an identifier. */
-	out[36] = UINT8_MAX;
+	be_store(out + 34, 2, COPIES_MAX); /* Copies at once, in all and with an identifier. */
+	out[36] = COPIES_MAX;
 	out[37] = (uint8_t)__builtin_ctz(block_size);
-	memcpy(out + 43, (uint8_t[]){ 2, SEGMENT_BLOCK_TO_BLOCK, TARGET_BY_DESIGNATOR }, 3);
+	memcpy(out + 43, descriptor_types, sizeof(descriptor_types));
 	return 46;
 }
 
 void scsi_receive_copy_parameters(struct scsi_task *task)
 {
 	scsi_task_describe(task, 46, length_field(task), describe_parameters);
+}
+
+static uint8_t *add_descriptor(uint8_t *at, uint16_t type, const uint8_t *body, size_t length)
+{
+	be_store(at, 2, type);
+	be_store(at + 2, 2, round_up(length, 4));
+	memcpy(at + 4, body, length);
+	return at + 4 + round_up(length, 4);
+}
+
+size_t scsi_copy_page(const struct scsi_task *task, uint8_t *out)
+{
+	enum {
+		COMMANDS = 0x0001,
+		PARAMETER_DATA = 0x0004,
+		DESCRIPTORS = 0x0008,
+		CSCD_IDS = 0x000c,
+		GENERAL = 0x8001
+	};
+	/* The list's length, and then each code with the count and list of its service actions. */
+	static const uint8_t commands[] = {
+		7, SCSI_EXTENDED_COPY, 1, 0, SCSI_RECEIVE_COPY_RESULTS, 2, 0, 3
+	};
+	static const uint8_t no_special_ids[2];
+	uint32_t block_size = scsi_volume(task)->block_size;
+	uint8_t limits[28] = { 0 }, general[32] = { 0 }, *at = out + 4;
+
+	be_store(limits + 4, 2, TARGETS_MAX);
+	be_store(limits + 6, 2, SEGMENTS_MAX);
+	be_store(limits + 8, 4, DESCRIPTORS_BYTES_MAX);
+	be_store(general, 4, COPIES_MAX);
+	be_store(general + 4, 4, COPIES_MAX);
+	be_store(general + 8, 4, (uint64_t)UINT16_MAX * block_size);
+	general[12] = (uint8_t)__builtin_ctz(block_size);
+	at = add_descriptor(at, COMMANDS, commands, sizeof(commands));
+	at = add_descriptor(at, PARAMETER_DATA, limits, sizeof(limits));
+	at = add_descriptor(at, DESCRIPTORS, descriptor_types, sizeof(descriptor_types));
+	at = add_descriptor(at, CSCD_IDS, no_special_ids, sizeof(no_special_ids));
+	return (size_t)(add_descriptor(at, GENERAL, general, sizeof(general)) - out);
 }

@@ -50,6 +50,12 @@ static inline uint32_t scsi_compare_and_write_blocks(const struct volume *volume
 	return (uint32_t)MIN(SCSI_CHUNK_BYTES / 2 / volume->block_size, UINT8_MAX);
 }
 
+/* READ CAPACITY(16) has 14 bits for where a physical block begins. */
+static inline uint32_t scsi_blocks_per_physical(const struct volume *volume)
+{
+	return MIN(volume->geometry.physical_block_size / volume->block_size, 1U << 14);
+}
+
 /* A block's bytes in this command's data. */
 static inline uint32_t scsi_stride(const struct scsi_task *task)
 {
@@ -96,6 +102,7 @@ void scsi_task_emulated(struct scsi_task *task);
 /* nexus.c */
 uint32_t scsi_take_attention(struct view_link *link); /* SCSI_GOOD if there is none. */
 uint32_t scsi_check_writable(const struct view_link *link);
+uint32_t scsi_check_ready(const struct view_link *link); /* For access to the medium. */
 
 /* commands.c: checks the command against the table and the LUN's state, and executes it. */
 void scsi_dispatch(struct scsi_task *task);
@@ -132,6 +139,11 @@ void scsi_read_capacity(struct scsi_task *task);
 void scsi_report_port_groups(struct scsi_task *task);
 void scsi_read_defect_data(struct scsi_task *task);
 
+/* format.c and diagnostics.c */
+void scsi_format_unit(struct scsi_task *task);
+void scsi_send_diagnostic(struct scsi_task *task);
+void scsi_log_sense(struct scsi_task *task);
+
 /* mode.c */
 void scsi_mode_sense(struct scsi_task *task);
 void scsi_mode_select(struct scsi_task *task);
@@ -146,3 +158,4 @@ void scsi_persistent_reserve_out(struct scsi_task *task);
 void scsi_extended_copy(struct scsi_task *task);
 void scsi_receive_copy_status(struct scsi_task *task);
 void scsi_receive_copy_parameters(struct scsi_task *task);
+size_t scsi_copy_page(const struct scsi_task *task, uint8_t *out); /* Third-party Copy VPD. */

@@ -8,6 +8,7 @@
 #define NO_UNIT 0x7f
 #define STANDARD_BYTES 96
 #define ROOM_BYTES 1024
+#define UNMAP_ALIGNMENT_VALID (UINT32_C(1) << 31)
 
 enum code_set {
 	BINARY = 1,
@@ -110,21 +111,35 @@ static size_t extended(const struct scsi_task *task, uint8_t *out)
 	return 64;
 }
 
+/*
+ * Linux's sd warns of, and ignores, a granularity that is no multiple of the physical block, and an
+ * optimal length that is no multiple of the granularity, or is above 65,535 blocks or the maximum.
+ */
 static size_t block_limits(const struct scsi_task *task, uint8_t *out)
 {
 	const struct volume *volume = scsi_volume(task);
+	const struct geometry *geometry = &volume->geometry;
 	uint32_t block = volume->block_size, hint = task->nexus->transfer_hint;
+	uint32_t most = hint ? hint / block : SCSI_TRANSFER_BLOCKS_MAX;
+	uint32_t physical = scsi_blocks_per_physical(volume), usable = MIN(most, UINT16_MAX);
+	uint32_t granularity = geometry->minimum_io / block, optimal = geometry->optimal_io / block;
 
+	if (granularity % physical || granularity > usable)
+		granularity = physical;
+	if (geometry->optimal_io < POOL_PAGE || optimal % granularity || optimal > usable)
+		optimal = MAX(SCSI_CHUNK_BYTES / block / granularity, 1) * granularity;
 	*(struct scsi_block_limits *)out = (struct scsi_block_limits){
 		.wsnz = 1,
 		.compare_and_write_max = (uint8_t)scsi_compare_and_write_blocks(volume),
-		.transfer_granularity = to_be16((uint16_t)(POOL_PAGE / block)),
-		.transfer_max = to_be32(hint ? hint / block : SCSI_TRANSFER_BLOCKS_MAX),
-		.transfer_optimal = to_be32(SCSI_CHUNK_BYTES / block),
+		.transfer_granularity = to_be16((uint16_t)granularity),
+		.transfer_max = to_be32(most),
+		.transfer_optimal = to_be32(optimal > usable ? 0 : optimal),
 		.unmap_max = to_be32(SCSI_UNMAP_MAX / block),
 		.unmap_descriptors_max = to_be32(SCSI_UNMAP_DESCRIPTORS_MAX),
-		.unmap_granularity = to_be32(POOL_PAGE / block),
-		.unmap_alignment = to_be32(UINT32_C(1) << 31), /* Valid, and 0. */
+		.unmap_granularity = to_be32(geometry->discard_granularity / block),
+		.unmap_alignment =
+			to_be32(UNMAP_ALIGNMENT_VALID |
+				geometry->alignment_offset % geometry->discard_granularity / block),
 		.write_same_max = to_be64(SCSI_WRITE_SAME_MAX / block),
 	};
 	return sizeof(struct scsi_block_limits);
@@ -154,10 +169,10 @@ static const struct {
 	uint8_t code;
 	size_t (*fill)(const struct scsi_task *task, uint8_t *out);
 } pages[] = {
-	{ SCSI_VPD_PAGES, supported_pages },	     { SCSI_VPD_SERIAL, serial_number },
-	{ SCSI_VPD_IDENTIFICATION, identification }, { SCSI_VPD_EXTENDED, extended },
-	{ SCSI_VPD_BLOCK_LIMITS, block_limits },     { SCSI_VPD_CHARACTERISTICS, characteristics },
-	{ SCSI_VPD_PROVISIONING, provisioning },
+	{ SCSI_VPD_PAGES, supported_pages },	       { SCSI_VPD_SERIAL, serial_number },
+	{ SCSI_VPD_IDENTIFICATION, identification },   { SCSI_VPD_EXTENDED, extended },
+	{ SCSI_VPD_THIRD_PARTY_COPY, scsi_copy_page }, { SCSI_VPD_BLOCK_LIMITS, block_limits },
+	{ SCSI_VPD_CHARACTERISTICS, characteristics }, { SCSI_VPD_PROVISIONING, provisioning },
 };
 
 static size_t supported_pages(const struct scsi_task *task, uint8_t *out)

@@ -2,6 +2,8 @@ core_sources += files(
   'blocks.c',
   'commands.c',
   'copy.c',
+  'diagnostics.c',
+  'format.c',
   'inquiry.c',
   'mode.c',
   'nexus.c',

@@ -73,6 +73,19 @@ uint32_t scsi_check_writable(const struct view_link *link)
 								: SCSI_GOOD;
 }
 
+uint32_t scsi_check_ready(const struct view_link *link)
+{
+	enum path_state path = view_path(link);
+
+	if (path >= PATH_STANDBY)
+		return path == PATH_STANDBY	  ? SCSI_IN_STANDBY
+		       : path == PATH_UNAVAILABLE ? SCSI_UNAVAILABLE
+						  : SCSI_IN_TRANSITION;
+	return atomic_load_explicit(&link->mapping->formatting, memory_order_relaxed)
+		       ? SCSI_FORMATTING
+		       : SCSI_GOOD;
+}
+
 static void reset_next(struct reservation_request *reservation, int status)
 {
 	struct scsi_reset *reset = container_of(reservation, struct scsi_reset, reservation);

@@ -10,6 +10,8 @@ static int describe_sense(struct scsi_task *task, uint8_t *out)
 {
 	uint32_t outcome = task->at ? scsi_take_attention(task->at) : SCSI_NO_SUCH_UNIT;
 
+	if (!outcome)
+		outcome = scsi_check_ready(task->at);
 	return (int)scsi_sense_format(out, outcome, task->detail, task->cdb[1]);
 }
 
@@ -45,6 +47,9 @@ static int describe_luns(struct scsi_task *task, uint8_t *out)
 		return -scsi_bad_field(task, 2);
 	for (size_t i = 0; i < count; i++)
 		((be64 *)out)[1 + i] = reported_lun(view->export, view->links[i]->number);
+	/* SAM-5 section 5.14: a host that has the list need not be told that it has changed. */
+	for (size_t i = 0; select != WELL_KNOWN && count == view->link_count && i < count; i++)
+		atomic_fetch_and(&view->links[i]->nexus.events, ~(unsigned)VOLUME_EVENT_MAPPINGS);
 	be_store(out, 4, count * sizeof(be64));
 	return (int)((1 + count) * sizeof(be64));
 }
@@ -68,7 +73,11 @@ static int describe_capacity(struct scsi_task *task, uint8_t *out)
 	be_store(out, 8, last);
 	be_store(out + 8, 4, volume->block_size);
 	out[12] = volume->protection ? (uint8_t)((volume->protection - 1) << 1 | 1) : 0;
-	out[14] = SCSI_CAPACITY_THIN | (volume->discard_zeroes ? SCSI_CAPACITY_READS_ZEROS : 0);
+	out[13] = (uint8_t)__builtin_ctz(scsi_blocks_per_physical(volume));
+	be_store(out + 14, 2,
+		 volume->geometry.alignment_offset / volume->block_size %
+			 scsi_blocks_per_physical(volume));
+	out[14] |= SCSI_CAPACITY_THIN | (volume->discard_zeroes ? SCSI_CAPACITY_READS_ZEROS : 0);
 	return 32;
 }
 

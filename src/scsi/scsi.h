@@ -11,6 +11,7 @@
 #define SCSI_CHUNK_BYTES POOL_BUFFER_MAX
 #define SCSI_TRANSPORT_ID_BYTES (4 + HOST_NAME_BYTES)
 
+struct scsi_copy;
 struct scsi_task;
 
 struct scsi_transport {
@@ -33,6 +34,7 @@ struct scsi_nexus {
 	struct view view; /* The transport opens it, after scsi_nexus_open(). */
 	struct buffer_account *account;
 	char port_name[HOST_NAME_BYTES]; /* The target's. */
+	struct chap_account proven;	 /* What the host logged in with. */
 	uint32_t transfer_hint; /* The most bytes of a command to advertise; 0 for the default. */
 
 	struct list tasks;
@@ -68,8 +70,8 @@ struct scsi_task {
 	/* The remaining fields are private to the disk. */
 	struct list link;
 	struct scsi_nexus *nexus;
-	struct view_link *at;	     /* NULL if there is no such LUN. */
-	struct view_link *others[2]; /* The LUNs that an EXTENDED COPY holds. */
+	struct view_link *at;	/* NULL if there is no such LUN. */
+	struct scsi_copy *copy; /* The disks of an EXTENDED COPY that is under way. */
 	struct nexus_ref issuer;
 	enum {
 		SCSI_TASK_ARRIVING,  /* Waits for data that the initiator sends unasked. */

@@ -50,12 +50,10 @@ void scsi_task_finish(struct scsi_task *task, uint32_t outcome)
 	if (nexus->ordered_count)
 		loop_defer(loop_of(task), &nexus->wake);
 	nexus->ordered_count -= task->attribute == SCSI_ORDERED;
-	struct view_link *held[] = { task->at, task->others[0], task->others[1] };
+	struct view_link *at = task->at;
 
-	task->others[0] = task->others[1] = NULL;
 	nexus->transport->done(task);
-	for (size_t i = 0; i < ARRAY_SIZE(held); i++)
-		view_drop(&nexus->view, held[i]);
+	view_drop(&nexus->view, at);
 }
 
 void scsi_task_start(struct scsi_task *task, uint32_t early_bytes, uint32_t outcome)

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,35 @@ import pytest
 from harness import IQN, MIB, await_true, ferry, ferry_json, needs_root, refusal, run
 
 
+def conformance(server, tests):
+    """Each test's verdict, over two paths. Some tests say that they skip only when verbose."""
+    output = run("iscsi-test-cu", "--dataloss", "-V", "-t", tests, server.url("iscsi"),
+                 server.url("iscsi"), status=None, timeout=600).stdout
+    body, summary = output.split("Run Summary")
+    verdicts = {}
+    for suite in re.split(r"^Suite: ", body, flags=re.MULTILINE)[1:]:
+        for test in re.split(r"^  Test: ", suite, flags=re.MULTILINE)[1:]:
+            verdicts[f"{suite.split()[0]}.{test.split()[0]}"] = (
+                "failed" if re.search(r"(^|\.\.\.)FAILED$", test, re.MULTILINE) else
+                "skipped" if "[SKIPPED]" in test else "clean")
+    ran, failed = map(int, re.search(r"tests +\d+ +(\d+) +\d+ +(\d+)", summary).groups())
+    assert (len(verdicts), list(verdicts.values()).count("failed")) == (ran, failed), summary
+    return verdicts
+
+
 def test_libiscsi_conformance(serve):
-    server = serve("--size", "256M", "disk.img")
-    output = run("iscsi-test-cu", "--dataloss", "-t", "ALL", server.url("iscsi"),
-                 server.url("iscsi"), timeout=600).stdout
-    tests = re.split(r"^  Test: ", output.split("Run Summary")[0], flags=re.MULTILINE)[1:]
-    assert len(tests) == 230 and re.search(r"tests +230 +230 +230 +0 ", output), output
-    assert len([test for test in tests if "[SKIPPED]" not in test]) >= 196
+    """docs/iscsi.md explains the runs, and what is left."""
+    verdicts = conformance(serve("--size", "256M", "disk.img"), "ALL")
+    for test, options in (("GetLBAStatus.UnmapSingle", ["--block-size", 4096, "native.img"]),
+                          ("ReadOnly.ReadOnlySBC", ["--read-only", "fixed.img"])):
+        Path(options[-1]).write_bytes(bytes(4 * MIB))
+        verdicts.update(conformance(serve(*options), f"ALL.{test}"))
+    left = Counter((test.split(".")[0], verdict) for test, verdict in verdicts.items()
+                   if verdict != "clean")
+    assert len(verdicts) == 230 and left == {
+        ("PreventAllow", "skipped"): 8, ("StartStopUnit", "skipped"): 3, ("NoMedia", "skipped"): 1,
+        ("Sanitize", "skipped"): 11, ("WriteAtomic16", "skipped"): 6,
+        ("WriteSame10", "skipped"): 1, ("WriteSame16", "skipped"): 1}
 
 
 @pytest.mark.parametrize("account", ["", "alice%a-secret-of-16-b@"], ids=["open", "chap"])

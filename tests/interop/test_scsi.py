@@ -14,6 +14,7 @@ from iscsi_peer import (CONFLICT, GOOD, INITIATOR, ORWRITE, READ, TASK_ABORTED, 
 from peer import Host
 
 REGISTER, RESERVE, RELEASE, CLEAR, PREEMPT, PREEMPT_AND_ABORT, IGNORE, MOVE = range(8)
+ALL_TG_PT, SPEC_I_PT = 4, 8
 BAD_CDB, BAD_LIST, OUT_OF_RANGE = check(0x052400), check(0x052600), check(0x052100)
 
 
@@ -72,7 +73,7 @@ def test_every_page_and_command_that_is_advertised_works(server):
             outcome = session.outcome(cdb, out, length)
             assert outcome == (check(0x052000) if action is None else GOOD), hex(opcode)
             unknown |= {opcode} if action is None else set()
-    assert len(unknown) == 256 - 45
+    assert len(unknown) == 256 - 48
 
 
 def test_several_luns_and_one_that_does_not_exist(serve):
@@ -109,7 +110,7 @@ def test_a_read_only_disk_refuses_every_change(serve):
     assert session.ok(b"\x1a\x08\x08\0\xff", length=255)[2] & 0x80
     for command in ((blocks(WRITE, 0, 1), bytes(512)), (blocks(WRITE_SAME, 0, 1), bytes(512)),
                     (blocks(ORWRITE, 0, 1), bytes(512)), (blocks(0x89, 0, 1), bytes(1024)),
-                    unmap((0, 1)), copy([designators(session)[3]], (0, 0, 1, 0, 1))):
+                    (b"\x04",), unmap((0, 1)), copy([designators(session)[3]], (0, 0, 1, 0, 1))):
         assert session.outcome(*command) == check(0x072700)
 
 
@@ -133,6 +134,50 @@ def test_holes_are_punched_and_reported(server):
     assert session.read(6, 19) == b"x" * 512 + bytes(17 * 512) + b"x" * 512
     assert session.read(1032, 1017) == b"p" * 1016 * 512 + bytes(512)
     assert session.outcome(blocks(WRITE_SAME, 0, 0), bytes(512)) == BAD_CDB
+
+
+@pytest.mark.parametrize("block_size", [512, 4096])
+def test_a_file_has_the_physical_blocks_of_its_file_system(serve, block_size):
+    session = Session(serve("--size", "1M", "--block-size", block_size, "disk.img"))
+    per_physical = 4096 // block_size
+    capacity = session.ok(blocks(0x9E, 0, 32, 0x10), length=32)
+    assert (1 << capacity[13], capacity[14] & 0x3F, capacity[15]) == (per_physical, 0, 0)
+    assert struct.unpack_from(">6xH4xI12xII", session.vpd(0xB0)) == (
+        per_physical, 256 * KIB // block_size, per_physical, 1 << 31)
+
+
+def test_format_unit_zeroes_the_disk_and_keeps_others_off_meanwhile(serve):
+    server = serve("--size", "300M", "disk.img", faults={})
+    session, other, last = Session(server), Session(server), 300 * 2048 - 1
+    assert session.write(0, b"x" * 512) == session.write(last, b"x" * 512) == GOOD
+    assert session.outcome(b"\x04\x80") == BAD_CDB
+    for header in b"\1\0\0\0", b"\0\x88\0\0", b"\0\x40\0\0", b"\0\0\0\4":
+        assert session.outcome(b"\x04\x10", header) == BAD_LIST
+    assert session.read(0, 1) == b"x" * 512
+    server.stall("sync")
+    tag = session.submit(b"\x04\x18", b"\0\2\0\0", immediate=4)
+    server.await_stall()
+    assert other.outcome(TEST_UNIT_READY) == other.write(0, b"y" * 512) == check(0x020404)
+    assert other.ok(b"\x03\1\0\0\xff", length=255)[:4] == b"\x72\2\4\4"
+    server.release()
+    assert session.wait(tag).outcome == GOOD
+    assert other.read(0, 1) + other.read(last, 1) == bytes(1024)
+
+
+def test_the_self_test_and_the_log_tell_of_storage_that_fails(serve):
+    server = serve("--size", "1M", "disk.img", faults={})
+    session = Session(server)
+
+    def health():
+        log = session.ok(struct.pack(">BxB4xH", 0x4D, 0x6F, 64), length=64)
+        return session.outcome(b"\x1d\x04"), log[8:10]
+
+    assert health() == (GOOD, b"\0\0") and session.outcome(b"\x1d\x20") == BAD_CDB
+    assert session.write(0, bytes(512)) == GOOD
+    with server.fault("fail-sync"):
+        assert session.outcome(b"\x35") != GOOD
+    assert health() == (check(0x043E03), b"\x5d\x10")
+    server.stop_damaged()
 
 
 def test_a_miscompare_names_its_byte(server):
@@ -209,7 +254,7 @@ def test_each_type_binds_every_command_and_nvme_too(server, cluster, kind, regis
         assert {session.outcome(*command) for command in (
             (blocks(WRITE, 0, 1), bytes(512)), (blocks(WRITE_SAME, 0, 1), bytes(512)),
             (blocks(ORWRITE, 0, 1), bytes(512)), (blocks(0x89, 0, 1), bytes(1024)), unmap((0, 1)),
-            copy([name], (0, 0, 1, 0, 1)))} == {GOOD if "w" in may else CONFLICT}
+            (b"\x04",), copy([name], (0, 0, 1, 0, 1)))} == {GOOD if "w" in may else CONFLICT}
     host = Host(server)
     assert host.write(0, bytes(512)) == 0x83
     assert cluster[0].reserve_out(RELEASE, 1, kind=1 if kind > 1 else 3) == check(0x052604)
@@ -251,6 +296,62 @@ def test_register_and_move_and_the_full_status(server, cluster):
     assert Session(server, isid=0x1E0F3).write(0, bytes(512)) == GOOD
     assert cluster[1].reserve_in(3).endswith(struct.pack(
         ">Q4xBB4xHIBxH40s", 9, 1, 3, 1, 44, 0x45, 40, heir.encode()))
+
+
+def transport_ids(*isids, flags=SPEC_I_PT):
+    """What follows the keys in a list that names these initiator ports."""
+    ids = b"".join(struct.pack(">BxH40s", 0x45, 40, f"{INITIATOR},i,0x{isid:012x}".encode())
+                   for isid in isids)
+    return struct.pack(">4xB3xI", flags, len(ids)) + ids
+
+
+def full_status(session):
+    """The key, the flags and the target port of each descriptor."""
+    return list(struct.iter_unpack(">Q4xB5xH48x", session.reserve_in(3)[8:]))
+
+
+def test_one_command_registers_every_target_port_for_good(serve):
+    options = "--listen", "127.0.0.1", "--listen", "127.0.0.2", "--size", "1M", "disk.img"
+    server = serve(*options)
+    first = Session(server, isid=6001)
+    assert first.reserve_in(2)[2] & 0x0D == 0x0D
+    assert first.reserve_out(REGISTER, 0, 5, flags=ALL_TG_PT | 1) == GOOD
+    assert keys_of(first) == [5, 5] and full_status(first) == [(5, 2, 0)]
+    server.stop(signal.SIGKILL)
+
+    server = serve(*options)
+    first, second = (Session(server, isid=6001, host=f"127.0.0.{n}") for n in (1, 2))
+    assert second.reserve_out(RESERVE, 5, kind=5) == first.write(0, bytes(512)) == GOOD
+    assert full_status(first) == [(5, 0, 1), (5, 1, 2)]
+    assert second.reserve_out(REGISTER, 5, 6) == GOOD
+    assert first.reserve_out(REGISTER, 5, 7, flags=ALL_TG_PT) == CONFLICT
+    assert keys_of(first) == [5, 6]
+    assert first.reserve_out(IGNORE, 0, 7, flags=ALL_TG_PT) == GOOD and keys_of(first) == [7, 7]
+    assert first.reserve_out(REGISTER, 7, 0, flags=ALL_TG_PT) == GOOD
+    assert (keys_of(first), holder_of(first)) == ([], None)
+
+
+def test_one_command_registers_the_initiator_ports_that_it_names_or_none(serve):
+    server = serve("--listen", "127.0.0.1", "--listen", "127.0.0.2", "mem:1M")
+    first, second = Session(server, isid=6002), Session(server, isid=6003)
+    assert second.reserve_out(REGISTER, 0, 9) == GOOD
+    for action, more, outcome in (
+            (REGISTER, transport_ids(6004, 6003), BAD_LIST),
+            (IGNORE, transport_ids(6004), BAD_LIST), (RESERVE, transport_ids(), BAD_LIST),
+            (REGISTER, transport_ids(6004).replace(b"\x45\0\0\x28", b"\x45\0\0\x2c"), BAD_LIST),
+            (REGISTER, transport_ids(6004).replace(b",i,", b",t,"), BAD_LIST),
+            (REGISTER, transport_ids(6004)[:-1], check(0x051A00)),
+            (REGISTER, transport_ids(*range(7000, 7255)), check(0x055504)),
+            (REGISTER, transport_ids(*range(7000, 7300)), check(0x055504))):
+        assert first.reserve_out(action, 0, 1, kind=1, more=more) == outcome
+    assert second.reserve_out(REGISTER, 9, 1, more=transport_ids(6004)) == BAD_LIST
+    assert keys_of(first) == [9]
+    assert first.reserve_out(REGISTER, 0, 1,
+                             more=transport_ids(6004, 6005, flags=SPEC_I_PT | ALL_TG_PT)) == GOOD
+    assert full_status(first) == [(9, 0, 1)] + [(1, 2, 0)] * 3
+    assert second.reserve_out(RESERVE, 9, kind=6) == GOOD
+    assert [Session(server, isid=isid, host="127.0.0.2").write(0, bytes(512))
+            for isid in (6005, 6006)] == [GOOD, CONFLICT]
 
 
 def test_the_two_kinds_of_reservation_exclude_each_other(server):

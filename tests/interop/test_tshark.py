@@ -26,9 +26,10 @@ def capture(server, transport, flags):
             assert any(line.startswith("File:") for line in dumpcap.stderr)
             ferry("ls", *flags, server.url(transport))
             ferry("copy", "--verify", *flags, "sample", server.url(transport))
+            # The copy has two queues, and asks discovery for other paths.
             await_true(lambda: len(set(run(
                 "tshark", "-r", "capture", "-Y", "tcp.flags.fin == 1", "-T", "fields", "-e",
-                "tcp.stream", status=None).stdout.split())) == 3)
+                "tcp.stream", status=None).stdout.split())) == 4)
         finally:
             dumpcap.send_signal(signal.SIGTERM)
 

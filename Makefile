@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 600
 # Debian's own, because that is the one for which its packages are installed.
 PYTHON ?= /usr/bin/python3
 
-.PHONY: all run test test-builds test-service lint format fuzz soak bench bench-against install deb clean
+.PHONY: all run test test-builds test-service test-blktests lint format fuzz soak bench bench-against install deb clean
 .NOTPARALLEL:
 
 all: build/build.ninja
@@ -42,6 +42,13 @@ test: test-builds
 test-service: deb
 	@scripts/packages service
 	@$(PYTHON) -m pytest -q tests/service $(TESTS)
+
+# As root. BLKTESTS names a checkout of blktests that has been built.
+test-blktests: all
+	@test -x '$(BLKTESTS)/check' || { echo 'usage: make test-blktests BLKTESTS=PATH' >&2; exit 2; }
+	@scripts/packages blktests
+	@tests/lab/setup
+	LAB_ARGUMENT='$(abspath $(BLKTESTS))' LAB_SECONDS=7200 tests/lab/run tests/blktests/guest.sh
 
 lint: test-builds
 	@$(PYTHON) -m pytest -q tests/test_lint.py

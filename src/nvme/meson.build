@@ -9,6 +9,7 @@ core_sources += files(
   'host/rdma.c',
   'host/setup.c',
   'host/tcp.c',
+  'target/abort.c',
   'target/admin.c',
   'target/authentication.c',
   'target/compare.c',

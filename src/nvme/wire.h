@@ -73,6 +73,7 @@ enum nvme_status {
 	NVME_CAPACITY_EXCEEDED = 0x081,
 	NVME_NOT_READY = 0x082,
 	NVME_RESERVATION_CONFLICT = 0x083,
+	NVME_ABORT_LIMIT_EXCEEDED = 0x103,
 	NVME_EVENT_LIMIT_EXCEEDED = 0x105,
 	NVME_INVALID_LOG_PAGE = 0x109,
 	NVME_FEATURE_NOT_SAVEABLE = 0x10d,
@@ -288,6 +289,7 @@ enum {
 enum nvme_feature {
 	NVME_FEATURE_ARBITRATION = 0x01,
 	NVME_FEATURE_POWER = 0x02,
+	NVME_FEATURE_TEMPERATURE = 0x04,
 	NVME_FEATURE_ERROR_RECOVERY = 0x05,
 	NVME_FEATURE_WRITE_CACHE = 0x06,
 	NVME_FEATURE_QUEUES = 0x07,
@@ -358,6 +360,8 @@ union nvme_identify_controller {
 	AT(259, uint8_t aerl);
 	AT(260, uint8_t frmw);
 	AT(261, uint8_t lpa);
+	AT(266, le16 wctemp);
+	AT(268, le16 cctemp);
 	AT(320, le16 kas);
 	AT(342, uint8_t anatt);
 	AT(343, uint8_t anacap);
@@ -392,6 +396,7 @@ union nvme_identify_namespace {
 	le64 nsze;
 	AT(8, le64 ncap);
 	AT(16, le64 nuse);
+	AT(24, uint8_t nsfeat);
 	AT(26, uint8_t flbas);
 	AT(27, uint8_t mc);
 	AT(28, uint8_t dpc);
@@ -399,6 +404,16 @@ union nvme_identify_namespace {
 	AT(30, uint8_t nmic);
 	AT(31, uint8_t rescap);
 	AT(33, uint8_t dlfeat);
+	AT(34, le16 nawun);
+	AT(36, le16 nawupf);
+	AT(40, le16 nabsn);
+	AT(42, le16 nabo);
+	AT(44, le16 nabspf);
+	AT(64, le16 npwg);
+	AT(66, le16 npwa);
+	AT(68, le16 npdg);
+	AT(70, le16 npda);
+	AT(72, le16 nows);
 	AT(74, le16 mssrl);
 	AT(76, le32 mcl);
 	AT(80, uint8_t msrc);
@@ -430,14 +445,17 @@ union nvme_error_entry {
 union nvme_health_log {
 	uint8_t bytes[512];
 	uint8_t critical_warning;
+	AT(1, le16 temperature);
 	AT(3, uint8_t available_spare);
 	AT(32, le64 data_units_read);
 	AT(48, le64 data_units_written);
 	AT(64, le64 host_reads);
 	AT(80, le64 host_writes);
+	AT(160, le64 media_errors);
 	AT(176, le64 error_entries);
 };
 
+#define NVME_WARNING_TEMPERATURE 0x02
 #define NVME_WARNING_RELIABILITY 0x04
 
 enum {

@@ -3,6 +3,14 @@
 #include "volume/nexus.h"
 #include "volume/source.h"
 
+/* A discovery log spans the volumes, so its host's watch belongs to none of them. */
+static struct {
+	pthread_mutex_t lock;
+	struct list watches;
+	_Atomic uint64_t changes;
+} portal_news = { PTHREAD_MUTEX_INITIALIZER,
+		  .watches = { &portal_news.watches, &portal_news.watches } };
+
 const struct availability_ops *volume_availability_ops(const struct volume *volume)
 {
 	return volume->source->availability;
@@ -21,13 +29,54 @@ struct remote_portal *volume_remote_portals(struct volume *volume, size_t *count
 	return copy;
 }
 
+static bool same_portal(const struct remote_portal *a, const struct remote_portal *b)
+{
+	return a->protocol == b->protocol && a->port == b->port && a->group == b->group &&
+	       strcmp(a->host, b->host) == 0;
+}
+
 void volume_set_portals(struct volume *volume, struct remote_portal *portals, size_t count)
 {
 	pthread_mutex_lock(&volume->lock);
+
+	bool same = count == volume->availability.portal_count;
+
+	for (size_t i = 0; same && i < count; i++)
+		same = same_portal(&portals[i], &volume->availability.portals[i]);
 	free(volume->availability.portals);
 	volume->availability.portals = portals;
 	volume->availability.portal_count = count;
 	pthread_mutex_unlock(&volume->lock);
+	if (same)
+		return;
+	pthread_mutex_lock(&portal_news.lock);
+	portal_news.changes++;
+	list_for_each (watch, &portal_news.watches, struct portal_watch, link)
+		loop_post(watch->loop, &watch->changed);
+	pthread_mutex_unlock(&portal_news.lock);
+}
+
+void portal_watch_start(struct portal_watch *watch, struct loop *loop,
+			void (*changed)(struct task *task))
+{
+	watch->loop = loop;
+	watch->changed.run = changed;
+	pthread_mutex_lock(&portal_news.lock);
+	list_append(&portal_news.watches, &watch->link);
+	pthread_mutex_unlock(&portal_news.lock);
+}
+
+void portal_watch_stop(struct portal_watch *watch)
+{
+	pthread_mutex_lock(&portal_news.lock);
+	list_remove(&watch->link);
+	pthread_mutex_unlock(&portal_news.lock);
+	loop_unpost(watch->loop, &watch->changed);
+}
+
+uint64_t portal_changes(void)
+{
+	return portal_news.changes;
 }
 
 static void set_state(struct volume *volume, atomic_uchar *place, enum path_state state)

@@ -35,8 +35,23 @@ const struct availability_ops *volume_availability_ops(const struct volume *volu
 /* A copy of the other servers' portals, for the caller to free. */
 struct remote_portal *volume_remote_portals(struct volume *volume, size_t *count);
 
-/* Takes over the array. */
+/* Takes over the array, and tells every portal_watch if it differs from the one before. */
 void volume_set_portals(struct volume *volume, struct remote_portal *portals, size_t count);
+
+/* Hears when the other servers' portals change, for any volume. Its owner embeds it zeroed. */
+struct portal_watch {
+	struct list link;
+	struct loop *loop;
+	struct task changed; /* Posted to `loop`. */
+};
+
+/* Both are called on `loop`. After the second, `changed` does not run. */
+void portal_watch_start(struct portal_watch *watch, struct loop *loop,
+			void (*changed)(struct task *task));
+void portal_watch_stop(struct portal_watch *watch);
+
+/* How many such changes there have been. Each is counted once it can be seen. */
+uint64_t portal_changes(void);
 
 /* Sets the state through one listener, from any thread, and tells the hosts of a change. */
 void volume_set_path(struct volume *volume, unsigned listener, enum path_state state);

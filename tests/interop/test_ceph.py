@@ -16,7 +16,7 @@ import iscsi_peer as scsi
 import test_scsi
 from harness import (BUILD, MIB, ROOT, SOAK, await_true, each_way, ferry, ferry_json, needs_root,
                      refusal, run)
-from peer import ACQUIRE, READ, Host, blocks
+from peer import ACQUIRE, DISCOVERY, EVENT, READ, SET, Host, blocks, command
 from test_client_paths import writing
 from test_cluster import CONFLICT, changes, registered
 from test_control import ana_state
@@ -171,6 +171,23 @@ def test_the_stored_state_of_version_1_opens(gateway, image):
     assert server.uuid == "0e1c6e0a-52d5-4f0c-9a0b-1c1f0f6d2a11" and \
         Host(server).report() == (1, {7: True})
     assert any("//192.0.2.9:4420/" in url for url in ferry_json("ls", server.url())["urls"])
+
+
+def test_a_host_hears_when_another_gateway_comes_and_goes(gateway):
+    host = Host(gateway("a"), nqn=DISCOVERY)
+    host.admin.ok(command(SET, 0, 0x0B, 1 << 31))
+
+    def after_an_event():
+        assert host.admin.ok(command(EVENT)).result == 0x70F002
+        return struct.unpack_from("<QQ", host.log(0x70, 1024))
+
+    generation, alone = struct.unpack_from("<QQ", host.log(0x70, 1024))
+    other = gateway("b")
+    later, together = after_an_event()
+    assert later > generation and together > alone
+    assert other.stop() == 0
+    last, left = after_an_event()
+    assert last > later and left == alone
 
 
 def test_gateways_show_one_disk_and_list_each_other(gateway):

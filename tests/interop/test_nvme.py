@@ -149,6 +149,72 @@ def test_features(host):
     assert host.admin.status(command(SET, 0, 0x02, 1)) == host.admin.status(command(GET, 0, 9)) == 2
 
 
+def test_everything_mandatory_answers(host):
+    for feature in (0x01, 0x02, 0x04, 0x05, 0x07, 0x0A, 0x0B, 0x0F, 0x82, 0x83):
+        value = host.admin.ok(command(GET, 1, feature)).result
+        assert host.admin.status(command(SET, 1, feature, value)) == (0x0C if feature == 7 else 0)
+        assert host.admin.status(command(GET, 1, 3 << 8 | feature)) == 0x02, "ONCS has no Select"
+    assert all(any(host.identify(cns, nsid)) for cns, nsid in ((0, 1), (1, 0), (2, 0), (3, 1)))
+    assert all(any(host.log(page, 64)) for page in (1, 2, 3))
+    assert [host.admin.get(offset) for offset in (0x08, CC, CSTS)] == [0x10400, 0x460001, 1]
+    host.admin.ok(command(SET, 0, 0x0F, 90001))
+    assert host.admin.ok(command(GET, 0, 0x0F)).result == 90100, "rounded up to KAS"
+
+
+def test_the_temperature_has_thresholds_and_an_event(host):
+    warning, critical = struct.unpack_from("<HH", host.identify(1), 266)
+    flags, kelvins = struct.unpack_from("<BH", host.log(2, 512))
+    assert flags == 0 and 273 < kelvins < warning < critical
+    assert host.admin.ok(command(GET, 0, 0x04)).result == warning
+    host.admin.ok(command(SET, 0, 0x0B, 0x02))
+    for kind, harmless in ((0, warning), (1 << 20, 0)):
+        event = host.admin.submit(command(EVENT))
+        host.admin.ok(command(SET, 0, 0x04, kind | kelvins))
+        assert host.admin.wait(event).result == 0x020101 and host.log(2, 512)[0] == 0x02
+        host.admin.ok(command(SET, 0, 0x04, kind | 0xF << 16 | harmless))
+        assert host.log(2, 512)[0] == 0
+    for word in (1 << 16, 0xF << 16, 2 << 20):
+        assert host.admin.status(command(GET, 0, 0x04, word)) == 0x02
+
+
+def test_features_and_health_of_each_namespace(serve, transport):
+    host = Host(serve("--subsystem", NQN, "--size", "1M", "a.img", "b.img", nqn=None), transport)
+
+    def values(feature):
+        return [host.admin.ok(command(GET, nsid, feature)).result for nsid in (1, 2)]
+
+    for feature, value in ((0x05, 30), (0x82, 6), (0x83, 1)):
+        host.admin.ok(command(SET, 2, feature, value))
+        assert values(feature) == [0, value]
+        host.admin.ok(command(SET, 0xFFFFFFFF, feature, value))
+        assert values(feature) == [value, value]
+        assert host.admin.status(command(SET, 3, feature, value)) == 0x0B
+    assert host.write(0, bytes(512), nsid=2) == 0 and host.identify(1)[261] & 1
+    assert [host.admin.ok(command(LOG, nsid, 2 | 127 << 16), length=512).data[80]
+            for nsid in (1, 2, 0xFFFFFFFF)] == [0, 1, 1]
+    for cc in (0, 0x460001):
+        host.admin.wait(host.admin.set_cc(cc))
+    assert [values(feature) for feature in (0x05, 0x82, 0x83)] == [[0, 0], [0, 0], [1, 1]]
+
+
+def test_the_health_log_counts_media_errors(serve, transport):
+    server = serve("--size", "1M", "disk.img", faults={})
+    host = Host(server, transport)
+    with server.fault("fail-write"):
+        assert host.write(0, bytes(512)) == 0x280
+    assert host.write(2048, bytes(512)) == 0x80
+    assert struct.unpack_from("<Q8xQ", host.log(2, 512), 160) == (1, 2)
+
+
+@pytest.mark.parametrize("block_size", [512, 4096])
+def test_a_file_has_its_file_systems_granularity_and_claims_no_atomicity(serve, transport,
+                                                                         block_size):
+    host = Host(serve("--size", "1M", "--block-size", block_size, "disk.img"), transport)
+    namespace, blocks_in_one = host.identify(0, 1), os.statvfs(".").f_frsize // block_size
+    assert namespace[24] == 0x10 and not any(namespace[34:46])
+    assert struct.unpack_from("<5H", namespace, 64) == (blocks_in_one - 1,) * 4 + (0,)
+
+
 def test_event_requests_are_held_limited_and_abortable(host):
     held = [host.admin.submit(command(EVENT)) for _ in range(4)]
     assert host.admin.status(command(EVENT)) == 0x105
@@ -268,6 +334,9 @@ def test_a_block_device(serve, transport, sector):
     try:
         server = serve(device)
         host, data = Host(server, transport), os.urandom(64 * KIB)
+        namespace, atomic = host.identify(0, 1), sector // 512 - 1
+        assert bool(namespace[24] & 2) == bool(atomic)
+        assert struct.unpack_from("<6H", namespace, 34) == (atomic, atomic, 0, atomic, 0, atomic)
         writes = [host.io.submit(blocks(WRITE, i, 1), data[i * 512:][:512], in_capsule=True)
                   for i in range(64)]
         assert [host.io.wait(cid).status for cid in writes] == [0] * 64

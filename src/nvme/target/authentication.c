@@ -115,5 +115,7 @@ static void execute_receive(struct nvme_request *request)
 	nvme_request_complete(request, NVME_SUCCESS);
 }
 
-const struct nvme_handler nvme_authentication_send_handler = { prepare, execute_send };
-const struct nvme_handler nvme_authentication_receive_handler = { prepare, execute_receive };
+const struct nvme_handler nvme_authentication_send_handler = { .prepare = prepare,
+							       .execute = execute_send };
+const struct nvme_handler nvme_authentication_receive_handler = { .prepare = prepare,
+								  .execute = execute_receive };

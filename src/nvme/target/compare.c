@@ -73,7 +73,12 @@ static void execute_compare(struct nvme_request *request)
 	emulated_io_start(emulated, request->queue->base.loop);
 }
 
-const struct nvme_handler nvme_compare_handler = { nvme_prepare_range, execute_compare };
+static void cancel(struct nvme_request *request)
+{
+	emulated_io_cancel(&request->work->emulated);
+}
+
+const struct nvme_handler nvme_compare_handler = { nvme_prepare_range, execute_compare, cancel };
 
 static void complete_pair(struct nvme_request *first, uint16_t of_first, uint16_t of_second)
 {
@@ -83,12 +88,20 @@ static void complete_pair(struct nvme_request *first, uint16_t of_first, uint16_
 	nvme_request_complete(second, of_second);
 }
 
+static uint16_t status_of_cancelled(const struct nvme_request *request)
+{
+	return request->aborted ? NVME_ABORT_REQUESTED : nvme_final(NVME_FUSED_FAILED);
+}
+
 static void pair_done(struct emulated_io *emulated, int code)
 {
 	struct nvme_request *first = request_of(emulated);
 	uint16_t status = nvme_status_of(first, &emulated->io, code);
 
-	if (status && emulated->io.request.op == BLOCK_READ)
+	if (code == -ECANCELED && (first->aborted || first->partner->aborted))
+		complete_pair(first, status_of_cancelled(first),
+			      status_of_cancelled(first->partner));
+	else if (status && emulated->io.request.op == BLOCK_READ)
 		complete_pair(first, status, nvme_final(NVME_FUSED_FAILED));
 	else
 		complete_pair(first, NVME_SUCCESS, status);
@@ -174,6 +187,14 @@ void nvme_fused_ready(struct nvme_request *request, uint16_t status)
 	settle(request);
 }
 
+void nvme_fused_cancel(struct nvme_request *request)
+{
+	if (request->state == NVME_REQUEST_HELD)
+		request->first_failure = NVME_ABORT_REQUESTED;
+	else
+		cancel(is_first(request) ? request : request->partner);
+}
+
 static unsigned range_count(const struct nvme_request *request)
 {
 	return request->command.cdw12.bytes[0] + 1U;
@@ -211,6 +232,10 @@ static void copy_next(struct emulated_io *emulated, int code)
 	struct nvme_request *request = request_of(emulated);
 	struct block_request *block = &request->io.request;
 
+	if (!code && request->aborted && request->step < range_count(request)) {
+		code = -ECANCELED;
+		request->step++; /* The result names the first range that was not copied. */
+	}
 	if (code || request->step == range_count(request) || request->queue->base.closing) {
 		request->completion.result = to_le64(code ? request->step - 1 : 0);
 		nvme_request_complete(request, nvme_status_of(request, &emulated->io, code));
@@ -252,4 +277,4 @@ static void execute_copy(struct nvme_request *request)
 	copy_next(describe(request, EMULATED_COPY, copy_next), 0);
 }
 
-const struct nvme_handler nvme_copy_handler = { prepare_copy, execute_copy };
+const struct nvme_handler nvme_copy_handler = { prepare_copy, execute_copy, cancel };

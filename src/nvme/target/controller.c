@@ -6,6 +6,9 @@
 #define KEEP_ALIVE_GRACE_MS 2000
 /* Fabrics 1.1, section 5: a discovery controller with no keep-alive has a fixed time-out. */
 #define DISCOVERY_IDLE_MS 120000
+/* A host is probed unless its keep-alive would end it within two minutes of its death. */
+#define UNPROBED_KEEP_ALIVE_MS 90000
+#define PROBE_MS 30000
 
 static pthread_mutex_t *lock_of(const struct nvme_queue *queue)
 {
@@ -21,13 +24,26 @@ static void keep_alive_expired(struct timer *timer)
 			 controller->keep_alive_ms ? "the host's keep-alive has stopped" : NULL);
 }
 
+static void probe(struct timer *timer)
+{
+	struct nvme_queue *admin = container_of(timer, struct nvme_controller, probe)->admin;
+
+	admin->transport->probe(admin);
+	timer_start(admin->base.loop, timer, PROBE_MS);
+}
+
 void nvme_controller_keep_alive(struct nvme_controller *controller)
 {
 	struct loop *loop = controller->admin->base.loop;
 
+	if (controller->admin->transport->probe &&
+	    (!controller->keep_alive_ms || controller->keep_alive_ms > UNPROBED_KEEP_ALIVE_MS))
+		timer_start(loop, &controller->probe, PROBE_MS);
+	else
+		timer_stop(&controller->probe);
 	if (controller->keep_alive_ms)
 		timer_start(loop, &controller->keep_alive,
-			    (uint64_t)controller->keep_alive_ms + KEEP_ALIVE_GRACE_MS);
+			    nvme_keep_alive_ms(controller) + KEEP_ALIVE_GRACE_MS);
 	else if (!controller->subsystem)
 		timer_start(loop, &controller->keep_alive, DISCOVERY_IDLE_MS);
 	else
@@ -181,6 +197,15 @@ static void decide_cache(struct nvme_controller *controller)
 	atomic_store(&controller->write_through, controller->cache == NVME_CACHE_ABSENT);
 }
 
+static void other_servers_changed(struct task *task)
+{
+	struct nvme_controller *controller =
+		container_of(task, struct nvme_controller, other_servers.changed);
+
+	controller->events_pending |= 1U << NVME_EVENT_DISCOVERY;
+	nvme_events_deliver(controller);
+}
+
 uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsystem,
 				const struct nvme_connect_data *host, uint32_t keep_alive_ms)
 {
@@ -194,6 +219,7 @@ uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsyst
 	text_copy(controller->hostnqn, sizeof(controller->hostnqn), host->hostnqn);
 	controller->keep_alive_ms = keep_alive_ms;
 	controller->keep_alive.expired = keep_alive_expired;
+	controller->probe.expired = probe;
 	controller->wakeup.run = woken;
 	list_init(&controller->io_queues);
 	nvme_features_reset(controller);
@@ -209,6 +235,9 @@ uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsyst
 	}
 	if (subsystem)
 		export_hold(subsystem);
+	else
+		portal_watch_start(&controller->other_servers, queue->base.loop,
+				   other_servers_changed);
 	queue->controller = controller;
 	nvme_controller_attach(queue);
 	decide_cache(controller);
@@ -221,6 +250,9 @@ void nvme_controller_closing(struct nvme_controller *controller)
 	struct nvme_queue *admin = controller->admin;
 
 	timer_stop(&controller->keep_alive);
+	timer_stop(&controller->probe);
+	if (!controller->subsystem)
+		portal_watch_stop(&controller->other_servers);
 	if (controller->transition)
 		nvme_request_end(controller->transition);
 	controller->transition = NULL;
@@ -257,8 +289,11 @@ void nvme_controller_log_error(const struct nvme_request *request)
 {
 	const struct nvme_queue *queue = request->queue;
 	union nvme_error_entry *entry = &queue->controller->last_error;
+	unsigned status = from_le16(request->completion.status) >> 1 & NVME_STATUS_MASK;
 
 	pthread_mutex_lock(lock_of(queue));
+	if (status >= NVME_WRITE_FAULT && status <= NVME_REFERENCE_TAG_ERROR)
+		queue->controller->media_errors++;
 	entry->count = to_le64(from_le64(entry->count) + 1);
 	entry->sqid = request->completion.sqid;
 	entry->cid = request->completion.cid;
@@ -267,6 +302,6 @@ void nvme_controller_log_error(const struct nvme_request *request)
 	entry->lba = request->error_lba != UINT64_MAX ? to_le64(request->error_lba)
 		     : queue->id		      ? request->command.rw.slba
 						      : to_le64(0);
-	entry->nsid = request->command.nsid;
+	entry->nsid = request->command.opcode == NVME_FABRICS ? to_le32(0) : request->command.nsid;
 	pthread_mutex_unlock(lock_of(queue));
 }

@@ -5,6 +5,8 @@
 
 #define NVME_VERSION 0x00010400
 #define NVME_EVENT_REQUESTS 4
+#define NVME_ABORTS_MAX 4
+#define NVME_KEEP_ALIVE_UNIT_MS 100
 #define NVME_DISCOVERY_EVENT_BIT (UINT32_C(1) << 31)
 
 #define NVME_NAMESPACE_EVENT_BIT (UINT32_C(1) << 8)
@@ -13,6 +15,11 @@
 #define NVME_COPY_RANGES_MAX 128
 #define NVME_COPY_BLOCKS_MAX 65535
 #define NVME_NOTIFICATIONS_MAX 16
+
+/* In kelvins. There is no sensor, but the fields are mandatory, and tools show 0 as -273 °C. */
+#define NVME_TEMPERATURE 293
+#define NVME_TEMPERATURE_WARNING 343
+#define NVME_TEMPERATURE_CRITICAL 358
 
 struct nvme_target {
 	struct target base;
@@ -27,6 +34,7 @@ struct nvme_target {
 enum nvme_event {
 	NVME_EVENT_DISCOVERY,
 	NVME_EVENT_RELIABILITY,
+	NVME_EVENT_TEMPERATURE,
 	NVME_EVENT_NAMESPACES,
 	NVME_EVENT_ANA,
 	NVME_EVENT_RESERVATION,
@@ -52,7 +60,9 @@ struct nvme_controller {
 	uint32_t cc, csts;
 	struct nvme_request *transition; /* The Property Set that waits for I/O queues to go. */
 	uint32_t keep_alive_ms;
-	struct timer keep_alive;
+	struct timer keep_alive, probe;
+	unsigned aborts;		/* The Abort commands that have not completed. */
+	uint16_t temperature_limits[2]; /* The upper threshold, and the lower. */
 	uint32_t features[NVME_FEATURE_EVENTS + 1]; /* The values that are stored and read back. */
 	unsigned events_reported;		    /* Held back until their log is read. */
 	uint8_t changed_namespaces[NVME_NAMESPACES_MAX / 8];
@@ -64,6 +74,7 @@ struct nvme_controller {
 	} notifications[NVME_NOTIFICATIONS_MAX];
 	unsigned notifications_unread;
 	struct nvme_discovery_log *discovery_log; /* NULL until the host reads it. */
+	struct portal_watch other_servers;	  /* Only for discovery. */
 
 	/* Protected by the target's lock. */
 	struct hash_link by_id, by_host, by_subsystem, by_session;
@@ -73,6 +84,7 @@ struct nvme_controller {
 	bool takes_io_queues, reported_flush_failure;
 	atomic_uint events_pending; /* It needs no lock. */
 	union nvme_error_entry last_error;
+	uint64_t media_errors;
 	struct task wakeup; /* Posted to the admin queue's loop when any of this has changed. */
 };
 
@@ -81,6 +93,8 @@ struct nvme_handler {
 	uint16_t (*prepare)(struct nvme_request *request);
 	/* Has the host's data, or room for ours. It ends in nvme_request_complete(). */
 	void (*execute)(struct nvme_request *request);
+	/* Makes a request that is executing end soon. NULL if it cannot be aborted by then. */
+	void (*cancel)(struct nvme_request *request);
 };
 
 static inline uint16_t nvme_final(enum nvme_status status)
@@ -93,11 +107,24 @@ static inline struct nvme_target *nvme_target_of(const struct nvme_queue *queue)
 	return container_of(queue->base.target, struct nvme_target, base);
 }
 
+/* What the host asked for, rounded up to the unit that Identify gives. */
+static inline uint64_t nvme_keep_alive_ms(const struct nvme_controller *controller)
+{
+	return round_up(controller->keep_alive_ms, NVME_KEEP_ALIVE_UNIT_MS);
+}
+
+static inline bool nvme_request_is_fused(const struct nvme_request *request)
+{
+	return request->queue->id && (request->command.flags & NVME_FLAGS_FUSED);
+}
+
 /* request.c */
 void nvme_request_complete(struct nvme_request *request, uint16_t status);
 
 /* Looks up the namespace, and sets `at`, `volume` and `io.issuer`. Returns a status. */
 uint16_t nvme_request_find_volume(struct nvme_request *request);
+/* Moves `at` and `volume` on to the first namespace above `step`. False if there is none. */
+bool nvme_request_next_volume(struct nvme_request *request);
 struct nvme_work *nvme_request_work(struct nvme_request *request, size_t data_bytes);
 
 /* controller.c */
@@ -149,6 +176,10 @@ extern const struct nvme_handler nvme_identify_handler, nvme_log_handler;
 extern const struct nvme_handler nvme_lba_status_handler;
 extern const struct nvme_handler nvme_get_features_handler, nvme_set_features_handler;
 
+/* abort.c */
+extern const struct nvme_handler nvme_abort_handler;
+void nvme_abort_victim_ended(struct nvme_request *victim);
+
 /* authentication.c */
 extern const struct nvme_handler nvme_authentication_send_handler,
 	nvme_authentication_receive_handler;
@@ -162,10 +193,13 @@ extern const struct nvme_handler nvme_compare_handler, nvme_copy_handler;
 /* Called for each fused command: as it arrives, and when it has its data or has failed. */
 void nvme_fused_arrived(struct nvme_request *request);
 void nvme_fused_ready(struct nvme_request *request, uint16_t status);
+/* For one that is held or executing. The other of its pair fails too. */
+void nvme_fused_cancel(struct nvme_request *request);
 
 /* reservations.c */
 extern const struct nvme_handler nvme_reserve_handler, nvme_report_handler;
-void nvme_set_persistence(struct nvme_request *request, bool persistent);
+/* Completes a Set Features, for its namespace or for all. */
+void nvme_set_persistence(struct nvme_request *request);
 
 /* io.c */
 /* Checks the range, and sets `io.request` except for its data. */
@@ -175,6 +209,7 @@ uint16_t nvme_status_of(struct nvme_request *request, const struct block_io *io,
 
 /* features.c */
 void nvme_features_reset(struct nvme_controller *controller);
+bool nvme_temperature_warning(const struct nvme_controller *controller);
 
 /* io.c: flushes every namespace, and then calls `then` with the first failure. */
 void nvme_flush_all(struct nvme_request *request,

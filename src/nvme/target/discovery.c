@@ -107,7 +107,7 @@ static void list_ports(struct nvme_discovery_log *log, const struct nvme_queue *
 	struct nvme_target *target = nvme_target_of(queue);
 
 	pthread_mutex_lock(&target->base.lock);
-	log->generation = target->generation;
+	log->generation = target->generation + portal_changes();
 	for (int own = 1; own >= 0; own--) {
 		list_for_each (portal, &target->base.portals, struct portal, link) {
 			struct listed_port port = { .carrier = portal->config.carrier,

@@ -203,9 +203,9 @@ static void property_set(struct nvme_request *request)
 const struct nvme_handler *nvme_fabrics_handler(uint8_t type, bool admin)
 {
 	static const struct nvme_handler handlers[] = {
-		[NVME_PROPERTY_SET] = { NULL, property_set },
-		[NVME_CONNECT] = { prepare_connect, execute_connect },
-		[NVME_PROPERTY_GET] = { NULL, property_get },
+		[NVME_PROPERTY_SET] = { .execute = property_set },
+		[NVME_CONNECT] = { .prepare = prepare_connect, .execute = execute_connect },
+		[NVME_PROPERTY_GET] = { .execute = property_get },
 	};
 
 	if (type == NVME_AUTHENTICATION_SEND)

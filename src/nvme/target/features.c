@@ -1,8 +1,16 @@
 /* Get Features and Set Features (NVMe 1.4 sections 5.13 and 5.21). A reset clears them all. */
+#include <limits.h>
+
 #include "nvme/target/core.h"
 
 #define SAVE (UINT32_C(1) << 31)
+#define SELECT 0x700
 #define EXTENDED_HOST_ID 1
+
+#define ALL_SENSORS 0xf
+/* A link's `flags` hold the Reservation Notification Mask, and above it Error Recovery's limit. */
+#define NOTIFICATION_BITS 0x0eU
+#define TIME_LIMIT_SHIFT 16
 
 /* For the features that are stored and have no effect: the bits that a host may set. */
 static const struct {
@@ -11,7 +19,6 @@ static const struct {
 } stored[NVME_FEATURE_EVENTS + 1] = {
 	[NVME_FEATURE_ARBITRATION] = { true, 0xffffff07 },
 	[NVME_FEATURE_POWER] = { true, 0x000000e0 }, /* Hints, and the one power state. */
-	[NVME_FEATURE_ERROR_RECOVERY] = { true, 0x0000ffff },
 	[NVME_FEATURE_WRITE_ATOMICITY] = { true, 0x00000001 },
 	[NVME_FEATURE_EVENTS] = { true, NVME_DISCOVERY_EVENT_BIT | NVME_NAMESPACE_EVENT_BIT |
 						NVME_ANA_EVENT_BIT | 0xff },
@@ -27,11 +34,66 @@ static bool is_stored(uint8_t feature)
 	return feature < ARRAY_SIZE(stored) && stored[feature].exists;
 }
 
+static bool names_one_namespace(const struct nvme_request *request)
+{
+	uint8_t feature = feature_of(request);
+	uint32_t nsid = from_le32(request->command.nsid);
+
+	/* Tools ask a controller for this one too. They get what was last set for all. */
+	if (feature == NVME_FEATURE_ERROR_RECOVERY)
+		return nsid && nsid != NVME_ALL_NAMESPACES;
+	return (feature == NVME_FEATURE_RESERVATION_MASK ||
+		feature == NVME_FEATURE_RESERVATION_PERSISTENCE) &&
+	       (request->command.opcode == NVME_GET_FEATURES || nsid != NVME_ALL_NAMESPACES);
+}
+
+/* Replaces these bits of one link's flags, or of every link's if `only` is NULL. */
+static void set_flags(struct view *view, struct view_link *only, unsigned bits, unsigned value)
+{
+	for (size_t i = 0; i < view->link_count; i++)
+		if (!only || view->links[i] == only)
+			view->links[i]->flags = (view->links[i]->flags & ~bits) | (value & bits);
+}
+
+bool nvme_temperature_warning(const struct nvme_controller *controller)
+{
+	return NVME_TEMPERATURE >= controller->temperature_limits[0] ||
+	       NVME_TEMPERATURE <= controller->temperature_limits[1];
+}
+
+/* NULL unless the command names a threshold of the composite temperature, the only one. */
+static uint16_t *temperature_limit(const struct nvme_request *request)
+{
+	uint8_t sensor = request->command.cdw11.bytes[2] & 0x0f;
+	uint8_t kind = request->command.cdw11.bytes[2] >> 4 & 3;
+
+	if (kind > 1 ||
+	    (sensor && (sensor != ALL_SENSORS || request->command.opcode != NVME_SET_FEATURES)))
+		return NULL;
+	return &request->queue->controller->temperature_limits[kind];
+}
+
+static void set_temperature_limit(struct nvme_request *request, uint16_t kelvins)
+{
+	struct nvme_controller *controller = request->queue->controller;
+
+	*temperature_limit(request) = kelvins;
+	if (nvme_temperature_warning(controller))
+		controller->events_pending |= 1U << NVME_EVENT_TEMPERATURE;
+	else
+		controller->events_pending &= ~(1U << NVME_EVENT_TEMPERATURE);
+	nvme_events_deliver(controller);
+}
+
 void nvme_features_reset(struct nvme_controller *controller)
 {
 	pthread_mutex_t *lock = &controller->admin->base.target->lock;
 
 	memset(controller->features, 0, sizeof(controller->features));
+	set_flags(&controller->admin->view, NULL, UINT_MAX, 0);
+	controller->temperature_limits[0] = NVME_TEMPERATURE_WARNING;
+	controller->temperature_limits[1] = 0;
+	controller->events_pending &= ~(1U << NVME_EVENT_TEMPERATURE);
 	controller->events_reported = 0;
 	atomic_store(&controller->write_through, controller->cache == NVME_CACHE_ABSENT);
 	pthread_mutex_lock(lock);
@@ -54,8 +116,11 @@ static uint16_t prepare(struct nvme_request *request)
 		return nvme_final(NVME_INVALID_FIELD);
 	if (setting && (from_le32(request->command.cdw10) & SAVE))
 		return nvme_final(NVME_FEATURE_NOT_SAVEABLE);
-	if (feature == NVME_FEATURE_RESERVATION_MASK ||
-	    feature == NVME_FEATURE_RESERVATION_PERSISTENCE)
+	/* ONCS does not offer default, saved or possible values. */
+	if ((!setting && (from_le32(request->command.cdw10) & SELECT)) ||
+	    (feature == NVME_FEATURE_TEMPERATURE && !temperature_limit(request)))
+		return nvme_final(NVME_INVALID_FIELD);
+	if (names_one_namespace(request))
 		return nvme_request_find_volume(request);
 	if (feature == NVME_FEATURE_HOST_ID) {
 		if (setting) /* Connect has set it. */
@@ -95,9 +160,14 @@ static void get(struct nvme_request *request)
 	else if (feature == NVME_FEATURE_QUEUES)
 		value = queue_counts(controller);
 	else if (feature == NVME_FEATURE_KEEP_ALIVE)
-		value = controller->keep_alive_ms;
+		value = (uint32_t)MIN(nvme_keep_alive_ms(controller), UINT32_MAX);
 	else if (feature == NVME_FEATURE_RESERVATION_MASK)
-		value = request->at->flags;
+		value = request->at->flags & NOTIFICATION_BITS;
+	else if (feature == NVME_FEATURE_ERROR_RECOVERY)
+		value = request->at ? request->at->flags >> TIME_LIMIT_SHIFT
+				    : controller->features[feature];
+	else if (feature == NVME_FEATURE_TEMPERATURE)
+		value = *temperature_limit(request);
 	else if (feature == NVME_FEATURE_RESERVATION_PERSISTENCE)
 		value = persists(request->volume);
 	else if (feature == NVME_FEATURE_HOST_ID)
@@ -143,9 +213,16 @@ static void set(struct nvme_request *request)
 			return;
 		}
 	} else if (feature == NVME_FEATURE_RESERVATION_MASK) {
-		request->at->flags = value & 0x0e;
+		set_flags(&request->queue->view, request->at, NOTIFICATION_BITS, value);
+	} else if (feature == NVME_FEATURE_ERROR_RECOVERY && value <= UINT16_MAX) {
+		set_flags(&request->queue->view, request->at, UINT_MAX << TIME_LIMIT_SHIFT,
+			  value << TIME_LIMIT_SHIFT);
+		if (!request->at)
+			controller->features[feature] = value;
+	} else if (feature == NVME_FEATURE_TEMPERATURE) {
+		set_temperature_limit(request, (uint16_t)value);
 	} else if (feature == NVME_FEATURE_RESERVATION_PERSISTENCE) {
-		nvme_set_persistence(request, value & 1);
+		nvme_set_persistence(request);
 		return;
 	} else if (feature == NVME_FEATURE_QUEUES) {
 		status = set_queues(request, value);
@@ -158,5 +235,5 @@ static void set(struct nvme_request *request)
 	nvme_request_complete(request, status);
 }
 
-const struct nvme_handler nvme_get_features_handler = { prepare, get };
-const struct nvme_handler nvme_set_features_handler = { prepare, set };
+const struct nvme_handler nvme_get_features_handler = { .prepare = prepare, .execute = get };
+const struct nvme_handler nvme_set_features_handler = { .prepare = prepare, .execute = set };

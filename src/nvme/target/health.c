@@ -1,4 +1,4 @@
-/* The health log (NVMe 1.4 section 5.14.1.2), summed over the namespaces a few at a time. */
+/* The health log (NVMe 1.4 section 5.14.1.2) of one namespace, or of all, a few at a time. */
 #include "nvme/target/core.h"
 
 #define DATA_UNIT_BYTES 512000
@@ -18,12 +18,16 @@ static void finish(struct nvme_work *work)
 	union nvme_health_log log = { 0 };
 
 	log.critical_warning = work->health.flush_failed ? NVME_WARNING_RELIABILITY : 0;
+	if (nvme_temperature_warning(request->queue->controller))
+		log.critical_warning |= NVME_WARNING_TEMPERATURE;
+	log.temperature = to_le16(NVME_TEMPERATURE);
 	log.available_spare = 100;
 	log.data_units_read = data_units(totals[COUNT_BYTES + BLOCK_READ]);
 	log.data_units_written = data_units(totals[COUNT_BYTES + BLOCK_WRITE]);
 	log.host_reads = to_le64(totals[COUNT_REQUESTS + BLOCK_READ]);
 	log.host_writes = to_le64(totals[COUNT_REQUESTS + BLOCK_WRITE]);
 	pthread_mutex_lock(lock);
+	log.media_errors = to_le64(request->queue->controller->media_errors);
 	log.error_entries = request->queue->controller->last_error.count;
 	pthread_mutex_unlock(lock);
 	nvme_log_put(request, 0, &log, sizeof(log));
@@ -66,5 +70,10 @@ void nvme_health_log_read(struct nvme_request *request)
 
 	memset(&work->health, 0, sizeof(work->health));
 	work->health.pause.expired = step;
-	step(&work->health.pause);
+	if (!request->at) {
+		step(&work->health.pause);
+		return;
+	}
+	add_namespace(work, request->volume);
+	finish(work);
 }

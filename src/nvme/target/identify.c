@@ -9,12 +9,15 @@
 #define DPC_LAST_EIGHT_BYTES 0x10
 #define CTRATT_128_BIT_HOST_ID 0x01
 #define FRMW_ONE_READ_ONLY_SLOT 0x03
+#define LPA_HEALTH_OF_NAMESPACE 0x01
 #define LPA_EFFECTS 0x02
 #define LPA_OFFSETS 0x04
 #define VWC_PRESENT 0x01
 #define VWC_FLUSH_ALL 0x06
 #define DLFEAT_READS_ZEROS_AND_DEALLOCATES 0x09
 #define WZSL_32_MIB 13
+#define NSFEAT_ATOMIC_UNITS 0x02
+#define NSFEAT_PREFERRED_SIZES 0x10
 
 static void describe_controller(const struct nvme_queue *queue, union nvme_identify_controller *id)
 {
@@ -31,7 +34,7 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 	id->ver = to_le32(NVME_VERSION);
 	id->aerl = NVME_EVENT_REQUESTS - 1;
 	id->lpa = LPA_OFFSETS;
-	id->kas = to_le16(1);
+	id->kas = to_le16(NVME_KEEP_ALIVE_UNIT_MS / 100);
 	id->maxcmd = to_le16((uint16_t)queue->entries_limit);
 	id->sgls = to_le32(queue->transport->sgls |
 			   (queue->capsule_data_bytes ? NVME_SGLS_OFFSETS : 0));
@@ -46,9 +49,11 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 	id->anatt = ANA_TRANSITION_S;
 	id->anacap = ANACAP_STATES_AND_FIXED_GROUPS;
 	id->ctratt = to_le32(CTRATT_128_BIT_HOST_ID);
-	id->acl = 3;
+	id->acl = NVME_ABORTS_MAX - 1;
+	id->wctemp = to_le16(NVME_TEMPERATURE_WARNING);
+	id->cctemp = to_le16(NVME_TEMPERATURE_CRITICAL);
 	id->frmw = FRMW_ONE_READ_ONLY_SLOT;
-	id->lpa |= LPA_EFFECTS;
+	id->lpa |= LPA_HEALTH_OF_NAMESPACE | LPA_EFFECTS;
 	id->sqes = 0x66;
 	id->cqes = 0x44;
 	id->nn = id->mnan = id->anagrpmax = id->nanagrpid = to_le32(NVME_NAMESPACES_MAX);
@@ -62,11 +67,44 @@ static void describe_controller(const struct nvme_queue *queue, union nvme_ident
 	id->msdbd = 1;
 }
 
+/* A zero-based count of blocks. A size that does not fit is left unsaid, like one of 0. */
+static le16 blocks_field(const struct volume *volume, uint32_t bytes)
+{
+	uint32_t count = bytes / volume->block_size - 1;
+
+	return to_le16(count <= UINT16_MAX ? (uint16_t)count : 0);
+}
+
+static void describe_geometry(const struct volume *volume, union nvme_identify_namespace *id)
+{
+	const struct geometry *geometry = &volume->geometry;
+
+	id->nsfeat = NSFEAT_PREFERRED_SIZES;
+	id->npwg = id->npwa = blocks_field(volume, geometry->minimum_io);
+	id->npdg = id->npda = blocks_field(volume, geometry->discard_granularity);
+	id->nows = blocks_field(volume, geometry->optimal_io);
+
+	/*
+	 * Linux shows the lesser of NPWG and NAWUPF as the physical block, and lets programs rely
+	 * on NAWUPF through RWF_ATOMIC. A device writes its physical block whole. A file system's
+	 * block can be torn by the disk below it, and data can be torn from its protection
+	 * information.
+	 */
+	if (!volume->is_device || volume->protection ||
+	    geometry->physical_block_size <= volume->block_size)
+		return;
+	id->nsfeat |= NSFEAT_ATOMIC_UNITS;
+	id->nawun = id->nawupf = id->nabsn = id->nabspf =
+		blocks_field(volume, geometry->physical_block_size);
+	id->nabo = to_le16((uint16_t)(geometry->alignment_offset / volume->block_size));
+}
+
 static void describe_namespace(const struct view_link *link, union nvme_identify_namespace *id)
 {
 	const struct volume *volume = link->mapping->volume;
 
 	id->nsze = id->ncap = id->nuse = to_le64(volume->size_bytes / volume->block_size);
+	describe_geometry(volume, id);
 	id->nmic = 1; /* Shared, so that it can have several paths. */
 	id->dlfeat = volume->discard_zeroes ? DLFEAT_READS_ZEROS_AND_DEALLOCATES : 0;
 	id->nsattr = view_read_only(link);
@@ -158,4 +196,4 @@ static void execute(struct nvme_request *request)
 	nvme_request_complete(request, describe(request));
 }
 
-const struct nvme_handler nvme_identify_handler = { prepare, execute };
+const struct nvme_handler nvme_identify_handler = { .prepare = prepare, .execute = execute };

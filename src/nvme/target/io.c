@@ -34,9 +34,10 @@ static void report_flush_failure(const struct nvme_queue *queue)
 
 uint16_t nvme_status_of(struct nvme_request *request, const struct block_io *io, int code)
 {
-
 	if (!code)
 		return NVME_SUCCESS;
+	if (code == -ECANCELED && request->aborted)
+		return NVME_ABORT_REQUESTED;
 	if (pi_error(code))
 		request->error_lba = io->bad_block;
 	if (volume_flush_failed(request->volume))
@@ -48,6 +49,11 @@ static void submit(struct nvme_request *request, void (*done)(struct block_io *i
 {
 	request->io.done = done;
 	volume_submit(request->volume, request->queue->base.loop, &request->io);
+}
+
+static void cancel(struct nvme_request *request)
+{
+	volume_cancel(&request->io);
 }
 
 static void io_done(struct block_io *io, int code)
@@ -121,22 +127,13 @@ static void flush_next(struct block_io *io, int code)
 {
 	struct nvme_request *request = request_of(io);
 
-	struct view *view = &request->queue->view;
-
 	/* What cannot be reached through this controller has none of its writes to flush. */
 	if (code && code != -ENOLINK && !request->first_failure)
 		request->first_failure = nvme_status_of(request, io, code);
-	view_drop(view, request->at);
-
-	struct view_link *next = view_find_from(view, request->step + 1);
-
-	request->at = view_hold(next);
-	if (!next) {
+	if (!nvme_request_next_volume(request)) {
 		request->then(request, request->first_failure);
 		return;
 	}
-	request->step = next->mapping->number;
-	request->volume = next->mapping->volume;
 	io->issuer = (struct nexus_ref){ 0 };
 	submit(request, flush_next);
 }
@@ -198,7 +195,8 @@ static void discard_next(struct block_io *io, int code)
 	bool more = request->step < range_count(request) && !request->queue->base.closing;
 
 	if (!status && more)
-		status = load_range(request, request->step++);
+		status = request->aborted ? NVME_ABORT_REQUESTED
+					  : load_range(request, request->step++);
 	if (status || !more) {
 		nvme_request_complete(request, status);
 		return;
@@ -224,9 +222,9 @@ static void execute_dsm(struct nvme_request *request)
 
 const struct nvme_handler *nvme_io_handler(uint8_t opcode)
 {
-	static const struct nvme_handler flush = { NULL, execute_flush },
-					 range = { nvme_prepare_range, execute_range },
-					 dsm = { prepare_dsm, execute_dsm };
+	static const struct nvme_handler flush = { NULL, execute_flush, cancel },
+					 range = { nvme_prepare_range, execute_range, cancel },
+					 dsm = { prepare_dsm, execute_dsm, cancel };
 	static const struct nvme_handler *const handlers[] = {
 		[NVME_FLUSH] = &flush,
 		[NVME_WRITE] = &range,

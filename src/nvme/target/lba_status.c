@@ -112,4 +112,4 @@ static void execute(struct nvme_request *request)
 	map_next(request);
 }
 
-const struct nvme_handler nvme_lba_status_handler = { prepare, execute };
+const struct nvme_handler nvme_lba_status_handler = { .prepare = prepare, .execute = execute };

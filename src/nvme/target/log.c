@@ -147,6 +147,7 @@ static uint16_t prepare(struct nvme_request *request)
 {
 	uint8_t page = request->command.log.lid;
 	uint32_t words = from_le32(request->command.log.numd);
+	uint32_t nsid = from_le32(request->command.nsid);
 
 	if (page >= ARRAY_SIZE(pages) || (!pages[page].write && !pages[page].start) ||
 	    !request->queue->controller->subsystem != (page == NVME_LOG_DISCOVERY))
@@ -154,6 +155,8 @@ static uint16_t prepare(struct nvme_request *request)
 	if (words >= NVME_TRANSFER_MAX / 4 || from_le64(request->command.log.offset) % 4)
 		return nvme_final(NVME_INVALID_FIELD);
 	request->length = (words + 1) * 4;
+	if (page == NVME_LOG_HEALTH && nsid && nsid != NVME_ALL_NAMESPACES)
+		return nvme_request_find_volume(request);
 	return NVME_SUCCESS;
 }
 
@@ -182,4 +185,4 @@ static void execute(struct nvme_request *request)
 		nvme_log_complete(request, pages[page].write(request));
 }
 
-const struct nvme_handler nvme_log_handler = { prepare, execute };
+const struct nvme_handler nvme_log_handler = { .prepare = prepare, .execute = execute };

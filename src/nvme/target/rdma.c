@@ -22,6 +22,7 @@ struct rdma_queue {
 	/* A host can see a response, and send again, before we have seen that Send finish. */
 	struct list early;
 	struct task resume;
+	struct fabric_op probe; /* Its `done` is NULL unless it is posted. */
 };
 
 static struct rdma_queue *queue_of(struct nvme_queue *core)
@@ -139,6 +140,31 @@ static void respond(struct nvme_request *core)
 	fabric_send(conn, reply);
 }
 
+static void probed(struct fabric_op *op, int status)
+{
+	op->done = NULL;
+}
+
+/*
+ * A Write of no bytes needs no key, and on InfiniBand and RoCE it completes once the host's adapter
+ * has acknowledged it. rxe (Linux 6.12) retries without end, so the next probe is the deadline. The
+ * embedded iWARP has TCP's own probes instead.
+ */
+static void probe(struct nvme_queue *core)
+{
+	struct rdma_queue *queue = queue_of(core);
+
+	if (!queue->conn->pins_memory)
+		return;
+	if (queue->probe.done) {
+		nvme_queue_close(core, "the host's adapter has stopped answering");
+		return;
+	}
+	/* iWARP adapters may treat STag 0 specially. */
+	queue->probe = (struct fabric_op){ .key = 1, .done = probed };
+	fabric_write(queue->conn, &queue->probe);
+}
+
 static void rdma_close(struct nvme_queue *core)
 {
 	struct rdma_queue *queue = queue_of(core);
@@ -167,6 +193,7 @@ static const struct nvme_transport transport = {
 	.close = rdma_close,
 	.drained = drained,
 	.room = room,
+	.probe = probe,
 };
 
 static unsigned entries_limit(const struct fabric_conn *conn)

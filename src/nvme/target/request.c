@@ -66,6 +66,19 @@ uint16_t nvme_request_find_volume(struct nvme_request *request)
 									    : NVME_SUCCESS;
 }
 
+bool nvme_request_next_volume(struct nvme_request *request)
+{
+	struct view *view = &request->queue->view;
+
+	view_drop(view, request->at);
+	request->at = view_hold(view_find_from(view, request->step + 1));
+	if (!request->at)
+		return false;
+	request->step = request->at->mapping->number;
+	request->volume = request->at->mapping->volume;
+	return true;
+}
+
 struct nvme_work *nvme_request_work(struct nvme_request *request, size_t data_bytes)
 {
 	request->work = must(realloc(request->work, sizeof(struct nvme_work) + data_bytes));
@@ -73,15 +86,12 @@ struct nvme_work *nvme_request_work(struct nvme_request *request, size_t data_by
 	return request->work;
 }
 
-static bool is_fused(const struct nvme_request *request)
-{
-	return request->queue->id && (request->command.flags & NVME_FLAGS_FUSED);
-}
-
 void nvme_request_end(struct nvme_request *request)
 {
 	struct nvme_queue *queue = request->queue;
 
+	if (request->aborted)
+		nvme_abort_victim_ended(request);
 	io_buffer_end(&request->buffer);
 	view_drop(&queue->view, request->at);
 	if (request->work)
@@ -127,7 +137,9 @@ void nvme_request_fetched(struct nvme_request *request, uint16_t status)
 {
 	request->state = NVME_REQUEST_EXECUTING;
 	io_buffer_peer_done(&request->buffer);
-	if (is_fused(request) && !request->queue->base.closing)
+	if (request->aborted)
+		status = NVME_ABORT_REQUESTED;
+	if (nvme_request_is_fused(request) && !request->queue->base.closing)
 		nvme_fused_ready(request, status);
 	else if (status || request->queue->base.closing)
 		nvme_request_complete(request, status);
@@ -181,7 +193,7 @@ static uint16_t prepare(struct nvme_request *request)
 		return status;
 	unsigned fuse = flags & NVME_FLAGS_FUSED;
 	bool fusible =
-		is_fused(request) &&
+		nvme_request_is_fused(request) &&
 		request->command.opcode == (fuse == NVME_FUSED_FIRST ? NVME_COMPARE : NVME_WRITE) &&
 		fuse != NVME_FLAGS_FUSED;
 
@@ -204,7 +216,7 @@ void nvme_request_start(struct nvme_request *request, uint16_t status)
 	struct nvme_queue *queue = request->queue;
 
 	assert(loop_is_current(queue->base.loop));
-	if (queue->first_of_pair || is_fused(request))
+	if (queue->first_of_pair || nvme_request_is_fused(request))
 		nvme_fused_arrived(request);
 	if (!status && !queue->base.closing)
 		status = prepare(request);

@@ -38,13 +38,14 @@ static void reservation_done(struct reservation_request *reservation, int code)
 		container_of(reservation, struct nvme_work, reservation)->request;
 	bool invalid = code == -EBADE || code == -ENOTSUP;
 
-	nvme_request_complete(request, invalid ? nvme_final(NVME_INVALID_FIELD)
-				       : code == -EUSERS || code == -EIO
-					       ? nvme_final(NVME_INTERNAL_ERROR)
-					       : nvme_status_from_errno(code, false));
+	request->then(request, invalid ? nvme_final(NVME_INVALID_FIELD)
+			       : code == -EUSERS || code == -EIO
+				       ? nvme_final(NVME_INTERNAL_ERROR)
+				       : nvme_status_from_errno(code, false));
 }
 
-static void rule(struct nvme_request *request, const struct reservation_change *change)
+static void rule(struct nvme_request *request, const struct reservation_change *change,
+		 void (*then)(struct nvme_request *request, uint16_t status))
 {
 	/* A host that alone is read-only must not lock out those that write. */
 	if (nexus_is_read_only(&request->at->nexus)) {
@@ -54,16 +55,39 @@ static void rule(struct nvme_request *request, const struct reservation_change *
 
 	struct reservation_request *reservation = &nvme_request_work(request, 0)->reservation;
 
+	request->then = then;
 	*reservation = (struct reservation_request){ RESERVATION_OP_PERSISTENT, *change,
 						     .issuer = request->io.issuer,
 						     .done = reservation_done };
 	volume_submit_reservation(reservation, request->queue->base.loop);
 }
 
-void nvme_set_persistence(struct nvme_request *request, bool persistent)
+static void set_persistence(struct nvme_request *request,
+			    void (*then)(struct nvme_request *request, uint16_t status))
 {
-	rule(request,
-	     &(struct reservation_change){ RESERVATION_SET_PERSISTENCE, .persistent = persistent });
+	struct reservation_change change = { RESERVATION_SET_PERSISTENCE,
+					     .persistent = from_le32(request->command.cdw11) & 1 };
+
+	rule(request, &change, then);
+}
+
+static void set_next_persistence(struct nvme_request *request, uint16_t status)
+{
+	if (status || request->queue->base.closing || !nvme_request_next_volume(request)) {
+		nvme_request_complete(request, status);
+		return;
+	}
+	request->io.issuer = nexus_ref_take(&request->at->nexus);
+	set_persistence(request, set_next_persistence);
+}
+
+void nvme_set_persistence(struct nvme_request *request)
+{
+	request->step = 0;
+	if (request->at)
+		set_persistence(request, nvme_request_complete);
+	else
+		set_next_persistence(request, NVME_SUCCESS);
 }
 
 static bool take_registration(struct reservation_change *change, uint32_t word)
@@ -122,12 +146,13 @@ static void execute_change(struct nvme_request *request)
 					     .new_key = from_le64(keys[1]) };
 
 	if (take_change(&change, request->command.opcode, from_le32(request->command.cdw10)))
-		rule(request, &change);
+		rule(request, &change, nvme_request_complete);
 	else
 		nvme_request_complete(request, nvme_final(NVME_INVALID_FIELD));
 }
 
-const struct nvme_handler nvme_reserve_handler = { prepare_change, execute_change };
+const struct nvme_handler nvme_reserve_handler = { .prepare = prepare_change,
+						   .execute = execute_change };
 
 static uint16_t prepare_report(struct nvme_request *request)
 {
@@ -188,4 +213,5 @@ static void execute_report(struct nvme_request *request)
 	nvme_request_complete(request, NVME_SUCCESS);
 }
 
-const struct nvme_handler nvme_report_handler = { prepare_report, execute_report };
+const struct nvme_handler nvme_report_handler = { .prepare = prepare_report,
+						  .execute = execute_report };

@@ -30,6 +30,8 @@ struct nvme_transport {
 	void (*drained)(struct nvme_queue *queue);
 	/* A request has ended, so nvme_request_take() may work again. May be NULL. */
 	void (*room)(struct nvme_queue *queue);
+	/* Sends something that the host ignores, so that a dead one is noticed. May be NULL. */
+	void (*probe)(struct nvme_queue *queue);
 };
 
 /* One connection. The transport's own queue begins with it. */
@@ -71,6 +73,12 @@ struct nvme_work {
 			bool flush_failed;
 		} health;
 		struct list awaiting_discovery;
+		struct {
+			struct task journey; /* To the victim's loop, and then back. */
+			struct loop *loop;   /* The victim's, which owns this struct in between. */
+			struct nvme_request *victim;
+			struct timer patience;
+		} abort;
 	};
 	uint8_t data[]; /* A fused command's own copy. */
 };
@@ -105,6 +113,8 @@ struct nvme_request {
 	struct nvme_request *partner;
 	unsigned step;
 	uint16_t first_failure;
+	bool aborted;		 /* An Abort has named it, so it goes no further than it must. */
+	struct nvme_work *abort; /* The Abort that still waits for its end, or NULL. */
 	void (*then)(struct nvme_request *request, uint16_t status);
 };
 

@@ -4,14 +4,16 @@
 #define DIAGNOSTIC_SELF_TEST 0x04
 #define PAGE_SUPPORTED 0x00
 #define PAGE_TEMPERATURE 0x0d
+#define PAGE_SELF_TESTS 0x10
 #define PAGE_EXCEPTIONS 0x2f
 #define PAGE_MASK 0x3f
 #define PARAMETER_IS_LIST 0x03
 #define NO_TEMPERATURE 0xff
-#define GENERAL_FAILURE 0x5d10 /* Hardware impending failure. */
-#define ROOM_BYTES 32
+#define SELF_TEST_ENTRIES 20
+#define SELF_TEST_ENTRY_BYTES 16
+#define ROOM_BYTES (4 + SELF_TEST_ENTRIES * (4 + SELF_TEST_ENTRY_BYTES))
 
-static bool is_failing(const struct volume *volume)
+bool scsi_is_failing(const struct volume *volume)
 {
 	return volume_flush_failed(volume) || backing_fails_changes(volume_backing_state(volume));
 }
@@ -34,7 +36,7 @@ void scsi_send_diagnostic(struct scsi_task *task)
 
 	if (be_load(task->cdb + 3, 2)) {
 		scsi_task_finish(task, scsi_bad_field(task, 3));
-	} else if (tests && is_failing(volume)) {
+	} else if (tests && scsi_is_failing(volume)) {
 		scsi_task_finish(task, SCSI_SELF_TEST_FAILED);
 	} else if (!tests || scsi_check_ready(task->at)) {
 		scsi_task_finish(task, SCSI_GOOD);
@@ -51,38 +53,45 @@ void scsi_send_diagnostic(struct scsi_task *task)
 	}
 }
 
-static uint8_t *add_parameter(uint8_t *at, uint16_t code, uint8_t length, uint64_t value)
+/* Returns where the next one goes. Its value, which is zeroed, lies just before that. */
+static uint8_t *add_parameter(uint8_t *at, uint16_t code, uint8_t length)
 {
 	be_store(at, 2, code);
 	at[2] = PARAMETER_IS_LIST;
 	at[3] = length;
-	be_store(at + 4, length, value);
 	return at + 4 + length;
 }
 
-/* Without a page that says that there is no temperature, smartctl prints 0 degrees. */
+/* Without the temperature page smartctl prints 0 degrees, and without the self-tests it fails. */
 static int describe_log(struct scsi_task *task, uint8_t *out)
 {
-	static const uint8_t pages[] = { PAGE_SUPPORTED, PAGE_TEMPERATURE, PAGE_EXCEPTIONS };
-	uint16_t first = (uint16_t)be_load(task->cdb + 5, 2);
+	static const uint8_t pages[] = { PAGE_SUPPORTED, PAGE_TEMPERATURE, PAGE_SELF_TESTS,
+					 PAGE_EXCEPTIONS };
+	uint16_t parameter = (uint16_t)be_load(task->cdb + 5, 2);
 	uint8_t code = task->cdb[2] & PAGE_MASK, *at = out + 4;
 
 	if (!memchr(pages, code, sizeof(pages)))
 		return -scsi_bad_field(task, 2);
 	if (task->cdb[3])
 		return -scsi_bad_field(task, 3);
-	if (first > (code == PAGE_TEMPERATURE))
-		return -scsi_bad_field(task, 5);
-	if (code == PAGE_SUPPORTED) {
+	if (code == PAGE_TEMPERATURE) {
+		for (; parameter < 2; parameter++) { /* The current one, and the limit. */
+			at = add_parameter(at, parameter, 2);
+			at[-1] = NO_TEMPERATURE;
+		}
+	} else if (code == PAGE_SELF_TESTS) {
+		/* The default self-test is never logged, so all entries stay unused. */
+		for (parameter = MAX(parameter, 1); parameter <= SELF_TEST_ENTRIES; parameter++)
+			at = add_parameter(at, parameter, SELF_TEST_ENTRY_BYTES);
+	} else if (code == PAGE_EXCEPTIONS && !parameter) {
+		at = add_parameter(at, 0, 4);
+		be_store(at - 4, 2, scsi_is_failing(scsi_volume(task)) ? SCSI_FAILING : 0);
+		at[-2] = at[-1] = NO_TEMPERATURE;
+	} else if (!parameter) {
 		at = mempcpy(at, pages, sizeof(pages));
-	} else if (code == PAGE_TEMPERATURE) {
-		for (uint16_t parameter = first; parameter < 2; parameter++)
-			at = add_parameter(at, parameter, 2, NO_TEMPERATURE);
-	} else {
-		uint64_t sense = is_failing(scsi_volume(task)) ? GENERAL_FAILURE : 0;
-
-		at = add_parameter(at, 0, 4, sense << 16 | NO_TEMPERATURE << 8);
 	}
+	if (at == out + 4)
+		return -scsi_bad_field(task, 5);
 	out[0] = 0x80 | code; /* DS: nothing is saved. */
 	be_store(out + 2, 2, (size_t)(at - out) - 4);
 	return (int)(at - out);

@@ -141,6 +141,7 @@ void scsi_read_defect_data(struct scsi_task *task);
 
 /* format.c and diagnostics.c */
 void scsi_format_unit(struct scsi_task *task);
+bool scsi_is_failing(const struct volume *volume);
 void scsi_send_diagnostic(struct scsi_task *task);
 void scsi_log_sense(struct scsi_task *task);
 

@@ -17,7 +17,7 @@ static const uint8_t pages[][PAGE_BYTES_MAX] = {
 	{ SCSI_PAGE_CACHING, 18, SCSI_CACHING_WCE },
 	/* A task set for each nexus; no log saving; any order; TASK ABORTED; no limit on BUSY. */
 	{ PAGE_CONTROL, 10, 0x22, 0x10, 0, 0x40, [8] = 0xff, 0xff },
-	{ 0x1c, 10, 0x08 }, /* Informational exceptions are off. */
+	{ 0x1c, 10, 0, 6 }, /* Informational exceptions are reported only on request. */
 };
 
 static const struct {

@@ -12,6 +12,8 @@ static int describe_sense(struct scsi_task *task, uint8_t *out)
 
 	if (!outcome)
 		outcome = scsi_check_ready(task->at);
+	if (!outcome && scsi_is_failing(scsi_volume(task)))
+		outcome = SCSI_FAILING;
 	return (int)scsi_sense_format(out, outcome, task->detail, task->cdb[1]);
 }
 

@@ -147,6 +147,7 @@ enum scsi_sense_key {
 
 enum scsi_outcome {
 	SCSI_GOOD = 0,
+	SCSI_FAILING = 0x5d10, /* An informational exception, which ends no command. */
 	SCSI_BUSY = SCSI_STATUS(0x08),
 	SCSI_CONFLICT = SCSI_STATUS(0x18),
 	SCSI_TASK_SET_FULL = SCSI_STATUS(0x28),

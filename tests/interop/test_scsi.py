@@ -170,6 +170,7 @@ def test_the_self_test_and_the_log_tell_of_storage_that_fails(serve):
 
     def health():
         log = session.ok(struct.pack(">BxB4xH", 0x4D, 0x6F, 64), length=64)
+        assert session.ok(b"\x03\1\0\0\xff", length=255)[2:4] == log[8:10]
         return session.outcome(b"\x1d\x04"), log[8:10]
 
     assert health() == (GOOD, b"\0\0") and session.outcome(b"\x1d\x20") == BAD_CDB

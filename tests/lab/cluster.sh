@@ -77,6 +77,23 @@ test_dm_multipath_follows_path_states_and_a_resize() {
   stop_server
 }
 
+test_stock_tools_describe_and_format_a_scsi_disk() {
+  serve "$ferry" -- --listen $guest
+  log_in default $guest
+  local device
+  device=$(scsi_disk)
+  [[ $(lsblk -dnbr -o ALIGNMENT,MIN-IO,OPT-IO,PHY-SEC,LOG-SEC,DISC-GRAN "$device") == '0 4096 262144 4096 512 4096' ]]
+  if dmesg | grep -E 'sd .*(not a multiple|> dev_max|Unsupported)'; then fail "sd rejected a limit"; fi
+  sg_vpd --page=tpc "$device" | grep 'Extended copy(LID1)'
+  smartctl --all --json "$device" |
+    jq -e '.smartctl.exit_status == 0 and .smart_support.enabled and .smart_status.passed'
+  sg_senddiag --test "$device"
+  writes "$device"
+  sg_format --format --quick --wait "$device"
+  cmp -n 4096 "$scratch/disk.img" /dev/zero
+  stop_server
+}
+
 test_linux_uses_a_protected_disk_and_reports_a_corrupted_block() {
   serve "$ferry" -- --listen $guest --protection 1
   connect rdma $guest

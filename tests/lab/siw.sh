@@ -183,12 +183,14 @@ test_rnbd_on_siw_is_rejected_for_linux_and_works_for_ferry() {
 
 test_contract_on_siw() { build/asan/tests/test_fabric_contract --between verbs verbs $guest; }
 
-test_siw_connects_although_its_first_port_is_in_time_wait() {
+test_siw_connects_although_tcp_has_the_port_that_it_first_picks() {
   local range=/proc/sys/net/ipv4/ip_local_port_range usual status=0
+  serve "$ferry" -- --listen $guest --fabric iwarp
   usual=$(<$range)
-  echo 40000 40063 >$range
+  echo 4420 4423 >$range
   build/asan/tests/test_fabric_contract --between verbs verbs $guest one_connection_can_follow_another || status=$?
   echo "$usual" >$range
+  stop_server
   return $status
 }
 

@@ -603,7 +603,7 @@ static void closing_at_any_moment_of_set_up_is_clean(void **state)
 	}
 }
 
-/* The lab also runs this with so few local ports that an iWARP device picks used ones. */
+/* The lab also runs this with so few local ports that siw picks one that is in use. */
 static void one_connection_can_follow_another(void **state)
 {
 	for (int i = 0; i < 24; i++) {

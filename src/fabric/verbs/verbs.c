@@ -229,10 +229,7 @@ static bool resume(struct verbs_link *link)
 		return false;
 	}
 	if (link->error.code) {
-		/*
-		 * The connection manager picks a source port without regard to TCP's. On iWARP it
-		 * may be in use, or in TIME_WAIT towards this peer. A new id gets another.
-		 */
+		/* On iWARP, the connection manager may have picked a source port that TCP has. */
 		conn->try_again =
 			link->outcome == FABRIC_EV_CONNECT_ERROR && conn->tries < TRIES_MAX &&
 			(link->error.code == -EADDRINUSE || link->error.code == -EADDRNOTAVAIL);

@@ -575,12 +575,19 @@ static void closing_finishes_each_operation_once_and_tells_the_peer(void **state
 	assert_int_not_equal(active.cause, FABRIC_EV_CLOSE);
 }
 
+/*
+ * Until siw (Linux 6.12) has accepted a TCP connection, it takes that socket's events for the
+ * listener's. So a close that comes sooner closes the listener, and no event says so. siw never
+ * closes that soon itself, because the connection manager waits for the reply.
+ */
 static void closing_at_any_moment_of_set_up_is_clean(void **state)
 {
 	for (int turns = 0; turns < 12; turns++) {
 		end_reset(&active);
 		end_reset(&passive);
 		dial();
+		if (embedded(&active) && !embedded(&passive))
+			turn_until(passive.conn || passive.closed || active.closing);
 		for (int i = 0; i < turns; i++)
 			turn();
 		if (active.closing)
@@ -593,6 +600,7 @@ static void closing_at_any_moment_of_set_up_is_clean(void **state)
 		end_reset(&active);
 		dial();
 		turn_until(active.closed);
+		assert_int_equal(active.cause, FABRIC_EV_REJECTED);
 		if (passive.conn)
 			fabric_close(passive.conn);
 		/* Requests pass through workers, so the first may have been overtaken. */

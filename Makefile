@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 600
 # Debian's own, because that is the one for which its packages are installed.
 PYTHON ?= /usr/bin/python3
 
-.PHONY: all run test test-builds test-service test-blktests lint format fuzz soak bench bench-against install deb clean
+.PHONY: all run test test-builds test-adapters test-service test-blktests lint format fuzz soak bench bench-against install deb clean
 .NOTPARALLEL:
 
 all: build/build.ninja
@@ -37,6 +37,10 @@ test-builds:
 
 test: test-builds
 	@$(PYTHON) -m pytest -q tests $(TESTS)
+
+# As root. It boots the lab once for each adapter profile.
+test-adapters: test-builds
+	@ADAPTERS=1 $(PYTHON) -m pytest -q tests/lab $(TESTS)
 
 # As root. It boots the package under systemd, in a Debian root that it keeps in build/service.
 test-service: deb

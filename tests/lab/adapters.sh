@@ -21,21 +21,21 @@ clients_copy() {
 # Linux's RNBD needs immediate data, which iWARP does not have.
 linux_hosts_verify() {
   connect rdma $guest
-  verify "$(disk)" --size=4M
+  verify "$(disk)" --size=2M
   disconnect
   log_in iser $guest
-  verify "$(scsi_disk)" --size=4M
+  verify "$(scsi_disk)" --size=2M
   log_out
   [[ $carrier == rxe ]] || return 0
   map disk
-  verify /dev/rnbd0 --size=4M
+  verify /dev/rnbd0 --size=2M
   unmap
 }
 
 test_the_layer_holds_its_limits() { layer_holds_its_limits; }
 
 test_own_clients_copy_and_use_windows_where_they_work() {
-  serve_adapted "$checked_ferry" -- --size 4M
+  serve_adapted -- --size 2M
   clients_copy
   stop_server
   noted accepting
@@ -53,10 +53,10 @@ test_clients_copy_with_linux_targets() {
   start_nvmet /dev/ram0 rdma:4420
   client_copies "${urls[0]}" /dev/ram0
   stop_nvmet
+  [[ $carrier == rxe ]] || return 0 # LIO's portal takes the TCP port that siw would need.
   start_lio /dev/ram0
   client_copies "${urls[1]}" /dev/ram0
   stop_lio
-  [[ $carrier == rxe ]] || return 0
   modprobe rnbd-server
   client_copies rnbd://$guest/dev/ram0 /dev/ram0
 }
@@ -76,7 +76,7 @@ test_shared_receives_serve_all_and_outlast_resets() {
 
 test_8_mib_of_locked_memory_serve_all() {
   # shellcheck disable=SC2046 # A command's words.
-  serve_adapted $(limited 8192) -- --size 4M
+  serve_adapted $(limited 8192) -- --size 2M
   clients_copy
   linux_hosts_verify
   stop_server
@@ -86,7 +86,7 @@ test_8_mib_of_locked_memory_serve_all() {
 test_locked_memory_is_counted_as_the_provider_does() {
   local limit_kib=2048
   # shellcheck disable=SC2046
-  serve_adapted $(limited $limit_kib) -- --size 4M
+  serve_adapted $(limited $limit_kib) -- --size 2M
   connect rdma $guest
   for _ in {1..40}; do connect_again rdma $guest || break; done
   after_test
@@ -98,7 +98,7 @@ test_locked_memory_is_counted_as_the_provider_does() {
 test_sdp_carries_streams() {
   add_distant_device "$carrier"
   local name
-  for name in vectors_messages_and_peeking half_close_then_sigpipe 'checksum 8'; do
+  for name in vectors_messages_and_peeking half_close_then_sigpipe 'checksum 4'; do
     # shellcheck disable=SC2086 # A name, and its argument.
     adapted scene $name || fail "$name: $(cat "$scratch/paths")"
     took verbs

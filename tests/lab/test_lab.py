@@ -2,6 +2,7 @@
 import os
 import re
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,21 +10,35 @@ import pytest
 from harness import ROOT, needs_root, run
 
 LAB = ROOT / "tests/lab"
-SUITES = {"rxe": "1", "siw": "2", "cluster": "1", "operate": "1", "ceph": "1"}  # Guests' CPUs.
+# Each guest's CPUs. What follows a colon is the suite's LAB_ARGUMENT.
+SUITES = {"rxe": "1", "siw": "2", "cluster": "1", "operate": "1", "ceph": "1",
+          "adapters_quick": "1"}
+DEVICES = {"siw": "siw", "ceph": "siw", "adapters": "none", "adapters_quick": "none"}  # Or rxe.
+GUESTS_AT_ONCE = 1
 if os.environ.get("SOAK"):
     SUITES = {"soak": "1"}
+if os.environ.get("ADAPTERS"):
+    PROFILES = re.findall(r'\.name = "(.+?)"', (LAB / "adapter/profiles.c").read_text())
+    SUITES = {f"adapters:{profile}": "1" for profile in PROFILES}
+    GUESTS_AT_ONCE = min(len(os.sched_getaffinity(0)), 2)
+
+
+def script_of(suite):
+    return LAB / f"{suite.partition(':')[0]}.sh"
 
 
 def boot(suite):
-    run(LAB / "setup", timeout=1800)
-    environment = dict(os.environ, LAB_RDMA="siw" if suite in ("siw", "ceph") else "rxe",
+    with setting_up:
+        run(LAB / "setup", timeout=1800)
+    name, _, argument = suite.partition(":")
+    environment = dict(os.environ, LAB_RDMA=DEVICES.get(name, "rxe"), LAB_ARGUMENT=argument,
                        LAB_CPUS=SUITES[suite], LAB_SECONDS="1200")
-    return subprocess.run([LAB / "run", LAB / f"{suite}.sh", LAB / "host"], cwd=ROOT,
+    return subprocess.run([LAB / "run", script_of(suite), LAB / "host"], cwd=ROOT,
                           env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
                           stderr=subprocess.STDOUT, text=True, errors="replace").stdout
 
 
-runner, booting = ThreadPoolExecutor(1), {}
+runner, booting, setting_up = ThreadPoolExecutor(GUESTS_AT_ONCE), {}, threading.Lock()
 
 
 def start_booting(suites):
@@ -34,7 +49,7 @@ def start_booting(suites):
 @needs_root
 @pytest.mark.parametrize("suite, name", [
     (suite, name) for suite in SUITES
-    for name in re.findall(r"^test_(\w+)\(\)", (LAB / f"{suite}.sh").read_text(), re.MULTILINE)
+    for name in re.findall(r"^test_(\w+)\(\)", script_of(suite).read_text(), re.MULTILINE)
 ])
 def test_linux(suite, name):
     if suite not in booting:

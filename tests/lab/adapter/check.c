@@ -34,6 +34,7 @@ struct end {
 };
 
 static const struct profile *profile;
+static const char *log_path;
 static struct rdma_event_channel *client_events, *server_events;
 static struct rdma_cm_id *listener;
 static struct ibv_context *context;
@@ -47,7 +48,7 @@ static struct end client, server;
 /* Whether the layer has reported such a violation. Empties the log. */
 static bool reported(const char *text)
 {
-	FILE *log = fopen(getenv("ADAPTER_LOG"), "re");
+	FILE *log = fopen(log_path, "re");
 	char line[512];
 	bool found = false;
 
@@ -55,7 +56,7 @@ static bool reported(const char *text)
 	while (fgets(line, sizeof(line), log))
 		found |= strstr(line, ": violation: ") && strstr(line, text);
 	fclose(log);
-	assert_int_equal(truncate(getenv("ADAPTER_LOG"), 0), 0);
+	assert_int_equal(truncate(log_path, 0), 0);
 	return found;
 }
 
@@ -483,8 +484,9 @@ int main(int argc, char **argv)
 	}
 	if (argc == 1)
 		return 0;
+	log_path = getenv("ADAPTER_LOG");
 	/* Root is exempt from the limit on locked memory. */
-	if (!profile->name || setuid(NOBODY) || open_device(argv[1])) {
+	if (!profile->name || !log_path || setuid(NOBODY) || open_device(argv[1])) {
 		perror("adapter_check");
 		return 2;
 	}

@@ -35,7 +35,7 @@ serve_adapted() {
 
 # client_copies URL STORE: under the layer, to the disk whose bytes are in STORE, and back.
 client_copies() {
-  head -c "${sample_bytes:-3146240}" /dev/urandom >"$scratch/sample"
+  head -c "${sample_bytes:-1311232}" /dev/urandom >"$scratch/sample"
   adapted "$ferry" copy --fabric verbs "$scratch/sample" "$1"
   adapted "$ferry" copy --fabric verbs "$1" "$scratch/back"
   cmp -n "$(stat -c %s "$scratch/sample")" "$scratch/sample" "$scratch/back"

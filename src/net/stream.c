@@ -17,6 +17,11 @@
 /* After this much, the loop's other connections have their turn. */
 #define BYTES_PER_TURN (128 * KIB)
 #define IOV_BATCH 256
+/*
+ * Larger aligned segments get a record each. They gain little from sharing a send, and their size
+ * can still grow, because TCP keeps it below half of the largest window that it has seen.
+ */
+#define SHARED_SEGMENT_BYTES_MAX (16 * KIB)
 
 struct piece {
 	const uint8_t *data; /* NULL: the next bytes of `copies`. */
@@ -81,7 +86,6 @@ static void stream_break(struct stream *stream, int code)
 
 static void advance_output(struct stream *stream, size_t count)
 {
-	stream->sent_bytes += count;
 	while (count) {
 		struct piece *piece = piece_at(stream, 0);
 		size_t step = MIN(count, piece->length);
@@ -92,14 +96,40 @@ static void advance_output(struct stream *stream, size_t count)
 			fifo_drop(&stream->copies, step);
 		piece->length -= (uint32_t)step;
 		count -= step;
+		stream->sent_bytes += step;
+		if (!piece->length && piece->ends_record)
+			stream->sending_record_at = stream->sent_bytes;
 		if (!piece->length)
 			fifo_drop(&stream->pieces, sizeof(*piece));
 	}
 }
 
+/* Shortens a send that stops inside a record, since TCP would push its last segment out short. */
+static size_t trim_to_segments(const struct stream *stream, struct iovec *iov, size_t *count,
+			       size_t total)
+{
+	size_t excess =
+		(stream->sent_bytes + total - stream->sending_record_at) % stream->segment_bytes;
+
+	if (excess >= total)
+		return total;
+
+	size_t left = total - excess;
+
+	for (size_t i = 0; i < *count; left -= iov[i++].iov_len) {
+		if (left <= iov[i].iov_len) {
+			iov[i].iov_len = left;
+			*count = i + 1;
+		}
+	}
+	return total - excess;
+}
+
 /* Returns 0 once everything has left, else -EAGAIN or the socket's error. */
 static int send_queued(struct stream *stream)
 {
+	if (stream->segment_bytes)
+		stream_end_record(stream);
 	while (piece_count(stream)) {
 		struct iovec iov[IOV_BATCH];
 		size_t count = 0, total = 0, copies_at = stream->copies.head;
@@ -116,6 +146,9 @@ static int send_queued(struct stream *stream)
 			total += piece->length;
 			flags = piece->ends_record ? MSG_EOR : 0;
 		}
+		if (stream->segment_bytes && !flags)
+			total = trim_to_segments(stream, iov, &count, total);
+
 		ssize_t sent = stream->medium ? stream->medium->send(stream, iov, count)
 					      : sys->send(stream->watch.fd, iov, count, flags);
 		if (sent < 0)
@@ -196,6 +229,27 @@ void stream_end_record(struct stream *stream)
 
 	if (last)
 		last->ends_record = true;
+	stream->queuing_record_at = stream->queued_bytes;
+}
+
+void stream_align_segments(struct stream *stream)
+{
+	if (!stream->medium)
+		stream->segment_bytes = stream_segment_bytes(stream);
+}
+
+size_t stream_segment_room(struct stream *stream, size_t least)
+{
+	size_t used = stream->queued_bytes - stream->queuing_record_at;
+
+	if (!stream->segment_bytes)
+		return SIZE_MAX;
+	if (stream->segment_bytes <= SHARED_SEGMENT_BYTES_MAX)
+		used %= stream->segment_bytes;
+	if (used + least <= stream->segment_bytes)
+		return stream->segment_bytes - used;
+	stream_end_record(stream);
+	return stream->segment_bytes;
 }
 
 void stream_notify(struct stream *stream, struct stream_note *note)
@@ -279,6 +333,8 @@ static void ready(struct watch *watch, uint32_t events)
 			code = stream_open(stream);
 		if (code)
 			stream_break(stream, code);
+		else if (stream->medium)
+			stream_ready(stream, EPOLLIN);
 		else
 			stream->ops->connected(stream);
 		return;
@@ -317,12 +373,29 @@ int stream_adopt(struct stream *stream, struct loop *loop, int fd, const struct 
 	return stream_open(stream);
 }
 
+static int dial(struct stream *stream)
+{
+	stream->watch.fd = socket_connect(&stream->peer, stream->options);
+	return stream->watch.fd < 0 ? stream->watch.fd
+				    : loop_watch(stream->loop, &stream->watch, EPOLLOUT);
+}
+
 int stream_connect(struct stream *stream, struct loop *loop, const struct address *peer,
 		   const struct socket_options *options, const struct stream_ops *ops)
 {
-	stream_init(stream, loop, socket_connect(peer, options), ops);
+	stream_init(stream, loop, -1, ops);
 	stream->peer = *peer;
-	return stream->watch.fd < 0 ? stream->watch.fd : loop_watch(loop, &stream->watch, EPOLLOUT);
+	stream->options = options;
+	return dial(stream);
+}
+
+int stream_reconnect(struct stream *stream)
+{
+	assert(stream->medium && !stream->queued_bytes);
+	loop_watch(stream->loop, &stream->watch, 0);
+	sys->close(stream->watch.fd);
+	stream->state = STREAM_CONNECTING;
+	return dial(stream);
 }
 
 void stream_attach(struct stream *stream, struct loop *loop, const struct stream_medium *medium,

@@ -53,6 +53,7 @@ struct stream {
 	void *layer;  /* The medium's private state. */
 	bool blocked; /* Output waits for room. */
 	struct address local, peer;
+	const struct socket_options *options; /* As given to stream_connect(). */
 	struct watch watch;
 	enum {
 		STREAM_CLOSED,
@@ -69,6 +70,9 @@ struct stream {
 	struct stream_fifo pieces, copies;
 	struct list notes;
 	uint64_t queued_bytes, sent_bytes;
+	size_t segment_bytes; /* 0 unless segments are aligned. */
+	/* Where the last and the first record in the queue begin, counted as `queued_bytes` is. */
+	uint64_t queuing_record_at, sending_record_at;
 	struct task flush;
 };
 
@@ -80,6 +84,12 @@ int stream_adopt(struct stream *stream, struct loop *loop, int fd, const struct 
 
 int stream_connect(struct stream *stream, struct loop *loop, const struct address *peer,
 		   const struct socket_options *options, const struct stream_ops *ops);
+
+/*
+ * For a medium whose handshake has failed: replaces the socket of stream_connect(), whose options
+ * must still be valid. Once the new one has connected, the medium is asked for input.
+ */
+int stream_reconnect(struct stream *stream);
 
 /* A stream with no socket. Its owner calls stream_ready() when there is input, or room. */
 void stream_attach(struct stream *stream, struct loop *loop, const struct stream_medium *medium,
@@ -123,6 +133,19 @@ void stream_lend(struct stream *stream, const void *data, size_t length);
 
 /* What follows starts a new TCP segment. */
 void stream_end_record(struct stream *stream);
+
+/*
+ * From now on, TCP segments begin where stream_segment_room() says, though many share a send. Only
+ * the edge of the peer's window, or a change of the segment size, makes TCP cut elsewhere. Call it
+ * before any output or just after stream_end_record(). It does nothing on a stream with a medium.
+ */
+void stream_align_segments(struct stream *stream);
+
+/*
+ * How many more bytes fit the segment that is being filled. If fewer than `least` do, it starts a
+ * new one. SIZE_MAX unless segments are aligned.
+ */
+size_t stream_segment_room(struct stream *stream, size_t least);
 
 /*
  * Runs `note->done` once all that is queued now has left, and never inside this call. The stream

@@ -247,6 +247,28 @@ class RdmaQueue(Queue):
             self.complete(payload)
 
 
+class RdmaResponder(RdmaQueue):
+    """The passive end of an iWARP connection. It asks for CRC, as adapters do."""
+
+    def __init__(self, connection):
+        self.socket, self.flags, self.msn = connection, 0x50, 0
+        connection.settimeout(PATIENCE_S)
+        key, flags, revision, length = struct.unpack(">16sBBH", self.receive(20))
+        assert (key, flags & 0x10, revision) == (b"MPA ID Req Frame", 0x10, 2)
+        self.ird, self.ord = struct.unpack_from(">HH", self.receive(length))
+
+    def reply(self, ird, ord_word):
+        self.socket.sendall(b"MPA ID Rep Frame" + struct.pack(">BBHHH", self.flags, 2, 36, ird,
+                                                              ord_word)
+                            + struct.pack("<HH28x", 0, 32))
+
+    def read_until(self, opcode):
+        """The payload of the next such FPDU. Only empty Writes may come before it."""
+        while (fpdu := self.read_fpdu())[0] != opcode:
+            assert (fpdu[0], fpdu[3]) == (0, b"")
+        return fpdu[3]
+
+
 QUEUES = {"tcp": TcpQueue, "rdma": RdmaQueue}
 
 

@@ -1,10 +1,20 @@
 """The embedded iWARP's start-up and framing, and NVMe/RDMA's private data."""
 import os
+import socket
 import struct
+import subprocess
+from contextlib import contextmanager
 
 import pytest
 
-from peer import FLUSH, WRITE, Closed, Host, RdmaQueue, blocks, command, rdma_request
+from harness import FERRY, NQN, PATIENCE_S
+from peer import (FLUSH, WRITE, Closed, Host, RdmaQueue, RdmaResponder, blocks, command,
+                  rdma_request)
+
+# RFC 6581's flags in the IRD word, those in the ORD word, and the rest of each.
+PEER_TO_PEER, RTR_SEND = 0x8000, 0x4000
+RTR_WRITE, RTR_READ = 0x8000, 0x4000
+DEPTH = UNSTATED = 0x3FFF
 
 
 @pytest.mark.parametrize("revision", [1, 2])
@@ -19,7 +29,8 @@ def test_revisions_and_crc(server, revision, crc):
 
 @pytest.mark.parametrize("offered, chosen", [
     ((0x8000, 0xC000), (0x8000, 0x8000)), ((0x8000, 0x4000), (0x8000, 0x4000)),
-    ((0xC000, 0), (0xC000, 0))], ids=["write", "read", "send"])
+    ((0xC000, 0), (0xC000, 0)), ((0xC000, 0xC000), (0x8000, 0x8000)),
+    ((0x8000, 0), (0x8000, 0x8000))], ids=["irdma", "cxgb4", "send", "qedr", "nothing"])
 def test_peer_to_peer_start(server, offered, chosen):
     queue = RdmaQueue(server.port, ird=offered[0] | 4, ord_word=offered[1] | 1)
     assert (queue.ird & 0xC000, queue.ord & 0xC000) == chosen
@@ -31,6 +42,93 @@ def test_peer_to_peer_start(server, offered, chosen):
     else:
         queue.send_capsule(b"", b"")
     assert queue.connect().status == 0
+
+
+def irdma_negotiates(ird, ord_word):
+    """Whether irdma_negotiate_mpa_v2_ird_ord() of Linux 6.12 takes these words of a reply."""
+    return ird & PEER_TO_PEER and (ird & DEPTH if ord_word & RTR_READ else ord_word & RTR_WRITE)
+
+
+def test_irdma_gets_as_far_as_the_reason_for_a_rejection(server):
+    queue = RdmaQueue(server.port, qid=129, flags=0x40, ird=PEER_TO_PEER | 64,
+                      ord_word=RTR_WRITE | RTR_READ | 1)
+    assert irdma_negotiates(queue.ird, queue.ord)
+    assert queue.rejected and queue.private == struct.pack("<HH", 0, 3)
+
+
+def test_unstated_depths_are_answered_in_kind(server):
+    queue = RdmaQueue(server.port, ird=UNSTATED, ord_word=UNSTATED)
+    assert (queue.ird, queue.ord) == (UNSTATED, UNSTATED) and queue.connect().status == 0
+
+
+def test_an_adapter_on_revision_1_begins_with_an_empty_read(server):
+    queue = RdmaQueue(server.port, revision=1, flags=0x40)
+    queue.socket.sendall(queue.untagged(struct.pack(">IQIIQ", 0xABCD, 0, 0, 0x1234, 0), 1, 1, 1))
+    assert queue.read_fpdu() == (2, 0xABCD, 0, b"") and queue.connect().status == 0
+
+
+@contextmanager
+def our_host():
+    """Gives the passive end of a connection from ferry, with the MPA request read."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(PATIENCE_S)
+        url = f"nvme+rdma://127.0.0.1:{listener.getsockname()[1]}/{NQN}"
+        with subprocess.Popen([FERRY, "info", "--fabric", "iwarp", url], text=True,
+                              stderr=subprocess.PIPE) as host:
+            with listener.accept()[0] as connection:
+                yield RdmaResponder(connection)
+            assert "Sanitizer" not in host.stderr.read() and host.wait() == 1
+
+
+def irdma_replies(ird, ord_word):
+    """As irdma_negotiate_mpa_v2_ird_ord() and irdma_build_mpa_v2() do in Linux 6.12."""
+    assert ird & PEER_TO_PEER and ord_word & (RTR_READ | RTR_WRITE), "irdma resets the connection"
+    return PEER_TO_PEER | 64, (ord_word & RTR_READ or RTR_WRITE) | min(ird & DEPTH, 64)
+
+
+def cxgb4_replies(ird, ord_word):
+    """process_mpa_request() prepares for a Write if it may, and send_mpa_reply() names a Read."""
+    assert ird & PEER_TO_PEER and ord_word & ~DEPTH == RTR_READ
+    return PEER_TO_PEER | ord_word & DEPTH, RTR_READ | 8
+
+
+def siw_replies(ird, ord_word):
+    """siw_accept() raises its IRD to the request's ORD."""
+    assert ird & PEER_TO_PEER
+    return PEER_TO_PEER | ord_word & DEPTH, (ord_word & RTR_WRITE or RTR_READ) | 8
+
+
+@pytest.mark.parametrize("reply, opcode", [
+    (irdma_replies, 1), (cxgb4_replies, 1), (siw_replies, 1),
+    ((PEER_TO_PEER, RTR_WRITE | 8), 0), ((PEER_TO_PEER | RTR_SEND, 8), 3),
+    ((PEER_TO_PEER | RTR_SEND | 1, RTR_WRITE | RTR_READ | 8), 0), ((0, 8), 0),
+    ((PEER_TO_PEER | UNSTATED, RTR_READ | UNSTATED), 1)],
+    ids=["irdma", "cxgb4", "siw", "write", "send", "any", "client-server", "unstated"])
+def test_our_host_says_that_it_is_ready_as_the_reply_asks(reply, opcode):
+    with our_host() as target:
+        target.reply(*(reply(target.ird, target.ord) if callable(reply) else reply))
+        kind, _, _, payload = target.read_fpdu()
+        assert kind == opcode
+        if opcode == 1:
+            sink, offset, size = struct.unpack_from(">IQI", payload)
+            assert size == 0
+            target.socket.sendall(target.tagged(b"", 2, sink, offset))
+        else:
+            assert payload == b""
+        address, key = struct.unpack_from("<Q3xI", target.read_until(3), 24)
+        target.socket.sendall(target.untagged(struct.pack(">IQIIQ", 1, 0, 1024, key, address),
+                                              1, 1, 1))
+        assert NQN.encode() in target.read_until(2), "the data of the Connect command"
+
+
+@pytest.mark.parametrize("reply, reason", [
+    ((PEER_TO_PEER | 1, 8), 0x2007), ((PEER_TO_PEER, RTR_READ | 8), 0x2007),
+    ((PEER_TO_PEER | 1, RTR_READ | 129), 0x2006)], ids=["no message", "no IRD", "ORD"])
+def test_our_host_terminates_on_a_reply_that_it_cannot_meet(reply, reason):
+    with our_host() as target:
+        target.reply(*reply)
+        with pytest.raises(Closed, match=str(reason)):
+            target.read_fpdu()
 
 
 @pytest.mark.parametrize("options, status", [

@@ -1,12 +1,13 @@
 """Wireshark's dissectors read what our two ends send each other."""
 import os
 import signal
+import struct
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import await_true, ferry, needs_root, run
+from harness import FERRY, await_true, needs_root, run
 
 
 def decode(options, *arguments):
@@ -18,14 +19,15 @@ def values(options, field):
     return set(decode(options, "-T", "fields", "-e", field).replace(",", " ").split())
 
 
-def capture(server, transport, flags):
+def capture(server, transport, flags, prefix=()):
     Path("sample").write_bytes(os.urandom(8192) + bytes(8192) + os.urandom(300 * 1024))
-    with subprocess.Popen(["dumpcap", "-q", "-B", "64", "-i", "lo", "-f", f"tcp port {server.port}",
-                           "-w", "capture"], stderr=subprocess.PIPE, text=True) as dumpcap:
+    with subprocess.Popen([*prefix, "dumpcap", "-q", "-B", "64", "-i", "lo", "-f",
+                           f"tcp port {server.port}", "-w", "capture"], stderr=subprocess.PIPE,
+                          text=True) as dumpcap:
         try:
             assert any(line.startswith("File:") for line in dumpcap.stderr)
-            ferry("ls", *flags, server.url(transport))
-            ferry("copy", "--verify", *flags, "sample", server.url(transport))
+            run(*prefix, FERRY, "ls", *flags, server.url(transport))
+            run(*prefix, FERRY, "copy", "--verify", *flags, "sample", server.url(transport))
             # The copy has two queues, and asks discovery for other paths.
             await_true(lambda: len(set(run(
                 "tshark", "-r", "capture", "-Y", "tcp.flags.fin == 1", "-T", "fields", "-e",
@@ -46,6 +48,43 @@ def test_mpa_ddp_and_rdmap(serve, flags):
     assert {int(code, 0) for code in values(options, "iwarp_rdma.opcode")} == {0, 1, 2, 3, 4}
     details = decode(options, "-O", "iwarp_mpa")
     assert "Bad CRC32" not in details and ("Good CRC32" in details) == bool(flags)
+
+
+def fpdu_starts(sent):
+    """The offsets of the MPA frame and of each FPDU in all that one end sent."""
+    starts, at = {0}, 20 + struct.unpack_from(">H", sent, 18)[0]
+    while at < len(sent):
+        starts.add(at)
+        at += (struct.unpack_from(">H", sent, at)[0] + 5) // 4 * 4 + 4
+    return starts
+
+
+@needs_root
+@pytest.mark.parametrize("mtu", [1500, 1450])
+def test_under_crc_segments_begin_with_an_fpdu_and_share_sends(serve, mtu):
+    """Loopback shows a packet as TCP hands it down, before it is cut into segments."""
+    # TCP also cuts at the edge of the peer's window, so that is kept out of reach.
+    network = (f"ip link set lo mtu {mtu} up && ip route change local 127.0.0.1 dev lo table local "
+               "initrwnd 1000 && sysctl -q net.ipv4.tcp_rmem='4096 4194304 4194304' && exec \"$@\"")
+    server = serve("mem:1M", prefix=["unshare", "-n", "sh", "-c", network, "-"])
+    capture(server, "rdma", ["--crc"], ["nsenter", "-n", "-t", str(server.process.pid)])
+    segment, ends = mtu - 52, {}
+    for line in decode([], "-Y", "tcp.len > 0", "-T", "fields", "-e", "tcp.stream", "-e",
+                       "tcp.srcport", "-e", "tcp.seq", "-e", "tcp.payload").splitlines():
+        stream, port, sequence, payload = line.split()
+        ends.setdefault((stream, port), {}).setdefault(int(sequence) - 1, bytes.fromhex(payload))
+    bulky = 0
+    for packets in ends.values():
+        sent = bytearray()
+        for at in sorted(packets):
+            sent[at:at + len(packets[at])] = packets[at]
+        cuts = {cut for at in packets for cut in range(at, at + len(packets[at]), segment)}
+        assert cuts <= fpdu_starts(sent)
+        if len(sent) > 300 * 1024:
+            bulky += 1
+            # No FPDU can fill a segment whose size is not a multiple of 4.
+            assert segment % 4 or len(packets) < len(cuts) / 3
+    assert bulky == 2
 
 
 @needs_root

@@ -105,6 +105,22 @@ test_embedded_host_copies_with_nvmet() {
   done
 }
 
+# The host cuts its sends into segments, so siw sees each one by itself.
+test_crc_at_mtu_1500_in_both_roles() {
+  ip link set eth0 mtu 1500
+  on_host ip link set tap0 gso_max_segs 1
+  serve --crc
+  connect rdma $host
+  verify "$(disk)" --size=8M
+  disconnect
+  on_host stop_server
+  start_nvmet /dev/ram0 rdma:4420
+  on_host copies_both_ways "$checked_ferry" nvme+rdma://$guest/$nqn --crc
+  holds_sample /dev/ram0
+  on_host ip link set tap0 gso_max_segs 65535
+  ip link set eth0 mtu 9000
+}
+
 # logs_in_and_verifies iser|default [SETTING VALUE]...
 logs_in_and_verifies() {
   serve

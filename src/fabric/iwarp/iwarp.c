@@ -41,6 +41,7 @@ void iwarp_attach(struct iwarp_link *link, struct fabric_conn *conn)
 	link->crc |= conn->fabric->config.crc;
 	list_init(&link->rx.spare_messages);
 	list_init(&link->tx.reads);
+	list_init(&link->tx.held_reads);
 	list_init(&link->tx.spare_responses);
 	conn->link = link;
 	conn->depth_limit = DEPTH_LIMIT;

@@ -4,6 +4,14 @@
 #include "fabric/iwarp/wire.h"
 #include "fabric/provider.h"
 
+/* RFC 6581's ready-to-receive message: the active side's first FPDU, which carries no data. */
+enum mpa_rtr {
+	MPA_RTR_NONE,
+	MPA_RTR_WRITE,
+	MPA_RTR_READ,
+	MPA_RTR_SEND,
+};
+
 /* An STag is a slot's number above its generation, so a withdrawn one stays dead when reused. */
 struct iwarp_slot {
 	/* A copy of the exposed window, whose `key` is the slot's latest STag. */
@@ -57,6 +65,9 @@ struct iwarp_link {
 	struct {
 		uint32_t msn[DDP_QUEUE_COUNT];
 		struct list reads; /* Outstanding, oldest first, by their `note.link`. */
+		/* Reads that wait for `rtr_read`, which counts against the peer's IRD. */
+		struct list held_reads;
+		struct fabric_op rtr_read;
 		struct list spare_responses;
 		unsigned responses;
 		struct timer nudge;
@@ -97,7 +108,8 @@ void iwarp_receive_free(struct iwarp_link *link);
 
 /* transmit.c */
 void iwarp_post(struct fabric_conn *conn, struct fabric_op *op);
-void iwarp_speak_first(struct iwarp_link *link);
+void iwarp_speak_first(struct iwarp_link *link, enum mpa_rtr rtr);
+void iwarp_finish_read(struct iwarp_link *link);
 void iwarp_answer_read(struct iwarp_link *link, const struct rdmap_read_request *request,
 		       uint8_t *data);
 void iwarp_terminate(struct iwarp_link *link, enum terminate_reason reason, const char *why);

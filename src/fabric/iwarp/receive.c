@@ -71,7 +71,7 @@ static void finish_read_response(struct iwarp_link *link)
 	if (!is_last(link))
 		return;
 	link->rx.response_bytes = 0;
-	fabric_finish(list_pop(&link->tx.reads, struct fabric_op, note.link));
+	iwarp_finish_read(link);
 }
 
 static bool begin_read_response(struct iwarp_link *link)

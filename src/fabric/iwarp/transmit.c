@@ -4,6 +4,10 @@
 
 #define NUDGE_MS 50
 #define NUDGES 4
+/* The STag of an empty Write or Read is not checked, but adapters may treat 0 specially. */
+#define EMPTY_STAG 1
+/* A message of up to this size is never cut. That covers Read Requests and Terminates. */
+#define UNCUT_BYTES_MAX 64
 
 /* A Read Response that refers to a window's memory until it has left. */
 struct response {
@@ -31,19 +35,37 @@ static void send_fpdu(struct iwarp_link *link, struct fpdu_header *header, const
 	stream_copy(&link->stream, prefix, prefix_bytes);
 	stream_lend(&link->stream, data, data_bytes);
 	stream_copy(&link->stream, trailer, pad + FPDU_CRC_BYTES);
-	/* siw (Linux 6.12) miscounts a CRC that is split between two TCP segments. */
-	if (link->crc)
+}
+
+/*
+ * How many of a message's `left` bytes its next FPDU takes, behind `front` bytes of header. On an
+ * aligned stream the FPDU is cut to fill its TCP segment, so that one send can hold many segments
+ * and each still begins with an FPDU.
+ */
+static size_t next_step(struct iwarp_link *link, size_t front, size_t left)
+{
+	size_t overhead = front + FPDU_CRC_BYTES;
+	size_t least = overhead + (left <= UNCUT_BYTES_MAX ? left : 4);
+	size_t room = stream_segment_room(&link->stream, least + fpdu_pad_bytes(least));
+	size_t step = MIN(left, (MIN(room, link->fpdu_bytes) & ~(size_t)3) - overhead);
+
+	/*
+	 * TCP also cuts at the edge of the peer's window, at some multiple of 4. Between a pad and
+	 * its CRC that would mislead siw, but the first segment of a record is never cut.
+	 */
+	if (link->crc && fpdu_pad_bytes(front + step))
 		stream_end_record(&link->stream);
+	return step;
 }
 
 static void send_tagged(struct iwarp_link *link, enum rdmap_opcode opcode, uint32_t stag,
 			uint64_t offset, const uint8_t *data, size_t length)
 {
 	struct fpdu_header header = { .rdmap = RDMAP_VERSION | opcode, .stag = to_be32(stag) };
-	size_t room = link->fpdu_bytes - FPDU_TAGGED_BYTES - FPDU_CRC_BYTES, done = 0;
+	size_t done = 0;
 
 	do {
-		size_t step = MIN(length - done, room);
+		size_t step = next_step(link, FPDU_TAGGED_BYTES, length - done);
 
 		header.ddp = DDP_TAGGED | DDP_VERSION | (done + step == length ? DDP_LAST : 0);
 		header.tagged_offset = to_be64(offset + done);
@@ -61,19 +83,20 @@ static void send_untagged(struct iwarp_link *link, enum rdmap_opcode opcode, enu
 		.queue = to_be32(queue),
 		.msn = to_be32(++link->tx.msn[queue]),
 	};
-	size_t room = link->fpdu_bytes - FPDU_UNTAGGED_BYTES - FPDU_CRC_BYTES;
-	size_t prefix = op->header_length, done = 0;
+	size_t length = (size_t)op->header_length + op->length, done = 0;
 
 	do {
-		size_t step = MIN(op->length - done, room - prefix);
+		size_t step = next_step(link, FPDU_UNTAGGED_BYTES, length - done);
+		size_t prefix = done < op->header_length ? MIN(step, op->header_length - done) : 0;
 
-		header.ddp = DDP_VERSION | (done + step == op->length ? DDP_LAST : 0);
-		header.message_offset = to_be32((uint32_t)(op->header_length - prefix + done));
-		send_fpdu(link, &header, op->header, prefix,
-			  step ? (uint8_t *)op->data + done : NULL, step);
-		prefix = 0;
+		header.ddp = DDP_VERSION | (done + step == length ? DDP_LAST : 0);
+		header.message_offset = to_be32((uint32_t)done);
+		send_fpdu(link, &header, prefix ? (const uint8_t *)op->header + done : NULL, prefix,
+			  step > prefix ? (uint8_t *)op->data + (done + prefix - op->header_length)
+					: NULL,
+			  step - prefix);
 		done += step;
-	} while (done < op->length);
+	} while (done < length);
 }
 
 static void send_read_request(struct iwarp_link *link, struct fabric_op *op)
@@ -92,6 +115,18 @@ static void send_read_request(struct iwarp_link *link, struct fabric_op *op)
 	list_append(&link->tx.reads, &op->note.link);
 }
 
+void iwarp_finish_read(struct iwarp_link *link)
+{
+	struct fabric_op *op = list_pop(&link->tx.reads, struct fabric_op, note.link);
+
+	if (op != &link->tx.rtr_read) {
+		fabric_finish(op);
+		return;
+	}
+	while ((op = list_pop(&link->tx.held_reads, struct fabric_op, note.link)))
+		send_read_request(link, op);
+}
+
 static void op_left(struct stream_note *note, bool sent)
 {
 	if (sent)
@@ -103,7 +138,10 @@ void iwarp_post(struct fabric_conn *conn, struct fabric_op *op)
 	struct iwarp_link *link = conn->link;
 
 	if (op->kind == FABRIC_READ) {
-		send_read_request(link, op);
+		if (list_linked(&link->tx.rtr_read.note.link))
+			list_append(&link->tx.held_reads, &op->note.link);
+		else
+			send_read_request(link, op);
 		return;
 	}
 	if (op->kind == FABRIC_WRITE)
@@ -147,25 +185,39 @@ void iwarp_answer_read(struct iwarp_link *link, const struct rdmap_read_request 
 	stream_notify(&link->stream, &response->note);
 }
 
-/*
- * A zero-length Write lets the passive side speak. It is repeated while nothing comes back, because
- * a passive siw (Linux 6.12) can overlook what arrives just behind its reply until more follows.
- */
+static void send_empty_write(struct iwarp_link *link)
+{
+	send_tagged(link, RDMAP_WRITE, EMPTY_STAG, 0, NULL, 0);
+}
+
+/* A passive siw (Linux 6.12) can overlook what arrives just behind its reply until more follows. */
 static void nudge(struct timer *timer)
 {
 	struct iwarp_link *link = container_of(timer, struct iwarp_link, tx.nudge);
 
 	if (link->rx.heard || link->conn->state != FABRIC_LIVE)
 		return;
-	send_tagged(link, RDMAP_WRITE, 1, 0, NULL, 0); /* Adapters may treat STag 0 specially. */
-	if (link->tx.nudges < NUDGES)
-		timer_start(link->conn->loop, timer, (uint64_t)NUDGE_MS << 2 * link->tx.nudges++);
+	send_empty_write(link);
+	if (++link->tx.nudges < NUDGES)
+		timer_start(link->conn->loop, timer, (uint64_t)NUDGE_MS << 2 * link->tx.nudges);
 }
 
-void iwarp_speak_first(struct iwarp_link *link)
+/* Outside peer-to-peer mode an empty Write goes first too, since it lets the passive side speak. */
+void iwarp_speak_first(struct iwarp_link *link, enum mpa_rtr rtr)
 {
+	if (link->conn->state != FABRIC_LIVE)
+		return;
+	if (rtr == MPA_RTR_READ) {
+		link->tx.rtr_read.key = EMPTY_STAG;
+		send_read_request(link, &link->tx.rtr_read);
+	} else if (rtr == MPA_RTR_SEND) {
+		send_untagged(link, RDMAP_SEND, DDP_QUEUE_SEND, &(struct fabric_op){ 0 });
+	} else {
+		send_empty_write(link);
+	}
+	stream_end_record(&link->stream);
 	link->tx.nudge.expired = nudge;
-	nudge(&link->tx.nudge);
+	timer_start(link->conn->loop, &link->tx.nudge, NUDGE_MS);
 }
 
 void iwarp_terminate(struct iwarp_link *link, enum terminate_reason reason, const char *why)

@@ -32,6 +32,7 @@ WIRE_SIZE(struct mpa_enhanced, 4);
 
 enum {
 	MPA_DEPTH_MASK = 0x3fff,
+	MPA_DEPTH_UNSTATED = 0x3fff, /* The sender leaves this depth to the upper layer. */
 	MPA_IRD_PEER_TO_PEER = 0x8000,
 	MPA_IRD_RTR_SEND = 0x4000,
 	MPA_ORD_RTR_WRITE = 0x8000,
@@ -132,4 +133,5 @@ enum terminate_reason {
 	TERMINATE_CRC = 0x2002,
 	TERMINATE_LENGTH = 0x2003,
 	TERMINATE_IRD = 0x2006,
+	TERMINATE_NO_MATCHING_RTR = 0x2007,
 };

@@ -39,6 +39,10 @@ struct key_piece {
 void key_hmac(uint8_t *out, unsigned hash, const void *key, size_t length,
 	      const struct key_piece *pieces);
 
-/* NVMe/TCP 1.1 section 3.6.1.3, for identities of version 0 or 1. */
+/*
+ * Gives the keys that an identity can stand for: that of NVMe/TCP 1.1 section 3.6.1.3 first, then
+ * those of libnvme before 1.16. For version 0 it writes the identity. An identity of version 1
+ * depends on the derivation, so `psk` must hold the peer's, and it is emptied if none gives that.
+ */
 void key_derive_psk(struct tls_psk *psk, const struct nvme_key *key, unsigned version,
 		    const char *host_nqn, const char *subsystem_nqn);

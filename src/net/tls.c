@@ -1,6 +1,7 @@
 #include "net/tls.h"
 
 #include <openssl/err.h>
+#include <openssl/hmac.h>
 #include <openssl/ssl.h>
 
 #include "base/bytes.h"
@@ -14,6 +15,11 @@ struct tls {
 	struct stream *stream;
 	SSL *ssl;
 	struct tls_psk psk;
+	unsigned key_index; /* Which of the keys is in use. */
+	/* The latest handshake message, in OpenSSL's buffer. Valid while OpenSSL processes it. */
+	const uint8_t *message;
+	size_t message_length;
+	bool key_chosen;
 	bool (*find)(struct stream *stream, const char *identity, struct tls_psk *psk);
 	void (*secured)(struct stream *stream);
 	/* Reads input that OpenSSL still holds, for which the socket does not signal. */
@@ -69,10 +75,75 @@ static SSL_SESSION *session_of(const struct tls *tls)
 	const uint8_t suite[] = { 0x13, tls->psk.length == 32 ? 0x01 : 0x02 };
 	SSL_SESSION *session = must(SSL_SESSION_new());
 
-	SSL_SESSION_set1_master_key(session, tls->psk.key, tls->psk.length);
+	SSL_SESSION_set1_master_key(session, tls->psk.keys[tls->key_index], tls->psk.length);
 	SSL_SESSION_set_cipher(session, SSL_CIPHER_find(tls->ssl, suite));
 	SSL_SESSION_set_protocol_version(session, TLS1_3_VERSION);
 	return session;
+}
+
+static void message_passed(int outgoing, int version, int type, const void *data, size_t length,
+			   SSL *ssl, void *unused)
+{
+	struct tls *tls = SSL_get_app_data(ssl);
+
+	if (!outgoing && type == SSL3_RT_HANDSHAKE) {
+		tls->message = data;
+		tls->message_length = length;
+	}
+}
+
+/* HKDF-Expand-Label (RFC 8446 section 7.1) for one block, in place. */
+static void expand_label(const EVP_MD *digest, uint8_t *secret, const char *label,
+			 const uint8_t *hash, size_t hash_length)
+{
+	int length = EVP_MD_get_size(digest);
+	uint8_t info[32 + EVP_MAX_MD_SIZE] = { 0, (uint8_t)length, (uint8_t)strlen(label) };
+	uint8_t *end = mempcpy(info + 3, label, info[2]);
+
+	*end++ = (uint8_t)hash_length;
+	end = mempcpy(end, hash, hash_length);
+	*end++ = 1;
+	must(HMAC(digest, secret, length, info, (size_t)(end - info), secret, NULL));
+}
+
+/*
+ * Picks the key that made the first ClientHello's binder (RFC 8446 section 4.2.11.2), which covers
+ * the hello's first `signed_bytes`. This only chooses: OpenSSL checks the binder afterwards.
+ */
+static void choose_key(struct tls *tls, size_t signed_bytes, const uint8_t *binder)
+{
+	const EVP_MD *digest = tls->psk.length == 32 ? EVP_sha256() : EVP_sha384();
+	uint8_t of_nothing[EVP_MAX_MD_SIZE], of_hello[EVP_MAX_MD_SIZE], secret[EVP_MAX_MD_SIZE];
+	size_t length = tls->psk.length;
+
+	EVP_Digest("", 0, of_nothing, NULL, digest, NULL);
+	EVP_Digest(tls->message, signed_bytes, of_hello, NULL, digest, NULL);
+	for (unsigned i = 0; i < tls->psk.key_count; i++) {
+		must(HMAC(digest, "", 0, tls->psk.keys[i], length, secret, NULL));
+		expand_label(digest, secret, "tls13 ext binder", of_nothing, length);
+		expand_label(digest, secret, "tls13 finished", of_nothing, 0);
+		must(HMAC(digest, secret, (int)length, of_hello, length, secret, NULL));
+		if (CRYPTO_memcmp(secret, binder, length) == 0)
+			tls->key_index = i;
+	}
+	OPENSSL_cleanse(secret, sizeof(secret));
+}
+
+/* `binders` is the list that ends the ClientHello, and `index` counts the offered identities. */
+static void find_binder(struct tls *tls, const uint8_t *binders, size_t length, int index)
+{
+	size_t at = 2;
+
+	/* The hello that follows a HelloRetryRequest keeps the first one's key. */
+	if (tls->key_chosen) {
+		tls->key_index = MIN(tls->key_index, tls->psk.key_count - 1);
+		return;
+	}
+	tls->key_chosen = true;
+	for (; index && at < length; index--)
+		at += 1 + (size_t)binders[at];
+	if (range_within(at + 1, tls->psk.length, length) && length <= tls->message_length)
+		choose_key(tls, tls->message_length - length, binders + at + 1);
 }
 
 /*
@@ -83,18 +154,23 @@ static int hello_arrived(SSL *ssl, int *alert, void *unused)
 {
 	struct tls *tls = SSL_get_app_data(ssl);
 	const uint8_t *offers;
-	size_t length = 0, at = 2;
+	size_t whole = 0, at = 2;
 
-	SSL_client_hello_get0_ext(ssl, TLSEXT_TYPE_psk, &offers, &length);
-	length = length < at ? 0 : MIN(length, at + be_load(offers, 2));
+	SSL_client_hello_get0_ext(ssl, TLSEXT_TYPE_psk, &offers, &whole);
+
+	size_t length = whole < at ? 0 : MIN(whole, at + be_load(offers, 2));
+
 	for (int i = 0; i < IDENTITIES_MAX && at + 2 <= length; i++) {
 		size_t size = be_load(offers + at, 2);
 		char identity[TLS_IDENTITY_BYTES] = "";
 
 		if (size < sizeof(identity) && range_within(at + 2, size, length))
 			memcpy(identity, offers + at + 2, size);
-		if (tls->find(tls->stream, identity, &tls->psk))
+		memcpy(tls->psk.identity, identity, sizeof(identity));
+		if (tls->find(tls->stream, identity, &tls->psk)) {
+			find_binder(tls, offers + length, whole - length, i);
 			return SSL_set_ciphersuites(ssl, suite_of(&tls->psk));
+		}
 		at += 2 + size + 4;
 	}
 	*alert = SSL_AD_UNKNOWN_PSK_IDENTITY;
@@ -155,6 +231,43 @@ static int outcome(struct tls *tls, int result)
 	return SSL_is_init_finished(tls->ssl) ? -EBADMSG : -EKEYREJECTED;
 }
 
+static void new_ssl(struct tls *tls)
+{
+	BIO *bio = must(BIO_new(through_seam));
+
+	SSL_free(tls->ssl);
+	tls->ssl = must(SSL_new(context));
+	tls->socket_code = 0;
+	BIO_set_data(bio, tls);
+	BIO_set_init(bio, 1);
+	SSL_set_bio(tls->ssl, bio, bio);
+	SSL_set_app_data(tls->ssl, tls);
+}
+
+/* The next read sends the hello. */
+static void begin_as_client(struct tls *tls)
+{
+	new_ssl(tls);
+	SSL_set_ciphersuites(tls->ssl, suite_of(&tls->psk));
+	/* Nothing is trusted, so a server cannot show a certificate in place of the key. */
+	SSL_set_verify(tls->ssl, SSL_VERIFY_PEER, NULL);
+	SSL_set_connect_state(tls->ssl);
+}
+
+/* A wrong binder ends the connection, so a client needs a new one for each key that it tries. */
+static int try_next_key(struct tls *tls)
+{
+	if (!tls->secured || tls->key_index + 1 == tls->psk.key_count)
+		return -EKEYREJECTED;
+	tls->key_index++;
+	timer_stop(&tls->leftover);
+	begin_as_client(tls);
+
+	int code = stream_reconnect(tls->stream);
+
+	return code ? code : -EAGAIN;
+}
+
 /* If a failure follows good bytes, returns the bytes and keeps the failure for the next call. */
 static ssize_t tls_receive(struct stream *stream, struct iovec *iov, size_t count)
 {
@@ -174,6 +287,8 @@ static ssize_t tls_receive(struct stream *stream, struct iovec *iov, size_t coun
 			at = 0;
 		}
 	}
+	if (code == -EKEYREJECTED)
+		code = try_next_key(tls);
 	if (tls->secured && stream->filled && SSL_is_init_finished(tls->ssl)) {
 		tls->secured(stream);
 		tls->secured = NULL;
@@ -243,13 +358,8 @@ static struct tls *install(struct stream *stream)
 	pthread_once(&once, make_context);
 
 	struct tls *tls = must(OPENSSL_malloc(sizeof(*tls)));
-	BIO *bio = must(BIO_new(through_seam));
 
-	*tls = (struct tls){ stream, must(SSL_new(context)), .leftover.expired = read_leftover };
-	BIO_set_data(bio, tls);
-	BIO_set_init(bio, 1);
-	SSL_set_bio(tls->ssl, bio, bio);
-	SSL_set_app_data(tls->ssl, tls);
+	*tls = (struct tls){ stream, .leftover.expired = read_leftover };
 	stream->medium = &medium;
 	stream->layer = tls;
 	return tls;
@@ -261,6 +371,8 @@ void tls_accept(struct stream *stream,
 	struct tls *tls = install(stream);
 
 	tls->find = find;
+	new_ssl(tls);
+	SSL_set_msg_callback(tls->ssl, message_passed);
 	SSL_set_accept_state(tls->ssl);
 }
 
@@ -271,9 +383,6 @@ void tls_connect(struct stream *stream, const struct tls_psk *psk,
 
 	tls->psk = *psk;
 	tls->secured = secured;
-	SSL_set_ciphersuites(tls->ssl, suite_of(psk));
-	/* Nothing is trusted, so a server cannot show a certificate in place of the key. */
-	SSL_set_verify(tls->ssl, SSL_VERIFY_PEER, NULL);
-	SSL_set_connect_state(tls->ssl);
-	timer_start(stream->loop, &tls->leftover, 0); /* The first read sends the hello. */
+	begin_as_client(tls);
+	timer_start(stream->loop, &tls->leftover, 0);
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import IQN, MIB, NQN, each_transport, ferry, ferry_json, refusal
+from harness import FERRY, IQN, MIB, NQN, PATIENCE_S, each_transport, ferry, ferry_json, refusal
 from peer import DISCOVERY, FABRICS, HOST_NQN, QUEUES, READ, Host, TcpQueue, blocks, command
 from test_config import write
 
@@ -101,7 +101,7 @@ def test_the_derivation_here_agrees_with_the_identity_that_libnvme_publishes():
         " iSbjiStwJ/1TrTvDlt2fjFmzvsytOJelidNnA+X5lEU=")
 
 
-def through_openssl(server, identity, psk):
+def through_openssl(server, identity, psk, *options):
     """The answer to an NVMe/TCP greeting."""
     # s_client takes a bare key only for SHA-256, and any other as a stored session.
     body = b"\2\1\1\2\2\3\4\4\2\x13" + bytes([len(psk) // 16 - 1]) + b"\4\0\4" + bytes(
@@ -111,7 +111,7 @@ def through_openssl(server, identity, psk):
     with subprocess.Popen(["openssl", "s_client", "-quiet", "-tls1_3", "-psk_identity", identity,
                            *(["-psk", psk.hex()] if len(psk) == 32
                              else ["-psk_session", "session"]),
-                           "-connect", f"127.0.0.1:{server.port}"], bufsize=0,
+                           "-connect", f"127.0.0.1:{server.port}", *options], bufsize=0,
                           stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
         client.stdin.write(struct.pack("<BBBBI120x", 0, 0, 128, 0, 128))
         answer = client.stdout.read(8)
@@ -128,6 +128,67 @@ def test_openssl_connects_under_both_identities_and_only_with_the_key(serve, tra
         assert through_openssl(server, identity, psk) == struct.pack("<BBBBI", 1, 0, 128, 0, 128)
         assert through_openssl(server, identity, bytes(len(psk))) == b""
     assert through_openssl(server, "someone", psk) == b"" and "'someone'" in server.log
+
+
+# What libnvme's own derive_nvme_keys() gives for the key and the names of its test/psk.c: the
+# PSK of version 0, and the digest and PSK of version 1. Its tests publish the first two digests.
+# The old OpenSSL was 3.0.8, which shares a fault with Ubuntu 24.04's 3.0.13.
+LIBNVME_KEY = "NVMeTLSkey-1:01:VRLbtnN9AQb2WXW3c9+wEf/DRLz0QuLdbYvEhwtdWwNf9LrZ:"
+LIBNVME_HOST, LIBNVME_SUBSYSTEM = "nqn.psk-test-host", "nqn.psk-test-subsys"
+LIBNVME = {
+    "1.16": ("05c6503551ad136e6ee32e6eeb3f6d500b69701d84ec71e328f65c7f51566f68",
+             "iSbjiStwJ/1TrTvDlt2fjFmzvsytOJelidNnA+X5lEU=",
+             "8fc3c0badfd4c0c66fa3ca33aadd0314f85536cc9bc47338b60f3e6e563786ca"),
+    "1.13": ("09fb1983ac6d6d0353e7cae4f23daddd651c367fa347c59d9cf6936f5a83eafb",
+             "66GuqV08TsAGII39teWUfwQwizjv06Jy8jOcX3NAAzM=",
+             "b9f5ab2a41ba6e72a23a12066302a2f775fa6c0942c8e0b18ca8ac07edf305e2"),
+    "1.13, old OpenSSL": ("c45ffd126b73c01299c932a315772290f626038b92ca2ff01248de7807a160d8",
+                          "mJUDthe4jhFVFSnaBaydV/EHJK6OvIuw8xap5IkTnG0=",
+                          "1d822f4a3b1f3da94354bc23c899a5dc8c1db901d0e0604ec1ac5fb9476b4e80"),
+    "1.8": ("09fb1983ac6d6d0353e7cae4f23daddd651c367fa347c59d9cf6936f5a83eafb",
+            "66GuqV08TsAGII39teWUfwQwizjv06Jy8jOcX3NAAzM=",
+            "3a18e5f719d469d055102758a9c3c3a2f6f4e856f11c54d4c350adfa449d8a3c"),
+    "1.8, old OpenSSL": ("c45ffd126b73c01299c932a315772290f626038b92ca2ff01248de7807a160d8",
+                         "mJUDthe4jhFVFSnaBaydV/EHJK6OvIuw8xap5IkTnG0=",
+                         "bea6eb0052262a67a56c1106c917db9523b9cc7e61674ed712a90f5e20ddcf55"),
+    "1.4": ("03186a88bb7a5cc1705025cdb2b75969816d73cf82f8d0d7b694e2929999c2e7", None, None),
+}
+
+
+def test_hosts_connect_with_the_keys_of_every_libnvme(serve):
+    Path("key").write_text(LIBNVME_KEY)
+    server = serve("--tls-key-file", "key", "--nqn", LIBNVME_SUBSYSTEM, "mem:1M", nqn=None)
+    names = f"{LIBNVME_HOST} {LIBNVME_SUBSYSTEM}"
+    offers = {(f"NVMe0R01 {names}", psk) for psk, _, _ in LIBNVME.values()} | {
+        (f"NVMe1R01 {names} {digest}", psk) for _, digest, psk in LIBNVME.values() if digest}
+    for identity, psk in offers:
+        assert through_openssl(server, identity, bytes.fromhex(psk)), (identity, psk)
+    old_0, old_digest, old_1 = LIBNVME["1.8"]
+    # A first key share that the server does not take draws a HelloRetryRequest.
+    assert through_openssl(server, f"NVMe0R01 {names}", bytes.fromhex(old_0), "-groups",
+                           "ffdhe8192:X25519")
+    for identity, psk in ((f"NVMe0R01 {names}", old_1), (f"NVMe1R01 {names} {old_digest}", old_0),
+                          (f"NVMe1R01 {names} {LIBNVME['1.16'][1]}", old_1),
+                          (f"NVMe1R01 {names} {old_digest[::-1]}", old_1)):
+        assert through_openssl(server, identity, bytes.fromhex(psk)) == b""
+
+
+@pytest.mark.parametrize("release", ["1.16", "1.13", "1.8, old OpenSSL", "1.4"])
+def test_our_host_finds_the_key_that_a_target_s_libnvme_made(release):
+    Path("key").write_text(LIBNVME_KEY)
+    with subprocess.Popen(["timeout", str(PATIENCE_S), "openssl", "s_server", "-tls1_3", "-nocert",
+                           "-accept", "127.0.0.1:0", "-psk", LIBNVME[release][0], "-psk_identity",
+                           f"NVMe0R01 {LIBNVME_HOST} {LIBNVME_SUBSYSTEM}"],
+                          stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
+        address = next(line for line in target.stdout if b"ACCEPT" in line).split()[1].decode()
+        with subprocess.Popen([FERRY, "info", "--tls-key-file", "key", "--host-nqn", LIBNVME_HOST,
+                               f"nvme+tcp://{address}/{LIBNVME_SUBSYSTEM}"]) as host:
+            shown = b""
+            while struct.pack("<BBBBI", 0, 0, 128, 0, 128) not in shown:
+                assert (more := target.stdout.read1()), "no greeting came through"
+                shown += more
+            target.terminate()
+        assert host.returncode == 1
 
 
 def test_a_host_with_a_tls_key_has_no_other_way_in(serve):

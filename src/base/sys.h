@@ -42,6 +42,12 @@ struct sys_ops {
 	int (*socket_error)(int fd);
 	int (*socket_names)(int fd, struct sockaddr *local, struct sockaddr *peer, socklen_t room);
 	int (*segment_size)(int fd);
+	/*
+	 * How many more bytes the peer's receive window takes; INT32_MAX if that is unknown. After
+	 * an answer below `least`, and until the next call, the socket is writable only while it
+	 * holds nothing unsent.
+	 */
+	int (*window_room)(int fd, int least);
 	ssize_t (*receive)(int fd, struct iovec *iov, size_t count, int flags);
 	ssize_t (*send)(int fd, struct iovec *iov, size_t count, int flags);
 

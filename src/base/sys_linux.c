@@ -4,8 +4,9 @@
 #include <fcntl.h>
 #include <liburing.h>
 #include <linux/fs.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <stdio.h>
 #include <sys/eventfd.h>
 #include <sys/inotify.h>
@@ -174,6 +175,24 @@ static int linux_segment_size(int fd)
 	return get_option(fd, IPPROTO_TCP, TCP_MAXSEG);
 }
 
+/* In this order, an acknowledgement that comes between the two questions only lowers the answer. */
+static int linux_window_room(int fd, int least)
+{
+	struct tcp_info info;
+	socklen_t length = sizeof(info);
+	int unacknowledged;
+
+	if (ioctl(fd, SIOCOUTQ, &unacknowledged) ||
+	    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &length) ||
+	    length < offsetof(struct tcp_info, tcpi_snd_wnd) + sizeof(info.tcpi_snd_wnd))
+		return INT32_MAX;
+
+	int room = MAX((int)info.tcpi_snd_wnd - unacknowledged, 0);
+
+	set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, room < least); /* 0 is the default. */
+	return room;
+}
+
 static ssize_t linux_receive(int fd, struct iovec *iov, size_t count, int flags)
 {
 	struct msghdr message = { .msg_iov = iov, .msg_iovlen = count };
@@ -275,6 +294,7 @@ const struct sys_ops sys_linux = {
 	.socket_error = linux_socket_error,
 	.socket_names = linux_socket_names,
 	.segment_size = linux_segment_size,
+	.window_room = linux_window_room,
 	.receive = linux_receive,
 	.send = linux_send,
 	.file_read = linux_file_read,

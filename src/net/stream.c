@@ -104,25 +104,39 @@ static void advance_output(struct stream *stream, size_t count)
 	}
 }
 
-/* Shortens a send that stops inside a record, since TCP would push its last segment out short. */
-static size_t trim_to_segments(const struct stream *stream, struct iovec *iov, size_t *count,
-			       size_t total)
+/*
+ * How many of the next `total` bytes an aligned stream may send. TCP would cut a segment short
+ * where a send stops inside a record, and at the edge of the peer's window. It never cuts a lone
+ * segment, so one may wait beyond that edge, and the socket becomes writable when it has left.
+ */
+static size_t aligned_length(struct stream *stream, size_t total, bool ends_record)
 {
-	size_t excess =
-		(stream->sent_bytes + total - stream->sending_record_at) % stream->segment_bytes;
+	size_t segment = stream->segment_bytes;
+	size_t first = segment - (stream->sent_bytes - stream->sending_record_at) % segment;
 
-	if (excess >= total)
+	if (total <= first)
 		return total;
+	if (stream->sent_bytes + total > stream->window_edge)
+		stream->window_edge =
+			stream->sent_bytes + (size_t)sys->window_room(stream->watch.fd, (int)first);
 
-	size_t left = total - excess;
+	size_t reach = MIN(total, stream->window_edge - stream->sent_bytes);
 
-	for (size_t i = 0; i < *count; left -= iov[i++].iov_len) {
-		if (left <= iov[i].iov_len) {
-			iov[i].iov_len = left;
-			*count = i + 1;
+	if (ends_record && reach == total)
+		return total;
+	return reach <= first ? first : reach - (reach - first) % segment;
+}
+
+/* Returns how many of the vectors hold the first `length` bytes, and shortens the last of those. */
+static size_t trim_iov(struct iovec *iov, size_t count, size_t length)
+{
+	for (size_t i = 0; i < count; length -= iov[i++].iov_len) {
+		if (length <= iov[i].iov_len) {
+			iov[i].iov_len = length;
+			return i + 1;
 		}
 	}
-	return total - excess;
+	return count;
 }
 
 /* Returns 0 once everything has left, else -EAGAIN or the socket's error. */
@@ -146,8 +160,11 @@ static int send_queued(struct stream *stream)
 			total += piece->length;
 			flags = piece->ends_record ? MSG_EOR : 0;
 		}
-		if (stream->segment_bytes && !flags)
-			total = trim_to_segments(stream, iov, &count, total);
+		if (stream->segment_bytes) {
+			total = aligned_length(stream, total, flags);
+			count = trim_iov(iov, count, total);
+			flags = MSG_EOR;
+		}
 
 		ssize_t sent = stream->medium ? stream->medium->send(stream, iov, count)
 					      : sys->send(stream->watch.fd, iov, count, flags);

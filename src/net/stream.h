@@ -73,6 +73,7 @@ struct stream {
 	size_t segment_bytes; /* 0 unless segments are aligned. */
 	/* Where the last and the first record in the queue begin, counted as `queued_bytes` is. */
 	uint64_t queuing_record_at, sending_record_at;
+	uint64_t window_edge; /* The peer's window reaches at least this far, in that count. */
 	struct task flush;
 };
 
@@ -136,8 +137,8 @@ void stream_end_record(struct stream *stream);
 
 /*
  * From now on, TCP segments begin where stream_segment_room() says, though many share a send. Only
- * the edge of the peer's window, or a change of the segment size, makes TCP cut elsewhere. Call it
- * before any output or just after stream_end_record(). It does nothing on a stream with a medium.
+ * a change of the segment size, as for SACK options, makes TCP cut elsewhere. Call it before any
+ * output or just after stream_end_record(). It does nothing on a stream with a medium.
  */
 void stream_align_segments(struct stream *stream);
 

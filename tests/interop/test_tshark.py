@@ -63,9 +63,9 @@ def fpdu_starts(sent):
 @pytest.mark.parametrize("mtu", [1500, 1450])
 def test_under_crc_segments_begin_with_an_fpdu_and_share_sends(serve, mtu):
     """Loopback shows a packet as TCP hands it down, before it is cut into segments."""
-    # TCP also cuts at the edge of the peer's window, so that is kept out of reach.
-    network = (f"ip link set lo mtu {mtu} up && ip route change local 127.0.0.1 dev lo table local "
-               "initrwnd 1000 && sysctl -q net.ipv4.tcp_rmem='4096 4194304 4194304' && exec \"$@\"")
+    # The receive windows are small, so that sends often reach their edge.
+    network = (f"ip link set lo mtu {mtu} up && sysctl -q net.ipv4.tcp_rmem='4096 131072 131072' "
+               '&& exec "$@"')
     server = serve("mem:1M", prefix=["unshare", "-n", "sh", "-c", network, "-"])
     capture(server, "rdma", ["--crc"], ["nsenter", "-n", "-t", str(server.process.pid)])
     segment, ends = mtu - 52, {}

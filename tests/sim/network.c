@@ -181,6 +181,11 @@ static int segment_size(int fd)
 	return 1460;
 }
 
+static int window_room(int fd, int least)
+{
+	return INT32_MAX;
+}
+
 static ssize_t receive(int fd, struct iovec *iov, size_t count, int flags)
 {
 	struct descriptor *from = &fds[fd];
@@ -241,6 +246,7 @@ const struct sys_ops network_sys = {
 	.socket_error = socket_error,
 	.socket_names = names,
 	.segment_size = segment_size,
+	.window_room = window_room,
 	.receive = receive,
 	.send = send_all,
 };

@@ -50,8 +50,8 @@ static size_t next_step(struct iwarp_link *link, size_t front, size_t left)
 	size_t step = MIN(left, (MIN(room, link->fpdu_bytes) & ~(size_t)3) - overhead);
 
 	/*
-	 * TCP also cuts at the edge of the peer's window, at some multiple of 4. Between a pad and
-	 * its CRC that would mislead siw, but the first segment of a record is never cut.
+	 * TCP's options can shorten segments by some multiple of 4. A cut between a pad and its CRC
+	 * would mislead siw, so a padded FPDU starts a segment, where it is least likely to be cut.
 	 */
 	if (link->crc && fpdu_pad_bytes(front + step))
 		stream_end_record(&link->stream);

@@ -139,6 +139,29 @@ COMMANDS
   stop_server
 }
 
+test_stock_tools_describe_a_disk_sanely() {
+  local transport device
+  modprobe -a ext4 loop
+  mkfs.ext4 -q -b 4096 /dev/ram0 && mkdir -p /mnt/disk && mount /dev/ram0 /mnt/disk
+  truncate -s 4M "$scratch/backing"
+  device=$(losetup --find --show --sector-size 4096 "$scratch/backing")
+  start_server "$ferry" serve --state-dir "$scratch/state" --listen $guest --allow any \
+    --subsystem $nqn --size 4M /mnt/disk/file.img "$device"
+  topology() { lsblk -nro LOG-SEC,PHY-SEC,MIN-IO,ROTA "$(namespace "$1")"; }
+  for transport in rdma tcp; do
+    nvme connect -t $transport -a $guest -s 4420 -n $nqn
+    await namespace_has 1 4 && await namespace_has 2 4
+    [[ $(topology 1) == '512 512 4096 0' && $(topology 2) == '512 4096 4096 0' ]]
+    nvme smart-log -o json "$(namespace 1)" |
+      jq -e '.critical_warning == 0 and .temperature > 273 and (.num_err_log_entries | tonumber) == 0'
+    nvme get-feature -f 4 "$(namespace 1)" | grep 'Temperature Threshold'
+    smartctl -a "/dev/$(controller)" | grep PASSED
+    disconnect
+  done
+  stop_server
+  losetup -d "$device"
+}
+
 test_doctor_sees_the_device_its_link_and_its_permissions() {
   verdicts() { "$@" doctor --json | jq -c '[.checks[] | select(.status != "ok") | .name] | unique' || true; }
   [[ $(verdicts "$ferry") == '[]' ]]

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from harness import IQN, MIB, await_true
-from iscsi_peer import CONFLICT, GOOD, INITIATOR, TEST_UNIT_READY, Session, check
+from iscsi_peer import CONFLICT, GOOD, INITIATOR, TEST_UNIT_READY, TO_OPERATIONAL, Session, check
 from test_config import write
+from test_iscsi_login import challenged
 from test_scsi import REGISTER, RESERVE, copy, select
 
 FAR, STRANGER = "iqn.2026-01.test:far", "iqn.2026-01.test:stranger"
@@ -61,6 +62,20 @@ def test_the_other_targets_rules_hold(serve, settings, pushed, pulled):
 def test_a_host_that_has_proved_nothing_reaches_no_guarded_target(serve):
     session = Session(start(serve, far=account("alice", "secret-of-alice")))
     assert session.outcome(*PUSH) == session.outcome(*PULL) == UNREACHABLE and copied() == b"--"
+
+
+def test_only_the_account_that_was_proved_opens_another_target(serve):
+    own, other = account("alice", "secret-of-alice"), account("alice", "another-secret")
+    server = start(serve, near=own, far=own)
+    session, keys = challenged(server, "iscsi", 5, secret="secret-of-alice")
+    assert session.login(TO_OPERATIONAL, **keys).login_status == 0
+    session.finish_login()
+    assert session.outcome(TEST_UNIT_READY) == check(0x062900)
+    assert session.outcome(*PUSH) == GOOD
+    for near, far in (own, other), (own, account("bob", "secret-of-alice")), (other, other):
+        server.ctl("apply", configure(near, far))
+        assert session.outcome(*PULL) == UNREACHABLE
+    assert copied() == b"-n"
 
 
 def test_the_other_disks_path_protection_and_reservations_hold(serve):

@@ -234,10 +234,14 @@ static uint16_t complete(struct iscsi_conn *conn, const struct iscsi_header *req
 {
 	if (conn->login->declared)
 		conn->inbox.data_limit = conn->terms.ours[ISCSI_SEGMENT];
+
+	uint16_t tsih = iscsi_session_begin(conn, request->isid);
+
+	conn->nexus.proven = conn->login->credentials.chap.initiator;
 	free(conn->login);
 	conn->login = NULL;
 	timer_stop(&conn->base.deadline);
-	return iscsi_session_begin(conn, request->isid);
+	return tsih;
 }
 
 static void respond(struct iscsi_task *task, enum iscsi_login_status status)

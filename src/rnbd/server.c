@@ -8,7 +8,6 @@
 
 #define DISCARD_BYTES_MAX (1024 * MIB)
 #define ZERO_BYTES_MAX (256 * MIB)
-#define PHYSICAL_BYTES_MAX (32 * KIB) /* The field has 16 bits. */
 #define DISK_ID_BYTES 6
 
 /* A volume that a session has open. It counts as a writer until its last request is done. */
@@ -192,8 +191,7 @@ static void describe(const struct volume *volume, uint32_t id, struct rtrs_reque
 		.discard_granularity = to_le32(volume->geometry.discard_granularity),
 		.discard_alignment = to_le32(volume->geometry.alignment_offset %
 					     volume->geometry.discard_granularity),
-		.physical_block_size = to_le16(
-			(uint16_t)MIN(volume->geometry.physical_block_size, PHYSICAL_BYTES_MAX)),
+		.physical_block_size = to_le16((uint16_t)volume->geometry.physical_block_size),
 		.logical_block_size = to_le16((uint16_t)volume->block_size),
 		.max_segments = to_le16(RTRS_DATA_BYTES / RNBD_SECTOR_BYTES),
 		.cache = volume->write_through ? 0 : RNBD_CACHE_FUA | RNBD_CACHE_WRITE_BACK,

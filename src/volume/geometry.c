@@ -11,7 +11,8 @@
 #include "base/files.h"
 
 #define PAGE_CACHE_BYTES 4096 /* On a machine with larger pages too, so that disks can move. */
-#define PHYSICAL_BYTES_MAX (64 * KIB)
+/* ESXi and SQL Server refuse a disk with more, so a zvol's larger block is only a preference. */
+#define PHYSICAL_BYTES_MAX 4096
 #define HINT_BYTES_MAX (32 * MIB)
 #define ZFS_MAGIC 0x2fc12fc1
 
@@ -78,7 +79,8 @@ struct geometry geometry_for_blocks(const struct geometry *storage, uint32_t blo
 		physical = block_size;
 	physical = MIN(physical, PHYSICAL_BYTES_MAX);
 
-	uint32_t minimum = whole_or(storage->minimum_io, physical, physical);
+	uint32_t minimum = whole_or(MAX(storage->minimum_io, storage->physical_block_size),
+				    physical, physical);
 
 	return (struct geometry){ physical,
 				  physical == block_size ? 0 : storage->alignment_offset % physical,

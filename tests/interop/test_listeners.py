@@ -136,4 +136,4 @@ def test_printed_commands_give_a_shell_each_name_whole(serve, name):
                         *(command.split(">/sys")[0] for command in volume["commands"])])
     lines = run("sh", "-ec", script).stdout.splitlines()
     assert volume["nqn"] in lines and volume["iqn"] in lines
-    assert lines[-1].startswith("sessname=") and lines[-1].endswith(f" device_path={name}")
+    assert lines[-1].startswith("sessname=") and f" device_path={name}@" in lines[-1]

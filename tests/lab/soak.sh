@@ -50,4 +50,24 @@ test_sdp_carries_a_gigabyte_on_verbs() {
     grep -c ': verbs$' | grep -x 2
 }
 
+packets() { cat /sys/class/infiniband/rxe_near/ports/1/hw_counters/rcvd_pkts; }
+
+# Linux keeps alive even if told not to, so this host does once a day. Only probes cross the cable.
+test_a_quiet_nvme_host_on_rdma_stays_and_a_dead_one_is_ended() {
+  local before
+  add_distant_device
+  modprobe sch_netem
+  serve "$ferry" -- --listen $far
+  connect rdma $far --host-traddr=$near --keep-alive-tmo=86400
+  before=$(packets)
+  await eval "((\$(packets) >= $before + 2))"
+  all_live
+  if grep closing "$scratch/server.log"; then fail "a live host was ended"; fi
+  trap 'tc qdisc del dev far root' EXIT
+  tc qdisc add dev far root netem loss 100%
+  logged 'adapter has stopped answering'
+  await eval '! ctl sessions | grep -q nvme'
+  stop_server
+}
+
 run_tests

@@ -95,14 +95,16 @@ test_locked_memory_is_counted_as_the_provider_does() {
   stop_server
 }
 
+# SDP does not use an iWARP device, which would send its request to the program's own TCP port.
 test_sdp_carries_streams() {
   add_distant_device "$carrier"
   local name
   for name in vectors_messages_and_peeking half_close_then_sigpipe 'checksum 4'; do
     # shellcheck disable=SC2086 # A name, and its argument.
     adapted scene $name || fail "$name: $(cat "$scratch/paths")"
-    took verbs
+    if [[ $carrier == rxe ]]; then took verbs; else took tcp; fi
   done
+  [[ $carrier == rxe ]] || return 0
   noted connecting
   noted accepting
 }

@@ -286,7 +286,7 @@ static int recover_number(struct claiming *claiming, struct step *step, enum ser
 	const char *name = step->spec->mappings[service].name;
 	struct group *group = dictionary_get(&claiming->groups, name);
 	const struct disk_mark *mark = step->opens && step->facts ? &step->facts->mark : NULL;
-	int number = saved_export_number(mark ? mark->saved : NULL, name);
+	int number = mark ? disk_mark_number(mark, name) : NUMBER_NONE;
 
 	if (number != NUMBER_NONE && !state_numbered(state, name, number) &&
 	    take_number(claiming->plan, step->spec, service, number))

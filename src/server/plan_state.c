@@ -108,9 +108,8 @@ static void choose_label(struct step *step)
 		text = step->served->spec->disk.label;
 	} else if (saved && saved->label) {
 		text = saved->label;
-	} else if (mark && mark->saved && mark->saved->label &&
-		   uuid_compare(mark->saved->uuid, opened_uuid(step)) == 0) {
-		text = mark->saved->label;
+	} else if (mark && *mark->label && uuid_compare(mark->uuid, opened_uuid(step)) == 0) {
+		text = mark->label;
 	} else if (saved && spec_source_lasts(step->spec) && export_file_ends(saved, ENDING_LIVE)) {
 		export_file_name(saved, name);
 		text = name;

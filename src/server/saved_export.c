@@ -59,7 +59,6 @@ void saved_export_free(void *pointer)
 	free(saved->source);
 	free(saved->added);
 	free(saved->label);
-	free(saved->inode);
 	free(saved->file);
 	free(saved->problem);
 	free(saved);
@@ -153,7 +152,6 @@ struct saved_export *saved_export_parse(const json_t *document)
 
 	saved_export_set_text(&saved->source, text_at(document, "source"));
 	saved_export_set_text(&saved->label, text_at(document, "label"));
-	saved_export_set_text(&saved->inode, text_at(document, "inode"));
 	saved->added = added ? must(json_dumps(added, JSON_ENCODE_ANY)) : NULL;
 	saved->size_bytes = (uint64_t)json_integer_value(json_object_get(document, "size_bytes"));
 	if (text_at(document, "uuid"))
@@ -187,13 +185,13 @@ char *saved_export_format(const struct saved_export *saved)
 		json_object_set_new(paths, saved->paths[i].address.text,
 				    json_string(path_words[saved->paths[i].state]));
 
-	json_t *document = must(json_pack(
-		"{s:i, s:s, s:s*, s:s*, s:s*, s:o*, s:o*, s:o*, s:o*}", "version", STATE_VERSION,
-		"source", saved->source, "uuid", uuid_is_null(saved->uuid) ? NULL : uuid, "label",
-		saved->label, "inode", saved->inode, "added",
-		saved->added ? json_loads(saved->added, JSON_DECODE_ANY, NULL) : NULL, "numbers",
-		numbers, "paths", paths, "size_bytes",
-		saved->size_bytes ? json_integer((json_int_t)saved->size_bytes) : NULL));
+	json_t *document = must(
+		json_pack("{s:i, s:s, s:s*, s:s*, s:o*, s:o*, s:o*, s:o*}", "version",
+			  STATE_VERSION, "source", saved->source, "uuid",
+			  uuid_is_null(saved->uuid) ? NULL : uuid, "label", saved->label, "added",
+			  saved->added ? json_loads(saved->added, JSON_DECODE_ANY, NULL) : NULL,
+			  "numbers", numbers, "paths", paths, "size_bytes",
+			  saved->size_bytes ? json_integer((json_int_t)saved->size_bytes) : NULL));
 	char *text = must(json_dumps(document, JSON_INDENT(2)));
 
 	json_decref(document);
@@ -215,6 +213,6 @@ bool saved_export_equal(const struct saved_export *a, const struct saved_export 
 			return false;
 	return a->number_count == b->number_count && a->path_count == b->path_count &&
 	       same_text(a->source, b->source) && same_text(a->added, b->added) &&
-	       same_text(a->label, b->label) && same_text(a->inode, b->inode) &&
-	       uuid_compare(a->uuid, b->uuid) == 0 && a->size_bytes == b->size_bytes;
+	       same_text(a->label, b->label) && uuid_compare(a->uuid, b->uuid) == 0 &&
+	       a->size_bytes == b->size_bytes;
 }

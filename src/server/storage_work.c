@@ -26,7 +26,6 @@ void storage_work_free(void *pointer)
 	if (work->held)
 		volume_release(work->held);
 	spec_free(work->spec);
-	saved_export_free(work->facts.mark.saved);
 	saved_export_free(work->mark);
 	free(work->facts.problem);
 	free(work->former_source);
@@ -98,7 +97,7 @@ static int open_volume(struct storage_work *work, struct error *err)
 	/* Readers may be many, each with a state directory and an identity of its own. */
 	if (mark->is_original && mark->is_unknown && !config.read_only &&
 	    uuid_is_null(config.adopt))
-		uuid_copy(config.adopt, mark->saved->uuid);
+		uuid_copy(config.adopt, mark->uuid);
 	if (volume_open(&work->facts.opened, &config, err))
 		return err->code;
 	uuid_copy(work->facts.record_uuid, work->facts.opened->identity.uuid);

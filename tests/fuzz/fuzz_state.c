@@ -1,6 +1,6 @@
 /*
- * What a server remembers: a saved export, the ports' numbers and the last good file. A saved
- * export that is accepted comes back the same when it is written again.
+ * What a server remembers: a saved export, the ports' numbers, the last good file and a mark. A
+ * saved export that is accepted comes back the same when it is written again.
  */
 #include <fcntl.h>
 #include <stdio.h>
@@ -9,6 +9,7 @@
 
 #include "base/files.h"
 #include "fuzz.h"
+#include "server/disk_mark.h"
 #include "server/state.h"
 
 static const char *const files[] = { "ports.json", "loaded.json", "applied.json",
@@ -69,6 +70,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		close(fd);
 	}
 	load_all();
+	disk_mark_parse(&(struct disk_mark){ 0 }, data, size);
 	for (size_t i = 0; i < ARRAY_SIZE(files); i++)
 		unlinkat(folder, files[i], 0);
 	return 0;

@@ -13,7 +13,7 @@ import pytest
 import iscsi_peer as scsi
 from harness import IQN, MIB, NQN, await_true, ferry, needs_root, on_a_terminal, refusal, run
 from peer import HOST_NQN, Host
-from storage import loop_device
+from storage import ext4, loop_device
 from test_config import member, write
 from test_scsi import designators
 
@@ -345,3 +345,11 @@ def test_a_read_only_file_keeps_its_number_when_the_state_is_lost(serve):
     serve("--config", write(a, b), nqn=None).stop()
     shutil.rmtree("state")
     assert [each["lun"] for each in serve("--config", write(b, a), nqn=None).volumes] == [1, 0]
+
+
+@needs_root
+def test_a_mark_costs_a_sparse_file_no_block(serve, keep):
+    keep(ext4("mount"))
+    path = "mount/a-name-of-middling-length.img"
+    serve("--size", "1M", *SHARED, path, nqn=None)
+    assert os.listxattr(path) == ["user.ferry"] and os.stat(path).st_blocks == 0

@@ -2,6 +2,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import struct
 import uuid
@@ -52,15 +53,20 @@ def install(sample):
         rebind(path)
 
 
+def without_geometry(text):
+    """The release told of no physical blocks, which byte 13 of READ CAPACITY(16) now does."""
+    return json.loads(re.sub(r"(capacity: \w{26})\w\w", r"\1", text))
+
+
 @pytest.mark.parametrize("scene", [pytest.param(name, marks=[needs_root] * (name == "device"))
                                    for name in SCENES])
 def test_hosts_see_what_they_saw_under_the_release(serve, keep, scene):
     make_disks(scene, keep)
     install(SAMPLES / "state-v1" / scene)
-    before = json.loads(Path("seen.json").read_text())
+    before = without_geometry(Path("seen.json").read_text())
     for _ in range(2):  # The second start reads what the first has written.
         server = serve(*SCENES[scene], nqn=None)
-        now = seen(server, FERRY)
+        now = without_geometry(json.dumps(seen(server, FERRY)))
         assert now.keys() == before.keys()
         for source in before:
             assert now[source] == before[source], source
@@ -103,8 +109,9 @@ def test_the_last_good_file_opens(serve, labelled):
 
 
 def test_a_files_attribute_opens(serve, labelled):
-    mark = json.loads(Path("first.img.mark.json").read_text())
-    mark["inode"] = " ".join(inode_of("first.img").values())
-    os.setxattr("first.img", "user.ferry", json.dumps(mark).encode())
+    mark = bytearray.fromhex(Path("first.img.mark.hex").read_text())
+    this_file = " ".join([*inode_of("first.img").values(), os.path.realpath("first.img")])
+    mark[18:26] = uuid.uuid5(PLACES, this_file).bytes[:8]
+    os.setxattr("first.img", "user.ferry", mark)
     shutil.rmtree(STATE)
     assert_is_first(serve("--config", "ferry.yaml", nqn=None).listed()["renamed"])

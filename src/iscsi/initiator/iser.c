@@ -5,6 +5,11 @@
 
 #define DEPTH 64
 #define UNASKED_RECEIVES 8
+/*
+ * tgt 1.0.85 moves its login on only when its response's Send completes, and drops a connection
+ * whose next PDU comes first. A device may acknowledge that Send after it has told us of it.
+ */
+#define LOGIN_PAUSE_MS 5
 
 struct iser_entry {
 	struct iscsi_entry core;
@@ -19,6 +24,7 @@ struct iser_conn {
 	struct pool_account account;
 	/* Entries in CmdSN order, held up behind one that waits for a buffer. */
 	struct list unsent;
+	struct timer login_pause;
 };
 
 static struct iser_conn *conn_of(struct iscsi_path_conn *core)
@@ -66,17 +72,26 @@ static void send_entry(struct iser_conn *conn, struct iser_entry *entry)
 		  in_send ? staging->length : 0);
 }
 
-static void staged(struct staging *staging)
+static void send_unsent(struct iser_conn *conn)
 {
-	struct iser_conn *conn =
-		conn_of(container_of(staging, struct iser_entry, staging)->core.conn);
 	struct iser_entry *entry;
 
-	while ((entry = list_first(&conn->unsent, struct iser_entry, unsent)) &&
+	while (!timer_running(&conn->login_pause) &&
+	       (entry = list_first(&conn->unsent, struct iser_entry, unsent)) &&
 	       !staging_waits(&entry->staging)) {
 		list_remove(&entry->unsent);
 		send_entry(conn, entry);
 	}
+}
+
+static void staged(struct staging *staging)
+{
+	send_unsent(conn_of(container_of(staging, struct iser_entry, staging)->core.conn));
+}
+
+static void login_pause_over(struct timer *timer)
+{
+	send_unsent(container_of(timer, struct iser_conn, login_pause));
 }
 
 static void submit(struct iscsi_entry *core)
@@ -111,15 +126,20 @@ static void established(struct fabric_conn *fabric)
 
 static void received(struct fabric_conn *fabric, struct fabric_message *message)
 {
+	struct iser_conn *conn = fabric->owner;
 	struct iser_header ignored;
 
-	iser_deliver(fabric, message, &((struct iser_conn *)fabric->owner)->core.inbox, &ignored);
+	if (conn->core.state == CONN_LOGGING_IN && fabric->pins_memory)
+		timer_start(fabric->loop, &conn->login_pause, LOGIN_PAUSE_MS);
+	iser_deliver(fabric, message, &conn->core.inbox, &ignored);
 }
 
 static void closing(struct fabric_conn *fabric)
 {
-	struct iscsi_client *client = ((struct iser_conn *)fabric->owner)->core.client;
+	struct iser_conn *conn = fabric->owner;
+	struct iscsi_client *client = conn->core.client;
 
+	timer_stop(&conn->login_pause);
 	client->path->nobody_listens = fabric->cause == FABRIC_EV_REFUSED;
 	iscsi_fail(client, fabric->error.code, "%s%s", fabric->error.text,
 		   fabric->cause == FABRIC_EV_REJECTED
@@ -159,6 +179,7 @@ static void iser_connect(struct iscsi_path_conn *core)
 	};
 
 	list_init(&conn->unsent);
+	conn->login_pause.expired = login_pause_over;
 	core->terms.ours[ISCSI_RDMA_EXTENSIONS] = true;
 	core->terms.ours[ISCSI_SEGMENT] = ISCSI_LOGIN_SEGMENT_BYTES;
 	core->transport_keys = ISCSI_KEY(ISCSI_RDMA_EXTENSIONS) |

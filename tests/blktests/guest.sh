@@ -84,6 +84,7 @@ mkdir $scratch $results
 # blktests insists on these although the target is not Linux's, and would load them for each test.
 modprobe -a nvme-rdma nvme-tcp nvmet-rdma nvmet-tcp loop
 mount_configfs
+hostname localhost # Or else sudo complains in the output of the tests that use it.
 for TRANSPORT in tcp rdma; do
   run_transport
   for number in $(chosen); do verdict "$number"; done >>$results/verdicts

@@ -163,7 +163,7 @@ static void assert_undoable(const struct volume_config *config)
 
 	assert_int_equal(volume_check(config, &err), 0);
 	assert_as_in(before);
-	for (; calls_left = allowed, volume_open(&volume, config, &err); allowed++) {
+	for (calls_left = allowed; volume_open(&volume, config, &err); calls_left = ++allowed) {
 		assert_int_equal(err.code, -ENOSPC);
 		assert_as_in(before);
 	}
@@ -464,7 +464,8 @@ static void a_failed_resize_changes_nothing(void **state)
 	char *before = snapshot();
 	int allowed = 0;
 
-	for (; calls_left = allowed, volume_prepare_resize(volume, 2 * MIB, &err); allowed++)
+	for (calls_left = allowed; volume_prepare_resize(volume, 2 * MIB, &err);
+	     calls_left = ++allowed)
 		assert_as_in(before);
 	assert_int_equal(allowed, 2);
 	calls_left = -1;

@@ -59,7 +59,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 		const char *name = config->volumes[0]->config.name;
 
-		assert(*name && !name[strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789.-")]);
+		assert(*name && text_is_clean(name));
+		for (const char *at = name; *at; at++)
+			assert(*at & 0x80 || strchr("abcdefghijklmnopqrstuvwxyz0123456789.-", *at));
 		config_free(config);
 	}
 	free(text);

@@ -637,6 +637,8 @@ static void a_connection_that_is_slow_to_close_keeps_no_receives(void **state)
 		turn_until(passive.conn->messages_held == DEPTH && sends[DEPTH - 1].done);
 		fabric_hold(passive.conn);
 		fabric_close(passive.conn);
+		fabric_close(
+			active.conn); /* Over shared memory it would hear only after the hold. */
 		turn_until(active.closed && passive.conn->drain == DRAIN_WAITING);
 		held[i] = passive;
 		passive.conn->owner = &held[i];

@@ -59,7 +59,10 @@ def pytest_collection_modifyitems(config, items):
     """The lab and clang-tidy take minutes, so they start first, and their tests come last."""
     tidy = [item for item in items if item.name == "test_clang_tidy"]
     in_lab = [item for item in items if item.path.name == "test_lab.py"]
-    items[:] = [item for item in items if item not in in_lab + tidy] + in_lab + tidy
+    # These build ferry twice more, which is quicker once the guests have left the CPUs.
+    builds = [item for item in items if item.path.name == "test_install.py"]
+    late = builds + in_lab + tidy
+    items[:] = [item for item in items if item not in late] + late
     if tidy and not config.option.collectonly:
         tidy[0].module.start_tidying()
         config.add_cleanup(lambda: tidy[0].module.tidying.shutdown(cancel_futures=True))

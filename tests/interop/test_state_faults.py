@@ -62,7 +62,7 @@ def test_a_volume_that_was_closed_in_vain_returns_though_nothing_can_be_stored(s
     write(member("a"))
     server = start()
     for nth in range(1, 100):
-        write(member("a", **{"write-cache": "off"}))
+        write(member("a", **{"read-only": True}))
         with fault(STATE, "dead", nth):
             reply = ask({"command": "reload"})
         assert not reply["ok"] and server.listed()["a"]["state"] == "serving"

@@ -201,7 +201,7 @@ test_contract_on_siw() { build/asan/tests/test_fabric_contract --between verbs v
 
 test_siw_connects_although_tcp_has_the_port_that_it_first_picks() {
   local range=/proc/sys/net/ipv4/ip_local_port_range usual status=0
-  serve "$ferry" -- --listen $guest --fabric iwarp
+  start_server "$ferry" serve --listen $guest --allow any --fabric iwarp --state-dir "$scratch/state" mem:1M
   usual=$(<$range)
   echo 4420 4423 >$range
   build/asan/tests/test_fabric_contract --between verbs verbs $guest one_connection_can_follow_another || status=$?

@@ -124,5 +124,7 @@ size_t pinned_connection_bytes(const struct queue_costs *costs, const struct fab
 
 size_t fabric_pinned_room(const struct fabric_conn *conn, const struct fabric_params *params)
 {
-	return left(PINNED_CONNECTIONS) / pinned_connection_bytes(conn->queue_costs, params);
+	size_t bytes = pinned_connection_bytes(conn->queue_costs, params);
+
+	return left(PINNED_CONNECTIONS) / MAX(bytes, 1);
 }

@@ -76,8 +76,7 @@ static void close_unguarded(const struct server_config *config, struct volume_sp
 
 	/* The volume's own secret counts even if no mapping that could check it has that list. */
 	for (enum service i = 0; i < SERVICE_COUNT; i++)
-		guarded |= (spec->mappings[i].enabled && has_common_secret(config, spec, i)) ||
-			   checks_secret_of(spec->access, i);
+		guarded |= has_common_secret(config, spec, i) || checks_secret_of(spec->access, i);
 	for (enum service i = 0; i < SERVICE_COUNT; i++) {
 		struct mapping_spec *mapping = &spec->mappings[i];
 		enum access_name kind = services[i].ops->host_names;

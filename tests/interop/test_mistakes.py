@@ -219,3 +219,10 @@ def test_a_target_s_list_guards_every_way_to_its_disk(serve, beside):
 def test_rnbd_does_not_offer_a_disk_whose_hosts_are_known_by_name(serve):
     server = serve("--allow", "iqn.2026-01.test:host", "disk=mem:1M")
     assert "rnbd" not in schemes(server, "disk") and "not offered over rnbd" in server.log
+
+
+def test_the_server_s_secret_guards_a_disk_that_a_list_keeps_from_its_protocol(serve):
+    volume = {"name": "disk", "source": "mem:1M", "subsystem": NQN}
+    server = serve("--config", write(volume, subsystems=[{"nqn": NQN, "allow": "any"}], **CHAP),
+                   nqn=None)
+    assert schemes(server, "disk") == set()

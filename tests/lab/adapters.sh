@@ -85,6 +85,8 @@ test_8_mib_of_locked_memory_serve_all() {
 # It is ferry's own count that has to refuse a host, before the kernel refuses a queue.
 test_locked_memory_is_counted_as_the_provider_does() {
   local limit_kib=2048
+  # cxgb4 pins no queues, so that many would fit that siw, which carries it, would refuse one.
+  if profile_is cxgb4; then limit_kib=512; fi
   # shellcheck disable=SC2046
   serve_adapted $(limited $limit_kib) -- --size 2M
   connect rdma $guest

@@ -107,8 +107,7 @@ static struct storage_work *work_of(const struct step *step)
 static bool must_close_first(const struct step *step)
 {
 	return step->spec && step->replaces && step->served->volume &&
-	       spec_source_lasts(step->spec) &&
-	       strcmp(step->served->spec->config.source, step->spec->config.source) == 0;
+	       spec_source_lasts(step->spec) && spec_same_source(step->served->spec, step->spec);
 }
 
 /* What the step's storage needs before the commit, or -1. */

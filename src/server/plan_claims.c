@@ -247,7 +247,7 @@ static const struct mapping_spec *running_mapping(const struct step *step, enum 
 	return old && old->mappings[service].grouped &&
 			       strcmp(old->mappings[service].name,
 				      step->spec->mappings[service].name) == 0 &&
-			       strcmp(old->config.source, step->spec->config.source) == 0
+			       spec_same_source(old, step->spec)
 		       ? &old->mappings[service]
 		       : NULL;
 }

@@ -104,7 +104,7 @@ static bool access_differs(const struct volume_spec *old, const struct volume_sp
 }
 
 DIFFERS(name_differs, strcmp(old->config.name, new->config.name) != 0)
-DIFFERS(source_differs, strcmp(old->config.source, new->config.source) != 0)
+DIFFERS(source_differs, !spec_same_source(old, new))
 DIFFERS(block_size_differs, (new->config.insists_on_block_size || !spec_source_lasts(new)) &&
 				    old->disk.block_size != new->config.block_size)
 DIFFERS(cache_differs, old->config.write_through != new->config.write_through)

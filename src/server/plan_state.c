@@ -126,8 +126,7 @@ void plan_recall(struct plan *plan)
 	for (struct step *step = plan->steps; step < end; step++) {
 		const struct volume_spec *old = step->served ? step->served->spec : NULL;
 
-		if (old &&
-		    (!step->spec || strcmp(old->config.source, step->spec->config.source) == 0))
+		if (old && (!step->spec || spec_same_source(old, step->spec)))
 			assign(plan, step, saved_as(plan, old));
 	}
 	for (struct step *step = plan->steps; step < end; step++) {

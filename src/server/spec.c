@@ -101,7 +101,7 @@ bool spec_same(const struct volume_spec *a, const struct volume_spec *b)
 		    a->mappings[i].grouped != b->mappings[i].grouped ||
 		    a->mappings[i].given_number != b->mappings[i].given_number)
 			return false;
-	return a->spelling == b->spelling && strcmp(a->config.source, b->config.source) == 0 &&
+	return a->spelling == b->spelling && spec_same_source(a, b) &&
 	       a->config.create_bytes == b->config.create_bytes &&
 	       a->config.block_size == b->config.block_size &&
 	       uuid_compare(a->config.adopt, b->config.adopt) == 0 && spec_same_identity(a, b) &&

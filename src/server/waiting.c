@@ -5,6 +5,7 @@
 #include <sys/inotify.h>
 #include <unistd.h>
 
+#include "base/sys.h"
 #include "base/text.h"
 #include "server/change.h"
 
@@ -127,8 +128,7 @@ void waiting_schedule(struct server *server)
 		return;
 	}
 	if (!waiting->is_watching) {
-		set_watch(server, &waiting->folders, inotify_init1(IN_NONBLOCK | IN_CLOEXEC),
-			  EPOLLIN);
+		set_watch(server, &waiting->folders, sys->inotify_open(), EPOLLIN);
 		set_watch(server, &waiting->mounts,
 			  open("/proc/self/mountinfo", O_RDONLY | O_CLOEXEC), EPOLLPRI);
 		waiting->is_watching = waiting->was_nudged =

@@ -10,6 +10,7 @@
  */
 #pragma once
 
+#include "base/handover.h"
 #include "base/loop.h"
 #include "net/socket_options.h"
 
@@ -117,6 +118,26 @@ void stream_halt(struct stream *stream);
  * peer has gone. The stream has no medium.
  */
 int stream_pause_input(struct stream *stream, bool paused);
+
+/*
+ * For an upgrade, on a stream without a medium. A held stream reads nothing. What its socket does not
+ * take at once is copied and counts as sent, so no stream_notify() waits for the peer.
+ */
+void stream_hold(struct stream *stream);
+
+/* Reads again, beginning with the `unread` bytes that it was loaded with. */
+void stream_release(struct stream *stream);
+
+/*
+ * Describes a held stream: its socket, and its unsent output. `unread` is input that the owner has
+ * taken already, such as the start of a PDU, and wants its successor to be given again.
+ */
+json_t *stream_save(const struct stream *stream, const struct iovec *unread, size_t unread_count,
+		    struct handover *handover);
+
+/* As stream_adopt(), but the stream is held. One whose peer has gone breaks once it is released. */
+int stream_load(struct stream *stream, struct loop *loop, const struct stream_ops *ops,
+		const json_t *saved, struct handover *handover, struct error *err);
 
 /* Calls `filled` once the next `length` bytes, at least 1, are in `data`. */
 static inline void stream_expect(struct stream *stream, void *data, size_t length,

@@ -20,6 +20,7 @@ core_sources += files(
   'emulated.c',
   'fingerprint.c',
   'geometry.c',
+  'handover.c',
   'health.c',
   'identity.c',
   'layers/ordering.c',

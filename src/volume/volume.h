@@ -17,6 +17,8 @@
 #define SNAPSHOT_NAME_BYTES 65
 
 struct block_backend;
+struct handover;
+struct json_t;
 struct move;
 struct record_move;
 struct volume_watch;
@@ -54,6 +56,9 @@ struct volume_config {
 	bool follows_moves; /* A source that it has left leads to the one that it has now. */
 	uuid_t move_id;	    /* For follow.c: of the move that has led to `source`. */
 	struct volume_watcher *watcher; /* Inspects the storage while it is idle. May be NULL. */
+	/* In an upgrade, what volume_offer() has made and refers to; otherwise NULL. */
+	const struct json_t *offer;
+	struct handover *handover;
 };
 
 /* A name that a volume has or has had. Other threads may be reading it, so it lasts until close. */

@@ -125,6 +125,8 @@ struct volume {
 	atomic_bool removable, ejected; /* They change under `lock`; see medium.h. */
 	const char *_Atomic claim;	/* See pause.h. */
 	atomic_uint snapshot_counts[SNAPSHOT_STATE_COUNT];
+	unsigned upgrade_events; /* What volume_load() has found changed, for the hosts it carries.
+				  */
 
 	pthread_mutex_t lock; /* Protects the following fields. */
 	struct list nexuses;

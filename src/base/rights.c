@@ -72,7 +72,7 @@ static void name_user(char *out, size_t size)
 }
 
 /* Other variables of systemd's are also inherited by whatever a desktop session starts. */
-static bool is_a_service(void)
+bool rights_is_service(void)
 {
 	const char *pid = getenv("SYSTEMD_EXEC_PID");
 
@@ -100,7 +100,7 @@ static bool blame_sandbox(struct error *err, int code, const struct obstacle *ob
 	bool hidden = !(obstacle->about.st_mode & ACCESSPERMS);
 	struct statvfs mount;
 
-	if (!is_a_service() || statvfs(path, &mount) || !(mount.f_flag & ST_RDONLY))
+	if (!rights_is_service() || statvfs(path, &mount) || !(mount.f_flag & ST_RDONLY))
 		return false;
 	if (hidden)
 		error_format(err, code,

@@ -15,3 +15,6 @@ enum right {
  * `path` may be a secret that was given in place of its file. It blocks.
  */
 bool rights_explain(struct error *err, int code, const char *path, enum right right);
+
+/* Whether this is the main process of a systemd service. */
+bool rights_is_service(void);

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/command.h"
+#include "server/keeper.h"
 
 static const struct command *const commands[] = {
 	&serve_command, &ls_command,	&info_command,	 &copy_command,	   &bench_command,
@@ -37,6 +38,8 @@ static int dispatch(int argc, char **argv)
 		usage(stderr);
 		return EXIT_MISUSED;
 	}
+	if (strcmp(argv[1], KEEPER_COMMAND) == 0)
+		keeper_main(argc - 2, argv + 2);
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
 		if (text_choice(argv[1], &commands[i]->name, 1) == 0)
 			return commands[i]->run(commands[i], argc - 2, argv + 2);

@@ -59,6 +59,26 @@ void fabric_destroy(struct fabric *fabric)
 	free(fabric);
 }
 
+void fabric_stand_by(struct fabric *fabric)
+{
+	fabric->is_standby = true;
+}
+
+void fabric_take_over(struct fabric *fabric)
+{
+	fabric->is_standby = false;
+	for (size_t i = 0; fabric->providers[i]; i++)
+		if (fabric->providers[i]->take_over)
+			fabric->providers[i]->take_over(fabric);
+}
+
+void fabric_let_go(struct fabric *fabric)
+{
+	for (size_t i = 0; fabric->providers[i]; i++)
+		if (fabric->providers[i]->let_go)
+			fabric->providers[i]->let_go(fabric);
+}
+
 int fabric_listen(struct fabric *fabric, const struct fabric_listen_params *params,
 		  struct fabric_listener **out, struct error *err)
 {

@@ -266,6 +266,21 @@ struct fabric *fabric_create(struct loop *main_loop, struct loop_pool *loops,
 bool fabric_idle(struct fabric *fabric);
 void fabric_destroy(struct fabric *fabric);
 
+/*
+ * In an upgrade, on the main loop. A device's port cannot pass from one process to another. So on
+ * standby, which has to begin before the first listener, the new server only finds out which
+ * addresses it will serve. After fabric_take_over() it binds each port as soon as that is free.
+ */
+void fabric_stand_by(struct fabric *fabric);
+void fabric_take_over(struct fabric *fabric);
+
+/*
+ * The old server's last call before _exit(), with every loop stopped. It frees the devices' ports
+ * and then disconnects their peers. The exit would do both in any order, and only once it has
+ * unmapped all memory and the last thread has come back from its disk.
+ */
+void fabric_let_go(struct fabric *fabric);
+
 int fabric_listen(struct fabric *fabric, const struct fabric_listen_params *params,
 		  struct fabric_listener **listener, struct error *err);
 

@@ -15,6 +15,7 @@ struct fabric {
 	const struct fabric_provider *providers[FABRIC_PROVIDERS_MAX + 1];
 	atomic_uint users; /* Connections, listeners, and what providers still have under way. */
 	unsigned closing_listeners; /* They may still hold their ports. Only for the main loop. */
+	bool is_standby;	    /* See fabric_stand_by(). Only for the main loop. */
 };
 
 /*
@@ -29,6 +30,9 @@ struct fabric_provider {
 		      void **state, struct error *err);
 	bool (*serves)(void *state, const struct address *local);
 	void (*unlisten)(void *state);
+	/* For fabric_take_over() and fabric_let_go(). May be NULL. */
+	void (*take_over)(struct fabric *fabric);
+	void (*let_go)(struct fabric *fabric);
 
 	/*
 	 * A connection starts with `resolve_address` if it is active, and with `arrive` if it is

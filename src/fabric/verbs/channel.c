@@ -72,3 +72,13 @@ void verbs_channel_put(struct verbs_channel *channel)
 	pthread_mutex_unlock(&channels_lock);
 	free(channel);
 }
+
+/* Linux destroys a channel's ids with it, and tells their peers. */
+void verbs_channels_let_go(void)
+{
+	pthread_mutex_lock(&channels_lock);
+	list_for_each (channel, &channels, struct verbs_channel, link)
+		if (channel->events)
+			verbs_close_behind(channel->events->fd);
+	pthread_mutex_unlock(&channels_lock);
+}

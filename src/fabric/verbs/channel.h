@@ -25,3 +25,6 @@ int verbs_channel_take_id(struct verbs_channel *channel, struct rdma_cm_id *id);
 
 /* Call it once the user's id or completion queue is destroyed. Does nothing with NULL. */
 void verbs_channel_put(struct verbs_channel *channel);
+
+/* Disconnects the peers of all loops, which are stopped for good. */
+void verbs_channels_let_go(void);

@@ -128,6 +128,16 @@ bool verbs_device_gone(struct verbs_device *device)
 	return atomic_load(&device->removed);
 }
 
+void verbs_close_behind(int fd)
+{
+	int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
+
+	if (nothing < 0)
+		return;
+	dup3(nothing, fd, O_CLOEXEC);
+	close(nothing);
+}
+
 /*
  * Linux cannot finish removing rxe or siw while a process has the device open, and librdmacm (44)
  * never closes the last device of a machine. So replace its descriptors with /dev/null. The
@@ -135,13 +145,8 @@ bool verbs_device_gone(struct verbs_device *device)
  */
 static void let_go(struct ibv_context *context)
 {
-	int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
-
-	if (nothing < 0)
-		return;
-	dup3(nothing, context->cmd_fd, O_CLOEXEC);
-	dup3(nothing, context->async_fd, O_CLOEXEC);
-	close(nothing);
+	verbs_close_behind(context->cmd_fd);
+	verbs_close_behind(context->async_fd);
 }
 
 void verbs_id_close(struct verbs_id *cm)

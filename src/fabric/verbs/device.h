@@ -67,6 +67,9 @@ static inline bool verbs_has_windows(const struct verbs_device *device)
 
 int verbs_set_nonblocking(int fd);
 
+/* Closes the file behind a descriptor that rdma-core owns, and leaves /dev/null in its place. */
+void verbs_close_behind(int fd);
+
 /* The negative errno of a call that has just failed, even if the library forgot to set one. */
 static inline int verbs_errno(void)
 {

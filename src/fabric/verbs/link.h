@@ -81,6 +81,8 @@ int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *param
 		 struct error *err);
 bool verbs_serves(void *state, const struct address *local);
 void verbs_unlisten(void *state);
+void verbs_take_over(struct fabric *fabric);
+void verbs_let_go(struct fabric *fabric);
 
 /* verbs.c: acknowledges a request's event, and takes over its id. */
 void verbs_take_request(struct fabric *fabric, const struct fabric_listen_params *params,

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/rights.h"
+#include "base/sys.h"
 #include "fabric/pinned.h"
 #include "fabric/verbs/gids.h"
 #include "fabric/verbs/link.h"
@@ -16,6 +17,9 @@
 /* A new device or address takes a while to become usable, so one change starts several scans. */
 #define SCAN_FIRST_MS 100
 #define SCAN_LAST_MS 6400
+/* After an upgrade, the old server's ports are tried this often, and for this long. */
+#define PORT_RETRY_MS 2
+#define PORT_PATIENCE_NS (10 * NS_PER_S)
 
 struct binding {
 	struct list link;
@@ -24,11 +28,13 @@ struct binding {
 	struct verbs_id cm;
 	struct watch watch;
 	struct verbs_alarm alarm;
+	bool awaits_port; /* It was made on standby: it has the device, and does not listen. */
 };
 
 /* One scan of the local addresses and devices, which runs on a worker. */
 struct scan {
 	struct job job;
+	bool is_standby;
 	struct list dead;     /* Bindings for the worker to destroy. */
 	struct address *have; /* The addresses that were bound when the scan began. */
 	size_t have_count;
@@ -40,6 +46,7 @@ struct scan {
 
 /* Owned by the main loop. It frees itself once closed and its bindings are destroyed. */
 struct listener {
+	struct list link; /* In `listeners`, until it is closed. */
 	struct fabric *fabric;
 	struct fabric_listen_params params;
 	pthread_mutex_t lock; /* Held to change `bindings`, and to read it from other threads. */
@@ -47,9 +54,13 @@ struct listener {
 	struct changes changes;
 	struct timer rescan;
 	uint64_t rescan_ms;
+	uint64_t ports_due_ns; /* When bindings give up awaiting their ports. */
 	struct scan scan;
 	bool started, scanning, closed;
 };
+
+static pthread_mutex_t listeners_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list listeners = { &listeners, &listeners };
 
 static void rescan_soon(struct listener *listener)
 {
@@ -64,21 +75,27 @@ static void announce_change(struct listener *listener)
 		listener->params.changed(listener->params.owner);
 }
 
-static void drop(struct binding *binding, const char *why)
+/* The next scan destroys it. */
+static void retire(struct binding *binding)
 {
 	struct listener *listener = binding->listener;
 
-	if (why)
-		log_limited("%s: no longer listening for RDMA, because %s; waiting for its return",
-			    address_text(&binding->address).text, why);
 	loop_watch(listener->fabric->main_loop, &binding->watch, 0);
 	verbs_alarm_stop(&binding->alarm);
 	pthread_mutex_lock(&listener->lock);
 	list_remove(&binding->link);
 	pthread_mutex_unlock(&listener->lock);
 	list_append(&listener->dead, &binding->link);
-	announce_change(listener);
-	rescan_soon(listener);
+}
+
+static void drop(struct binding *binding, const char *why)
+{
+	if (why)
+		log_limited("%s: no longer listening for RDMA, because %s; waiting for its return",
+			    address_text(&binding->address).text, why);
+	retire(binding);
+	announce_change(binding->listener);
+	rescan_soon(binding->listener);
 }
 
 static void binding_ready(struct watch *watch, uint32_t events)
@@ -120,15 +137,17 @@ static int binding_open(struct binding *binding, bool is_gid)
 	const struct fabric_listen_params *params = &binding->listener->params;
 	const struct fabric_config *config = &binding->listener->fabric->config;
 	bool iwarp_too = params->devices == FABRIC_ALL_DEVICES;
+	struct address address = binding->address;
 	int on = 1;
 
+	if (binding->awaits_port)
+		address_set_port(&address, 0);
 	if (verbs_id_open(&binding->cm, is_gid || config->ib_ports ? RDMA_PS_IB : RDMA_PS_TCP, true,
 			  config->socket.tos))
 		return -ENODEV;
 	struct rdma_cm_id *id = binding->cm.id;
 	rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &on, sizeof(on));
-	if (is_gid ? verbs_bind_gid(id, &binding->address)
-		   : rdma_bind_addr(id, &binding->address.any))
+	if (is_gid ? verbs_bind_gid(id, &address) : rdma_bind_addr(id, &address.any))
 		return errno == EADDRINUSE || errno == EACCES ? verbs_errno() : -ENODEV;
 	if (!id->verbs || (verbs_is_iwarp(id->verbs) && !iwarp_too))
 		return -ENODEV;
@@ -136,7 +155,7 @@ static int binding_open(struct binding *binding, bool is_gid)
 	/* A device that is being removed keeps its address for a while. */
 	if (!code && verbs_device_gone(binding->cm.device))
 		return -ENODEV;
-	return !code && rdma_listen(id, BACKLOG) ? verbs_errno() : code;
+	return !code && !binding->awaits_port && rdma_listen(id, BACKLOG) ? verbs_errno() : code;
 }
 
 static void binding_destroy(struct binding *binding)
@@ -159,6 +178,7 @@ static void try_address(struct listener *listener, const struct address *address
 
 	binding->listener = listener;
 	binding->address = *address;
+	binding->awaits_port = listener->scan.is_standby;
 	address_set_port(&binding->address, address_port(&listener->params.address));
 	int code = binding_open(binding, is_gid);
 	if (!code) {
@@ -206,7 +226,7 @@ static void scan_prepare(struct listener *listener)
 	struct binding *dead;
 	size_t count = 0;
 
-	*scan = (struct scan){ 0 };
+	*scan = (struct scan){ .is_standby = listener->fabric->is_standby };
 	list_init(&scan->dead);
 	list_init(&scan->fresh);
 	while ((dead = list_pop(&listener->dead, struct binding, link)))
@@ -217,12 +237,24 @@ static void scan_prepare(struct listener *listener)
 		count++;
 	scan->have = NEW_ARRAY(struct address, count);
 	list_for_each (binding, &listener->bindings, struct binding, link)
-		scan->have[scan->have_count++] = binding->address;
+		if (!binding->awaits_port || scan->is_standby)
+			scan->have[scan->have_count++] = binding->address;
+}
+
+/* A binding that awaits its port at this address, or with NULL at any; or NULL. */
+static struct binding *find_awaiting(struct listener *listener, const struct address *address)
+{
+	list_for_each (binding, &listener->bindings, struct binding, link)
+		if (binding->awaits_port &&
+		    (!address || address_same_host(&binding->address, address)))
+			return binding;
+	return NULL;
 }
 
 static void adopt(struct listener *listener, struct binding *binding)
 {
 	struct loop *main_loop = listener->fabric->main_loop;
+	struct binding *replaced = find_awaiting(listener, &binding->address);
 
 	binding->watch = (struct watch){ .ready = binding_ready, .fd = binding->cm.channel->fd };
 	binding->alarm.raised = alarm_raised;
@@ -235,15 +267,19 @@ static void adopt(struct listener *listener, struct binding *binding)
 	list_append(&listener->bindings, &binding->link);
 	pthread_mutex_unlock(&listener->lock);
 	loop_pool_expect_node(listener->fabric->loops, binding->cm.device->numa_node);
-	log_news("%s: listening for RDMA on %s", address_text(&binding->address).text,
-		 ibv_get_device_name(binding->cm.id->verbs->device));
-	announce_change(listener);
+	if (!binding->awaits_port)
+		log_news("%s: listening for RDMA on %s", address_text(&binding->address).text,
+			 ibv_get_device_name(binding->cm.id->verbs->device));
+	if (replaced)
+		retire(replaced);
+	else
+		announce_change(listener);
 }
 
 static void scan_apply(struct listener *listener)
 {
 	struct scan *scan = &listener->scan;
-	struct binding *fresh;
+	struct binding *fresh, *late;
 
 	list_for_each (binding, &listener->bindings, struct binding, link) {
 		if (verbs_device_gone(binding->cm.device))
@@ -253,6 +289,10 @@ static void scan_apply(struct listener *listener)
 	}
 	while ((fresh = list_pop(&scan->fresh, struct binding, link)))
 		adopt(listener, fresh);
+	while (!listener->fabric->is_standby &&
+	       listener->fabric->main_loop->now_ns > listener->ports_due_ns &&
+	       (late = find_awaiting(listener, NULL)))
+		drop(late, "another program has the port");
 	free(scan->have);
 	free(scan->local);
 }
@@ -272,6 +312,9 @@ static void scan_done(struct job *job)
 		free(listener);
 	} else if (listener->closed) {
 		rescan(&listener->rescan);
+	} else if (!listener->fabric->is_standby && find_awaiting(listener, NULL)) {
+		listener->rescan_ms = SCAN_FIRST_MS;
+		timer_start(listener->fabric->main_loop, &listener->rescan, PORT_RETRY_MS);
 	} else if (failed || listener->rescan_ms <= SCAN_LAST_MS) {
 		if (failed && listener->rescan_ms == SCAN_LAST_MS)
 			log_limited("%s", listener->scan.error.text);
@@ -389,6 +432,9 @@ int verbs_listen(struct fabric *fabric, const struct fabric_listen_params *param
 	list_init(&listener->dead);
 	atomic_fetch_add(&fabric->users, 1);
 	changes_start(&listener->changes, fabric->main_loop, something_changed);
+	pthread_mutex_lock(&listeners_lock);
+	list_append(&listeners, &listener->link);
+	pthread_mutex_unlock(&listeners_lock);
 	*state = listener;
 	return first_scan(listener, required, err);
 }
@@ -409,6 +455,9 @@ void verbs_unlisten(void *state)
 {
 	struct listener *listener = state;
 
+	pthread_mutex_lock(&listeners_lock);
+	list_remove(&listener->link);
+	pthread_mutex_unlock(&listeners_lock);
 	listener->closed = true;
 	listener->fabric->closing_listeners++;
 	changes_stop(&listener->changes);
@@ -416,4 +465,29 @@ void verbs_unlisten(void *state)
 		drop(binding, NULL);
 	if (!listener->scanning)
 		rescan(&listener->rescan);
+}
+
+void verbs_take_over(struct fabric *fabric)
+{
+	pthread_mutex_lock(&listeners_lock);
+	list_for_each (listener, &listeners, struct listener, link) {
+		if (listener->fabric != fabric)
+			continue;
+		listener->ports_due_ns = sys->now_ns() + PORT_PATIENCE_NS;
+		listener->rescan_ms = SCAN_FIRST_MS;
+		if (!listener->scanning && find_awaiting(listener, NULL))
+			timer_start(fabric->main_loop, &listener->rescan, 0);
+	}
+	pthread_mutex_unlock(&listeners_lock);
+}
+
+/* Linux's NVMe host waits out its whole reconnect delay after a refusal, so the ports go first. */
+void verbs_let_go(struct fabric *fabric)
+{
+	pthread_mutex_lock(&listeners_lock);
+	list_for_each (listener, &listeners, struct listener, link)
+		list_for_each (binding, &listener->bindings, struct binding, link)
+			verbs_close_behind(binding->cm.channel->fd);
+	pthread_mutex_unlock(&listeners_lock);
+	verbs_channels_let_go();
 }

@@ -58,6 +58,7 @@ struct source_ops {
 	const struct availability_ops *availability; /* NULL unless servers share it. */
 	const struct snapshot_ops *snapshots;	     /* NULL if it can have none. */
 	const struct move_ops *moves;		     /* NULL if it has no record. */
+	const struct volume_handover_ops *handover;  /* NULL if it refuses an upgrade. */
 };
 
 extern const struct source_ops file_source, memory_source, null_source, ceph_source;

@@ -125,6 +125,7 @@ struct volume {
 	atomic_bool removable, ejected; /* They change under `lock`; see medium.h. */
 	const char *_Atomic claim;	/* See pause.h. */
 	atomic_uint snapshot_counts[SNAPSHOT_STATE_COUNT];
+	atomic_bool is_on_standby; /* Another server still serves it; see handover.h. */
 	unsigned upgrade_events; /* What volume_load() has found changed, for the hosts it carries.
 				  */
 

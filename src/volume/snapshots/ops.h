@@ -48,6 +48,9 @@ struct snapshot_ops {
 	void (*moved)(struct volume *volume);
 	/* While quiesced: whether `close` would leave layers behind. NULL: it has none. */
 	bool (*has_layers)(struct volume *volume);
+
+	/* NULL if there is nothing to hand over. An upgrade then calls `open`, on standby. */
+	const struct volume_handover_ops *handover;
 };
 
 /* For files, devices and memory; see history.h. */

@@ -42,6 +42,19 @@ const void *handover_bytes(const struct handover *handover, const json_t *refere
 bool handover_copy(const struct handover *handover, const json_t *reference, void *data,
 		   size_t length);
 
+/* These two leave out false and 0, which a loader assumes for a key that is absent. */
+static inline void handover_set_flag(json_t *part, const char *key, bool set)
+{
+	if (set)
+		json_object_set_new_nocheck(part, key, json_true());
+}
+
+static inline void handover_set_number(json_t *part, const char *key, uint64_t number)
+{
+	if (number)
+		json_object_set_new_nocheck(part, key, json_integer((json_int_t)number));
+}
+
 /* Reads a part as json_unpack() does. `what` names it in the error, as in "an NVMe queue". */
 int handover_unpack(const json_t *part, const char *what, struct error *err, const char *format,
 		    ...);

@@ -115,6 +115,7 @@ class Server:
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen([str(word) for word in command], env=environment,
                                             stdout=subprocess.PIPE, stderr=log)
+        self.pid = self.process.pid  # After an upgrade, `process` is only its keeper.
         line = self.process.stdout.readline()
         assert line, self.log
         self.banner = json.loads(line)
@@ -128,7 +129,7 @@ class Server:
         """All that has been logged so far. The log's thread ends when no lines are queued."""
         def is_written():
             try:
-                names = Path(f"/proc/{self.process.pid}/task").glob("*/comm")
+                names = Path(f"/proc/{self.pid}/task").glob("*/comm")
                 return all(name.read_text() != "ferry-log\n" for name in names)
             except OSError:  # A thread has just ended.
                 return False
@@ -147,13 +148,18 @@ class Server:
     def ctl(self, *arguments):
         return ferry_json("ctl", *arguments)
 
+    def upgrade(self, *arguments):
+        reply = self.ctl("upgrade", *arguments)
+        self.pid = reply.get("pid", self.pid)
+        return reply
+
     def listed(self):
         """Its volumes as they are now, by name."""
         self.volumes = self.ctl("list")["volumes"]
         return {volume["name"]: volume for volume in self.volumes}
 
     def descriptors(self):
-        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+        return len(os.listdir(f"/proc/{self.pid}/fd"))
 
     def stall(self, what):
         (self.faults / "stalled").unlink(missing_ok=True)

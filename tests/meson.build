@@ -107,7 +107,7 @@ sim_parts = {
   'main': [],
   'model': [],
   'moves': ['copier_flush', 'move_begin', 'move_end', 'transfer_start', 'volume_replace_backend'],
-  'operator': ['control_close', 'control_open', 'control_start', 'volume_close', 'volume_open'],
+  'operator': ['control_close', 'control_open', 'control_release', 'volume_close', 'volume_open'],
   'pause': [],
   'planted': [
     'file_backend_close',

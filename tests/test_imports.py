@@ -27,7 +27,8 @@ MAY_IMPORT = {
     "bypass": {"net", "socket"},
     "preload": {"bypass", "net", "socket"},
     "lib": {"bypass", "initiator", "iscsi", "net", "nvme", "rnbd", "socket"},
-    "server": {"auth", "fabric", "iscsi", "nbd", "net", "nvme", "rnbd", "volume", "export"},
+    "server": {"auth", "fabric", "iscsi", "nbd", "net", "nvme", "rnbd", "volume", "export",
+               "target"},
     "import": {"server"},
     "cli": {"auth", "backup", "import", "net", "server"},
 }
@@ -52,7 +53,8 @@ PRIVATE = {
 SEAM = re.compile(r"(?<![\w>.])(clock_gettime|time|getrandom|arc4random\w*|rand|random|epoll_\w+|"
                   r"socket|accept4|recv|recvmsg|send|sendmsg|pread|pwrite|fdatasync|fallocate|"
                   r"pthread_create|uuid_generate(_random)?)\((?!struct)")
-BEHIND_THE_SEAM = {"base/sys_linux.c", "base/threads.c", "net/changes.c", "net/local.c",
+BEHIND_THE_SEAM = {"base/handover.c", "base/sys_linux.c",
+                   "base/threads.c", "net/changes.c", "net/local.c",
                    "server/control.c", "server/state_socket.c", "cli/checks_url.c"}
 BESIDE_THE_SEAM = ("socket/", "bypass/", "preload/")  # They run on a program's own threads.
 

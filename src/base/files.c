@@ -253,3 +253,13 @@ bool file_path_within(char *out, size_t size, const char *folder, const char *te
 	return (size_t)snprintf(out, size, "%s%s%s", *clean == '/' ? "" : folder,
 				*clean == '/' ? "" : "/", clean) < size;
 }
+
+char *file_whole_path(const char *path)
+{
+	char here[PATH_MAX], whole[PATH_MAX];
+
+	return must(strdup(getcwd(here, sizeof(here)) &&
+					   file_path_within(whole, sizeof(whole), here, path)
+				   ? whole
+				   : path));
+}

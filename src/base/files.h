@@ -18,6 +18,9 @@ int file_read_whole(const char *path, size_t limit, char **text, size_t *length,
 /* Cleans a path, and puts `folder` before it if it is relative. False if it is too long. */
 bool file_path_within(char *out, size_t size, const char *folder, const char *text);
 
+/* A relative path comes out below the working directory. The caller frees it. */
+char *file_whole_path(const char *path);
+
 /* Makes a folder and its parents, for the owner only, durably. */
 int file_make_folders(const char *path, struct error *err);
 

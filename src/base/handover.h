@@ -1,6 +1,7 @@
 /*
  * What one server hands to the next in an upgrade: a JSON document, with the descriptors and the
- * bytes that it refers to. Each module writes and reads its own part. docs/upgrade.md has the format.
+ * bytes that it refers to. Each module writes and reads its own part. docs/upgrade.md has the
+ * format.
  *
  * The old server only reads its state, so it can go on after a failure. The new one changes nothing
  * outside itself until it has taken over. It exits after a failure, so a loader need not unwind.
@@ -64,8 +65,8 @@ int handover_refuse(const char *what, struct error *err);
 
 /*
  * These block, on a Unix stream socket, and fail with -ETIMEDOUT or, if the other end has gone,
- * with -EPIPE. Sending drops the reference to `document`. `handover` may be NULL for one that refers
- * to nothing.
+ * with -EPIPE. Sending drops the reference to `document`. `handover` may be NULL for one that
+ * refers to nothing.
  */
 int handover_send(int socket, json_t *document, struct handover *handover, unsigned patience_ms);
 int handover_receive(int socket, json_t **document, struct handover **handover,

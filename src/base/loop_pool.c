@@ -48,11 +48,27 @@ static struct loop *started(struct loop_pool *pool, struct slot *slot)
 	return pool->main_loop;
 }
 
+struct loop *loop_pool_at(struct loop_pool *pool, unsigned index)
+{
+	return pool->size ? started(pool, &pool->slots[index]) : pool->main_loop;
+}
+
+struct loop *loop_pool_started(const struct loop_pool *pool, unsigned index)
+{
+	return pool->size ? pool->slots[index].loop : NULL;
+}
+
+unsigned loop_pool_index(const struct loop_pool *pool, const struct loop *loop)
+{
+	for (unsigned i = 0; i < pool->size; i++)
+		if (pool->slots[i].loop == loop)
+			return i;
+	return 0;
+}
+
 struct loop *loop_pool_next(struct loop_pool *pool, unsigned among)
 {
-	if (!pool->size)
-		return pool->main_loop;
-	return started(pool, &pool->slots[pool->assigned++ % CLAMP(among, 1, pool->size)]);
+	return loop_pool_at(pool, pool->assigned++ % CLAMP(among, 1, loop_pool_size(pool)));
 }
 
 void loop_pool_expect_node(struct loop_pool *pool, int node)

@@ -19,6 +19,14 @@ unsigned loop_pool_size(const struct loop_pool *pool);
 /* Returns each of the first `among` loops in turn. Call it on the main loop. */
 struct loop *loop_pool_next(struct loop_pool *pool, unsigned among);
 
+/* The loop with an index below loop_pool_size(). The first call starts it; the second gives NULL.
+ */
+struct loop *loop_pool_at(struct loop_pool *pool, unsigned index);
+struct loop *loop_pool_started(const struct loop_pool *pool, unsigned index);
+
+/* 0 for a loop that is not the pool's. */
+unsigned loop_pool_index(const struct loop_pool *pool, const struct loop *loop);
+
 /* Says that connections will be wanted on this NUMA node. The nodes share the loops equally. */
 void loop_pool_expect_node(struct loop_pool *pool, int node);
 

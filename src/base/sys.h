@@ -40,6 +40,7 @@ struct sys_ops {
 	/* The socket is writable when that is done. */
 	int (*connect)(const struct sockaddr *address, socklen_t length,
 		       struct tcp_options options);
+	void (*set_tos)(int fd, int family, uint8_t tos);
 	int (*socket_error)(int fd);
 	int (*socket_names)(int fd, struct sockaddr *local, struct sockaddr *peer, socklen_t room);
 	int (*segment_size)(int fd);

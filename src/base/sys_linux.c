@@ -99,6 +99,14 @@ static void set_option(int fd, int level, int name, int value)
 #define PROBE_EVERY_S 10
 #define PROBES 6
 
+static void linux_set_tos(int fd, int family, uint8_t tos)
+{
+	if (family == AF_INET6)
+		set_option(fd, IPPROTO_IPV6, IPV6_TCLASS, tos);
+	else
+		set_option(fd, IPPROTO_IP, IP_TOS, tos);
+}
+
 /* Accepted sockets inherit these options from their listener. */
 static int tcp_socket(int family, struct tcp_options options)
 {
@@ -113,10 +121,8 @@ static int tcp_socket(int family, struct tcp_options options)
 	set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, PROBES);
 	if (options.user_timeout_ms)
 		set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)options.user_timeout_ms);
-	if (options.tos && family == AF_INET6)
-		set_option(fd, IPPROTO_IPV6, IPV6_TCLASS, options.tos);
-	else if (options.tos)
-		set_option(fd, IPPROTO_IP, IP_TOS, options.tos);
+	if (options.tos)
+		linux_set_tos(fd, family, options.tos);
 	return fd;
 }
 
@@ -306,6 +312,7 @@ const struct sys_ops sys_linux = {
 	.listen = linux_listen,
 	.accept = linux_accept,
 	.connect = linux_connect,
+	.set_tos = linux_set_tos,
 	.socket_error = linux_socket_error,
 	.socket_names = linux_socket_names,
 	.segment_size = linux_segment_size,

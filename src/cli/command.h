@@ -9,6 +9,7 @@ enum {
 	EXIT_DONE = 0,
 	EXIT_FAILED = 1,
 	EXIT_MISUSED = 2,
+	EXIT_TOO_OLD = 3, /* The running server cannot be upgraded, only restarted. */
 };
 
 struct option_spec {

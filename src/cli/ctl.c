@@ -19,6 +19,7 @@ enum {
 	RATE,
 	OVERWRITE,
 	DETACH,
+	PROGRAM,
 	UNSET,
 };
 
@@ -34,6 +35,7 @@ static const struct option_spec own_options[] = {
 	[RATE] = { "rate", "SIZE", "move: copy at most this much a second; 0 for no limit" },
 	[OVERWRITE] = { "overwrite", NULL, "move: destroy the data that the new source holds" },
 	[DETACH] = { "detach", NULL, "move: do not wait for its end" },
+	[PROGRAM] = { "program", "PATH", "upgrade: the new ferry (default: the installed one)" },
 	[UNSET] = { "unset", "OPTION", "set: back to its default. The rest: add, clone and set" },
 	{ 0 },
 };
@@ -41,7 +43,7 @@ static const struct option_spec own_options[] = {
 static struct setting_options options;
 
 struct ctl_options {
-	char state_dir[PATH_MAX], here[PATH_MAX];
+	char state_dir[PATH_MAX], here[PATH_MAX], program[PATH_MAX];
 	bool dry_run, yes, delete, keep_bookmark, give_up;
 	bool has_rate, overwrite, detach;
 	uint64_t rate;
@@ -85,6 +87,8 @@ static int take_option(void *context, int index, const char *value, struct error
 
 	if (index == STATE_DIR)
 		return take_state_dir(given->state_dir, value, err);
+	if (index == PROGRAM && !file_path_within(given->program, PATH_MAX, given->here, value))
+		return error_set(err, -EINVAL, "a path is empty, or too long");
 	if (index == UNSET) {
 		char key[64];
 
@@ -186,6 +190,7 @@ static const struct verb {
 	{ "resize", "NAME SIZE", { "name", "size_bytes" }, NULL, true },
 	{ "apply", "[--dry-run] FILE", { "path" }, show_changes, true },
 	{ "reload", "[--dry-run]", { NULL }, show_changes, true },
+	{ "upgrade", "[--program PATH] [--dry-run]", { NULL }, show_upgrade, true },
 	{ "path", "NAME LISTENER STATE", { "name", "listener", "state" }, NULL, false },
 	{ "move", "[OPTION]... NAME [NEW-SOURCE | GATEWAY]", { "name", "gateway" }, NULL, false },
 	{ "cancel-move", "NAME", { "name" }, NULL, false },
@@ -237,9 +242,14 @@ static int make_request(struct ctl_options *given, json_t *request, const struct
 		json_object_set_new(request, "overwrite", json_true());
 	if (given->dry_run)
 		json_object_set_new(request, "dry_run", json_true());
+	if (*given->program &&
+	    json_object_set_new(request, "program",
+				utf8(given->program, strlen(given->program), given->program, err)))
+		return err->code;
 	/* An option that is left over, --dry-run above all, must not be ignored. */
 	if (given_count != count ||
 	    (given->keep_bookmark && !strstr(verb->usage, "--keep-bookmark")) ||
+	    (*given->program && !strstr(verb->usage, "--program")) ||
 	    (given->give_up && !strstr(verb->usage, "--give-up")) ||
 	    ((given->has_rate || given->overwrite || given->detach) &&
 	     strcmp(verb->name, "move") != 0) ||
@@ -259,7 +269,7 @@ static bool cuts_off_hosts(const json_t *plan)
 	json_array_foreach (json_object_get(plan, "changes"), i, change)
 		if (json_array_size(json_object_get(change, "hosts")))
 			return true;
-	return false;
+	return json_array_size(json_object_get(plan, "reconnecting"));
 }
 
 /* What the change would cost in data, as a sentence; or else nothing. */
@@ -295,7 +305,7 @@ static int confirm(const struct ctl_options *given, const struct verb *verb, con
 	if (!plan)
 		return err->code;
 	if (asks) {
-		print_changes(stderr, plan);
+		(verb->show == show_upgrade ? print_upgrade : print_changes)(stderr, plan);
 		fprintf(stderr, "%sGo ahead? [y/N] ", loss);
 	}
 	json_decref(plan);
@@ -303,6 +313,17 @@ static int confirm(const struct ctl_options *given, const struct verb *verb, con
 		return 0;
 	return error_set(err, -ECANCELED,
 			 "nothing has changed; answer y, or give --yes, to go ahead");
+}
+
+static int report_failure(const struct verb *verb, const struct error *err)
+{
+	if (verb && verb->show == show_upgrade && strstr(err->text, "with a known \"command\"")) {
+		log_line("the running server is too old to be upgraded in place; restart it this "
+			 "once");
+		return EXIT_TOO_OLD;
+	}
+	log_line("%s", err->text);
+	return err->code == -EINVAL ? EXIT_MISUSED : EXIT_FAILED;
 }
 
 static int run(const struct command *command, int argc, char **argv)
@@ -330,12 +351,11 @@ static int run(const struct command *command, int argc, char **argv)
 		       move_await(reply, given.state_dir,
 				  strcmp(verb->name, "move") == 0 ? "done" : "cancelled", &err))) {
 		json_decref(reply);
-		log_line("%s", err.text);
-		return err.code == -EINVAL ? EXIT_MISUSED : EXIT_FAILED;
+		return report_failure(verb, &err);
 	}
 	if (arguments.json)
 		print_json(json_incref(reply));
-	else if (given.dry_run)
+	else if (given.dry_run && verb->show != show_upgrade)
 		show_changes(reply);
 	else if (verb->show)
 		verb->show(reply);
@@ -369,7 +389,8 @@ const struct command ctl_command = {
 		"  reservations NAME          who has registered, and who holds the volume\n"
 		"  clear-reservations NAME    end its registrations and its reservation\n"
 		"  apply FILE                 change what differs from a configuration file\n"
-		"  reload                     the same for the server's own file and secrets",
+		"  reload                     the same for the server's own file and secrets\n"
+		"  upgrade                    replace its program, and keep its hosts connected",
 	.examples = "  ferry ctl add --size 10G vm=/srv/vm.img\n"
 		    "  ferry ctl set --allow 192.0.2.7 --iops-limit 5000 vm\n"
 		    "  ferry ctl path vm 192.0.2.1 standby\n"

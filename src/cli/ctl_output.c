@@ -192,3 +192,26 @@ void show_changes(const json_t *reply)
 {
 	print_changes(stdout, reply);
 }
+
+void print_upgrade(FILE *out, const json_t *reply)
+{
+	const json_t *host, *pause_ms = json_object_get(reply, "pause_ms");
+	size_t i;
+
+	json_array_foreach (json_object_get(reply, "reconnecting"), i, host)
+		fprintf(out, "%s has to reconnect over %s: %s\n", text_in(host, "address"),
+			text_in(host, "protocol"), text_in(host, "reason"));
+	if (pause_ms)
+		fprintf(out, "upgraded to ferry %s (%s); hosts waited %.1f ms\n",
+			text_in(reply, "version"), text_in(reply, "program"),
+			json_number_value(pause_ms));
+	else
+		fprintf(out, "ferry %s (%s) can take over, and %s host stays connected\n",
+			text_in(reply, "version"), text_in(reply, "program"),
+			i ? "every other" : "every");
+}
+
+void show_upgrade(const json_t *reply)
+{
+	print_upgrade(stdout, reply);
+}

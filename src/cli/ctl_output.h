@@ -13,3 +13,7 @@ void show_changes(const json_t *reply);
 
 /* A plan: each change with its old and new values, and the hosts that it cuts off. */
 void print_changes(FILE *out, const json_t *reply);
+
+/* The hosts that have to reconnect come first. */
+void print_upgrade(FILE *out, const json_t *reply);
+void show_upgrade(const json_t *reply);

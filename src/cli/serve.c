@@ -12,11 +12,13 @@
 #include "server/config_source.h"
 #include "server/listing.h"
 #include "server/reports.h"
+#include "server/successor.h"
 
 #define BANNER_VOLUMES_MAX 16
 
 static const struct option_spec own_options[] = {
 	{ "config", "FILE", "a YAML file of settings and volumes; SIGHUP reads it again" },
+	{ UPGRADE_OPTION, "FD", "given by 'ferry ctl upgrade' to the program that takes over" },
 	{ 0 },
 };
 
@@ -31,6 +33,12 @@ static int take_option(void *context, int index, const char *value, struct error
 		command_line->flags[command_line->flag_count++] =
 			(struct flag){ options.settings[index], value };
 		return 0;
+	}
+	if (strcmp(own_options[index].name, UPGRADE_OPTION) == 0) {
+		command_line->upgrade_fd = (int)strtol(value, NULL, 10);
+		return command_line->upgrade_fd > STDERR_FILENO
+			       ? 0
+			       : error_set(err, -EINVAL, "only 'ferry ctl upgrade' gives it");
 	}
 	command_line->file = path;
 	return file_clean_path(path, sizeof(path), value)
@@ -82,7 +90,6 @@ static void print_banner(struct server *server, bool as_json)
 	json_decref(banner);
 	fflush(stdout);
 	clearerr(stdout); /* Whoever started us need not read it. */
-	malloc_trim(0);
 }
 
 static int serve_until_signalled(struct server *server, sigset_t *set, bool as_json,
@@ -95,7 +102,9 @@ static int serve_until_signalled(struct server *server, sigset_t *set, bool as_j
 	if (signals.watch.fd < 0 || loop_watch(server->main_loop, &signals.watch, EPOLLIN))
 		return error_set(err, -EMFILE, "cannot wait for signals; check ulimit -n");
 	log_flush(); /* What start-up has logged comes before the banner. */
-	print_banner(server, as_json);
+	if (!server->command_line->upgrade_fd)
+		print_banner(server, as_json);
+	malloc_trim(0);
 	sd_notify(0, "READY=1");
 	while (!signals.stop)
 		loop_turn(server->main_loop, -1);

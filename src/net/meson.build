@@ -6,6 +6,7 @@ core_sources += files(
   'port.c',
   'socket_options.c',
   'stream.c',
+  'stream_handover.c',
   'tls.c',
   'url.c',
 )

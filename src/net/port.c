@@ -75,7 +75,7 @@ static void pending_ready(struct watch *watch, uint32_t events)
 	sys->close(fd);
 }
 
-static void pending_add(struct port *port, int fd)
+void port_add_silent(struct port *port, int fd)
 {
 	struct pending *pending = NEW(struct pending);
 
@@ -107,7 +107,7 @@ static void port_ready(struct watch *watch, uint32_t events)
 		int fd = sys->accept(watch->fd);
 
 		if (fd >= 0) {
-			pending_add(port, fd);
+			port_add_silent(port, fd);
 			continue;
 		}
 		if (fd == -EMFILE || fd == -ENFILE || fd == -ENOBUFS || fd == -ENOMEM) {
@@ -175,6 +175,26 @@ const struct address *port_address(const struct port *port)
 void port_add_service(struct port *port, struct port_service *service)
 {
 	list_append(&port->services, &service->link);
+}
+
+void port_hold(struct port *port, bool held)
+{
+	timer_stop(&port->pause);
+	if (held)
+		loop_watch(port->loop, &port->watch, 0);
+	else
+		resume(&port->pause);
+}
+
+int port_socket(const struct port *port)
+{
+	return port->watch.fd;
+}
+
+void port_list_silent(const struct port *port, void (*visit)(void *context, int fd), void *context)
+{
+	list_for_each (pending, &port->pending, struct pending, link)
+		visit(context, pending->watch.fd);
 }
 
 void port_close(struct port *port)

@@ -32,5 +32,15 @@ const struct address *port_address(const struct port *port);
 /* A service is on one port, until list_remove() of its link or port_close(). */
 void port_add_service(struct port *port, struct port_service *service);
 
+/* The next four are for an upgrade. A held port leaves new connections in the kernel's queue. */
+void port_hold(struct port *port, bool held);
+int port_socket(const struct port *port);
+
+/* Calls `visit` with each socket that has been accepted and has yet to speak. */
+void port_list_silent(const struct port *port, void (*visit)(void *context, int fd), void *context);
+
+/* Takes over such a socket. */
+void port_add_silent(struct port *port, int fd);
+
 /* Connections that were already handed to a service stay open. */
 void port_close(struct port *port);

@@ -65,10 +65,15 @@ static struct piece *piece_at(const struct stream *stream, size_t index)
 	return (struct piece *)(stream->pieces.data + stream->pieces.head) + index;
 }
 
+static bool is_deaf(const struct stream *stream)
+{
+	return stream->input_paused || stream->held;
+}
+
 static int watch_for(struct stream *stream, uint32_t events)
 {
 	stream->blocked = events & EPOLLOUT;
-	if (stream->input_paused)
+	if (is_deaf(stream))
 		events &= ~(uint32_t)EPOLLIN;
 	return stream->watch.fd < 0 ? 0 : loop_watch(stream->loop, &stream->watch, events);
 }
@@ -200,7 +205,7 @@ static void flush(struct task *task)
 	if (!code || code == -EAGAIN)
 		code = watch_for(stream, code ? EPOLLIN | EPOLLOUT : EPOLLIN);
 	while ((note = list_first(&stream->notes, struct stream_note, link)) &&
-	       note->position <= stream->sent_bytes) {
+	       (note->position <= stream->sent_bytes || stream->held)) {
 		list_remove(&note->link);
 		note->done(note, true);
 	}
@@ -210,7 +215,7 @@ static void flush(struct task *task)
 
 static void schedule_flush(struct stream *stream)
 {
-	if (stream->blocked || stream->state == STREAM_CONNECTING)
+	if ((stream->blocked && !stream->held) || stream->state == STREAM_CONNECTING)
 		return;
 	if (stream->queued_bytes - stream->sent_bytes >=
 	    (piece_count(stream) >= EAGER_PIECES ? EAGER_BYTES : EAGER_BULK_BYTES))
@@ -246,7 +251,7 @@ void *stream_reserve(struct stream *stream, size_t length)
 
 void stream_lend(struct stream *stream, const void *data, size_t length)
 {
-	if (length <= COPY_BYTES)
+	if (length <= COPY_BYTES || stream->held)
 		stream_copy(stream, data, length);
 	else
 		push_piece(stream, data, length);
@@ -256,6 +261,8 @@ void stream_set_spare(struct stream *stream, void *spare)
 {
 	struct piece *piece = last_piece(stream);
 
+	if (stream->held) /* It has been copied already. */
+		return;
 	assert(piece->data);
 	piece->spare = spare;
 	if (stream->blocked)
@@ -329,6 +336,17 @@ static void advance_input(struct stream *stream, size_t count)
 	assert(!stream->filled || stream->input_left);
 }
 
+static inline void deliver(struct stream *stream, const uint8_t *data, size_t length)
+{
+	for (size_t at = 0; at < length && stream->filled;) {
+		size_t step = MIN(length - at, stream->input_left);
+
+		memcpy(stream->input, data + at, step);
+		at += step;
+		advance_input(stream, step);
+	}
+}
+
 /* Returns whether the socket may hold more. */
 static bool receive_once(struct stream *stream, size_t *total)
 {
@@ -351,13 +369,7 @@ static bool receive_once(struct stream *stream, size_t *total)
 	*total += count;
 	if (bulk)
 		advance_input(stream, MIN(count, in_place));
-	for (size_t at = in_place; at < count && stream->filled;) {
-		size_t step = MIN(count - at, stream->input_left);
-
-		memcpy(stream->input, stream->loop->scratch + (at - in_place), step);
-		at += step;
-		advance_input(stream, step);
-	}
+	deliver(stream, stream->loop->scratch, MAX(count, in_place) - in_place);
 	return count == in_place + iov[1].iov_len;
 }
 
@@ -405,10 +417,10 @@ void stream_ready(struct stream *stream, uint32_t events)
 	size_t total = 0;
 
 	/* With input paused, it is the send that has to find a hang-up. */
-	if ((events & EPOLLOUT) || stream->input_paused)
+	if ((events & EPOLLOUT) || is_deaf(stream))
 		flush(&stream->flush);
 	for (int i = 0; (events & ~EPOLLOUT) && i < RECEIVES_PER_TURN && stream->filled; i++)
-		if (stream->input_paused || !receive_once(stream, &total) ||
+		if (is_deaf(stream) || !receive_once(stream, &total) ||
 		    (total >= BYTES_PER_TURN && !stream->medium))
 			break;
 	stream->watch.bulky = total >= BYTES_PER_TURN / 2;
@@ -490,6 +502,24 @@ int stream_pause_input(struct stream *stream, bool paused)
 	return stream->state == STREAM_OPEN
 		       ? watch_for(stream, stream->blocked ? EPOLLIN | EPOLLOUT : EPOLLIN)
 		       : 0;
+}
+
+void stream_hold(struct stream *stream)
+{
+	assert(!stream->medium);
+	stream->held = true;
+	stream_copy_lent(stream);
+	loop_defer(stream->loop, &stream->flush); /* That also ends the watch for input. */
+}
+
+void stream_release(struct stream *stream)
+{
+	struct iovec unread = stream->unread;
+
+	stream->held = false;
+	stream->unread = (struct iovec){ 0 };
+	loop_defer(stream->loop, &stream->flush);
+	deliver(stream, unread.iov_base, unread.iov_len);
 }
 
 void stream_close(struct stream *stream)

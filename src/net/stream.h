@@ -67,6 +67,8 @@ struct stream {
 	size_t input_left;
 	stream_filled_fn *filled;
 	bool bulk_input, input_paused;
+	bool held;	     /* See stream_hold(). */
+	struct iovec unread; /* From stream_load() until stream_release(). */
 
 	struct stream_fifo pieces, copies;
 	struct list notes;
@@ -120,8 +122,8 @@ void stream_halt(struct stream *stream);
 int stream_pause_input(struct stream *stream, bool paused);
 
 /*
- * For an upgrade, on a stream without a medium. A held stream reads nothing. What its socket does not
- * take at once is copied and counts as sent, so no stream_notify() waits for the peer.
+ * For an upgrade, on a stream without a medium. A held stream reads nothing. What its socket does
+ * not take at once is copied and counts as sent, so no stream_notify() waits for the peer.
  */
 void stream_hold(struct stream *stream);
 

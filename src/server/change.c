@@ -298,7 +298,8 @@ static int commit(struct change *change, struct plan *plan)
 		return change->err.code;
 	if (change->is_whole)
 		server->applied_sequence = change->sequence;
-	for (const struct step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+	for (const struct step *step = plan->steps;
+	     step < plan->steps + plan->step_count && !server->offer; step++) {
 		schedule_marking(change, step);
 		/* Opening has found it moved, or the change that follows a move has missed it. */
 		if (step->served && served_has_moved(step->served) && !change->follows)

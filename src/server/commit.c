@@ -80,6 +80,11 @@ static void adopt_config(struct plan *plan, struct server *server)
 		catalog_set_access(server->catalogs[i], config->access);
 		server->catalogs[i]->listeners = config_listener_set(config);
 	}
+	if (!server->offer) {
+		applied_file_free(&server->applied);
+		server->applied = plan->desired->file;
+		plan->desired->file = (struct applied_file){ 0 };
+	}
 	plan->desired->config = server->config;
 	pthread_mutex_lock(&server->lock);
 	server->config = config;
@@ -130,7 +135,7 @@ int plan_commit(struct plan *plan, struct server *server, struct closings **clos
 		listeners_commit(server);
 	}
 	for (struct step *step = plan->steps; step < end; step++)
-		if (step->served)
+		if (step->served && !server->offer)
 			endpoints_announce(server, step->served);
 	return 0;
 }

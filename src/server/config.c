@@ -13,6 +13,7 @@
 const struct service_kind services[SERVICE_COUNT] = {
 	[SERVICE_NVME] = {
 		.ops = &nvme_target_ops,
+		.word = "nvme",
 		.protocols = { "nvme-tcp", "nvme-rdma" },
 		.schemes = { "nvme+tcp", "nvme+rdma" },
 		.default_port = NVME_PORT,
@@ -30,6 +31,7 @@ const struct service_kind services[SERVICE_COUNT] = {
 	},
 	[SERVICE_ISCSI] = {
 		.ops = &iscsi_target_ops,
+		.word = "iscsi",
 		.protocols = { "iscsi", "iser" },
 		.schemes = { "iscsi", "iser" },
 		.default_port = ISCSI_PORT,
@@ -46,6 +48,7 @@ const struct service_kind services[SERVICE_COUNT] = {
 	},
 	[SERVICE_RNBD] = {
 		.ops = &rnbd_target_ops,
+		.word = "rnbd",
 		.protocols = { "", "rnbd" },
 		.schemes = { "", "rnbd" },
 		.default_port = RTRS_PORT,

@@ -26,6 +26,7 @@ enum service {
 /* A protocol's target, and its words in options, files and reports. */
 struct service_kind {
 	const struct target_ops *ops;
+	const char *word; /* Its key in what an upgrade hands over. */
 	const char *protocols[CARRIER_COUNT],
 		*schemes[CARRIER_COUNT]; /* Empty for no such carrier. */
 	int default_port;
@@ -103,7 +104,7 @@ struct group_spec {
 	struct access_list *access;
 };
 
-/* What only a restart changes. */
+/* What only a restart or an upgrade changes. */
 struct fixed_config {
 	struct service_config {
 		bool carried[2];
@@ -144,6 +145,7 @@ struct serve_options {
 	char **operands;
 	int operand_count;
 	const char *file;
+	int upgrade_fd; /* The socket to the server that this one replaces; or 0. */
 };
 
 struct config_text {

@@ -11,20 +11,10 @@
 
 #define RELOADS_MAX 4 /* Under way at once, as when a disk is stuck. */
 
-static char *whole_path(const char *path)
-{
-	char here[PATH_MAX], whole[PATH_MAX];
-
-	return must(strdup(getcwd(here, sizeof(here)) &&
-					   file_path_within(whole, sizeof(whole), here, path)
-				   ? whole
-				   : path));
-}
-
 /* Reads the file that --config names. */
 static int read_own(const char *path, struct applied_file *own, struct error *err)
 {
-	*own = (struct applied_file){ whole_path(path), .config_path = whole_path(path) };
+	*own = (struct applied_file){ file_whole_path(path), .config_path = file_whole_path(path) };
 	if (file_read_whole(path, CONFIG_BYTES_MAX, &own->text, &own->length, err))
 		return err->code;
 	identity_hash(own->config_hash, own->text, own->length);
@@ -247,7 +237,7 @@ static void submit_reload(struct job *job)
 
 void server_reload(struct server *server)
 {
-	server->reload_wanted = server->reload_count == RELOADS_MAX;
+	server->reload_wanted = server->reload_count == RELOADS_MAX || server->is_upgrading;
 	if (server->reload_wanted)
 		return;
 

@@ -8,7 +8,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/sys.h"
-#include "server/control_connections.h"
+#include "server/offer.h"
 #include "server/state_socket.h"
 
 /* With Linux's default, no whole reply to a bulk read fits the socket. */
@@ -74,12 +74,51 @@ static int listen_in(struct control *control, const char *state_dir, struct erro
 	return 0;
 }
 
-void control_start(struct control *control)
+static int adopt(struct control *control, const struct offer *offer, struct error *err)
 {
-	if (!control)
+	const json_t *own = json_object_get(offer->document, "control");
+	struct state_socket *const sockets[] = { &control->requests, &control->nbd };
+
+	control->folder = handover_take_fd(offer->handover, json_object_get(own, "folder"));
+	if (control->folder < 0 || !json_object_get(own, CONTROL_SOCKET))
+		return handover_refuse("the state directory", err);
+	for (size_t i = 0; i < ARRAY_SIZE(sockets); i++)
+		state_socket_adopt(
+			sockets[i], control->folder,
+			handover_take_fd(offer->handover, json_object_get(own, sockets[i]->name)));
+	control->spare = fcntl(control->folder, F_DUPFD_CLOEXEC, 0);
+	return 0;
+}
+
+json_t *control_offer(const struct control *control, struct handover *handover)
+{
+	const struct state_socket *nbd = &control->nbd;
+
+	return must(json_pack("{s:o, s:o, s:o*}", "folder",
+			      handover_put_fd(handover, control->folder), CONTROL_SOCKET,
+			      handover_put_fd(handover, control->requests.listener.fd), NBD_SOCKET,
+			      nbd->is_open ? handover_put_fd(handover, nbd->listener.fd) : NULL));
+}
+
+struct control_connections *control_clients(struct control *control)
+{
+	return &control->connections;
+}
+
+bool control_hold(struct control *control)
+{
+	state_socket_stop(&control->requests);
+	state_socket_stop(&control->nbd);
+	return control_connections_hold(&control->connections);
+}
+
+void control_release(struct control *control)
+{
+	if (!control || control->connections.closing)
 		return;
 	state_socket_start(&control->requests);
 	state_socket_start(&control->nbd);
+	control_connections_release(&control->connections);
 }
 
 void control_close(struct control *control)
@@ -109,7 +148,9 @@ struct control *control_open(struct server *server, struct error *err)
 	};
 	control_connections_init(&control->connections, server);
 	error_format(err, -ENOENT, "there is no home folder");
-	if (*server->fixed.state_dir && listen_in(control, server->fixed.state_dir, err) == 0)
+	if (server->offer ? adopt(control, server->offer, err) == 0
+			  : *server->fixed.state_dir &&
+				    listen_in(control, server->fixed.state_dir, err) == 0)
 		return control;
 	control_close(control);
 	return NULL;

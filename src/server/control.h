@@ -1,7 +1,7 @@
 /* The control socket: one JSON request a line, and one reply a line. docs/control.md has them. */
 #pragma once
 
-#include "server/server.h"
+#include "server/control_connections.h"
 
 #define CONTROL_SOCKET "control"
 #define NBD_SOCKET "nbd" /* Whoever has the control socket has this one too. */
@@ -13,8 +13,15 @@
  */
 struct control *control_open(struct server *server, struct error *err);
 
-/* Begins to take requests. Does nothing if control is NULL. */
-void control_start(struct control *control);
+/* Takes requests, for the first time or after a hold. Does nothing if control is NULL. */
+void control_release(struct control *control);
+
+/* For an upgrade: takes no further request. Returns whether only its own is left. Idempotent. */
+bool control_hold(struct control *control);
+
+/* The state directory and its sockets. On standby, control_open() takes them from the offer. */
+json_t *control_offer(const struct control *control, struct handover *handover);
+struct control_connections *control_clients(struct control *control);
 
 /* Turns the main loop until the requests under way are done. Does nothing if control is NULL. */
 void control_quiesce(struct control *control);

@@ -25,7 +25,8 @@ struct connection {
 	struct request *request;
 	json_t *temporaries; /* The snapshots that go when it ends; or NULL. */
 
-	struct list evictable_link, changing_link;
+	struct list evictable_link, changing_link, postponed_link;
+	bool awaits_answer;   /* It has asked the old server for the upgrade. */
 	size_t charged_bytes; /* Its part of `evictable_bytes`. */
 
 	struct job job;
@@ -60,14 +61,17 @@ static void remove_temporaries(struct control_connections *all, json_t *snapshot
 static void hang_up(struct connection *connection)
 {
 	leave_evictable(connection);
+	list_remove(&connection->postponed_link);
 	if (!atomic_exchange(&connection->evicted, true)) {
 		loop_watch(connection->all->server->main_loop, &connection->watch, 0);
 		close(connection->watch.fd);
 	}
 	if (connection->with_worker)
 		return;
-	if (connection->temporaries)
+	if (connection->temporaries) {
+		connection->all->temporaries_count--;
 		remove_temporaries(connection->all, connection->temporaries);
+	}
 	connection->all->count--;
 	if (connection->request)
 		request_destroy(connection->request);
@@ -166,11 +170,41 @@ static struct connection *first_change_of(struct control_connections *all, const
 	return NULL;
 }
 
+static void postpone(struct connection *connection)
+{
+	list_append(&connection->all->postponed, &connection->postponed_link);
+	await_client(connection, 0);
+}
+
+/* Puts the request's line back before the rest of the input. */
+static void unread_request(struct connection *connection)
+{
+	struct request *request = connection->request;
+	size_t total = request->line_bytes + connection->input_bytes;
+	char *input = must(realloc(request->line, total));
+
+	if (connection->input_bytes)
+		memcpy(input + request->line_bytes, connection->input, connection->input_bytes);
+	free(connection->input);
+	connection->input = input;
+	connection->input_bytes = connection->input_room = total;
+	request->line = NULL;
+	request_destroy(request);
+	connection->request = NULL;
+}
+
 static void begin_change(struct connection *connection)
 {
 	struct control_connections *all = connection->all;
 	struct request *request = connection->request;
 
+	/* A connection that has no client removes temporary snapshots, which an upgrade waits for.
+	 */
+	if (all->server->is_upgrading && connection->watch.fd >= 0) {
+		unread_request(connection);
+		postpone(connection);
+		return;
+	}
 	if (all->changing_count == CHANGING_MAX ||
 	    all->changing_bytes + request->line_bytes > CHANGING_BYTES_MAX) {
 		request_refuse(request);
@@ -209,6 +243,10 @@ static void take_request(struct connection *connection)
 	connection->searched_bytes = end ? 0 : connection->input_bytes;
 	if (!end) {
 		await_client(connection, EPOLLIN);
+		return;
+	}
+	if (connection->all->is_held) {
+		postpone(connection);
 		return;
 	}
 
@@ -255,8 +293,10 @@ static void step_done(struct job *job)
 	bool changing = list_linked(&connection->changing_link);
 
 	connection->with_worker = false;
-	if (request->temporaries && !connection->temporaries)
+	if (request->temporaries && !connection->temporaries) {
 		connection->temporaries = json_array();
+		connection->all->temporaries_count++;
+	}
 	json_array_extend(connection->temporaries, request->temporaries);
 	if (changing && request->stage == REQUEST_DONE)
 		end_change(connection);
@@ -313,6 +353,7 @@ void control_connections_init(struct control_connections *all, struct server *se
 	*all = (struct control_connections){ .server = server };
 	list_init(&all->evictable);
 	list_init(&all->changing);
+	list_init(&all->postponed);
 	work_queue_init(&all->reading, 2); /* One long line does not hold up a short one. */
 	work_queue_init(&all->listing, 1); /* Long replies take turns, and use at most one CPU. */
 }
@@ -348,4 +389,81 @@ void control_connections_close(struct control_connections *all)
 			hang_up(connection);
 	while (all->count)
 		loop_turn(all->server->main_loop, -1);
+}
+
+bool control_connections_hold(struct control_connections *all)
+{
+	size_t idle_count = 0;
+
+	all->is_held = true;
+	list_for_each (connection, &all->evictable, struct connection, evictable_link)
+		idle_count += !connection->request;
+	return all->count == idle_count + 1;
+}
+
+static void send_answer(struct connection *connection)
+{
+	struct request *request = request_create(connection->all->server, NULL, 0);
+
+	connection->awaits_answer = false;
+	connection->request = request;
+	request->stage = REQUEST_DONE;
+	request->output =
+		control_line(json_incref(connection->all->answer), &request->output_bytes);
+	send_output(connection);
+}
+
+void control_connections_release(struct control_connections *all)
+{
+	struct connection *connection;
+
+	all->is_held = false;
+	while ((connection = list_pop(&all->postponed, struct connection, postponed_link)))
+		(connection->awaits_answer && all->answer ? send_answer : take_request)(connection);
+	json_decref(all->answer);
+	all->answer = NULL;
+}
+
+static json_t *save_connection(const struct connection *connection, struct handover *handover)
+{
+	return must(json_pack(
+		"{s:o, s:o, s:b}", "socket", handover_put_fd(handover, connection->watch.fd),
+		"input", handover_put_data(handover, connection->input, connection->input_bytes),
+		"asked", connection->request != NULL));
+}
+
+json_t *control_connections_save(struct control_connections *all, struct handover *handover)
+{
+	json_t *saved = json_array();
+
+	list_for_each (connection, &all->changing, struct connection, changing_link)
+		json_array_append_new(saved, save_connection(connection, handover));
+	list_for_each (connection, &all->evictable, struct connection, evictable_link)
+		if (!connection->request)
+			json_array_append_new(saved, save_connection(connection, handover));
+	return saved;
+}
+
+int control_connections_load(struct control_connections *all, const json_t *saved,
+			     struct handover *handover, struct error *err)
+{
+	const json_t *each;
+	size_t i, length;
+
+	json_array_foreach (saved, i, each) {
+		int fd = handover_take_fd(handover, json_object_get(each, "socket"));
+		const void *input =
+			handover_bytes(handover, json_object_get(each, "input"), &length);
+
+		if (fd < 0 || !input)
+			return handover_refuse("a control connection", err);
+
+		struct connection *connection = connection_create(all, fd);
+
+		connection->input = memcpy(must(malloc(length + 1)), input, length);
+		connection->input_bytes = connection->input_room = length;
+		connection->awaits_answer = json_is_true(json_object_get(each, "asked"));
+		list_append(&all->postponed, &connection->postponed_link);
+	}
+	return 0;
 }

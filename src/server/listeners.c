@@ -1,6 +1,6 @@
 /* Opens each protocol's ports on each address, and follows the addresses as they come and go. */
 #include "base/log.h"
-#include "server/server.h"
+#include "server/offer.h"
 
 /* One port number of one service. */
 struct opening {
@@ -21,6 +21,23 @@ static int listen_with(struct server *server, const struct opening *opening, enu
 	return target_listen(server->targets[opening->service], &portal, err);
 }
 
+/* On standby it is the old server's socket if that has one, and it takes no connection yet. */
+static int open_socket(struct server *server, struct opening *opening, struct error *err)
+{
+	struct fabric_listen_params *where = &opening->where;
+	int fd = server->offer ? offer_take_socket(server->offer, &where->address) : -1;
+
+	if (fd >= 0)
+		where->port = port_adopt(server->main_loop, fd, &where->address);
+	else if (port_open(&where->port, server->main_loop, &where->address,
+			   server->fixed.fabric.socket.tos, err))
+		return err->code;
+	opening->listener->is_ip |= fd >= 0; /* Its address can have gone meanwhile. */
+	if (server->offer)
+		port_hold(where->port, true);
+	return 0;
+}
+
 static int open_port(struct server *server, struct opening opening, struct error *err)
 {
 	const struct fixed_config *config = &server->fixed;
@@ -31,8 +48,7 @@ static int open_port(struct server *server, struct opening opening, struct error
 
 	address_set_port(&where->address, (uint16_t)*number);
 	if (service->carried[OVER_TCP] || config->fabric.mode != FABRIC_VERBS) {
-		if (port_open(&where->port, server->main_loop, &where->address,
-			      config->fabric.socket.tos, err))
+		if (open_socket(server, &opening, err))
 			return error_prefix(err, opening.discovery_only
 							 ? "--discovery-port"
 							 : services[opening.service].port_option);
@@ -319,7 +335,8 @@ static int prepare(struct server *server, const struct server_config *config, st
 	for (struct listener *listener = NULL; next(server, &listener);)
 		any_bound |= listener->bound;
 	/* On a command line, that is a typing mistake. `err` has the last address's failure. */
-	if (!server->listeners.started && !any_bound && !config->path && err->code)
+	if (!server->listeners.started && !server->offer && !any_bound && !config->path &&
+	    err->code)
 		return err->code;
 	for (struct listener *listener = NULL; next(server, &listener);) {
 		if (listener->role == LISTENER_ARRIVING && listener->waiting)

@@ -43,6 +43,15 @@ void listeners_abort(struct server *server);
 /* On the main loop. */
 void listeners_close(struct server *server);
 
+/* listeners_handover.c. The first is for a worker, and the others are for the main loop. */
+json_t *listeners_offer(struct server *server, struct handover *handover);
+void listeners_hold(struct server *server, bool held);
+
+/* These carry the connections that have yet to speak. */
+json_t *listeners_save(struct server *server, struct handover *handover);
+void listeners_load(struct server *server, const json_t *saved, struct handover *handover);
+void listeners_take_over(struct server *server);
+
 /* The caller holds server->lock. */
 bool listeners_wait_for(const struct server *server, const struct address *address);
 

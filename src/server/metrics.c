@@ -7,6 +7,7 @@
 
 #include "base/sys.h"
 #include "server/exposition.h"
+#include "server/offer.h"
 
 /* The library's own limit is twice this, because it frees an evicted connection a little later. */
 #define SCRAPERS_MAX 128
@@ -144,15 +145,19 @@ static enum MHD_Result answer(void *server, struct MHD_Connection *connection, c
 	return result;
 }
 
-int metrics_start(struct server *server, struct error *err)
+int metrics_listen(struct server *server, struct error *err)
 {
 	struct address address = server->fixed.metrics, none;
 
 	if (!address.any.sa_family)
 		return 0;
 
-	int fd = sys->listen(&address.any, address_length(&address), (struct tcp_options){ 0 });
+	address_set_port(&address, (uint16_t)server->metrics_port);
 
+	int fd = server->offer ? offer_take_socket(server->offer, &address) : -1;
+
+	if (fd < 0)
+		fd = sys->listen(&address.any, address_length(&address), (struct tcp_options){ 0 });
 	if (fd < 0)
 		return error_set(err, fd, "--metrics: cannot listen on %s: %s",
 				 address_text(&address).text, strerror(-fd));
@@ -160,11 +165,19 @@ int metrics_start(struct server *server, struct error *err)
 	server->metrics_port = address_port(&address);
 	usage_timed = true;
 	setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){ UNSENT_BYTES_MAX }, sizeof(int));
+	server->metrics_socket = fd;
+	return 0;
+}
+
+int metrics_start(struct server *server, struct error *err)
+{
+	if (server->metrics_port == PORT_NONE)
+		return 0;
 	server->metrics = MHD_start_daemon(
 		MHD_USE_EPOLL_INTERNAL_THREAD, 0, NULL, NULL, answer, server,
-		MHD_OPTION_LISTEN_SOCKET, fd, MHD_OPTION_CONNECTION_LIMIT, 2 * SCRAPERS_MAX,
-		MHD_OPTION_CONNECTION_TIMEOUT, SCRAPER_PATIENCE_S, MHD_OPTION_NOTIFY_CONNECTION,
-		track_connection, NULL, MHD_OPTION_END);
+		MHD_OPTION_LISTEN_SOCKET, server->metrics_socket, MHD_OPTION_CONNECTION_LIMIT,
+		2 * SCRAPERS_MAX, MHD_OPTION_CONNECTION_TIMEOUT, SCRAPER_PATIENCE_S,
+		MHD_OPTION_NOTIFY_CONNECTION, track_connection, NULL, MHD_OPTION_END);
 	return server->metrics
 		       ? 0
 		       : error_set(err, -EIO, "--metrics: cannot start; check ulimit -n and -u");

@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "server/names.h"
+#include "server/offer.h"
 
 static struct step *add_step(struct plan *plan, struct served_volume *served,
 			     struct volume_spec **owner)
@@ -42,7 +43,8 @@ int step_blame(const struct plan *plan, const struct step *step, struct error *e
 
 /*
  * At a start, a volume from the file or from a request may wait, and so may one of several on the
- * command line whose record is unusable. One that is waiting already may go on.
+ * command line whose record is unusable. One that is waiting already may go on, through an upgrade
+ * too.
  */
 int step_fail(const struct plan *plan, struct step *step, struct error *err)
 {
@@ -50,7 +52,8 @@ int step_fail(const struct plan *plan, struct step *step, struct error *err)
 
 	if (!step->spec)
 		return err->code;
-	if (plan->desired->is_start
+	if (plan->server->offer ? !offer_has_open(plan->server->offer, step->spec->config.name)
+	    : plan->desired->is_start
 		    ? step->spec->origin != FROM_FLAGS || (plan->step_count > 1 && unusable)
 		    : plan->desired->config && !step->opens && !step->served->volume) {
 		if (!step->problem)
@@ -306,7 +309,8 @@ int plan_make(struct plan *plan, const struct server *server, struct desired *de
 		return error_set(err, -EINVAL,
 				 "gateway, protocols, ports, advertise, fabric, crc, srq, tos, "
 				 "rtrs-depth, threads, max-connections, metrics and state-dir "
-				 "change only with a restart");
+				 "change only with a restart; 'ferry ctl upgrade' changes all but "
+				 "the first and the last from the server's own file");
 	plan->misused = true;
 	if (desired->config ? list_all_volumes(plan, err) : list_one_volume(plan, err))
 		return err->code;

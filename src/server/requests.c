@@ -7,6 +7,7 @@
 #include "server/moves.h"
 #include "server/names.h"
 #include "server/reports.h"
+#include "server/upgrade.h"
 #include "volume/nexus.h"
 
 /* Long replies take turns. A first piece is small, so that a burst of them delays others little. */
@@ -163,6 +164,7 @@ static const struct handler {
 	{ "remove-snapshot", true, request_remove_snapshot },
 	{ "rollback", true, request_rollback },
 	{ "clone", true, request_clone },
+	{ "upgrade", true, request_upgrade },
 	{ "move-status", false, request_move_status },
 	{ "cancel-move", false, request_cancel_move },
 	{ "list", false, list },
@@ -186,11 +188,14 @@ static int read_line(struct request *request)
 {
 	request->arguments =
 		json_loadb(request->line, request->line_bytes, JSON_REJECT_DUPLICATES, NULL);
-	free(request->line);
-	request->line = NULL;
 
 	const struct handler *handler = handler_for(request->arguments);
 
+	/* A change that comes during an upgrade is handed over as its line. */
+	if (!handler || !handler->changes) {
+		free(request->line);
+		request->line = NULL;
+	}
 	if (!handler)
 		return error_set(
 			&request->err, -EINVAL,

@@ -13,6 +13,8 @@
 #include "server/control.h"
 #include "server/names.h"
 #include "server/nbd_names.h"
+#include "server/standby.h"
+#include "server/upgrade.h"
 #include "volume/snapshot.h"
 #include "volume/watcher.h"
 
@@ -80,6 +82,8 @@ static void make_targets(struct server *server, const struct access_list *access
 	server->loops = loop_pool_create(server->main_loop,
 					 fixed->threads ? fixed->threads : loop_pool_usable_cpus());
 	server->fabric = fabric_create(server->main_loop, server->loops, &fixed->fabric);
+	if (server->offer)
+		fabric_stand_by(server->fabric);
 
 	struct target_config config = { server->main_loop,	server->loops,
 					server->fabric,		access,
@@ -88,6 +92,8 @@ static void make_targets(struct server *server, const struct access_list *access
 
 	server->nbd = nbd_target_create(&config, &server_nbd_names, server);
 	server->discovery_port = PORT_NONE;
+	if (fixed->metrics.any.sa_family)
+		server->metrics_port = address_port(&fixed->metrics);
 	for (int i = 0; i < SERVICE_COUNT; i++) {
 		bool served = config_serves(fixed, i);
 
@@ -103,7 +109,8 @@ static void make_targets(struct server *server, const struct access_list *access
 static int open_state(struct server *server, struct error *err)
 {
 	server->control = control_open(server, &server->uncontrolled);
-	if (state_open(&server->state, server->fixed.state_dir, server->control, err))
+	if (state_open(&server->state, server->fixed.state_dir,
+		       server->control ? STATE_OWNED : STATE_BORROWED, err))
 		return err->code;
 	/* Without what is stored, disks would get each other's numbers, and added ones vanish. */
 	if (!server->control && server->uncontrolled.code != -EBUSY && !server->state.is_new)
@@ -152,10 +159,10 @@ static void started(struct change *change)
 	change->context = change;
 }
 
-static int start(struct server *server, const struct serve_options *command_line, bool last_good,
-		 bool *misused, struct error *err)
+static void init(struct server *server, const struct serve_options *command_line)
 {
 	*server = (struct server){ command_line, .metrics_port = PORT_NONE,
+				   .program = upgrade_own_program(),
 				   .lock = PTHREAD_MUTEX_INITIALIZER };
 	list_init(&server->volumes);
 	list_init(&server->parked);
@@ -163,6 +170,24 @@ static int start(struct server *server, const struct serve_options *command_line
 	work_queue_init(&server->changes, 1);
 	work_queue_init(&server->reloads, 1);
 	waiting_init(&server->waiting);
+}
+
+/* Opens the volumes and the listeners. */
+static int make_first_change(struct server *server, struct change *change, struct error *err)
+{
+	server->watcher = volume_watcher_create(server->main_loop);
+	change->done = started;
+	change_submit(change);
+	while (!change->context)
+		loop_turn(server->main_loop, -1);
+	*err = change->err;
+	return err->code;
+}
+
+static int start(struct server *server, const struct serve_options *command_line, bool last_good,
+		 bool *misused, struct error *err)
+{
+	init(server, command_line);
 
 	struct change *change = change_create(server);
 	int code = configure(server, &change->desired, last_good, err);
@@ -173,26 +198,18 @@ static int start(struct server *server, const struct serve_options *command_line
 			snapshots_sweep(server->fixed.state_dir);
 		name_server(server);
 		make_targets(server, change->desired.config->access);
-		server->watcher = volume_watcher_create(server->main_loop);
-		change->done = started;
-		change_submit(change);
-		while (!change->context)
-			loop_turn(server->main_loop, -1);
-		*err = change->err;
+		code = make_first_change(server, change, err);
 		*misused = change->misused;
-		code = err->code;
 	}
 	for (size_t i = 0; !code && i < json_array_size(change->warnings); i++)
 		log_line("%s", json_string_value(json_array_get(change->warnings, i)));
 	change_destroy(change);
-	return code ? code : metrics_start(server, err);
+	return code || metrics_listen(server, err) ? err->code : metrics_start(server, err);
 }
 
-int server_start(struct server *server, const struct serve_options *command_line, bool *misused,
-		 struct error *err)
+static int start_afresh(struct server *server, const struct serve_options *command_line,
+			bool *misused, struct error *err)
 {
-	raise_limit(RLIMIT_NOFILE);
-	raise_limit(RLIMIT_MEMLOCK);
 	if (start(server, command_line, false, misused, err)) {
 		server_stop(server);
 		if (start(server, command_line, true, &(bool){ false }, &(struct error){ 0 }))
@@ -206,9 +223,58 @@ int server_start(struct server *server, const struct serve_options *command_line
 		log_line("%s; 'ferry ctl' reaches this server only with a --state-dir of its own",
 			 server->uncontrolled.text);
 	ring_probe();
+	return 0;
+}
+
+static int start_on_standby(struct server *server, json_t *warnings, struct error *err)
+{
+	struct change *change = change_create(server);
+
+	if (offer_configure(server, &change->desired, warnings, err))
+		return err->code;
+	server->fixed = change->desired.config->fixed;
+	if (loop_create(&server->main_loop, err) ||
+	    !(server->control = control_open(server, err)) ||
+	    state_open(&server->state, server->fixed.state_dir, STATE_STANDBY, err))
+		return err->code;
+	make_targets(server, change->desired.config->access);
+	if (offer_recall(server, err) || make_first_change(server, change, err))
+		return err->code;
+	json_array_extend(warnings, change->warnings);
+	change_destroy(change);
+	ring_probe();
+	return metrics_listen(server, err);
+}
+
+static void take_over(struct server *server, const struct serve_options *command_line)
+{
+	struct standby standby;
+	struct error err;
+
+	standby_begin(&standby, command_line->upgrade_fd);
+	init(server, command_line);
+	server->offer = &standby.offer;
+	if (start_on_standby(server, standby.warnings, &err))
+		standby_fail(&standby, &err);
+	standby_take_over(&standby, server);
+	if (metrics_start(server, &err))
+		log_line("%s", err.text);
+}
+
+int server_start(struct server *server, const struct serve_options *command_line, bool *misused,
+		 struct error *err)
+{
+	raise_limit(RLIMIT_NOFILE);
+	raise_limit(RLIMIT_MEMLOCK);
+	if (command_line->upgrade_fd)
+		take_over(server, command_line);
+	else if (start_afresh(server, command_line, misused, err))
+		return err->code;
 	server->running = true;
-	control_start(server->control);
+	control_release(server->control);
 	waiting_schedule(server);
+	if (server->reload_wanted)
+		server_reload(server);
 	return 0;
 }
 
@@ -287,6 +353,8 @@ int server_stop(struct server *server)
 		loop_destroy(server->main_loop);
 	config_free(server->config);
 	state_close(&server->state);
+	applied_file_free(&server->applied);
 	free(server->config_problem);
+	free(server->program);
 	return code;
 }

@@ -45,8 +45,11 @@ struct server {
 	struct control *control;   /* NULL if another server has the state directory's. */
 	struct error uncontrolled; /* Why `control` is NULL. */
 	struct MHD_Daemon *metrics;
+	int metrics_socket;
 	int port_numbers[SERVICE_COUNT], discovery_port, metrics_port; /* As bound, or PORT_NONE. */
 	char name[SERVER_NAME_BYTES];
+	char *program;	     /* The path by which the first of its line was run. */
+	struct offer *offer; /* The old server's, while this one is on standby. Otherwise NULL. */
 
 	/* Jobs of `changes` alter these under the lock, and so read them without it. */
 	pthread_mutex_t lock;
@@ -64,9 +67,10 @@ struct server {
 	struct work_queue changes;
 	void *exports[SERVICE_COUNT]; /* tsearch() trees of struct served_export. */
 	struct state state;
-	struct dictionary reserved; /* The change that is at work on each name and source. */
-	struct list parked;	    /* The changes that wait for one of those. */
-	uint64_t applied_sequence;  /* Of the latest whole configuration that has been committed. */
+	struct applied_file applied; /* What `config` has been read from. */
+	struct dictionary reserved;  /* The change that is at work on each name and source. */
+	struct list parked;	     /* The changes that wait for one of those. */
+	uint64_t applied_sequence; /* Of the latest whole configuration that has been committed. */
 
 	/* Only the main loop touches these. */
 	uint64_t change_sequence;
@@ -75,9 +79,13 @@ struct server {
 	struct waiting waiting;
 	struct work_queue reloads;
 	bool running, reload_wanted;
+	bool is_upgrading; /* No change begins. */
 };
 
-/* Accepts no host before every volume has been tried. Call server_stop() even if it fails. */
+/*
+ * Accepts no host before every volume has been tried. Call server_stop() even if it fails. In an
+ * upgrade it exits instead of failing.
+ */
 int server_start(struct server *server, const struct serve_options *command_line, bool *misused,
 		 struct error *err);
 
@@ -132,5 +140,6 @@ struct volume *served_withdraw(struct server *server, struct served_volume *serv
 void served_destroy(struct server *server, struct served_volume *served);
 
 /* metrics.c */
+int metrics_listen(struct server *server, struct error *err);
 int metrics_start(struct server *server, struct error *err);
 void metrics_stop(struct server *server);

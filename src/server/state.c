@@ -257,13 +257,17 @@ static char *format_ports(const struct port_numbers *ports)
 	return dump(json_pack("{s:i, s:o}", "version", STATE_VERSION, "ports", by_address));
 }
 
-int state_open(struct state *state, const char *state_dir, bool owned, struct error *err)
+int state_open(struct state *state, const char *state_dir, enum state_access mode,
+	       struct error *err)
 {
-	*state = (struct state){ .is_new = true };
+	bool owned = mode != STATE_BORROWED;
+
+	*state = (struct state){ .is_new = true,
+				 .deferred = mode == STATE_STANDBY ? json_object() : NULL };
 	if (!*state_dir)
 		return 0;
 	state->is_new = access(place_of(state_dir, APPLIED_FILE).path, F_OK) != 0;
-	return (owned && state_files_open(&state->files, state_dir, err)) ||
+	return (owned && state_files_open(&state->files, state_dir, state->deferred, err)) ||
 			       load_exports(state, state_dir, owned, err) ||
 			       (owned && load_ports(state, state_dir, err))
 		       ? err->code
@@ -401,11 +405,33 @@ int state_store(struct state *state, const struct state_edit *edit, bool rehears
 	if (edit->applied)
 		count += edit_applied(state, edit->applied, &edits[count]);
 
-	int code = state_files_change(&state->files, edits, count, rehearsal, err);
+	int code =
+		state_files_change(&state->files, edits, count, rehearsal || state->deferred, err);
 
+	for (size_t i = 0; state->deferred && !code && i < count; i++)
+		json_object_set_new(state->deferred, edits[i].name,
+				    edits[i].text ? json_string(edits[i].text) : json_null());
 	while (count--)
 		free((char *)edits[count].text);
 	free(edits);
+	return code;
+}
+
+int state_take_over(struct state *state, struct error *err)
+{
+	struct file_edit *edits = NEW_ARRAY(struct file_edit, json_object_size(state->deferred));
+	size_t count = 0;
+	const char *name;
+	json_t *text;
+
+	json_object_foreach (state->deferred, name, text)
+		edits[count++] = (struct file_edit){ name, .text = json_string_value(text) };
+
+	int code = state_files_change(&state->files, edits, count, false, err);
+
+	free(edits);
+	json_decref(state->deferred);
+	state->deferred = NULL;
 	return code;
 }
 

@@ -40,6 +40,8 @@ struct state {
 	const struct saved_export *damaged; /* One that has a problem, or NULL. */
 	struct port_numbers ports;
 	bool is_new; /* Nothing was stored when the server started. */
+	/* On standby, what state_store() has put off: each file's text, or null. Otherwise NULL. */
+	json_t *deferred;
 };
 
 /* A change to the state. It starts zeroed. */
@@ -50,11 +52,19 @@ struct state_edit {
 	const struct applied_file *applied; /* NULL if it stays. */
 };
 
-/*
- * Blocks. Unless `owned`, another server has the directory: it is only read, and that server's
- * added volumes are left out. Call state_close() in any case.
- */
-int state_open(struct state *state, const char *state_dir, bool owned, struct error *err);
+enum state_access {
+	STATE_BORROWED, /* Another server has it. It is only read, without that one's added volumes.
+			 */
+	STATE_OWNED,
+	STATE_STANDBY, /* It is the old server's until state_take_over(). */
+};
+
+/* Blocks. Call state_close() in any case. */
+int state_open(struct state *state, const char *state_dir, enum state_access mode,
+	       struct error *err);
+
+/* Blocks to store what has been put off. */
+int state_take_over(struct state *state, struct error *err);
 void state_close(struct state *state);
 
 struct export_file export_file_of(const char *name, const char *ending);

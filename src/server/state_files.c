@@ -236,7 +236,16 @@ static int remove_if_draft(const char *path, const struct stat *about, int type,
 		       : FTW_CONTINUE;
 }
 
-int state_files_open(struct state_files *files, const char *path, struct error *err)
+int state_files_settle(struct state_files *files, struct error *err)
+{
+	int code = take_back(files);
+
+	if (!code && files->unfinished)
+		code = finish(files);
+	return code ? cannot_write(files, code, err) : 0;
+}
+
+int state_files_open(struct state_files *files, const char *path, bool in_use, struct error *err)
 {
 	*files = (struct state_files){ path, open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC),
 				       .exports = -1 };
@@ -250,6 +259,8 @@ int state_files_open(struct state_files *files, const char *path, struct error *
 
 	if (code)
 		return cannot_write(files, code, err);
+	if (in_use)
+		return 0;
 	clear_folder(files, STAGED, false);
 	/* If the volumes of a refused change made it, none would know that it is the last to leave.
 	 */

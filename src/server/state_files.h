@@ -25,11 +25,17 @@ struct file_edit {
 	const char *same_as; /* A file that has this text and that the change removes; or NULL. */
 };
 
-/* Completes a change that a crash has interrupted, and removes drafts. Call close in any case. */
-int state_files_open(struct state_files *files, const char *path, struct error *err);
+/*
+ * Completes a change that a crash has interrupted, and removes drafts unless another server still
+ * has the directory `in_use`. Call close in any case.
+ */
+int state_files_open(struct state_files *files, const char *path, bool in_use, struct error *err);
 void state_files_close(struct state_files *files);
 
 /* Files that are written come first. It is durable on return. A `rehearsal` writes all that the
  * change would, and then drops it. */
 int state_files_change(struct state_files *files, const struct file_edit *edits, size_t count,
 		       bool rehearsal, struct error *err);
+
+/* Finishes or takes back what a failure has left half done. */
+int state_files_settle(struct state_files *files, struct error *err);

@@ -44,6 +44,14 @@ static bool holds_data(int folder, const char *name)
 	       !(S_ISREG(about.st_mode) && !about.st_size);
 }
 
+void state_socket_adopt(struct state_socket *own, int folder, int fd)
+{
+	own->is_open = fd >= 0;
+	own->folder = folder;
+	own->listener = (struct watch){ .ready = accept_client, .fd = fd };
+	own->pause.expired = resume;
+}
+
 int state_socket_open(struct state_socket *own, int folder, const char *state_dir,
 		      struct error *err)
 {
@@ -57,10 +65,7 @@ int state_socket_open(struct state_socket *own, int folder, const char *state_di
 
 	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
-	own->is_open = fd >= 0;
-	own->folder = folder;
-	own->listener = (struct watch){ .ready = accept_client, .fd = fd };
-	own->pause.expired = resume;
+	state_socket_adopt(own, folder, fd);
 	/* Nobody can connect before it listens, and by then it is the owner's alone. */
 	if (fd >= 0 && !bind(fd, (struct sockaddr *)&address, sizeof(address)) &&
 	    !fchmodat(folder, own->name, 0600, 0) && !listen(fd, SOMAXCONN))

@@ -25,6 +25,9 @@ struct sockaddr_un state_socket_address(int folder, const char *name);
 int state_socket_open(struct state_socket *own, int folder, const char *state_dir,
 		      struct error *err);
 
+/* Takes over the old server's socket instead. */
+void state_socket_adopt(struct state_socket *own, int folder, int fd);
+
 /* These do nothing unless it is open. */
 void state_socket_start(struct state_socket *own);
 void state_socket_stop(struct state_socket *own);

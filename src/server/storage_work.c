@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include "server/offer.h"
+
 struct storage_work *storage_work_create(const struct server *server, const struct step *step,
 					 enum storage_op op)
 {
@@ -12,7 +14,7 @@ struct storage_work *storage_work_create(const struct server *server, const stru
 	work->former_source = step->former_source ? must(strdup(step->former_source)) : NULL;
 	work->may_create = step->may_create;
 	work->is_remembered = step->saved;
-	work->size_bytes = step->size_bytes;
+	work->size_bytes = server->offer ? 0 : step->size_bytes;
 	if (!step->opens && op != STORAGE_CHECK && (work->held = step->served->volume))
 		volume_hold(work->held);
 	return work;
@@ -51,6 +53,8 @@ static int describe_opening(const struct storage_work *work, struct volume_confi
 	config->grown_bytes = work->size_bytes;
 	config->follows_moves = work->is_remembered;
 	config->create_once = !work->may_create;
+	if (server->offer)
+		return offer_describe_volume(server->offer, config, err);
 	if (work->former_source && config->create_bytes && access(config->source, F_OK))
 		return error_set(err, -EINVAL,
 				 "%s is missing, and '%s' had the source %s; correct the path, or "
@@ -93,7 +97,7 @@ static int open_volume(struct storage_work *work, struct error *err)
 		waiting_watch_path(&work->server->waiting, work->spec->config.source);
 	if (describe_opening(work, &config, err))
 		return err->code;
-	if (!work->is_remembered)
+	if (!work->is_remembered && !config.offer)
 		disk_mark_read(mark, config.source, config.state_dir);
 	/* Readers may be many, each with a state directory and an identity of its own. */
 	if (mark->is_original && mark->is_unknown && !config.read_only &&

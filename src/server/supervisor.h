@@ -2,7 +2,7 @@
  * Whoever started the server goes on seeing one process, however often it is upgraded. systemd can
  * be told of a new main process. For anything else the first server's process stays, as the keeper.
  *
- * Only the main thread makes these calls, and it has SIGINT, SIGTERM and SIGHUP blocked.
+ * One thread at a time makes these calls, and it has SIGINT, SIGTERM and SIGHUP blocked.
  */
 #pragma once
 

@@ -118,7 +118,7 @@ void waiting_schedule(struct server *server)
 
 	if (waiting->is_listing)
 		return;
-	if (!server->running || !server->waiting_count) {
+	if (!server->running || server->is_upgrading || !server->waiting_count) {
 		timer_stop(&waiting->timer);
 		if (waiting->retry_count)
 			return;

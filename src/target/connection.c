@@ -71,9 +71,9 @@ struct target_conn *target_conn_admit_locked(struct portal *portal, struct loop 
 {
 	struct target *target = portal->target;
 
-	if (target->stopping || !portal->open)
+	if (target->stopping || (!portal->open && !target->is_loading))
 		return NULL;
-	if (target->connection_count == target->config.max_connections) {
+	if (target->connection_count >= target->config.max_connections && !target->is_loading) {
 		log_limited("refused a connection, since there are %u of its kind; raise "
 			    "--max-connections",
 			    target->connection_count);

@@ -42,6 +42,7 @@ struct target_conn {
 	struct timer deadline;	       /* The protocol stops it when the host has logged in. */
 	unsigned outstanding;	       /* The requests that teardown waits for. */
 	bool closing, closed;
+	bool paused;		/* For an upgrade; see target/handover.h. */
 	atomic_bool identified; /* target_conn_identify() has been called. */
 
 	struct list link; /* In `target->connections`, under the target's lock. */

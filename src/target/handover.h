@@ -4,20 +4,22 @@
  *   old server:  pause > is_at_rest, until it is > save      after a failure:  resume
  *   new server:  load > resume
  *
- * Every loop is stopped during each of these calls, and the caller acts as the connection's loop. So
- * a hook may read what belongs to other loops. It may defer tasks, start timers and watch
+ * Every loop is stopped during each of these calls, and the caller acts as the connection's loop.
+ * So a hook may read what belongs to other loops. It may defer tasks, start timers and watch
  * descriptors, none of which has an effect until the loops go on. Connections are saved and loaded
  * in the order in which they were admitted.
  */
 #pragma once
 
 #include "base/handover.h"
+#include "base/loop_halt.h"
 #include "target/connection.h"
 
 struct target_handover_ops {
 	/*
-	 * Why the connection cannot be carried, as in "it uses TLS"; or NULL. Such a connection gets
-	 * no further call, and ends with the old server. The answer is asked for anew at each step.
+	 * Why the connection cannot be carried, as in "it uses TLS"; or NULL. Such a connection
+	 * gets no further call, and ends with the old server. The answer is asked for anew at each
+	 * step.
 	 */
 	const char *(*obstacle)(struct target_conn *conn);
 	/* Takes no further command. Those that have their data go on to their end. */
@@ -53,5 +55,5 @@ void target_list_obstacles(struct target *target, json_t *list);
 struct target_conn *target_pause(struct target *target);
 json_t *target_save(struct target *target, struct handover *handover);
 int target_load(struct target *target, const json_t *saved, struct handover *handover,
-		struct error *err);
+		struct loop_halt *halt, struct error *err);
 void target_resume(struct target *target);

@@ -1,5 +1,6 @@
 core_sources += files(
   'connection.c',
+  'handover.c',
   'portal.c',
   'target.c',
 )

@@ -90,16 +90,20 @@ static bool is_at(const struct portal *portal, const struct address *address)
 	return address_same_host(&portal->config.where.address, address);
 }
 
-/* Connections point to a portal, so a closed one is kept, and used when its address returns. */
-static struct portal *find_or_add_portal(struct target *target, const struct portal_config *config)
+static bool is_for(const struct portal *portal, const struct portal_config *config)
 {
 	const struct address *address = &config->where.address;
 
+	return portal->config.carrier == config->carrier &&
+	       portal->config.discovery_only == config->discovery_only && is_at(portal, address) &&
+	       address_port(&portal->config.where.address) == address_port(address);
+}
+
+/* Connections point to a portal, so a closed one is kept, and used when its address returns. */
+static struct portal *find_or_add_portal(struct target *target, const struct portal_config *config)
+{
 	list_for_each (portal, &target->portals, struct portal, link)
-		if (!portal->bound && portal->config.carrier == config->carrier &&
-		    portal->config.discovery_only == config->discovery_only &&
-		    is_at(portal, address) &&
-		    address_port(&portal->config.where.address) == address_port(address))
+		if (!portal->bound && is_for(portal, config))
 			return portal;
 
 	struct portal *portal = NEW(struct portal);
@@ -110,6 +114,19 @@ static struct portal *find_or_add_portal(struct target *target, const struct por
 	list_append(&target->portals, &portal->link);
 	pthread_mutex_unlock(&target->lock);
 	return portal;
+}
+
+struct portal *target_recall_portal(struct target *target, const struct portal_config *config,
+				    uint16_t id)
+{
+	list_for_each (portal, &target->portals, struct portal, link)
+		if (portal->bound && is_for(portal, config))
+			return portal;
+
+	struct portal *closed = find_or_add_portal(target, config);
+
+	closed->id = id;
+	return closed;
 }
 
 /* Its portal is never bound, so nothing that looks for addresses finds it. */

@@ -87,6 +87,7 @@ struct target {
 	struct list portals, connections;
 	unsigned connection_count;
 	bool stopping;
+	bool is_loading; /* It is being handed connections, and so admits any. */
 };
 
 struct portal_config {
@@ -124,6 +125,10 @@ void target_set_listener(struct target *target, const struct address *address, u
 
 /* Closes the portals of one address, or with NULL all. Connected hosts stay. */
 void target_unlisten(struct target *target, const struct address *address);
+
+/* For a connection that is handed over: the portal of that address, or else a closed one. */
+struct portal *target_recall_portal(struct target *target, const struct portal_config *config,
+				    uint16_t id);
 
 /* Stops listening, and closes every connection once its backend I/O has finished. */
 void target_stop(struct target *target);

@@ -7,7 +7,8 @@
  *   new server:            volume_load(), and once it has taken over, volume_take_over()
  *
  * The old server holds the volume's claim throughout. It exits without closing the volume, or after
- * a failure calls volume_retain() and goes on. Until volume_take_over(), the new one writes nothing.
+ * a failure calls volume_retain() and goes on. Until volume_take_over(), the new one writes
+ * nothing.
  */
 #pragma once
 
@@ -19,7 +20,8 @@ json_t *volume_offer(struct volume *volume, struct handover *handover, struct er
 
 /* Hosts are waiting from here on, and every loop is stopped. */
 
-/* Whether its workers have left its storage and its folders alone, and will until volume_retain(). */
+/* Whether its workers have left its storage and its folders alone, and will until volume_retain().
+ */
 bool volume_settle(struct volume *volume);
 json_t *volume_save(struct volume *volume, struct handover *handover);
 

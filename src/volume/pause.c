@@ -33,7 +33,7 @@ struct change {
 	struct loop *loop;
 	struct timer patience;
 	sem_t done;
-	bool pauses;
+	unsigned patience_ms; /* 0 for a resumption. */
 	size_t count, behind_count;
 	struct member {
 		struct task reached;
@@ -66,21 +66,20 @@ static void start(struct task *task)
 	struct change *change = container_of(task, struct change, start);
 
 	for (struct member *each = change->members; each < change->members + change->count; each++)
-		(change->pauses ? volume_quiesce : volume_resume)(each->volume, change->loop,
-								  &each->reached);
-	if (change->pauses)
-		timer_start(change->loop, &change->patience,
-			    VOLUME_PAUSE_PATIENCE_S * UINT64_C(1000));
+		(change->patience_ms ? volume_quiesce : volume_resume)(each->volume, change->loop,
+								       &each->reached);
+	if (change->patience_ms)
+		timer_start(change->loop, &change->patience, change->patience_ms);
 }
 
 /* Returns the members, for the caller to free. */
 static struct member *run(struct volume *const *volumes, size_t count, struct loop *loop,
-			  bool pauses)
+			  unsigned patience_ms)
 {
 	struct change change = { .start.run = start,
 				 .loop = loop,
 				 .patience.expired = lost_patience,
-				 .pauses = pauses,
+				 .patience_ms = patience_ms,
 				 .count = count,
 				 .behind_count = count,
 				 .members = NEW_ARRAY(struct member, count) };
@@ -99,7 +98,13 @@ static struct member *run(struct volume *const *volumes, size_t count, struct lo
 
 int volumes_pause(struct volume *const *volumes, size_t count, struct loop *loop, struct error *err)
 {
-	struct member *members = run(volumes, count, loop, true);
+	return volumes_pause_within(volumes, count, loop, VOLUME_PAUSE_PATIENCE_S * 1000, err);
+}
+
+int volumes_pause_within(struct volume *const *volumes, size_t count, struct loop *loop,
+			 unsigned patience_ms, struct error *err)
+{
+	struct member *members = run(volumes, count, loop, patience_ms);
 	struct volume **paused = NEW_ARRAY(struct volume *, count);
 	size_t paused_count = 0;
 	int code = 0;
@@ -107,8 +112,8 @@ int volumes_pause(struct volume *const *volumes, size_t count, struct loop *loop
 	for (size_t i = 0; i < count; i++)
 		if (members[i].is_stuck)
 			code = error_set(err, -ETIMEDOUT,
-					 "%s: its storage has not finished its I/O in %d s",
-					 volumes[i]->name, VOLUME_PAUSE_PATIENCE_S);
+					 "%s: its storage has not finished its I/O in %u s",
+					 volumes[i]->name, patience_ms / 1000);
 		else
 			paused[paused_count++] = volumes[i];
 	if (code)
@@ -120,5 +125,5 @@ int volumes_pause(struct volume *const *volumes, size_t count, struct loop *loop
 
 void volumes_resume(struct volume *const *volumes, size_t count, struct loop *loop)
 {
-	free(run(volumes, count, loop, false));
+	free(run(volumes, count, loop, 0));
 }

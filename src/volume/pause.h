@@ -24,4 +24,6 @@ void volume_unclaim(struct volume *volume);
  */
 int volumes_pause(struct volume *const *volumes, size_t count, struct loop *loop,
 		  struct error *err);
+int volumes_pause_within(struct volume *const *volumes, size_t count, struct loop *loop,
+			 unsigned patience_ms, struct error *err);
 void volumes_resume(struct volume *const *volumes, size_t count, struct loop *loop);

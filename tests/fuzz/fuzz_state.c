@@ -41,7 +41,7 @@ static void load_all(void)
 	struct state state;
 	struct error err;
 
-	state_open(&state, state_dir, true, &err);
+	state_open(&state, state_dir, STATE_OWNED, &err);
 
 	const struct saved_export *saved = state_find(&state, "disk");
 

@@ -265,10 +265,10 @@ WRAP(struct control *, control_open, struct server *owner, struct error *err)
 }
 
 /* The state directory's two sockets are real, so they have to stay out of the simulated poll. */
-WRAP(void, control_start, struct control *control)
+WRAP(void, control_release, struct control *control)
 {
 	opening_control = true;
-	REAL(control_start)(control);
+	REAL(control_release)(control);
 	opening_control = false;
 }
 

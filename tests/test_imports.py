@@ -55,7 +55,8 @@ SEAM = re.compile(r"(?<![\w>.])(clock_gettime|time|getrandom|arc4random\w*|rand|
                   r"pthread_create|uuid_generate(_random)?)\((?!struct)")
 BEHIND_THE_SEAM = {"base/handover.c", "base/sys_linux.c",
                    "base/threads.c", "net/changes.c", "net/local.c",
-                   "server/control.c", "server/state_socket.c", "cli/checks_url.c"}
+                   "server/control.c", "server/keeper.c", "server/state_socket.c",
+                   "server/supervisor.c", "cli/checks_url.c"}
 BESIDE_THE_SEAM = ("socket/", "bypass/", "preload/")  # They run on a program's own threads.
 
 

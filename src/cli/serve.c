@@ -3,7 +3,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/signalfd.h>
-#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "base/files.h"
@@ -13,6 +12,7 @@
 #include "server/listing.h"
 #include "server/reports.h"
 #include "server/successor.h"
+#include "server/supervisor.h"
 
 #define BANNER_VOLUMES_MAX 16
 
@@ -48,21 +48,34 @@ static int take_option(void *context, int index, const char *value, struct error
 
 struct signal_watch {
 	struct watch watch;
+	struct watch keeper; /* For the signals that it passes on. */
 	struct server *server;
 	bool stop;
+	bool stopped_directly;
 };
+
+static void obey(struct signal_watch *signals, int number, bool passed_on)
+{
+	if (number == SIGHUP) {
+		server_reload(signals->server);
+	} else if (number) {
+		signals->stop = true;
+		signals->stopped_directly |= !passed_on;
+	}
+}
 
 static void signalled(struct watch *watch, uint32_t events)
 {
 	struct signal_watch *signals = container_of(watch, struct signal_watch, watch);
 	struct signalfd_siginfo info;
 
-	if (read(watch->fd, &info, sizeof(info)) <= 0)
-		return;
-	if (info.ssi_signo == SIGHUP)
-		server_reload(signals->server);
-	else
-		signals->stop = true;
+	if (read(watch->fd, &info, sizeof(info)) > 0)
+		obey(signals, (int)info.ssi_signo, info.ssi_code == SI_QUEUE);
+}
+
+static void keeper_spoke(struct watch *watch, uint32_t events)
+{
+	obey(container_of(watch, struct signal_watch, keeper), supervisor_read_signal(), true);
 }
 
 static json_t *make_banner(struct server *server)
@@ -96,23 +109,26 @@ static int serve_until_signalled(struct server *server, sigset_t *set, bool as_j
 				 struct error *err)
 {
 	struct signal_watch signals = {
-		{ .ready = signalled, .fd = signalfd(-1, set, SFD_CLOEXEC) }, .server = server
+		.watch = { .ready = signalled, .fd = signalfd(-1, set, SFD_CLOEXEC) },
+		.keeper = { .ready = keeper_spoke, .fd = supervisor_socket() },
+		.server = server,
 	};
 
-	if (signals.watch.fd < 0 || loop_watch(server->main_loop, &signals.watch, EPOLLIN))
+	if (signals.watch.fd < 0 || loop_watch(server->main_loop, &signals.watch, EPOLLIN) ||
+	    (signals.keeper.fd >= 0 && loop_watch(server->main_loop, &signals.keeper, EPOLLIN)))
 		return error_set(err, -EMFILE, "cannot wait for signals; check ulimit -n");
 	log_flush(); /* What start-up has logged comes before the banner. */
 	if (!server->command_line->upgrade_fd)
 		print_banner(server, as_json);
 	malloc_trim(0);
-	sd_notify(0, "READY=1");
+	supervisor_report_ready();
 	while (!signals.stop)
 		loop_turn(server->main_loop, -1);
-	sd_notify(0, "STOPPING=1");
 	loop_watch(server->main_loop, &signals.watch, 0);
 	close(signals.watch.fd);
-	sigdelset(set, SIGHUP);
-	sigprocmask(SIG_UNBLOCK, set, NULL); /* A second signal does not wait. */
+	if (signals.keeper.fd >= 0)
+		loop_watch(server->main_loop, &signals.keeper, 0);
+	supervisor_report_stopping(signals.stopped_directly);
 	return 0;
 }
 

@@ -107,7 +107,7 @@ static void announce(struct fabric_conn *conn)
 		conn->read_slots = conn->read_depth;
 		conn->params.ops->established(conn);
 	}
-	while (conn->state == FABRIC_LIVE &&
+	while (conn->state == FABRIC_LIVE && !conn->paused &&
 	       (message = list_pop(&conn->early, struct fabric_message, link)))
 		conn->params.ops->received(conn, message);
 	fabric_queue_pump(conn);
@@ -198,7 +198,7 @@ static void arrive(struct task *task)
 	fabric_report(container_of(task, struct fabric_conn, arrive), FABRIC_EV_ARRIVAL);
 }
 
-static struct fabric_conn *conn_create(struct fabric *fabric,
+struct fabric_conn *fabric_conn_create(struct fabric *fabric,
 				       const struct fabric_provider *provider, struct loop *loop)
 {
 	struct fabric_conn *conn = NEW(struct fabric_conn);
@@ -221,7 +221,7 @@ static struct fabric_conn *conn_create(struct fabric *fabric,
 void fabric_arrive(struct fabric *fabric, const struct fabric_provider *provider,
 		   const struct fabric_listen_params *params, struct loop *loop, void *link)
 {
-	struct fabric_conn *conn = conn_create(fabric, provider, loop);
+	struct fabric_conn *conn = fabric_conn_create(fabric, provider, loop);
 
 	conn->link = link;
 	conn->owner = params->owner;
@@ -241,7 +241,7 @@ static void take_params(struct fabric_conn *conn, const struct fabric_params *pa
 struct fabric_conn *fabric_connect(struct fabric *fabric, struct loop *loop,
 				   const struct address *peer, const struct fabric_params *params)
 {
-	struct fabric_conn *conn = conn_create(fabric, fabric->providers[0], loop);
+	struct fabric_conn *conn = fabric_conn_create(fabric, fabric->providers[0], loop);
 
 	conn->active = true;
 	conn->peer = *peer;

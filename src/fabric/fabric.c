@@ -3,6 +3,7 @@
 #include "fabric/provider.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 /* Owned by the main loop. */
 struct fabric_listener {
@@ -120,14 +121,16 @@ bool fabric_region_create(struct fabric_region *region, size_t bytes)
 {
 	void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-	*region =
-		(struct fabric_region){ .data = data == MAP_FAILED ? NULL : data, .bytes = bytes };
+	*region = (struct fabric_region){ data == MAP_FAILED ? NULL : data, bytes, .fd = -1 };
 	return region->data;
 }
 
 void fabric_region_destroy(struct fabric_region *region)
 {
-	if (region->data)
-		munmap(region->data, region->bytes);
+	if (!region->data)
+		return;
+	munmap(region->data, region->bytes);
+	if (region->fd >= 0)
+		close(region->fd);
 	region->data = NULL;
 }

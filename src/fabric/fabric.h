@@ -115,6 +115,7 @@ struct fabric_region {
 	size_t bytes;
 	uint64_t address; /* For the peer, once the first connection is established. */
 	uint32_t key;
+	int fd; /* Private: the memfd behind `data`, or -1. */
 };
 
 struct fabric_conn_ops {
@@ -196,11 +197,14 @@ struct fabric_conn {
 		DRAIN_WAITING,
 		DRAIN_DESTROYING
 	} drain;
-	bool active, announced, abandoned, muted;
+	bool active, announced, abandoned, muted, paused;
 	bool writes_unacknowledged; /* A Write completes before the peer's device has it. */
 	bool try_again; /* The provider's set-up failed by chance, so it gets another try. */
 	unsigned tries;
-	unsigned send_slots, read_slots, messages_held, holds;
+	int send_slots; /* A paused connection may overdraw them. */
+	unsigned read_slots, messages_held, holds;
+	unsigned orphans; /* So many of `posted`, from the first on, are an earlier server's Reads.
+			   */
 	struct list early, waiting, waiting_reads, posted;
 	struct task arrive, advance;
 	struct timer deadline;	/* Of the set-up's step or, once live, of the probe. */

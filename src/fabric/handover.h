@@ -1,16 +1,15 @@
 /*
- * Carries an accepted connection through an upgrade. A protocol calls these from the hooks of the
- * same names in target/handover.h, so every loop is stopped and the caller acts as the
- * connection's.
+ * Carries an accepted connection through an upgrade. A protocol calls these from its hooks of the
+ * same names in target/handover.h, so every loop is stopped and the caller acts as this one's.
  *
- * A paused connection receives nothing, and never waits for its peer:
+ * A paused connection receives nothing, and never waits for its peer. Sends and Writes may still be
+ * posted, and finish soon: what the peer has not taken is saved. No Read finishes. After a failed
+ * upgrade, Reads go on as if nothing had happened.
  *
- * - Sends and Writes may still be posted, and finish soon. What the peer has not taken is saved.
- * - No Read finishes. After a failed upgrade, Reads go on as if nothing had happened.
- * - Reads are not carried, whether outstanding or queued: the peer's memory stays as it is until
- * its command has a response, so the new server just reads it again. The fabric drops what the peer
- *   still answers to the old Reads. A Send whose `key` is that of such a Read waits for the answer,
- *   whether or not it invalidates.
+ * Reads are not carried, whether outstanding or queued. The peer's memory stays as it is until its
+ * command has a response, so the new server just reads it again. The fabric drops what the peer
+ * still answers to the old Reads. A Send whose `key` is that of such a Read waits for the answer,
+ * whether or not it invalidates.
  *
  * So a command that waits for a Read is at rest. The protocol either has it delivered again, or
  * saves it and calls fabric_read() anew, as early as in its `load`.
@@ -20,13 +19,13 @@
 #include "base/handover.h"
 #include "fabric/fabric.h"
 
-/* Why the connection cannot be carried, or NULL. Only then may the calls below be made. */
+/* Why the connection cannot be carried, which never changes; or NULL, as the calls below need. */
 const char *fabric_obstacle(const struct fabric_conn *conn);
 
 /* Idempotent. `established` may still follow, but `received` does not. */
 void fabric_pause(struct fabric_conn *conn);
 
-/* Whether `established` has run, and every Send and Write is done. */
+/* Whether `established` has run, and every Send and Write is done. One that is ending never is. */
 bool fabric_is_at_rest(const struct fabric_conn *conn);
 
 /*
@@ -48,6 +47,10 @@ int fabric_load(struct fabric *fabric, struct loop *loop, const struct fabric_pa
 
 /* In either server. Does nothing unless the connection is paused. No callback runs inside it. */
 void fabric_resume(struct fabric_conn *conn);
+
+/* As fabric_region_create(), for a region that is carried if connections like `conn` are. */
+bool fabric_region_create_for(struct fabric_region *region, size_t bytes,
+			      const struct fabric_conn *conn);
 
 /* A region keeps its contents, its key and its address. It is loaded before its connections. */
 json_t *fabric_region_save(const struct fabric_region *region, struct handover *handover);

@@ -1,6 +1,8 @@
 core_sources += files(
   'conn.c',
   'fabric.c',
+  'handover.c',
+  'iwarp/handover.c',
   'iwarp/iwarp.c',
   'iwarp/mpa.c',
   'iwarp/receive.c',

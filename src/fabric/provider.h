@@ -3,7 +3,7 @@
 
 #include <stdatomic.h>
 
-#include "fabric/fabric.h"
+#include "fabric/handover.h"
 
 #define FABRIC_PROVIDERS_MAX 2
 
@@ -72,6 +72,26 @@ struct fabric_provider {
 	void (*destroy)(struct fabric_conn *conn);
 };
 
+/*
+ * How a provider carries passive connections through an upgrade. The provider does not point to it,
+ * so that the libraries, which have only clients, link none of it.
+ */
+struct fabric_handover_ops {
+	const struct fabric_provider *provider;
+	/* Receives nothing more, and finishes Sends and Writes without the peer. */
+	void (*pause)(struct fabric_conn *conn);
+	bool (*is_at_rest)(const struct fabric_conn *conn);
+	json_t *(*save)(const struct fabric_conn *conn, struct handover *handover);
+	/* Makes a paused link, and sets the addresses. The core's fields are loaded already. */
+	int (*load)(struct fabric_conn *conn, const json_t *saved, struct handover *handover,
+		    struct error *err);
+	/* An empty message, as if received. */
+	struct fabric_message *(*take_message)(struct fabric_conn *conn);
+	void (*resume)(struct fabric_conn *conn);
+};
+
+extern const struct fabric_handover_ops iwarp_handover_ops;
+
 extern const struct fabric_provider verbs_provider;
 extern const struct fabric_provider iwarp_provider;
 extern const struct fabric_provider shm_provider;
@@ -102,6 +122,16 @@ void fabric_unmute(struct fabric_conn *conn);
 
 void fabric_stopped(struct fabric_conn *conn);
 void fabric_destroyed(struct fabric_conn *conn);
+
+/*
+ * In `load`, oldest first: posts a Read that the earlier server had sent. It has no `data`, and the
+ * provider drops its response. NULL if the peer allows no further Read.
+ */
+struct fabric_op *fabric_adopt_read(struct fabric_conn *conn, uint32_t key, uint32_t length);
+
+/* For the core only. */
+struct fabric_conn *fabric_conn_create(struct fabric *fabric,
+				       const struct fabric_provider *provider, struct loop *loop);
 
 /* For the core only. Pump starts waiting operations; cancel fails those that can never finish. */
 void fabric_queue_pump(struct fabric_conn *conn);

@@ -3,7 +3,30 @@
 
 static bool may_start(const struct fabric_conn *conn)
 {
-	return conn->state == FABRIC_LIVE && conn->announced && !conn->muted && conn->send_slots;
+	return conn->state == FABRIC_LIVE && conn->announced && !conn->muted &&
+	       (conn->send_slots > 0 || conn->paused);
+}
+
+/* A response would let the peer take back memory that an earlier server's Read still needs. */
+static bool is_fenced(const struct fabric_conn *conn, const struct fabric_op *send)
+{
+	unsigned left = conn->orphans;
+
+	list_for_each (read, &conn->posted, struct fabric_op, link) {
+		if (!left--)
+			return false;
+		if (read->key == send->key)
+			return true;
+	}
+	return false;
+}
+
+/* Whether an operation that is first in its line may take a send slot. */
+static bool is_due(const struct fabric_conn *conn, const struct fabric_op *op)
+{
+	if (op->kind == FABRIC_READ)
+		return conn->read_slots && !conn->paused;
+	return !conn->orphans || conn->paused || op->kind != FABRIC_SEND || !is_fenced(conn, op);
 }
 
 static void start(struct fabric_conn *conn, struct fabric_op *op)
@@ -17,12 +40,13 @@ static void start(struct fabric_conn *conn, struct fabric_op *op)
 void fabric_queue_pump(struct fabric_conn *conn)
 {
 	while (may_start(conn)) {
-		struct fabric_op *op = list_pop(&conn->waiting, struct fabric_op, link);
+		struct fabric_op *op = list_first(&conn->waiting, struct fabric_op, link);
 
-		if (!op && conn->read_slots)
-			op = list_pop(&conn->waiting_reads, struct fabric_op, link);
-		if (!op)
+		if (!op || !is_due(conn, op))
+			op = list_first(&conn->waiting_reads, struct fabric_op, link);
+		if (!op || !is_due(conn, op))
 			return;
+		list_remove(&op->link);
 		start(conn, op);
 	}
 }
@@ -56,7 +80,7 @@ static void submit(struct fabric_conn *conn, struct fabric_op *op)
 
 	assert(conn->state != FABRIC_CLOSED);
 	op->conn = conn;
-	if (may_start(conn) && list_empty(line) && (!read || conn->read_slots)) {
+	if (may_start(conn) && list_empty(line) && is_due(conn, op)) {
 		start(conn, op);
 		return;
 	}
@@ -96,7 +120,10 @@ void fabric_finish(struct fabric_op *op)
 
 	list_remove(&op->link);
 	conn->send_slots++;
-	conn->read_slots += op->kind == FABRIC_READ;
+	if (op->kind == FABRIC_READ) {
+		conn->read_slots++;
+		conn->orphans -= conn->orphans > 0; /* Reads finish in order. */
+	}
 	fabric_queue_pump(conn);
 	if (op->done)
 		op->done(op, 0);

@@ -4,6 +4,8 @@
 #include "fabric/iwarp/wire.h"
 #include "fabric/provider.h"
 
+#define FPDU_BYTES_MAX 65532 /* Of those that we send. */
+
 /* RFC 6581's ready-to-receive message: the active side's first FPDU, which carries no data. */
 enum mpa_rtr {
 	MPA_RTR_NONE,
@@ -57,6 +59,7 @@ struct iwarp_link {
 		struct fabric_message *message; /* The Send that is arriving. */
 		uint32_t placing;		/* The STag that is being written. */
 		uint32_t response_bytes;	/* Bytes received so far for the oldest Read. */
+		uint8_t *dropped; /* Room for a payload that answers an earlier server's Read. */
 		struct list spare_messages;
 		bool rtr_send; /* The first Send is RFC 6581's ready-to-receive message. */
 		bool heard;
@@ -103,8 +106,16 @@ void mpa_reject(struct fabric_conn *conn, const struct fabric_private *reason);
 
 /* receive.c */
 void iwarp_expect_fpdu(struct iwarp_link *link);
+struct fabric_message *iwarp_take_message(struct fabric_conn *conn);
 void iwarp_release(struct fabric_conn *conn, struct fabric_message *message);
 void iwarp_receive_free(struct iwarp_link *link);
+
+/*
+ * Gives what has come of the FPDU that is arriving, as its header, payload and trailer, and each
+ * queue's MSN as it was before that FPDU.
+ */
+void iwarp_unfinished_fpdu(const struct iwarp_link *link, struct iovec parts[3],
+			   uint32_t msn[DDP_QUEUE_COUNT]);
 
 /* transmit.c */
 void iwarp_post(struct fabric_conn *conn, struct fabric_op *op);

@@ -1,8 +1,6 @@
 /* MPA connection setup (RFC 5044 section 7.1). After its request and reply, only FPDUs follow. */
 #include "fabric/iwarp/link.h"
 
-#define FPDU_BYTES_MAX 65532
-
 static_assert(MPA_PRIVATE_MAX <= FABRIC_PRIVATE_MAX, "private data is received in place");
 
 static void refuse_frame(struct iwarp_link *link, const char *why)
@@ -84,7 +82,7 @@ static void establish(struct iwarp_link *link)
 	/* Adapters ask for CRC, and siw (Linux 6.12) miscounts one that two segments share. */
 	if (link->crc)
 		stream_align_segments(&link->stream);
-	conn->send_slots = conn->params.send_depth;
+	conn->send_slots = (int)conn->params.send_depth;
 	if (conn->params.region)
 		iwarp_expose_region(conn);
 	iwarp_expect_fpdu(link);

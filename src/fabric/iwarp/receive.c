@@ -71,6 +71,10 @@ static void finish_read_response(struct iwarp_link *link)
 	if (!is_last(link))
 		return;
 	link->rx.response_bytes = 0;
+	if (link->conn->orphans == 1) {
+		free(link->rx.dropped);
+		link->rx.dropped = NULL;
+	}
 	iwarp_finish_read(link);
 }
 
@@ -85,7 +89,12 @@ static bool begin_read_response(struct iwarp_link *link)
 	    end > op->length || (is_last(link) && end != op->length))
 		return violation(link, TERMINATE_BOUNDS,
 				 "a Read Response that does not fit its Read");
-	link->rx.payload = op->length ? (uint8_t *)op->data + at : NULL;
+	if (!link->conn->orphans)
+		link->rx.payload = op->length ? (uint8_t *)op->data + at : NULL;
+	else if (link->rx.dropped)
+		link->rx.payload = link->rx.dropped;
+	else
+		link->rx.payload = link->rx.dropped = must(malloc(UINT16_MAX));
 	link->rx.finish = finish_read_response;
 	return true;
 }
@@ -145,12 +154,13 @@ static void finish_send(struct iwarp_link *link)
 }
 
 /* Buffers are made as they are needed, so a quiet connection has one or two. */
-static struct fabric_message *take_message(struct iwarp_link *link)
+struct fabric_message *iwarp_take_message(struct fabric_conn *conn)
 {
+	struct iwarp_link *link = conn->link;
 	struct message *message = list_pop(&link->rx.spare_messages, struct message, public.link);
 
 	if (!message)
-		message = must(malloc(sizeof(*message) + link->conn->params.receive_bytes));
+		message = must(malloc(sizeof(*message) + conn->params.receive_bytes));
 	message->public = (struct fabric_message){ .data = message->data };
 	return &message->public;
 }
@@ -167,7 +177,7 @@ static bool begin_send(struct iwarp_link *link)
 	if (!link->rx.message && conn->messages_held == conn->params.receive_depth)
 		return violation(link, TERMINATE_NO_BUFFER, "a Send with no receive left for it");
 	if (!link->rx.message)
-		link->rx.message = take_message(link);
+		link->rx.message = iwarp_take_message(conn);
 
 	struct fabric_message *message = link->rx.message;
 	if (from_be32(link->rx.header.message_offset) != message->length)
@@ -306,6 +316,27 @@ void iwarp_expect_fpdu(struct iwarp_link *link)
 			      short_header_received);
 }
 
+void iwarp_unfinished_fpdu(const struct iwarp_link *link, struct iovec parts[3],
+			   uint32_t msn[DDP_QUEUE_COUNT])
+{
+	const struct stream *stream = &link->stream;
+	bool in_trailer = stream->filled == trailer_received;
+
+	parts[0] = (struct iovec){ (void *)&link->rx.header, 0 };
+	parts[1] = (struct iovec){ link->rx.payload, 0 };
+	parts[2] = (struct iovec){ (void *)link->rx.trailer, 0 };
+	memcpy(msn, link->rx.msn, sizeof(link->rx.msn));
+	if (!in_trailer && stream->filled != payload_received) {
+		parts[0].iov_len = (size_t)(stream->input - (const uint8_t *)&link->rx.header);
+		return;
+	}
+	parts[0].iov_len = fpdu_header_bytes(&link->rx.header);
+	parts[1].iov_len = link->rx.payload_bytes - (in_trailer ? 0 : stream->input_left);
+	parts[2].iov_len = in_trailer ? (size_t)(stream->input - link->rx.trailer) : 0;
+	if (!kinds[opcode_of(link)].tagged && opcode_of(link) != RDMAP_TERMINATE)
+		msn[kinds[opcode_of(link)].queue] -= is_last(link);
+}
+
 void iwarp_receive_free(struct iwarp_link *link)
 {
 	struct message *message;
@@ -314,4 +345,5 @@ void iwarp_receive_free(struct iwarp_link *link)
 		iwarp_release(link->conn, link->rx.message);
 	while ((message = list_pop(&link->rx.spare_messages, struct message, public.link)))
 		free(message);
+	free(link->rx.dropped);
 }

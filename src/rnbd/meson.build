@@ -1,4 +1,5 @@
 core_sources += files(
   'client.c',
+  'handover.c',
   'server.c',
 )

@@ -3,40 +3,18 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/text.h"
-#include "export/view.h"
+#include "rnbd/session.h"
 #include "rnbd/wire.h"
 
 #define DISCARD_BYTES_MAX (1024 * MIB)
 #define ZERO_BYTES_MAX (256 * MIB)
 #define DISK_ID_BYTES 6
 
-/* A volume that a session has open. It counts as a writer until its last request is done. */
-struct device {
-	struct view view;
-	struct session *session;
-	struct view_link *link;
-	uint32_t index;
-	bool writable, open;
-	unsigned references;
-};
-
-/* A device's ID is its index above a random base, so one from before a restart opens nothing. */
-struct session {
-	struct rtrs_session rtrs;
-	struct device **devices; /* With NULL in the free places. */
-	uint32_t device_count, first_id;
-};
-
 struct request {
 	struct rtrs_request rtrs;
 	struct block_io io;
 	struct device *device; /* NULL unless `io` is at its volume. */
 };
-
-static struct session *session_of(struct rtrs_session *rtrs)
-{
-	return container_of(rtrs, struct session, rtrs);
-}
 
 static struct device *find_device(struct session *session, le32 id)
 {
@@ -65,7 +43,7 @@ static void drop_device(struct device *device)
 	free(device);
 }
 
-static void close_device(struct device *device)
+void rnbd_device_close(struct device *device)
 {
 	if (!device || !device->open)
 		return;
@@ -93,7 +71,7 @@ static void evicted(struct view *view)
 	struct device *device = container_of(view, struct device, view);
 
 	close_session_if_evicted(device);
-	close_device(device);
+	rnbd_device_close(device);
 }
 
 static uint32_t free_place(struct session *session)
@@ -123,6 +101,12 @@ static int become_writer(struct device *device, enum rnbd_mode mode)
 	return device->writable ? 0 : -EPERM;
 }
 
+void rnbd_device_keep_writing(struct device *device)
+{
+	device->writable = true;
+	count_writer(device->view.export, 1);
+}
+
 struct disk_id {
 	char text[1 + 2 * DISK_ID_BYTES + 1];
 };
@@ -145,6 +129,24 @@ static bool is_disk(const struct device *device, const char *id)
 	       (!*id || strcmp(id, disk_id_of(device->link->mapping->volume).text) == 0);
 }
 
+struct device *rnbd_device_open(struct session *session, struct export *export, uint32_t index)
+{
+	struct device *device = NEW(struct device);
+
+	/* A session has paths through several listeners, so it belongs to none. */
+	*device = (struct device){ { session->rtrs.base.loop, PROTOCOL_RNBD, LISTENERS_MAX,
+				     .host.protocol = HOST_ANONYMOUS,
+				     .peer = session->rtrs.base.peer, .evicted = evicted },
+				   session,
+				   .index = index,
+				   .open = true,
+				   .references = 1 };
+	session->devices[device->index] = device;
+	view_open(&device->view, export);
+	device->link = view_hold(view_find(&device->view, 0));
+	return device;
+}
+
 static int open_device(struct session *session, struct export *export, const char *id,
 		       enum rnbd_mode mode, struct device **out)
 {
@@ -156,26 +158,13 @@ static int open_device(struct session *session, struct export *export, const cha
 									      : -EPERM;
 	}
 
-	struct device *device = *out = NEW(struct device);
-
-	/* A session has paths through several listeners, so it belongs to none. */
-	*device = (struct device){ { session->rtrs.base.loop, PROTOCOL_RNBD, LISTENERS_MAX,
-				     .host.protocol = HOST_ANONYMOUS,
-				     .peer = session->rtrs.base.peer, .evicted = evicted },
-				   session,
-				   .index = free_place(session),
-				   .open = true,
-				   .references = 1 };
-	session->devices[device->index] = device;
-	view_open(&device->view, export);
-	device->link = view_hold(view_find(&device->view, 0));
-
+	struct device *device = *out = rnbd_device_open(session, export, free_place(session));
 	int status = !is_disk(device, id)     ? -ENOENT
 		     : mode == RNBD_READ_ONLY ? 0
 					      : become_writer(device, mode);
 
 	if (status)
-		close_device(device);
+		rnbd_device_close(device);
 	return status;
 }
 
@@ -331,7 +320,7 @@ static void serve(struct rtrs_request *request, const void *message, size_t leng
 	} else if (type == RNBD_SESSION_INFO && length >= sizeof(struct rnbd_session_info)) {
 		rtrs_respond(request, serve_session_info(request, message));
 	} else if (type == RNBD_CLOSE && length >= sizeof(*close)) {
-		close_device(find_device(session, close->device_id));
+		rnbd_device_close(find_device(session, close->device_id));
 		rtrs_respond(request, 0);
 	} else {
 		rtrs_respond(request, -EINVAL);
@@ -352,14 +341,16 @@ static void ended(struct rtrs_session *rtrs)
 	struct session *session = session_of(rtrs);
 
 	for (uint32_t i = 0; i < session->device_count; i++)
-		close_device(session->devices[i]);
+		rnbd_device_close(session->devices[i]);
 	free(session->devices);
 }
 
 static void init(struct target *target)
 {
-	static const struct rtrs_service service = { sizeof(struct session), sizeof(struct request),
-						     serve, cancel, ended };
+	static const struct rtrs_service service = {
+		sizeof(struct session), sizeof(struct request), serve, cancel, ended,
+		rnbd_session_save,	rnbd_session_load
+	};
 
 	rtrs_server_init(target, &service);
 }
@@ -392,5 +383,6 @@ const struct target_ops rnbd_target_ops = {
 	.rdma_requested = rtrs_server_requested,
 	.rdma_by_gid = true,
 	.conn = &rtrs_session_ops,
+	.handover = &rtrs_handover_ops,
 	.connect_command = connect_command,
 };

@@ -2,6 +2,7 @@ core_sources += files(
   'client/calls.c',
   'client/client.c',
   'client/path.c',
+  'server/handover.c',
   'server/path.c',
   'server/requests.c',
   'server/server.c',

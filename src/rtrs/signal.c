@@ -2,8 +2,6 @@
 
 #include "base/sys.h"
 
-#define MISSED_MAX 6
-
 static void finish(struct rtrs_signal *signal, int status)
 {
 	signal->busy = false;
@@ -76,7 +74,7 @@ static void tick(struct timer *timer)
 		heartbeat->heard = false;
 		heartbeat->missed = 0;
 		rtrs_heartbeat_probe(heartbeat);
-	} else if (++heartbeat->missed == MISSED_MAX) {
+	} else if (++heartbeat->missed == RTRS_MISSED_MAX) {
 		heartbeat->dead(heartbeat);
 		return;
 	}

@@ -7,6 +7,7 @@
 #define RTRS_SIGNAL_BYTES 8
 #define RTRS_SPARE_RECEIVES 16 /* For heartbeats and fences. */
 #define RTRS_SETUP_MS 30000
+#define RTRS_MISSED_MAX 6 /* So many silent periods of the heartbeat end a path. */
 
 /* ferry's chunks. Two paths of 32 fit the usual locked-memory limit. */
 #define RTRS_DEPTH 32

@@ -7,6 +7,7 @@
 #define RTRS_MAGIC 0x1bbd
 #define RTRS_VERSION 0x0200
 #define RTRS_NAME_BYTES 255
+#define RTRS_ID_BYTES 16
 #define RTRS_CONNECTIONS_MAX 4096
 #define RTRS_PATHS_MAX 128
 
@@ -21,7 +22,7 @@ struct rtrs_connect {
 	le16 magic, version;
 	le16 cid, cid_num;
 	le16 reconnects;
-	uint8_t path_id[16], session_id[16];
+	uint8_t path_id[RTRS_ID_BYTES], session_id[RTRS_ID_BYTES];
 	uint8_t first_conn; /* Bit 0: the server may create the session. */
 	uint8_t additions;
 	uint8_t reserved[10];

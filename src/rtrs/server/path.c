@@ -34,6 +34,14 @@ static void never_joined(struct timer *timer)
 			"it was not set up in time");
 }
 
+void rtrs_path_watch(struct rtrs_path *path)
+{
+	if (path->state == PATH_JOINING)
+		timer_start(path->session->base.loop, &path->deadline, RTRS_SETUP_MS);
+	else
+		rtrs_heartbeat_start(&path->heartbeat, path->conns[0], HEARTBEAT_MS, fell_silent);
+}
+
 /* Returns what is wrong with the request, or NULL. */
 static const char *exchange_info(struct rtrs_path *path, struct fabric_conn *conn,
 				 const struct fabric_message *message)
@@ -61,7 +69,7 @@ static const char *exchange_info(struct rtrs_path *path, struct fabric_conn *con
 	fabric_send(conn, &path->info_op);
 	path->state = PATH_LIVE;
 	timer_stop(&path->deadline);
-	rtrs_heartbeat_start(&path->heartbeat, conn, HEARTBEAT_MS, fell_silent);
+	rtrs_path_watch(path);
 	return NULL;
 }
 
@@ -100,7 +108,7 @@ static void established(struct fabric_conn *conn)
 	struct rtrs_path *path = conn->owner;
 
 	if (path->state == PATH_JOINING)
-		timer_start(conn->loop, &path->deadline, RTRS_SETUP_MS);
+		rtrs_path_watch(path);
 }
 
 static void closing(struct fabric_conn *conn)
@@ -122,20 +130,21 @@ static void closed(struct fabric_conn *conn)
 	free(path);
 }
 
+const struct fabric_conn_ops rtrs_path_conn_ops = { established, received, closing, closed, NULL };
+
 void rtrs_path_accept(struct rtrs_path *path, struct fabric_conn *conn, unsigned cid)
 {
-	static const struct fabric_conn_ops ops = { established, received, closing, closed, NULL };
-	const struct rtrs_server *server = path->session->server;
-	struct rtrs_answer answer = rtrs_server_answer(server, 0),
-			   refusal = rtrs_server_answer(server, -ENOMEM);
+	unsigned depth = path->session->depth;
+	struct rtrs_answer answer = rtrs_server_answer(depth, 0),
+			   refusal = rtrs_server_answer(depth, -ENOMEM);
 	struct fabric_params params = {
-		.ops = &ops,
+		.ops = &rtrs_path_conn_ops,
 		.owner = path,
-		.receive_depth = server->depth + RTRS_SPARE_RECEIVES,
+		.receive_depth = depth + RTRS_SPARE_RECEIVES,
 		.receive_bytes = cid ? RTRS_SIGNAL_BYTES : sizeof(struct rtrs_info_request),
 		/* A host has a connection for each CPU, and they share one depth. */
-		.send_depth = CLAMP(3 * server->depth / MAX(path->conn_count - 1, 1), RTRS_DEPTH,
-				    SEND_DEPTH_MAX),
+		.send_depth =
+			CLAMP(3 * depth / MAX(path->conn_count - 1, 1), RTRS_DEPTH, SEND_DEPTH_MAX),
 		.region = &path->chunks,
 	};
 
@@ -145,29 +154,39 @@ void rtrs_path_accept(struct rtrs_path *path, struct fabric_conn *conn, unsigned
 	path->conns[cid] = conn;
 	path->conns_open++;
 	fabric_accept(conn, &params);
+	if (path->session->base.paused)
+		fabric_pause(conn);
+}
+
+struct rtrs_path *rtrs_path_add(struct rtrs_session *session, unsigned conn_count)
+{
+	struct rtrs_path *path = NEW(struct rtrs_path);
+
+	path->session = session;
+	path->conn_count = conn_count;
+	path->conns = NEW_ARRAY(struct fabric_conn *, conn_count);
+	path->requests = must(calloc(session->depth, session->server->service->request_bytes));
+	path->deadline.expired = never_joined;
+	list_append(&session->paths, &path->link);
+	session->base.outstanding++;
+	return path;
 }
 
 struct rtrs_path *rtrs_path_create(struct rtrs_session *session, const struct fabric_conn *conn,
 				   const struct rtrs_connect *request)
 {
-	const struct rtrs_server *server = session->server;
-	struct rtrs_path *path = NEW(struct rtrs_path);
+	struct fabric_region chunks;
 
-	if (!fabric_region_create(&path->chunks, server->depth * RTRS_CHUNK_BYTES)) {
-		free(path);
+	if (!fabric_region_create_for(&chunks, session->depth * RTRS_CHUNK_BYTES, conn))
 		return NULL;
-	}
-	path->session = session;
+
+	struct rtrs_path *path = rtrs_path_add(session, from_le16(request->cid_num));
+
+	path->chunks = chunks;
 	memcpy(path->id, request->path_id, sizeof(path->id));
 	path->reconnects = from_le16(request->reconnects);
 	path->local = conn->local;
 	path->peer = conn->peer;
 	path->provider = conn->provider;
-	path->conn_count = from_le16(request->cid_num);
-	path->conns = NEW_ARRAY(struct fabric_conn *, path->conn_count);
-	path->requests = must(calloc(server->depth, server->service->request_bytes));
-	path->deadline.expired = never_joined;
-	list_append(&session->paths, &path->link);
-	session->base.outstanding++;
 	return path;
 }

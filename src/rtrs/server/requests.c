@@ -101,19 +101,27 @@ void rtrs_requests_cancel(struct rtrs_path *path)
 {
 	const struct rtrs_server *server = path->session->server;
 
-	for (unsigned chunk = 0; chunk < server->depth; chunk++)
+	for (unsigned chunk = 0; chunk < path->session->depth; chunk++)
 		if (request_at(path, chunk)->state == CHUNK_SERVING)
 			server->service->cancel(request_at(path, chunk));
 }
 
+bool rtrs_requests_idle(const struct rtrs_path *path)
+{
+	for (unsigned chunk = 0; chunk < path->session->depth; chunk++)
+		if (request_at(path, chunk)->state != CHUNK_FREE)
+			return false;
+	return true;
+}
+
 void rtrs_request_arrived(struct rtrs_path *path, struct fabric_conn *conn, uint32_t payload)
 {
-	const struct rtrs_server *server = path->session->server;
-	unsigned bits = rtrs_offset_bits(server->depth), chunk = payload >> bits;
+	unsigned bits = rtrs_offset_bits(path->session->depth), chunk = payload >> bits;
 	uint32_t offset = payload & ((1U << bits) - 1);
 
 	assert(loop_is_current(path->session->base.loop));
-	if (chunk >= server->depth || offset > RTRS_CHUNK_BYTES - sizeof(struct rtrs_header)) {
+	if (chunk >= path->session->depth ||
+	    offset > RTRS_CHUNK_BYTES - sizeof(struct rtrs_header)) {
 		rtrs_path_close(path, "it named a chunk or an offset that does not exist");
 		return;
 	}

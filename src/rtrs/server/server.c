@@ -9,13 +9,13 @@ struct refusal {
 	const char *why;
 };
 
-struct rtrs_answer rtrs_server_answer(const struct rtrs_server *server, int error)
+struct rtrs_answer rtrs_server_answer(unsigned depth, int error)
 {
 	struct rtrs_answer answer = { to_le16(RTRS_MAGIC), to_le16(RTRS_VERSION),
 				      .error = to_le16((uint16_t)error) };
 
 	if (!error) {
-		answer.queue_depth = to_le16((uint16_t)server->depth);
+		answer.queue_depth = to_le16((uint16_t)depth);
 		answer.max_io_size = to_le32(RTRS_DATA_BYTES);
 		answer.max_hdr_size = to_le32(RTRS_HEADER_BYTES);
 	}
@@ -80,28 +80,29 @@ const struct target_conn_ops rtrs_session_ops = {
 	.release = release_session,
 };
 
-static uint64_t id_key(const struct rtrs_connect *request)
+static uint64_t id_key(const uint8_t *id)
 {
-	return hash_bytes(HASH_START, request->session_id, sizeof(request->session_id));
+	return hash_bytes(HASH_START, id, RTRS_ID_BYTES);
 }
 
-static struct rtrs_session *create_session(struct rtrs_server *server,
-					   const struct fabric_conn *conn,
-					   const struct rtrs_connect *request)
+struct rtrs_session *rtrs_session_create(struct portal *portal, struct loop *loop,
+					 const uint8_t *id, const struct address *peer)
 {
+	struct rtrs_server *server = container_of(portal->target, struct rtrs_server, base);
 	struct target_conn *base =
-		target_conn_admit_locked(conn->owner, conn->loop, server->service->session_bytes);
+		target_conn_admit_locked(portal, loop, server->service->session_bytes);
 
 	if (!base)
 		return NULL;
 
 	struct rtrs_session *session = container_of(base, struct rtrs_session, base);
 
-	base->peer = conn->peer;
+	base->peer = *peer;
 	session->server = server;
-	memcpy(session->id, request->session_id, sizeof(session->id));
+	session->depth = server->depth;
+	memcpy(session->id, id, sizeof(session->id));
 	list_init(&session->paths);
-	hash_insert(&server->by_id, &session->by_id, id_key(request));
+	hash_insert(&server->by_id, &session->by_id, id_key(id));
 	return session;
 }
 
@@ -112,11 +113,13 @@ static struct loop *find_session(struct rtrs_server *server, const struct fabric
 	struct rtrs_session *found = NULL;
 
 	pthread_mutex_lock(&server->base.lock);
-	hash_for_each (session, &server->by_id, id_key(request), struct rtrs_session, by_id)
+	hash_for_each (session, &server->by_id, id_key(request->session_id), struct rtrs_session,
+		       by_id)
 		if (memcmp(session->id, request->session_id, sizeof(session->id)) == 0)
 			found = session;
 	if (!found && (request->first_conn & 1))
-		found = create_session(server, conn, request);
+		found = rtrs_session_create(conn->owner, conn->loop, request->session_id,
+					    &conn->peer);
 
 	const struct portal *portal = conn->owner;
 	struct loop *loop =
@@ -205,6 +208,9 @@ static struct refusal admit(struct rtrs_server *server, struct fabric_conn *conn
 	}
 	if (session->base.closing)
 		return (struct refusal){ -ECONNRESET, "its session is closing" };
+	if (session->base.paused && fabric_obstacle(conn))
+		return (struct refusal){ -ECONNRESET,
+					 "its session is being handed to a new server" };
 	session->base.outstanding++;
 	struct refusal refusal = join_session(session, conn, &request);
 
@@ -221,7 +227,7 @@ void rtrs_server_requested(struct fabric_conn *conn)
 	if (!refusal.error)
 		return;
 
-	struct rtrs_answer answer = rtrs_server_answer(server, refusal.error);
+	struct rtrs_answer answer = rtrs_server_answer(0, refusal.error);
 
 	log_limited("%s: rejected an RTRS connection: %s", address_text(&conn->peer).text,
 		    refusal.why);

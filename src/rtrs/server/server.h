@@ -7,7 +7,7 @@
 #pragma once
 
 #include "rtrs/signal.h"
-#include "target/connection.h"
+#include "target/handover.h"
 
 #define RTRS_MESSAGE_MAX 512
 #define RTRS_DEPTH_MAX 2048 /* All chunks together have to fit an immediate's 28 bits. */
@@ -23,7 +23,8 @@ struct rtrs_session {
 	struct target_conn base;
 	struct rtrs_server *server;
 	char name[RTRS_NAME_BYTES]; /* Under the target's lock. Empty until a path names it. */
-	uint8_t id[16];
+	uint8_t id[RTRS_ID_BYTES];
+	unsigned depth; /* Of all its paths. It stays, though an upgrade may change the server's. */
 	struct hash_link by_id, by_name;
 	struct list paths; /* Those that are open. */
 };
@@ -59,6 +60,11 @@ struct rtrs_service {
 	void (*cancel)(struct rtrs_request *request);
 	/* Every request has had its response. */
 	void (*ended)(struct rtrs_session *session);
+
+	/* For an upgrade, while no request is open. `load` follows that of the paths. */
+	json_t *(*save)(struct rtrs_session *session, struct handover *handover);
+	int (*load)(struct rtrs_session *session, const json_t *saved, struct handover *handover,
+		    struct error *err);
 };
 
 struct rtrs_server {
@@ -72,6 +78,7 @@ struct rtrs_server {
 void rtrs_server_init(struct target *target, const struct rtrs_service *service);
 void rtrs_server_requested(struct fabric_conn *conn);
 extern const struct target_conn_ops rtrs_session_ops;
+extern const struct target_handover_ops rtrs_handover_ops;
 
 /* Once for each request, inside `serve` or later. `status` is 0 or a negative errno. */
 void rtrs_respond(struct rtrs_request *request, int status);

@@ -317,6 +317,18 @@ size_t stream_segment_room(struct stream *stream, size_t least)
 	return stream->segment_bytes;
 }
 
+size_t stream_next_record(const struct stream *stream, size_t *cursor)
+{
+	for (size_t length = 0; *cursor < piece_count(stream);) {
+		const struct piece *piece = piece_at(stream, (*cursor)++);
+
+		length += piece->length;
+		if (piece->ends_record)
+			return length;
+	}
+	return 0;
+}
+
 void stream_notify(struct stream *stream, struct stream_note *note)
 {
 	assert(stream->state != STREAM_CLOSED);
@@ -553,7 +565,7 @@ size_t stream_segment_bytes(const struct stream *stream)
 {
 	int bytes = stream->watch.fd < 0 ? INT32_MAX : sys->segment_size(stream->watch.fd);
 
-	return (size_t)MAX(bytes, 536);
+	return (size_t)MAX(bytes, SEGMENT_BYTES_MIN);
 }
 
 const char *stream_failure_text(int code)

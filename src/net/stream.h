@@ -16,6 +16,8 @@
 
 #include <sys/uio.h>
 
+#define SEGMENT_BYTES_MIN 536 /* RFC 9293 section 3.7.1: TCP's default segment size. */
+
 struct stream;
 
 typedef void stream_filled_fn(struct stream *stream);
@@ -187,6 +189,12 @@ void stream_align_segments(struct stream *stream);
  * new one. SIZE_MAX unless segments are aligned.
  */
 size_t stream_segment_room(struct stream *stream, size_t least);
+
+/*
+ * Walks the unsent output, with a `cursor` that starts at 0. Returns how many bytes of it the next
+ * record has, or 0 after the last record that has been ended.
+ */
+size_t stream_next_record(const struct stream *stream, size_t *cursor);
 
 /*
  * Runs `note->done` once all that is queued now has left, and never inside this call. The stream

@@ -25,7 +25,9 @@ static const char *obstacle(struct target_conn *base)
 	const char *why;
 
 	list_for_each (path, &session_of(base)->paths, struct rtrs_path, link)
-		for_each_conn(conn, path) if ((why = fabric_obstacle(conn))) return why;
+		for_each_conn (conn, path)
+			if ((why = fabric_obstacle(conn)))
+				return why;
 	return NULL;
 }
 
@@ -34,7 +36,8 @@ static void pause_session(struct target_conn *base)
 {
 	list_for_each (path, &session_of(base)->paths, struct rtrs_path, link) {
 		timer_stop(&path->heartbeat.timer);
-		for_each_conn(conn, path) fabric_pause(conn);
+		for_each_conn (conn, path)
+			fabric_pause(conn);
 	}
 }
 
@@ -43,7 +46,9 @@ static bool is_at_rest(struct target_conn *base)
 	unsigned open = 0;
 
 	list_for_each (path, &session_of(base)->paths, struct rtrs_path, link) {
-		for_each_conn(conn, path) if (!fabric_is_at_rest(conn)) return false;
+		for_each_conn (conn, path)
+			if (!fabric_is_at_rest(conn))
+				return false;
 		if (!rtrs_requests_idle(path))
 			return false;
 		open++;
@@ -57,7 +62,8 @@ static void resume(struct target_conn *base)
 	list_for_each (path, &session_of(base)->paths, struct rtrs_path, link) {
 		if (path->state == PATH_LIVE)
 			timer_start(base->loop, &path->heartbeat.timer, path->heartbeat.period_ms);
-		for_each_conn(conn, path) fabric_resume(conn);
+		for_each_conn (conn, path)
+			fabric_resume(conn);
 	}
 }
 

@@ -74,15 +74,17 @@ def await_true(condition, interval_s=0.005):
         time.sleep(interval_s)
 
 
-def await_taken(stream):
-    """Waits until the peer of a loopback IPv4 socket has read all that was sent to it."""
-    near, far = (f":{port:04X}" for _, port in (stream.getsockname(), stream.getpeername()))
+def await_taken(*streams):
+    """Waits until the peers of loopback IPv4 sockets have read all that was sent to them."""
+    ends = {tuple(f":{port:04X}" for _, port in (stream.getsockname(), stream.getpeername()))
+            for stream in streams}
 
     def queued():
         for line in Path("/proc/net/tcp").read_text().splitlines()[1:]:
             _, local, remote, _, queues = line.split()[:5]
             unsent, unread = (int(count, 16) for count in queues.split(":"))
-            yield {(near, far): unsent, (far, near): unread}.get((local[-5:], remote[-5:]))
+            pair = local[-5:], remote[-5:]
+            yield unsent if pair in ends else pair[::-1] in ends and unread
 
     await_true(lambda: not any(queued()))
 
@@ -152,6 +154,11 @@ class Server:
         reply = self.ctl("upgrade", *arguments)
         self.pid = reply.get("pid", self.pid)
         return reply
+
+    def fail_upgrade(self):
+        """Has hosts paused and their state saved, for a new program that then exits."""
+        said = ferry("ctl", "upgrade", "--program", ROOT / "tests/interop/quitter.py", status=1)
+        assert "still serving" in said.stderr and " 42" in said.stderr, said.stderr
 
     def listed(self):
         """Its volumes as they are now, by name."""

@@ -7,7 +7,6 @@
 #define COMMON_BYTES 8
 #define SHORTEST_BYTES 24
 #define DIGEST_BYTES 4
-#define PDA_MAX 31
 
 static const struct pdu_kind {
 	uint8_t hlen;
@@ -135,7 +134,7 @@ static void header_received(struct stream *stream)
 	else if (!link->initialized && from_le16(link->in.ic.pfv))
 		nvme_tcp_terminate(link, NVME_TCP_UNSUPPORTED, NVME_TCP_FIELD(ic.pfv),
 				   "an unknown version");
-	else if (!link->initialized && link->in.ic.pda > PDA_MAX)
+	else if (!link->initialized && link->in.ic.pda > NVME_TCP_PDA_MAX)
 		nvme_tcp_terminate(link, NVME_TCP_BAD_FIELD, NVME_TCP_FIELD(ic.pda),
 				   "an impossible alignment");
 	else
@@ -211,4 +210,19 @@ void nvme_tcp_start(struct nvme_tcp_link *link, const struct nvme_tcp_ops *ops, 
 	link->ops = ops;
 	link->is_host = is_host;
 	expect_pdu(link);
+}
+
+size_t nvme_tcp_partial_pdu(const struct nvme_tcp_link *link,
+			    struct iovec parts[NVME_TCP_PDU_PARTS])
+{
+	const struct stream *stream = &link->stream;
+	size_t back = digest_bytes(link->digests, NVME_TCP_DATA_DIGEST);
+	size_t last = stream->filled == digest_received ? 2 : stream->filled == data_received;
+
+	parts[0] = (struct iovec){ (void *)&link->in,
+				   from_le32(link->in.plen) - link->data_bytes - back };
+	parts[1] = (struct iovec){ link->data, link->data_bytes };
+	parts[2].iov_base = (void *)&link->data_digest;
+	parts[last].iov_len = (size_t)(stream->input - (uint8_t *)parts[last].iov_base);
+	return last + (parts[last].iov_len != 0);
 }

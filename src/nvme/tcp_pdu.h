@@ -35,6 +35,9 @@ enum nvme_tcp_fault {
 /* In-capsule data on the admin queue, whatever IOCCSZ says. */
 #define NVME_TCP_ADMIN_CAPSULE_BYTES 8192
 
+#define NVME_TCP_PDA_MAX 31
+#define NVME_TCP_PDU_PARTS 3 /* The header with its padding, the data, and the data's digest. */
+
 /* The fields of ICReq and ICResp. */
 struct nvme_tcp_ic {
 	le16 pfv;
@@ -105,6 +108,10 @@ struct nvme_tcp_link {
 };
 
 void nvme_tcp_start(struct nvme_tcp_link *link, const struct nvme_tcp_ops *ops, bool is_host);
+
+/* Points at what has come of the PDU that is arriving, and returns the number of its parts. */
+size_t nvme_tcp_partial_pdu(const struct nvme_tcp_link *link,
+			    struct iovec parts[NVME_TCP_PDU_PARTS]);
 
 /*
  * `specific` is the header after its first 8 bytes, and is padded with zeros if it is short. `data`

@@ -41,6 +41,12 @@ void nvme_abort_victim_ended(struct nvme_request *victim)
 				from_le16(victim->completion.status) >> 1 == NVME_ABORT_REQUESTED);
 }
 
+void nvme_abort_hurry(struct nvme_request *victim)
+{
+	if (victim->abort && victim->state != NVME_REQUEST_EXECUTING)
+		timer_start(victim->abort->abort.loop, &victim->abort->abort.patience, 0);
+}
+
 /* The caller holds the target's lock. NULL if the controller has no such queue. */
 static struct nvme_queue *find_queue(const struct nvme_request *request)
 {
@@ -112,6 +118,9 @@ static void arrive(struct task *task)
 	victim->abort = work;
 	timer_start(work->abort.loop, &work->abort.patience, PATIENCE_MS);
 	cancel(victim);
+	if (victim->queue->base
+		    .paused) /* The data that the victim may be waiting for cannot come. */
+		nvme_abort_hurry(victim);
 }
 
 static void execute(struct nvme_request *request)

@@ -62,7 +62,7 @@ static uint16_t prepare(struct nvme_request *request)
 }
 
 /* With the keys of the moment, so that a host can authenticate again after a rotation. */
-static void begin(struct nvme_queue *queue)
+void nvme_authentication_begin(struct nvme_queue *queue)
 {
 	const struct nvme_controller *controller = queue->controller;
 	const char *subsystem_nqn =
@@ -88,7 +88,7 @@ static void execute_send(struct nvme_request *request)
 	}
 	memcpy(message, request->data, request->length);
 	if (!queue->exchange || dhchap_begins(message, request->length))
-		begin(queue);
+		nvme_authentication_begin(queue);
 	dhchap_target_take(queue->exchange, message, request->length);
 	if (queue->exchange->failure) {
 		log_limited("%s: refused the host %s: %s", address_text(&queue->base.peer).text,

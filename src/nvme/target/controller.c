@@ -147,7 +147,8 @@ static void view_evicted(struct view *view)
 	nvme_queue_close(container_of(view, struct nvme_queue, view), NULL);
 }
 
-void nvme_controller_attach(struct nvme_queue *queue)
+/* Opens the view of a queue that has joined its controller. */
+static void attach(struct nvme_queue *queue)
 {
 	struct nvme_controller *controller = queue->controller;
 
@@ -171,6 +172,21 @@ void nvme_controller_attach(struct nvme_queue *queue)
 	target_conn_identify(&queue->base, controller->hostnqn, queue->view.host.name);
 	if (controller->subsystem)
 		view_open(&queue->view, controller->subsystem);
+}
+
+bool nvme_controller_join(struct nvme_controller *controller, struct nvme_queue *queue, uint16_t id)
+{
+	list_for_each (other, &controller->io_queues, struct nvme_queue, controller_link)
+		if (other->id == id)
+			return false;
+	queue->controller = controller;
+	queue->id = id;
+	list_append(&controller->io_queues, &queue->controller_link);
+	/* An upgrade has to load it after its admin queue, even if its socket is the older one. */
+	list_remove(&queue->base.link);
+	list_append(&queue->base.target->connections, &queue->base.link);
+	attach(queue);
+	return true;
 }
 
 /* A subsystem that is still empty reports a cache, because most volumes have one. */
@@ -217,6 +233,8 @@ uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsyst
 
 	controller->subsystem = subsystem;
 	controller->admin = queue;
+	if (from_le16(host->cntlid) != NVME_ANY_CONTROLLER)
+		controller->id = from_le16(host->cntlid);
 	memcpy(controller->hostid, host->hostid, sizeof(controller->hostid));
 	memcpy(controller->session_id, host->session_id, sizeof(controller->session_id));
 	text_copy(controller->hostnqn, sizeof(controller->hostnqn), host->hostnqn);
@@ -229,10 +247,11 @@ uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsyst
 
 	pthread_mutex_lock(lock_of(queue));
 	end_predecessor(nvme_registry_take_session(target, controller));
-	if (!nvme_registry_add(target, controller))
+	bool added = nvme_registry_add(target, controller);
+	if (!added)
 		nvme_registry_remove(target, controller);
 	pthread_mutex_unlock(lock_of(queue));
-	if (!controller->id) {
+	if (!added) {
 		free(controller);
 		return NVME_CONNECT_BUSY;
 	}
@@ -242,7 +261,7 @@ uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsyst
 		portal_watch_start(&controller->other_servers, queue->base.loop,
 				   other_servers_changed);
 	queue->controller = controller;
-	nvme_controller_attach(queue);
+	attach(queue);
 	decide_cache(controller);
 	nvme_controller_keep_alive(controller);
 	return NVME_SUCCESS;

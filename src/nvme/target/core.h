@@ -16,6 +16,10 @@
 #define NVME_COPY_BLOCKS_MAX 65535
 #define NVME_NOTIFICATIONS_MAX 16
 
+/* A link's `flags` hold the Reservation Notification Mask, and above it Error Recovery's limit. */
+#define NVME_NOTIFICATION_BITS 0x0eU
+#define NVME_TIME_LIMIT_SHIFT 16
+
 /* In kelvins. There is no sensor, but the fields are mandatory, and tools show 0 as -273 °C. */
 #define NVME_TEMPERATURE 293
 #define NVME_TEMPERATURE_WARNING 343
@@ -28,7 +32,8 @@ struct nvme_target {
 	struct hash_table by_id, by_host, by_subsystem, by_session; /* Its controllers. */
 	uint16_t last_controller_id;
 
-	uint64_t generation; /* Of the discovery log. */
+	uint64_t generation;		/* Of the discovery log. */
+	bool upgrade_changed_discovery; /* The log differs from that of the server before. */
 };
 
 enum nvme_event {
@@ -61,6 +66,7 @@ struct nvme_controller {
 	struct nvme_request *transition; /* The Property Set that waits for I/O queues to go. */
 	uint32_t keep_alive_ms;
 	struct timer keep_alive, probe;
+	uint64_t keep_alive_left_ms;	/* While its admin queue is paused; 0 for no time-out. */
 	unsigned aborts;		/* The Abort commands that have not completed. */
 	uint16_t temperature_limits[2]; /* The upper threshold, and the lower. */
 	uint32_t features[NVME_FEATURE_EVENTS + 1]; /* The values that are stored and read back. */
@@ -119,6 +125,10 @@ static inline bool nvme_request_is_fused(const struct nvme_request *request)
 }
 
 /* request.c */
+/* Finds the handler and checks the command. Returns a status. */
+uint16_t nvme_request_prepare(struct nvme_request *request);
+/* Gets a buffer for a command that has been checked, and goes on with it. */
+void nvme_request_claim(struct nvme_request *request);
 void nvme_request_complete(struct nvme_request *request, uint16_t status);
 
 /* Looks up the namespace, and sets `at`, `volume` and `io.issuer`. Returns a status. */
@@ -128,10 +138,12 @@ bool nvme_request_next_volume(struct nvme_request *request);
 struct nvme_work *nvme_request_work(struct nvme_request *request, size_t data_bytes);
 
 /* controller.c */
+/* It has the ID in `host`, or a free one for NVME_ANY_CONTROLLER. Returns a status. */
 uint16_t nvme_controller_create(struct nvme_queue *queue, struct export *subsystem,
 				const struct nvme_connect_data *host, uint32_t keep_alive_ms);
-/* Opens the view of a queue that has joined its controller. */
-void nvme_controller_attach(struct nvme_queue *queue);
+/* With the target's lock held. False if it has an I/O queue of that ID already. */
+bool nvme_controller_join(struct nvme_controller *controller, struct nvme_queue *queue,
+			  uint16_t id);
 /* The controller's admin queue is closing. */
 void nvme_controller_closing(struct nvme_controller *controller);
 void nvme_controller_leave(struct nvme_queue *queue);
@@ -140,7 +152,7 @@ void nvme_controller_keep_alive(struct nvme_controller *controller);
 void nvme_controller_log_error(const struct nvme_request *request);
 
 /* registry.c, with the target's lock held. A NULL subsystem stands for discovery. */
-/* Gives the controller an ID. False if none is free. */
+/* Gives the controller an ID, unless it has one. False if none is free, or its own is taken. */
 bool nvme_registry_add(struct nvme_target *target, struct nvme_controller *controller);
 void nvme_registry_remove(struct nvme_target *target, struct nvme_controller *controller);
 struct nvme_controller *nvme_registry_find(struct nvme_target *target,
@@ -159,6 +171,8 @@ void nvme_registry_raise(struct nvme_target *target, const struct export *subsys
 			 enum nvme_event event);
 
 /* events.c */
+/* Dword 0 of the completion that reports the event. */
+uint32_t nvme_event_result(enum nvme_event event);
 void nvme_event_request(struct nvme_request *request);
 /* From any thread, with the target's lock held. */
 void nvme_event_raise(struct nvme_controller *controller, enum nvme_event event);
@@ -179,10 +193,14 @@ extern const struct nvme_handler nvme_get_features_handler, nvme_set_features_ha
 /* abort.c */
 extern const struct nvme_handler nvme_abort_handler;
 void nvme_abort_victim_ended(struct nvme_request *victim);
+/* An Abort that waits for this request stops doing so, unless the request is executing. */
+void nvme_abort_hurry(struct nvme_request *victim);
 
 /* authentication.c */
 extern const struct nvme_handler nvme_authentication_send_handler,
 	nvme_authentication_receive_handler;
+/* Gives the queue a new `exchange`. */
+void nvme_authentication_begin(struct nvme_queue *queue);
 bool nvme_find_psk(struct nvme_queue *queue, const char *identity, struct tls_psk *psk);
 bool nvme_queue_secured_for(const struct nvme_queue *queue, const char *host_nqn,
 			    const char *subsystem_nqn);

@@ -14,6 +14,12 @@ static const struct {
 	[NVME_EVENT_RESERVATION] = { 0, 6, 0x00, NVME_LOG_RESERVATIONS },
 };
 
+uint32_t nvme_event_result(enum nvme_event event)
+{
+	return events[event].type | events[event].information << 8 |
+	       (uint32_t)events[event].page << 16;
+}
+
 void nvme_event_raise(struct nvme_controller *controller, enum nvme_event event)
 {
 	controller->events_pending |= 1U << event;
@@ -97,9 +103,7 @@ void nvme_events_deliver(struct nvme_controller *controller)
 		    !clear_pending(controller, event))
 			continue;
 		controller->events_reported |= 1U << event;
-		request->completion.result =
-			to_le64(events[event].type | events[event].information << 8 |
-				(uint32_t)events[event].page << 16);
+		request->completion.result = to_le64(nvme_event_result(event));
 		nvme_request_complete(request, NVME_SUCCESS);
 	}
 }

@@ -50,15 +50,8 @@ static uint16_t join(struct nvme_request *request, const struct export *subsyste
 		return invalid(request, IN_DATA(cntlid));
 	if (id > controller->io_queue_limit)
 		return invalid(request, IN_COMMAND(qid));
-	if (!controller->takes_io_queues)
+	if (!controller->takes_io_queues || !nvme_controller_join(controller, queue, id))
 		return NVME_SEQUENCE_ERROR;
-	list_for_each (other, &controller->io_queues, struct nvme_queue, controller_link)
-		if (other->id == id)
-			return NVME_SEQUENCE_ERROR;
-	queue->controller = controller;
-	queue->id = id;
-	list_append(&controller->io_queues, &queue->controller_link);
-	nvme_controller_attach(queue);
 	return NVME_SUCCESS;
 }
 

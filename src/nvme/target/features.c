@@ -8,9 +8,6 @@
 #define EXTENDED_HOST_ID 1
 
 #define ALL_SENSORS 0xf
-/* A link's `flags` hold the Reservation Notification Mask, and above it Error Recovery's limit. */
-#define NOTIFICATION_BITS 0x0eU
-#define TIME_LIMIT_SHIFT 16
 
 /* For the features that are stored and have no effect: the bits that a host may set. */
 static const struct {
@@ -206,9 +203,9 @@ static void get(struct nvme_request *request)
 	else if (feature == NVME_FEATURE_KEEP_ALIVE)
 		value = (uint32_t)MIN(nvme_keep_alive_ms(controller), UINT32_MAX);
 	else if (feature == NVME_FEATURE_RESERVATION_MASK)
-		value = request->at->flags & NOTIFICATION_BITS;
+		value = request->at->flags & NVME_NOTIFICATION_BITS;
 	else if (feature == NVME_FEATURE_ERROR_RECOVERY)
-		value = request->at ? request->at->flags >> TIME_LIMIT_SHIFT
+		value = request->at ? request->at->flags >> NVME_TIME_LIMIT_SHIFT
 				    : controller->features[feature];
 	else if (feature == NVME_FEATURE_TEMPERATURE)
 		value = *temperature_limit(request);
@@ -255,10 +252,10 @@ static void set(struct nvme_request *request)
 			return;
 		}
 	} else if (feature == NVME_FEATURE_RESERVATION_MASK) {
-		set_flags(&request->queue->view, request->at, NOTIFICATION_BITS, value);
+		set_flags(&request->queue->view, request->at, NVME_NOTIFICATION_BITS, value);
 	} else if (feature == NVME_FEATURE_ERROR_RECOVERY && value <= UINT16_MAX) {
-		set_flags(&request->queue->view, request->at, UINT_MAX << TIME_LIMIT_SHIFT,
-			  value << TIME_LIMIT_SHIFT);
+		set_flags(&request->queue->view, request->at, UINT_MAX << NVME_TIME_LIMIT_SHIFT,
+			  value << NVME_TIME_LIMIT_SHIFT);
 		if (!request->at)
 			controller->features[feature] = value;
 	} else if (feature == NVME_FEATURE_TEMPERATURE) {

@@ -1,6 +1,8 @@
 /* The target over NVMe/RDMA (Fabrics 1.1 section 7.3), on any provider of the fabric. */
+#include "nvme/target/rdma.h"
+
 #include "base/log.h"
-#include "nvme/target/core.h"
+#include "nvme/target/handover.h"
 
 #define SEND_DEPTH_MAX 128
 #define USUAL_ENTRIES 128
@@ -16,20 +18,6 @@ struct rdma_request {
 	struct fabric_op transfer, reply;
 };
 
-/* Owned by its loop, and freed when the connection has closed. */
-struct rdma_queue {
-	struct nvme_queue core;
-	struct fabric_conn *conn;
-	/* A host can see a response, and send again, before we have seen that Send finish. */
-	struct list early;
-	struct task resume;
-};
-
-static struct rdma_queue *queue_of(struct nvme_queue *core)
-{
-	return container_of(core, struct rdma_queue, core);
-}
-
 static struct rdma_request *request_of(struct nvme_request *core)
 {
 	return container_of(core, struct rdma_request, core);
@@ -38,7 +26,7 @@ static struct rdma_request *request_of(struct nvme_request *core)
 static void release_capsule(struct rdma_request *request)
 {
 	if (request->capsule)
-		fabric_release(queue_of(request->core.queue)->conn, request->capsule);
+		fabric_release(rdma_queue_of(request->core.queue)->conn, request->capsule);
 	request->capsule = NULL;
 }
 
@@ -68,14 +56,14 @@ static void start_early(struct task *task)
 	struct nvme_request *request;
 
 	while (!list_empty(&queue->early) && !queue->core.base.closing &&
-	       (request = nvme_request_take(&queue->core)))
+	       !queue->core.base.paused && (request = nvme_request_take(&queue->core)))
 		start_command(request, list_pop(&queue->early, struct fabric_message, link));
 }
 
 static void room(struct nvme_queue *core)
 {
-	if (!list_empty(&queue_of(core)->early))
-		loop_defer(core->base.loop, &queue_of(core)->resume);
+	if (!list_empty(&rdma_queue_of(core)->early))
+		loop_defer(core->base.loop, &rdma_queue_of(core)->resume);
 }
 
 static void received(struct fabric_conn *conn, struct fabric_message *message)
@@ -115,7 +103,7 @@ static void fetch(struct nvme_request *core)
 	struct fabric_op *op = transfer_of(core);
 
 	op->done = fetched;
-	fabric_read(queue_of(core->queue)->conn, op);
+	fabric_read(rdma_queue_of(core->queue)->conn, op);
 }
 
 static void replied(struct fabric_op *op, int status)
@@ -125,7 +113,7 @@ static void replied(struct fabric_op *op, int status)
 
 static void respond(struct nvme_request *core)
 {
-	struct fabric_conn *conn = queue_of(core->queue)->conn;
+	struct fabric_conn *conn = rdma_queue_of(core->queue)->conn;
 	struct fabric_op *reply = &request_of(core)->reply;
 
 	release_capsule(request_of(core)); /* First: the response lets the host send again. */
@@ -143,7 +131,7 @@ static void respond(struct nvme_request *core)
 /* The embedded iWARP has TCP's own probes instead. */
 static void probe(struct nvme_queue *core)
 {
-	struct fabric_conn *conn = queue_of(core)->conn;
+	struct fabric_conn *conn = rdma_queue_of(core)->conn;
 
 	if (conn->pins_memory)
 		fabric_probe(conn);
@@ -151,7 +139,7 @@ static void probe(struct nvme_queue *core)
 
 static void rdma_close(struct nvme_queue *core)
 {
-	struct rdma_queue *queue = queue_of(core);
+	struct rdma_queue *queue = rdma_queue_of(core);
 	struct fabric_message *message;
 
 	task_cancel(&queue->resume);
@@ -165,7 +153,7 @@ static void drained(struct nvme_queue *core)
 	/* These are the requests that ended without a response. */
 	list_for_each (request, &core->spare, struct rdma_request, core.link)
 		release_capsule(request);
-	fabric_drop(queue_of(core)->conn);
+	fabric_drop(rdma_queue_of(core)->conn);
 }
 
 static const struct nvme_transport transport = {
@@ -178,6 +166,7 @@ static const struct nvme_transport transport = {
 	.drained = drained,
 	.room = room,
 	.probe = probe,
+	.handover = &nvme_rdma_handover,
 };
 
 static unsigned entries_limit(const struct fabric_conn *conn)
@@ -219,14 +208,15 @@ static void established(struct fabric_conn *conn)
 	target_rdma_established(conn);
 }
 
+const struct fabric_conn_ops nvme_rdma_conn_ops = { established, received, target_rdma_closing,
+						    target_rdma_closed, NULL };
+
 static struct fabric_params params_for(struct rdma_queue *queue, unsigned entries)
 {
-	static const struct fabric_conn_ops ops = { established, received, target_rdma_closing,
-						    target_rdma_closed, NULL };
 	struct nvme_rdma_accept accept = { .crqsize = to_le16((uint16_t)entries) };
 	struct nvme_rdma_reject refusal = { .status = to_le16(NVME_RDMA_NO_RESOURCES) };
 	struct fabric_params params = {
-		.ops = &ops,
+		.ops = &nvme_rdma_conn_ops,
 		.owner = queue,
 		.receive_depth = entries,
 		.receive_bytes = sizeof(struct nvme_command) + queue->core.capsule_data_bytes,
@@ -239,11 +229,10 @@ static struct fabric_params params_for(struct rdma_queue *queue, unsigned entrie
 	return params;
 }
 
-static struct rdma_queue *queue_create(struct fabric_conn *conn,
-				       const struct nvme_rdma_request *request)
+struct rdma_queue *nvme_rdma_queue_create(struct portal *portal, struct fabric_conn *conn,
+					  const struct nvme_rdma_request *request)
 {
-	struct target_conn *base =
-		target_conn_admit(conn->owner, conn->loop, sizeof(struct rdma_queue));
+	struct target_conn *base = target_conn_admit(portal, conn->loop, sizeof(struct rdma_queue));
 
 	if (!base)
 		return NULL;
@@ -279,7 +268,8 @@ void nvme_rdma_requested(struct fabric_conn *conn)
 
 	memcpy(&request, conn->greeting.data, sizeof(request));
 	enum nvme_rdma_status status = check_request(conn, &request);
-	struct rdma_queue *queue = status ? NULL : queue_create(conn, &request);
+	struct rdma_queue *queue =
+		status ? NULL : nvme_rdma_queue_create(conn->owner, conn, &request);
 	if (queue) {
 		struct fabric_params params = params_for(queue, queue->core.entries);
 

@@ -100,7 +100,10 @@ bool nvme_registry_add(struct nvme_target *target, struct nvme_controller *contr
 {
 	const struct export *subsystem = controller->subsystem;
 
-	controller->id = free_id(target, subsystem);
+	if (controller->id && nvme_registry_find(target, subsystem, controller->id))
+		return false;
+	if (!controller->id)
+		controller->id = free_id(target, subsystem);
 	if (!controller->id)
 		return false;
 	hash_insert(&target->by_id, &controller->by_id,

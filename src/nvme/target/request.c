@@ -160,6 +160,15 @@ static void have_buffer(struct io_buffer *buffer)
 	request->queue->transport->fetch(request);
 }
 
+void nvme_request_claim(struct nvme_request *request)
+{
+	request->state = NVME_REQUEST_CLAIMING;
+	if (io_buffer_take(&request->buffer,
+			   view_buffers(&request->queue->base.account, request->at),
+			   request->length, have_buffer))
+		have_buffer(&request->buffer);
+}
+
 static uint16_t find_handler(struct nvme_request *request)
 {
 	const struct nvme_queue *queue = request->queue;
@@ -184,7 +193,7 @@ static uint16_t find_handler(struct nvme_request *request)
 	return request->handler ? NVME_SUCCESS : nvme_final(NVME_INVALID_OPCODE);
 }
 
-static uint16_t prepare(struct nvme_request *request)
+uint16_t nvme_request_prepare(struct nvme_request *request)
 {
 	uint8_t flags = request->command.flags;
 	uint16_t status = find_handler(request);
@@ -219,13 +228,9 @@ void nvme_request_start(struct nvme_request *request, uint16_t status)
 	if (queue->first_of_pair || nvme_request_is_fused(request))
 		nvme_fused_arrived(request);
 	if (!status && !queue->base.closing)
-		status = prepare(request);
-	if (status || request->data || !request->length) {
+		status = nvme_request_prepare(request);
+	if (status || request->data || !request->length)
 		nvme_request_fetched(request, status);
-		return;
-	}
-	request->state = NVME_REQUEST_CLAIMING;
-	if (io_buffer_take(&request->buffer, view_buffers(&queue->base.account, request->at),
-			   request->length, have_buffer))
-		have_buffer(&request->buffer);
+	else
+		nvme_request_claim(request);
 }

@@ -1,6 +1,6 @@
 /* NVMe's entry in the table of protocols. */
 #include "base/sys.h"
-#include "nvme/target/core.h"
+#include "nvme/target/handover.h"
 #include "target/shell_word.h"
 
 static void init(struct target *base)
@@ -49,6 +49,7 @@ const struct target_ops nvme_target_ops = {
 	.tcp = &nvme_tcp_target_ops,
 	.rdma_requested = nvme_rdma_requested,
 	.conn = &nvme_queue_ops,
+	.handover = &nvme_handover_ops,
 	.authenticates = authenticates,
 	.connect_command = connect_command,
 };

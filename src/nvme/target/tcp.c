@@ -1,37 +1,18 @@
 /* The target over NVMe/TCP (Fabrics 1.1 section 7.4). */
 
-#include "nvme/target/core.h"
-#include "nvme/tcp_pdu.h"
+#include "nvme/target/tcp.h"
 
-struct tcp_request {
-	struct nvme_request core;
-	struct stream_note note;
-	struct list fetching;
-	uint16_t tag;
-	uint32_t received_bytes;
-	bool corrupt;
-};
+#include "nvme/target/handover.h"
 
-/* Owned by its loop, and freed once drained. */
-struct tcp_queue {
-	struct nvme_queue core;
-	struct nvme_tcp_link link;
-
-	struct tcp_request *in_capsule; /* The command whose data is arriving behind it. */
-	struct tcp_request *solicited;	/* The command that the arriving data PDU is for. */
-	struct list fetching;
-	uint16_t last_tag;
-	uint8_t *sink; /* For capsule data that there is no room to keep. NULL until then. */
-};
-
-static struct tcp_queue *queue_of(struct nvme_queue *core)
+void nvme_tcp_queue_agree(struct tcp_queue *queue, uint8_t digests, uint8_t host_pda)
 {
-	return container_of(core, struct tcp_queue, core);
-}
+	struct nvme_tcp_link *link = &queue->link;
 
-static struct tcp_request *request_of(struct nvme_request *core)
-{
-	return container_of(core, struct tcp_request, core);
+	link->digests = digests;
+	link->peer_pda = host_pda;
+	link->initialized = true;
+	/* A digest and TLS each need data that holds still. */
+	queue->core.borrows = !(digests & NVME_TCP_DATA_DIGEST) && !link->stream.medium;
 }
 
 static void initialize(struct nvme_tcp_link *link)
@@ -42,12 +23,8 @@ static void initialize(struct nvme_tcp_link *link)
 	};
 
 	nvme_tcp_send(link, NVME_TCP_IC_RESPONSE, 0, &reply, sizeof(reply), NULL, 0);
-	link->digests = reply.digests;
-	link->peer_pda = link->in.ic.pda;
-	link->initialized = true;
-	/* A digest and TLS each need data that holds still. */
-	container_of(link, struct tcp_queue, link)->core.borrows =
-		!(link->digests & NVME_TCP_DATA_DIGEST) && !link->stream.medium;
+	nvme_tcp_queue_agree(container_of(link, struct tcp_queue, link), reply.digests,
+			     link->in.ic.pda);
 }
 
 static void start_command(struct nvme_request *request, uint32_t capsule_bytes, bool sound)
@@ -83,7 +60,7 @@ static void *command_arrived(struct tcp_queue *queue)
 		start_command(request, 0, true);
 		return NULL;
 	}
-	queue->in_capsule = request_of(request);
+	queue->in_capsule = tcp_request_of(request);
 
 	void *place = nvme_request_capsule_buffer(request, link->data_bytes);
 
@@ -142,13 +119,13 @@ static void on_data(struct nvme_tcp_link *link, bool digest_matches)
 		return;
 	}
 	request = queue->solicited;
-	request->corrupt |= !digest_matches;
+	if (!digest_matches)
+		request->failure = NVME_TRANSIENT_TRANSPORT_ERROR;
 	request->received_bytes += link->data_bytes;
 	if (request->received_bytes < request->core.length)
 		return;
 	list_remove(&request->fetching);
-	nvme_request_fetched(&request->core,
-			     request->corrupt ? NVME_TRANSIENT_TRANSPORT_ERROR : NVME_SUCCESS);
+	nvme_request_fetched(&request->core, request->failure);
 }
 
 static void on_terminated(struct nvme_tcp_link *link, const char *why)
@@ -158,12 +135,12 @@ static void on_terminated(struct nvme_tcp_link *link, const char *why)
 
 static void fetch(struct nvme_request *core)
 {
-	struct tcp_queue *queue = queue_of(core->queue);
-	struct tcp_request *request = request_of(core);
+	struct tcp_queue *queue = tcp_queue_of(core->queue);
+	struct tcp_request *request = tcp_request_of(core);
 
 	request->tag = ++queue->last_tag;
 	request->received_bytes = 0;
-	request->corrupt = false;
+	request->failure = NVME_SUCCESS;
 	list_append(&queue->fetching, &request->fetching);
 	struct nvme_tcp_transfer r2t = {
 		.cccid = core->command.cid,
@@ -180,8 +157,8 @@ static void response_left(struct stream_note *note, bool sent)
 
 static void respond(struct nvme_request *core)
 {
-	struct nvme_tcp_link *link = &queue_of(core->queue)->link;
-	struct tcp_request *request = request_of(core);
+	struct nvme_tcp_link *link = &tcp_queue_of(core->queue)->link;
+	struct tcp_request *request = tcp_request_of(core);
 	/* With no head pointer to report, the data can say "success" itself. */
 	bool implied = core->reply_bytes && !core->queue->flow_control &&
 		       !from_le64(core->completion.result);
@@ -208,7 +185,7 @@ static void respond(struct nvme_request *core)
 
 static void tcp_close(struct nvme_queue *core)
 {
-	struct tcp_queue *queue = queue_of(core);
+	struct tcp_queue *queue = tcp_queue_of(core);
 	struct tcp_request *request;
 
 	stream_close(&queue->link.stream);
@@ -220,7 +197,7 @@ static void tcp_close(struct nvme_queue *core)
 
 static void drained(struct nvme_queue *core)
 {
-	free(queue_of(core)->sink);
+	free(tcp_queue_of(core)->sink);
 	target_conn_free(&core->base);
 }
 
@@ -232,6 +209,7 @@ static const struct nvme_transport transport = {
 	.respond = respond,
 	.close = tcp_close,
 	.drained = drained,
+	.handover = &nvme_tcp_handover,
 };
 
 static void broken(struct stream *stream, int code)
@@ -246,23 +224,29 @@ static bool find_psk(struct stream *stream, const char *identity, struct tls_psk
 			     psk);
 }
 
-static void start(struct target_conn *base, int fd, bool tls)
-{
-	static const struct stream_ops stream_ops = { .broken = broken };
-	static const struct nvme_tcp_ops link_ops = { on_header, on_data, on_terminated };
-	struct tcp_queue *queue = container_of(base, struct tcp_queue, core.base);
+const struct stream_ops nvme_tcp_stream_ops = { .broken = broken };
+const struct nvme_tcp_ops nvme_tcp_link_ops = { on_header, on_data, on_terminated };
 
+void nvme_tcp_queue_init(struct tcp_queue *queue)
+{
 	nvme_queue_init(&queue->core, &transport);
 	list_init(&queue->fetching);
 	queue->core.capsule_data_bytes = NVME_CAPSULE_DATA_BYTES;
 	queue->core.entries = queue->core.entries_limit = NVME_ENTRIES_MAX;
 	queue->core.io_queues_limit = NVME_IO_QUEUES_MAX;
 	queue->core.announced_id = -1;
-	if (!target_conn_start_stream(base, &queue->link.stream, fd, &stream_ops))
+}
+
+static void start(struct target_conn *base, int fd, bool tls)
+{
+	struct tcp_queue *queue = container_of(base, struct tcp_queue, core.base);
+
+	nvme_tcp_queue_init(queue);
+	if (!target_conn_start_stream(base, &queue->link.stream, fd, &nvme_tcp_stream_ops))
 		return;
 	if (tls)
 		tls_accept(&queue->link.stream, find_psk);
-	nvme_tcp_start(&queue->link, &link_ops, false);
+	nvme_tcp_start(&queue->link, &nvme_tcp_link_ops, false);
 }
 
 const struct target_tcp_ops nvme_tcp_target_ops = {

@@ -13,6 +13,7 @@
 
 struct nvme_queue;
 struct nvme_request;
+struct nvme_transport_handover;
 
 struct nvme_transport {
 
@@ -31,6 +32,8 @@ struct nvme_transport {
 	void (*room)(struct nvme_queue *queue);
 	/* Sends something that the host ignores, so that a dead one is noticed. May be NULL. */
 	void (*probe)(struct nvme_queue *queue);
+
+	const struct nvme_transport_handover *handover;
 };
 
 /* One connection. The transport's own queue begins with it. */
@@ -58,6 +61,7 @@ struct nvme_queue {
 	uint16_t id, head;
 	bool flow_control;
 	struct list active, spare;
+	uint64_t deadline_left_ms; /* While it is paused: of the stopped `base.deadline`, or 0. */
 
 	struct list controller_link; /* Protected by the target's lock. */
 };

@@ -55,6 +55,9 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 	mistake at a start, the last good one is served instead. The log, *ctl list* and
 	*doctor* say so until a reload succeeds.
 
+*--upgrade-fd* _FD_
+	Given by *ferry ctl upgrade* to the program that takes over.
+
 *--listen* _ADDR_
 	An IPv4 or IPv6 address, *localhost*, or *\** for all. Repeatable.
 	Default: loopback. At a start, one that the machine lacks is waited for,
@@ -446,7 +449,7 @@ has failed or is stuck. Repeating a change does no harm.
 
 *--dry-run*
 	Shows the plan, with old and new values and the hosts that it would cut off.
-	For *add*, *set*, *rename*, *remove*, *resize*, *apply* and *reload*.
+	For *add*, *set*, *rename*, *remove*, *resize*, *apply*, *reload* and *upgrade*.
 
 *--yes*
 	Does not ask. On a terminal, those verbs otherwise name the connected hosts that
@@ -484,6 +487,14 @@ has failed or is stuck. Repeating a change does no harm.
 *reload*
 	Reads the server's own configuration and secrets again, as SIGHUP does, and
 	reports the result.
+
+*upgrade* [*--program* _PATH_]
+	Replaces the running program, by default with the one that is now at the path
+	from which the server was started. Hosts stay connected, except over RDMA
+	devices and TLS; *--dry-run* tries the program and lists those. If anything
+	fails, the old server goes on. Settings of the configuration file that a reload
+	refuses take effect. JSON: *program*, *version*, *reconnecting*, and after an
+	upgrade *pid* and *pause_ms*. See docs/upgrade.md.
 
 *sessions*
 	The hosts that are connected.
@@ -671,7 +682,8 @@ and *seconds*.
 
 # EXIT STATUS
 
-0 when done, 1 after a failure, 2 for a mistake in the command.
+0 when done, 1 after a failure, 2 for a mistake in the command. *ctl upgrade* exits
+with 3 if the server is too old for it, and has to be restarted.
 
 # SEE ALSO
 

@@ -53,10 +53,11 @@ These can change while it runs:
 *volumes*, *subsystems*, *targets*
 	See below.
 
-These need a restart: *protocols*, *fabric*, *crc*, *srq*, *tos*, *advertise*, *nvme-port*,
+These need *ferry ctl upgrade*, which keeps hosts connected, or a restart:
+*protocols*, *fabric*, *crc*, *srq*, *tos*, *advertise*, *nvme-port*,
 *discovery-port*, *nvme-verbs-port*, *iscsi-port*, *iscsi-verbs-port*,
-*rtrs-port*, *rtrs-verbs-port*, *rtrs-depth*, *threads*, *max-connections*,
-*gateway*, *metrics* and *state-dir*.
+*rtrs-port*, *rtrs-verbs-port*, *rtrs-depth*, *threads*, *max-connections* and
+*metrics*. Only a restart changes *gateway* and *state-dir*.
 
 # VOLUMES
 

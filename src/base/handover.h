@@ -39,6 +39,20 @@ int handover_take_fd(struct handover *handover, const json_t *reference);
 const void *handover_bytes(const struct handover *handover, const json_t *reference,
 			   size_t *length);
 
+/* For text that need not be UTF-8, such as a path. Each gives NULL for NULL, or a bad reference. */
+static inline json_t *handover_put_text(struct handover *handover, const char *text)
+{
+	return text ? handover_put_data(handover, text, strlen(text) + 1) : NULL;
+}
+
+static inline const char *handover_text(const struct handover *handover, const json_t *reference)
+{
+	size_t length;
+	const char *text = handover_bytes(handover, reference, &length);
+
+	return text && length && !text[length - 1] ? text : NULL;
+}
+
 /* Copies bytes that have to be just so many. Returns false if they are not. */
 bool handover_copy(const struct handover *handover, const json_t *reference, void *data,
 		   size_t length);

@@ -4,6 +4,7 @@
  */
 #include "export/handover.h"
 
+#include "base/handover.h"
 #include "base/text.h"
 
 #define UUID_DIGITS (2 * sizeof(uuid_t))
@@ -42,12 +43,6 @@ static struct link_state state_of(const struct view_link *link)
 				    nexus_is_read_only(nexus) };
 }
 
-static void save_flag(json_t *run, const char *key, bool set)
-{
-	if (set)
-		json_object_set_new_nocheck(run, key, json_true());
-}
-
 static json_t *save_run(struct view_link *const *links, size_t count)
 {
 	struct link_state state = state_of(links[0]);
@@ -63,10 +58,10 @@ static json_t *save_run(struct view_link *const *links, size_t count)
 	run = must(json_pack("{si ss so*}", "first", (int)links[0]->number, "uuids", uuids,
 			     "events", events));
 	free(uuids);
-	save_flag(run, "locks_medium", state.locks_medium);
-	save_flag(run, "has_flushed", state.has_flushed);
-	save_flag(run, "reserve6", state.has_reserve6);
-	save_flag(run, "read_only", state.read_only);
+	handover_set_flag(run, "locks_medium", state.locks_medium);
+	handover_set_flag(run, "has_flushed", state.has_flushed);
+	handover_set_flag(run, "reserve6", state.has_reserve6);
+	handover_set_flag(run, "read_only", state.read_only);
 	return run;
 }
 

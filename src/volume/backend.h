@@ -7,6 +7,8 @@
 #include "volume/geometry.h"
 #include "volume/health.h"
 
+struct memory_file;
+
 struct block_backend {
 	struct block_device device;
 
@@ -45,3 +47,7 @@ int backend_hold_lock(const struct block_backend *backend);
 /* backends/memory.c. A null backend reads as zeros, and drops what is written. */
 int memory_backend_open(struct block_backend **backend, uint64_t size_bytes, struct error *err);
 struct block_backend *null_backend_create(uint64_t size_bytes);
+
+/* The first takes over a file that has been mapped. The second is only for a memory backend. */
+struct block_backend *memory_backend_create(const struct memory_file *file);
+const struct memory_file *memory_backend_file(struct block_backend *backend);

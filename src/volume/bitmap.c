@@ -6,9 +6,11 @@
 
 struct bitmap *bitmap_create(uint64_t count)
 {
-	struct bitmap *map = must(calloc(1, sizeof(*map) + bitmap_bytes(count)));
+	size_t sums_at = round_up(sizeof(struct bitmap) + bitmap_bytes(count), sizeof(uint64_t));
+	struct bitmap *map = must(calloc(1, sums_at + bitmap_pieces(count) * sizeof(uint64_t)));
 
 	map->count = count;
+	map->handed_sums = (uint64_t *)((char *)map + sums_at);
 	return map;
 }
 

@@ -1,12 +1,18 @@
 /* A bitmap whose bits any thread may test and set. Bit N is bit N % 8 of byte N / 8. */
 #pragma once
 
+#include <jansson.h>
 #include <stdatomic.h>
 
 #include "base/util.h"
 
+#define BITMAP_PIECE_BYTES KIB
+
+struct handover;
+
 struct bitmap {
 	uint64_t count;
+	uint64_t *handed_sums; /* One for each piece, behind the bytes; see bitmap_handover.c. */
 	atomic_uchar bytes[];
 };
 
@@ -16,6 +22,11 @@ struct bitmap *bitmap_create(uint64_t count);
 static inline size_t bitmap_bytes(uint64_t count)
 {
 	return (count + 7) / 8;
+}
+
+static inline size_t bitmap_pieces(uint64_t count)
+{
+	return (bitmap_bytes(count) + BITMAP_PIECE_BYTES - 1) / BITMAP_PIECE_BYTES;
 }
 
 /* A bit past the end is clear. */
@@ -36,3 +47,12 @@ uint64_t bitmap_population(const struct bitmap *map);
 int bitmap_load(struct bitmap *map, int fd, uint64_t base);
 int bitmap_store(const struct bitmap *map, int fd, uint64_t base);
 int bitmap_set_stored(int fd, uint64_t base, uint64_t first, uint64_t end);
+
+/*
+ * For an upgrade: the pieces that have bits, or with `only_news` those that have gained some since
+ * the call before. NULL if there are none. Others may set bits meanwhile.
+ */
+json_t *bitmap_hand_over(struct bitmap *map, bool only_news, struct handover *handover);
+
+/* Replaces those pieces, in a map that nobody uses yet. Returns false if they are not valid. */
+bool bitmap_take_over(struct bitmap *map, const json_t *saved, const struct handover *handover);

@@ -15,7 +15,10 @@
 #include "base/handover.h"
 #include "volume/volume.h"
 
-/* On a worker, and it may block. What lasts while the volume is claimed: its files, above all. */
+/*
+ * On a worker, and it may block. What lasts while the volume is claimed: its files, above all. NULL
+ * refuses the upgrade. The new server has to open it with the source that describes it here.
+ */
 json_t *volume_offer(struct volume *volume, struct handover *handover, struct error *err);
 
 /* Hosts are waiting from here on, and every loop is stopped. */

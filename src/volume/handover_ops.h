@@ -28,3 +28,6 @@ struct volume_handover_ops {
 	/* It is also called if `offer` has failed, or has not been reached. */
 	void (*retain)(struct volume *volume);
 };
+
+extern const struct volume_handover_ops file_handover_ops, memory_handover_ops, null_handover_ops,
+	history_handover_ops;

@@ -70,6 +70,9 @@ static inline bool move_is_under_way(const struct move_status *status)
 void volume_set_move_rate(struct volume *volume, uint64_t bytes_per_s);
 void volume_cancel_move(struct volume *volume);
 
+/* For an upgrade: makes a move that has ended the latest of a volume that is being opened. */
+void volume_recall_move(struct volume *volume, const struct move_status *status);
+
 /* For volume.c: no host uses the volume any more, and later it is closed. */
 void volume_disown_moves(struct volume *volume);
 void volume_close_moves(struct volume *volume);

@@ -1,7 +1,6 @@
 #include "volume/record.h"
 
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdio.h>
 
 #include "base/bytes.h"
@@ -57,7 +56,7 @@ static bool take_registrant(struct reservations *state, json_t *entry)
 	return index >= 0 && registrant->host.port == port && registrant->key && !known;
 }
 
-static bool take_reservations(struct reservations *state, json_t *object, bool shared)
+bool record_take_reservations(struct reservations *state, json_t *object, bool outlast_boots)
 {
 	char this_boot[UUID_STR_LEN];
 	json_int_t generation;
@@ -79,15 +78,16 @@ static bool take_reservations(struct reservations *state, json_t *object, bool s
 		return false;
 	state->type = type;
 	state->persistent = persistent;
-	identity_boot_id(this_boot);
-	if (shared || strcmp(boot, this_boot) == 0)
+	if (!outlast_boots)
+		identity_boot_id(this_boot);
+	if (outlast_boots || strcmp(boot, this_boot) == 0)
 		state->generation = (uint32_t)generation;
 	else if (!persistent)
 		memset(state, 0, sizeof(*state));
 	return true;
 }
 
-static json_t *pack_reservations(const struct reservations *state)
+json_t *record_pack_reservations(const struct reservations *state)
 {
 	json_t *registrants = json_array();
 	char boot[UUID_STR_LEN], key[2 * sizeof(uint64_t) + 1];
@@ -185,8 +185,8 @@ static int unpack(struct record *record, json_t *root, struct error *err)
 				 "it is damaged (what it says of a move is impossible)");
 
 	json_t *reservations = json_object_get(root, "reservations");
-	if (reservations && !take_reservations(&record->reservations, reservations,
-					       strcmp(place, RECORD_SHARED_PLACE) == 0))
+	if (reservations && !record_take_reservations(&record->reservations, reservations,
+						      strcmp(place, RECORD_SHARED_PLACE) == 0))
 		return error_set(err, -EBADMSG, "it is damaged (its reservations are impossible)");
 	return 0;
 }
@@ -225,7 +225,8 @@ char *record_format(const struct record *record)
 				    json_pack(MARK_LAYOUT, "inode", mark->inode, "birth",
 					      mark->birth, "generation", mark->generation));
 	if (reservations_worth_keeping(&record->reservations))
-		json_object_set_new(root, "reservations", pack_reservations(&record->reservations));
+		json_object_set_new(root, "reservations",
+				    record_pack_reservations(&record->reservations));
 	if (record->protection)
 		json_object_set_new(root, "protection", json_integer(record->protection));
 	if (record->size_bytes)

@@ -1,6 +1,8 @@
 /* The stored record of one file or device, as text. docs/volumes.md describes the format. */
 #pragma once
 
+#include <jansson.h>
+
 #include "volume/fingerprint.h"
 #include "volume/identity.h"
 #include "volume/reservations.h"
@@ -44,3 +46,7 @@ int record_parse(struct record *record, const char *text, size_t length, struct 
 
 /* Returns the record as text, for the caller to free. */
 char *record_format(const struct record *record);
+
+/* The part of a record that has the reservations. Taking it needs a zeroed `state`. */
+json_t *record_pack_reservations(const struct reservations *state);
+bool record_take_reservations(struct reservations *state, json_t *object, bool outlast_boots);

@@ -15,6 +15,11 @@ static const struct snapshot_ops *ops_of(const struct volume *volume)
 	return volume->source->snapshots;
 }
 
+const struct volume_handover_ops *snapshots_handover(const struct volume *volume)
+{
+	return ops_of(volume) ? ops_of(volume)->handover : NULL;
+}
+
 static int named(const struct volume *volume, int code, struct error *err)
 {
 	return code ? error_prefix(err, volume->name) : 0;

@@ -68,6 +68,12 @@ void volume_set_backend(struct volume *volume, struct block_backend *backend);
 /* Puts the protection layer over the backend. `pi_backend` holds the protection information. */
 void volume_protect(struct volume *volume, struct block_backend *pi_backend);
 
+/* offer.c opens a volume on standby, from the offer in its configuration. NULL after a failure. */
+struct volume *volume_open_offered(const struct volume_config *config, struct error *err);
+
+/* NULL if its snapshots have nothing to hand over. */
+const struct volume_handover_ops *snapshots_handover(const struct volume *volume);
+
 /* The following are for a move. */
 
 /* It has no storage yet. */

@@ -165,14 +165,18 @@ void volume_start_watches(struct volume *volume, struct volume_watcher *watcher)
 
 int volume_open(struct volume **out, const struct volume_config *config, struct error *err)
 {
-	struct volume *volume = volume_open_following(config, false, err);
+	struct volume *volume = config->offer ? volume_open_offered(config, err)
+					      : volume_open_following(config, false, err);
 	struct error unfinished;
 
 	if (!volume)
 		return err->code;
 	if (rollback_check_whole(volume, &unfinished))
 		log_line("%s: %s", volume->name, unfinished.text);
-	volume->geometry = geometry_for_blocks(&volume->backend->geometry, volume->block_size);
+	if (!config->offer)
+		volume->geometry =
+			geometry_for_blocks(&volume->backend->geometry, volume->block_size);
+	volume->source_identity = volume->identity;
 	volume_start_watches(volume, config->watcher);
 	*out = volume;
 	return 0;

@@ -104,7 +104,8 @@ struct volume {
 	const char
 		*_Atomic moved_to; /* Its source, unless that is the one that it was opened by. */
 	atomic_bool is_unsettled;  /* Only its former source leads to that one. */
-	char *followed_source;	   /* What opening has made `moved_to`; or NULL. */
+	struct identity source_identity; /* The owner may have given `identity` other values. */
+	char *followed_source;		 /* What opening has made `moved_to`; or NULL. */
 	struct record_move
 		*refused_for; /* What a record said of a move, if opening failed on that. */
 

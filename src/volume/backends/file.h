@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include "base/handover.h"
 #include "base/loop_thread.h"
 #include "volume/backend.h"
 #include "volume/backends/cache_gauge.h"
@@ -35,6 +36,10 @@ struct file_backend {
 	bool reads_nowait;		/* The file system can say that a read would block. */
 	struct timespec found_modified; /* The file's time before ferry opened it. */
 	uint32_t direct_unit; /* The alignment that O_DIRECT needs; 0 through the page cache. */
+
+	/* Another server has the same description, whose failed write-back a sync here would hide.
+	 */
+	bool is_on_standby;
 
 	uint64_t growing_to_bytes;
 	uint64_t extended_from_bytes; /* Its length before, or 0 if growing did not extend it. */
@@ -78,6 +83,11 @@ int file_backend_check(struct file_facts *facts, const char *path,
 /* A device, or a file that ferry may only read, is fixed: its owner has to grow it. */
 int file_check_extension(bool is_fixed, uint64_t present_bytes, struct error *err);
 
+/* The two steps of any opening that write nothing. The file is probed and located between them. */
+struct file_backend *file_backend_create(const struct file_facts *facts,
+					 const struct file_options *options);
+void file_backend_prepare_io(struct file_backend *file);
+
 /* Returns a new description of the same file, or -1 with errno. */
 int file_open_again(const struct file_backend *file, int flags);
 
@@ -86,6 +96,12 @@ void file_backend_end_grow(struct block_device *device, bool keep);
 /* Before its first request, and to no less than it was opened with. */
 void file_backend_set_block_size(struct file_backend *file, uint32_t block_size);
 int file_backend_close(struct block_device *device);
+
+/* file_handover.c. The second blocks, and the backend then `is_on_standby`. */
+json_t *file_backend_offer(const struct file_backend *file, struct handover *handover);
+int file_backend_open_offered(struct file_backend **file, const json_t *offered,
+			      struct handover *handover, const struct file_options *options,
+			      struct error *err);
 
 /* file_io.c */
 extern const struct block_ops file_backend_ops;
@@ -109,7 +125,8 @@ bool file_map_read(struct file_backend *file, const struct block_request *reques
 void file_map_changed(struct file_backend *file, const struct block_request *request);
 
 /* file_watch.c */
-void file_watch_open(struct file_backend *file, const char *path);
+void file_watch_locate(struct file_backend *file, const char *path);
+void file_watch_open(struct file_backend *file);
 /* The first blocks and the second does not. Both go by `growing_to_bytes`. */
 void file_watch_grow(struct file_backend *file);
 void file_watch_end_grow(struct file_backend *file, bool keep);

@@ -118,10 +118,8 @@ void file_backend_set_block_size(struct file_backend *file, uint32_t block_size)
 
 static void probe_file(struct file_backend *file)
 {
-	struct statfs file_system;
 	uint8_t byte;
 
-	file->in_memory = fstatfs(file->fd, &file_system) == 0 && file_system.f_type == TMPFS_MAGIC;
 	/* Whether holes can be punched is tried past the end, where there is nothing to lose. */
 	file->backend.discard_zeroes =
 		!file->read_only &&
@@ -142,6 +140,38 @@ int file_open_again(const struct file_backend *file, int flags)
 	return open(path, flags | O_CLOEXEC);
 }
 
+struct file_backend *file_backend_create(const struct file_facts *facts,
+					 const struct file_options *options)
+{
+	struct file_backend *file = NEW(struct file_backend);
+	struct statfs file_system;
+
+	file->backend.device.ops = &file_backend_ops;
+	file->backend.inspect = file_inspect;
+	file->backend.opened_bytes = file->watch.least_bytes = facts->size_bytes;
+	file->backend.fd = file->fd = facts->fd;
+	file->read_only = options->read_only;
+	file->is_device = facts->is_device;
+	file->in_memory = !file->is_device && fstatfs(file->fd, &file_system) == 0 &&
+			  file_system.f_type == TMPFS_MAGIC;
+	work_queue_init(&file->io_queue, WORKERS_PER_FILE);
+	/* The kernel reports a failed write-back to only one of two syncs that run at once. */
+	work_queue_init(&file->sync_queue, 1);
+	file->backend.geometry =
+		file->is_device ? geometry_of_device(file->fd) : geometry_of_file(file->fd);
+	file_backend_set_block_size(file, options->block_size);
+	return file;
+}
+
+void file_backend_prepare_io(struct file_backend *file)
+{
+	file->direct_fd = file->reads_nowait && file->backend.opened_bytes >= LARGE_FILE_BYTES
+				  ? file_open_again(file, O_RDONLY | O_DIRECT)
+				  : -1;
+	file_watch_open(file);
+	file_map_open(file);
+}
+
 int file_backend_open(struct file_backend **out, const char *path,
 		      const struct file_options *options, struct error *err)
 {
@@ -150,33 +180,15 @@ int file_backend_open(struct file_backend **out, const char *path,
 	if (open_and_measure(&facts, path, options, true, err))
 		return err->code;
 
-	struct file_backend *file = NEW(struct file_backend);
+	struct file_backend *file = file_backend_create(&facts, options);
 	struct stat about = { 0 };
 
 	fstat(facts.fd, &about);
 	file->found_modified = about.st_mtim;
-	file->backend.device.ops = &file_backend_ops;
-	file->backend.inspect = file_inspect;
-	file->backend.opened_bytes = facts.size_bytes;
-	file->block_size = options->block_size;
-	file->read_only = options->read_only;
-	file->is_device = facts.is_device;
-	file->fd = facts.fd;
-	work_queue_init(&file->io_queue, WORKERS_PER_FILE);
-	/* The kernel reports a failed write-back to only one of two syncs that run at once. */
-	work_queue_init(&file->sync_queue, 1);
-	file->backend.geometry =
-		file->is_device ? geometry_of_device(file->fd) : geometry_of_file(file->fd);
-	if (file->is_device)
-		probe_device(file);
-	else
+	if (!file->is_device)
 		probe_file(file);
-	file->direct_fd = file->reads_nowait && file->backend.opened_bytes >= LARGE_FILE_BYTES
-				  ? file_open_again(file, O_RDONLY | O_DIRECT)
-				  : -1;
-	file->backend.fd = file->fd;
-	file_watch_open(file, path);
-	file_map_open(file);
+	file_watch_locate(file, path);
+	file_backend_prepare_io(file);
 	/* The probes have changed no data, and snapshots go by the file's time. */
 	if (!file->read_only && !file->is_device)
 		futimens(file->fd, (struct timespec[]){ { .tv_nsec = UTIME_OMIT }, about.st_mtim });
@@ -265,7 +277,7 @@ void file_backend_end_grow(struct block_device *device, bool keep)
 int file_backend_close(struct block_device *device)
 {
 	struct file_backend *file = file_of(device);
-	int code = file->read_only ? 0 : file_sync(file);
+	int code = file->read_only || file->is_on_standby ? 0 : file_sync(file);
 
 	file_map_close(file);
 	file_watch_close(file);

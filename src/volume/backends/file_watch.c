@@ -48,8 +48,9 @@ static uint64_t *map_canary(const struct file_backend *file, uint64_t offset)
 		munmap(page, page_bytes());
 		return NULL;
 	}
-	/* tmpfs fills a hole when it is touched. */
-	if (tmpfs_hole && !file->read_only)
+	/* tmpfs fills a hole when it is touched. On standby, the old server may be writing there.
+	 */
+	if (tmpfs_hole && !file->read_only && !file->is_on_standby)
 		sys->file_allocate(file->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset,
 				   page_bytes());
 	return page;
@@ -140,15 +141,13 @@ void file_inspect(struct block_backend *backend)
 				  file->is_device ? state_of_device(file) : state_of_file(file));
 }
 
-void file_watch_open(struct file_backend *file, const char *path)
+void file_watch_locate(struct file_backend *file, const char *path)
 {
 	struct file_watch *watch = &file->watch;
 	struct statx about = { 0 };
 	char folder[48];
 
-	watch->least_bytes = file->backend.opened_bytes;
 	look_at(file->fd, "", &about);
-	note_usage(file, &about);
 	if (file->is_device) {
 		snprintf(folder, sizeof(folder), "/sys/dev/block/%u:%u", about.stx_rdev_major,
 			 about.stx_rdev_minor);
@@ -159,7 +158,16 @@ void file_watch_open(struct file_backend *file, const char *path)
 	watch->path = realpath(path, NULL);
 	watch->device_number = makedev(about.stx_dev_major, about.stx_dev_minor);
 	watch->inode = about.stx_ino;
-	watch->canary = map_canary(file, last_page(watch->least_bytes));
+}
+
+void file_watch_open(struct file_backend *file)
+{
+	struct statx about = { 0 };
+
+	look_at(file->fd, "", &about);
+	note_usage(file, &about);
+	if (!file->is_device)
+		file->watch.canary = map_canary(file, last_page(file->watch.least_bytes));
 }
 
 void file_watch_grow(struct file_backend *file)

@@ -3,26 +3,21 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
-#include "base/text.h"
 #include "base/work_queue.h"
 #include "volume/backend.h"
+#include "volume/backends/memory_file.h"
 
-#define QUICK_ZERO_BYTES (128 * KIB) /* A longer range is zeroed by a worker. */
-#define HUGE_PAGES_FROM_BYTES (64 * MIB)
-#define GRANULE_BYTES (4 * KIB)
-#define WORD_GRANULES 64
+#define QUICK_ZERO_BYTES (128 * KIB)	  /* A longer range is zeroed by a worker. */
 #define MAP_BYTES_MAX (UINT64_C(4) << 30) /* The most that one BLOCK_MAP looks at. */
+#define HUGE_PAGE_WORDS (HUGE_PAGE_BYTES / GRANULE_BYTES / WORD_GRANULES)
 
-/* Readers take no lock, so the data cannot move. Addresses are set aside for it to grow into. */
-#define GROWTH_MAX 64
-#define RESERVED_MAX (UINT64_C(1) << 38)
+/* What a read of a hole borrows. Nothing writes to it, so it takes no memory. */
+static uint8_t zeros[1 * MIB];
 
 struct memory {
-	struct block_backend backend; /* Its `mapping` is the data. */
-	size_t reserved_bytes;
-	size_t size_bytes, growing_to_bytes;
-	/* A bit for each granule, clear for a hole. The range lock orders the changes to one. */
-	_Atomic uint64_t *allocated;
+	struct block_backend backend;
+	struct memory_file file; /* The range lock orders the changes to a granule's marks. */
+	uint64_t growing_to_bytes;
 	atomic_uint sequence; /* Odd during an atomic write, which holds `atomic_lock`. */
 	pthread_mutex_t atomic_lock;
 	struct work_queue queue;
@@ -38,50 +33,41 @@ static struct memory *memory_of(struct block_device *device)
 	return container_of(device, struct memory, backend.device);
 }
 
-static int no_memory(uint64_t size_bytes, struct error *err)
-{
-	return error_set(err, -ENOMEM,
-			 "this machine cannot provide %s of memory; ask for less, or serve a file",
-			 text_size(size_bytes).text);
-}
-
-/* It is in mprotect() that the kernel refuses a size which it could never provide. */
 static int memory_grow(struct block_device *device, uint64_t size_bytes, struct error *err)
 {
-	struct memory *memory = memory_of(device);
-
-	if (size_bytes > memory->reserved_bytes)
-		return error_set(err, -ENOMEM, "it can grow only to %s",
-				 text_size(memory->reserved_bytes).text);
-	memory->growing_to_bytes = size_bytes;
-	return mprotect(memory->backend.mapping, size_bytes, PROT_READ | PROT_WRITE)
-		       ? no_memory(size_bytes, err)
-		       : 0;
+	memory_of(device)->growing_to_bytes = size_bytes;
+	return memory_file_extend(&memory_of(device)->file, size_bytes, err);
 }
 
+/* A file that stays longer takes no memory for that. */
 static void memory_end_grow(struct block_device *device, bool keep)
 {
-	struct memory *memory = memory_of(device);
-	size_t end = round_up(memory->size_bytes, (size_t)getpagesize());
-
 	if (keep)
-		memory->size_bytes = memory->growing_to_bytes;
-	else if (memory->growing_to_bytes > end)
-		mprotect(memory->backend.mapping + end, memory->growing_to_bytes - end, PROT_NONE);
+		memory_of(device)->file.size_bytes = memory_of(device)->growing_to_bytes;
 }
 
 static int memory_close(struct block_device *device)
 {
-	munmap(memory_of(device)->backend.mapping, memory_of(device)->reserved_bytes);
-	free(memory_of(device)->allocated);
+	memory_file_close(&memory_of(device)->file);
 	return 0;
 }
 
-/* Sets or clears the bits of the granules from `first` up to `end`. */
-static void mark(struct memory *memory, size_t first, size_t end, bool allocated)
+enum mark {
+	WRITTEN,
+	ZEROED
+};
+
+/* Marks the granules that the range touches, or unmarks those that it covers. */
+static inline void set_mark(struct memory *memory, const struct block_request *request,
+			    enum mark mark, bool value)
 {
+	size_t slack = GRANULE_BYTES - 1;
+	size_t first = (request->offset + (value ? 0 : slack)) / GRANULE_BYTES;
+	size_t end = (request->offset + request->length + (value ? slack : 0)) / GRANULE_BYTES;
+
 	for (size_t count; first < end; first += count) {
-		_Atomic uint64_t *word = &memory->allocated[first / WORD_GRANULES];
+		struct granule_marks *marks = &memory->file.marks[first / WORD_GRANULES];
+		_Atomic uint64_t *word = mark == WRITTEN ? &marks->written : &marks->zeroed;
 
 		count = MIN(end - first, WORD_GRANULES - first % WORD_GRANULES);
 
@@ -89,34 +75,61 @@ static void mark(struct memory *memory, size_t first, size_t end, bool allocated
 		uint64_t bits = atomic_load_explicit(word, memory_order_relaxed) & mask;
 
 		/* Most writes change no bit, and then leave the word in every CPU's cache. */
-		if (allocated && bits != mask)
+		if (value && bits != mask)
 			atomic_fetch_or(word, mask);
-		else if (!allocated && bits)
+		else if (!value && bits)
 			atomic_fetch_and(word, ~mask);
 	}
 }
 
-static void allocate(struct memory *memory, const struct block_request *request)
+static inline uint64_t marks_at(const struct memory *memory, size_t granule, bool with_zeroed)
 {
-	mark(memory, request->offset / GRANULE_BYTES,
-	     round_up(request->offset + request->length, GRANULE_BYTES) / GRANULE_BYTES, true);
+	const struct granule_marks *marks = &memory->file.marks[granule / WORD_GRANULES];
+	uint64_t written = marks->written;
+
+	return with_zeroed ? written | marks->zeroed : written;
 }
 
-/* The holes, or the data, with which the range begins. It is no longer than the range. */
-static struct block_extent extent_at(const struct memory *memory, size_t offset, size_t length)
+/*
+ * The holes, or the data, with which the range begins. It is no longer than the range. Without
+ * `with_zeroed`, whatever has not been written counts as a hole.
+ */
+static inline struct block_extent extent_at(const struct memory *memory, size_t offset,
+					    size_t length, bool with_zeroed)
 {
 	size_t at = offset / GRANULE_BYTES;
-	bool hole = !(memory->allocated[at / WORD_GRANULES] >> at % WORD_GRANULES & 1);
+	bool hole = !(marks_at(memory, at, with_zeroed) >> at % WORD_GRANULES & 1);
 
+	at++;
 	for (uint64_t others = 0; !others && at * GRANULE_BYTES < offset + length;) {
-		uint64_t word = memory->allocated[at / WORD_GRANULES];
+		uint64_t word = marks_at(memory, at, with_zeroed);
 
 		others = (hole ? word : ~word) >> at % WORD_GRANULES;
 		at += others ? (size_t)__builtin_ctzll(others) : WORD_GRANULES - at % WORD_GRANULES;
 	}
-	/* The first granule can have changed between the two looks at it. */
-	at = MAX(at, offset / GRANULE_BYTES + 1);
 	return (struct block_extent){ MIN(at * GRANULE_BYTES - offset, length), hole };
+}
+
+static bool is_first_in_huge_page(const struct memory *memory, size_t offset)
+{
+	const struct granule_marks *marks =
+		&memory->file.marks[offset / HUGE_PAGE_BYTES * HUGE_PAGE_WORDS];
+
+	for (size_t i = 0; i < HUGE_PAGE_WORDS; i++)
+		if (marks[i].written)
+			return false;
+	return true;
+}
+
+/* For a write to a range that has not all been written before. */
+static NOINLINE void allocate(struct memory *memory, const struct block_request *request)
+{
+	for (size_t at = request->offset;
+	     memory->file.gets_huge_pages && at < request->offset + request->length;
+	     at = round_up(at + 1, HUGE_PAGE_BYTES))
+		if (is_first_in_huge_page(memory, at))
+			memory_file_take_huge_page(&memory->file, at);
+	set_mark(memory, request, WRITTEN, true);
 }
 
 /* Swap keeps copies of pages, which nothing here can overwrite. */
@@ -127,36 +140,32 @@ static bool has_no_swap(void)
 	return !sysinfo(&system) && !system.totalswap;
 }
 
-/* The kernel does not clear a page when it is given back, so the data is overwritten first. */
 static void overwrite(struct memory *memory, size_t start, size_t end)
 {
 	for (struct block_extent extent; start < end; start += extent.length) {
-		extent = extent_at(memory, start, end - start);
+		extent = extent_at(memory, start, end - start, false);
 		if (!extent.hole)
-			memset(memory->backend.mapping + start, 0, extent.length);
+			memset(memory->file.data + start, 0, extent.length);
 	}
 }
 
 /* Whole pages are given back to the system. */
 static void zero(struct memory *memory, const struct block_request *request)
 {
-	uint8_t *data = memory->backend.mapping;
 	size_t page = (size_t)getpagesize();
 	size_t start = request->offset, end = start + request->length;
 	size_t head_end = MIN(round_up(start, page), end);
 	size_t tail = MAX(end / page * page, head_end);
 
-	memset(data + start, 0, head_end - start);
+	overwrite(memory, start, head_end);
+	/* The kernel does not clear a page when it is given back. */
 	if (tail > head_end && has_no_swap())
 		overwrite(memory, head_end, tail);
-	if (tail > head_end && madvise(data + head_end, tail - head_end, MADV_DONTNEED))
+	if (tail > head_end && madvise(memory->file.data + head_end, tail - head_end, MADV_REMOVE))
 		tail = head_end;
-	memset(data + tail, 0, end - tail);
-	if (request->op == BLOCK_ZERO && !request->may_deallocate)
-		allocate(memory, request);
-	else
-		mark(memory, round_up(start, GRANULE_BYTES) / GRANULE_BYTES, end / GRANULE_BYTES,
-		     false);
+	overwrite(memory, tail, end);
+	set_mark(memory, request, ZEROED, request->op == BLOCK_ZERO && !request->may_deallocate);
+	set_mark(memory, request, WRITTEN, false);
 }
 
 static void zero_work(struct job *job)
@@ -173,31 +182,60 @@ static void zeroed(struct job *job)
 	block_complete(io->holder, io, 0);
 }
 
+static inline void copy_out(const struct memory *memory, const struct block_request *request)
+{
+	uint8_t *out = request->data;
+
+	for (size_t at = request->offset, end = at + request->length; at < end;) {
+		struct block_extent extent = extent_at(memory, at, end - at, false);
+
+		if (extent.hole)
+			memset(out, 0, extent.length);
+		else
+			memcpy(out, memory->file.data + at, extent.length);
+		out += extent.length;
+		at += extent.length;
+	}
+}
+
 /* A read takes the lock only if it has met an atomic write, and then copies again. */
 static void read_data(struct memory *memory, const struct block_request *request)
 {
-	const uint8_t *data = memory->backend.mapping + request->offset;
 	unsigned before = atomic_load_explicit(&memory->sequence, memory_order_acquire);
 
-	memcpy(request->data, data, request->length);
+	copy_out(memory, request);
 	atomic_thread_fence(memory_order_acquire);
 	if (before % 2 || atomic_load_explicit(&memory->sequence, memory_order_relaxed) != before) {
 		pthread_mutex_lock(&memory->atomic_lock);
-		memcpy(request->data, data, request->length);
+		copy_out(memory, request);
 		pthread_mutex_unlock(&memory->atomic_lock);
 	}
+}
+
+/* A range that has both data and holes is copied after all. */
+static void lend_data(struct memory *memory, struct block_request *request)
+{
+	struct block_extent extent = extent_at(memory, request->offset, request->length, false);
+
+	if (extent.length < request->length || (extent.hole && extent.length > sizeof(zeros)))
+		read_data(memory, request);
+	else
+		request->data = extent.hole ? zeros : memory->file.data + request->offset;
 }
 
 /* The range lock keeps other changes away, and a crash leaves nothing at all. */
 static void write_data(struct memory *memory, const struct block_request *request)
 {
-	allocate(memory, request);
+	struct block_extent extent = extent_at(memory, request->offset, request->length, false);
+
+	if (extent.hole || extent.length < request->length)
+		allocate(memory, request);
 	if (request->atomic) {
 		pthread_mutex_lock(&memory->atomic_lock);
 		memory->sequence++;
 		atomic_thread_fence(memory_order_release);
 	}
-	memcpy(memory->backend.mapping + request->offset, request->data, request->length);
+	memcpy(memory->file.data + request->offset, request->data, request->length);
 	if (request->atomic) {
 		memory->sequence++;
 		pthread_mutex_unlock(&memory->atomic_lock);
@@ -210,14 +248,14 @@ static void memory_submit(struct block_channel *channel, struct block_io *io)
 	const struct block_request *request = &io->request;
 
 	if (request->op == BLOCK_READ && request->may_borrow) {
-		io->request.data = memory->backend.mapping + request->offset;
+		lend_data(memory, &io->request);
 	} else if (request->op == BLOCK_READ) {
 		read_data(memory, request);
 	} else if (request->op == BLOCK_WRITE) {
 		write_data(memory, request);
 	} else if (request->op == BLOCK_MAP) {
-		*(struct block_extent *)request->data =
-			extent_at(memory, request->offset, MIN(request->length, MAP_BYTES_MAX));
+		*(struct block_extent *)request->data = extent_at(
+			memory, request->offset, MIN(request->length, MAP_BYTES_MAX), true);
 	} else if (request->op != BLOCK_FLUSH && request->length <= QUICK_ZERO_BYTES) {
 		zero(memory, request);
 	} else if (request->op != BLOCK_FLUSH) {
@@ -231,45 +269,43 @@ static void memory_submit(struct block_channel *channel, struct block_io *io)
 	block_complete(channel, io, 0);
 }
 
-int memory_backend_open(struct block_backend **out, uint64_t size_bytes, struct error *err)
+struct block_backend *memory_backend_create(const struct memory_file *file)
 {
 	static const struct block_ops ops = { .io_context_bytes = sizeof(struct memory_io),
 					      .submit = memory_submit,
 					      .grow = memory_grow,
 					      .end_grow = memory_end_grow,
 					      .close = memory_close };
-	size_t reserved_bytes =
-		MAX(size_bytes, MIN(size_bytes, RESERVED_MAX / GROWTH_MAX) * GROWTH_MAX);
-	void *data = mmap(NULL, reserved_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	if (data == MAP_FAILED)
-		return no_memory(size_bytes, err);
-
 	struct memory *memory = NEW(struct memory);
 
 	memory->backend = (struct block_backend){ .device.ops = &ops,
-						  .opened_bytes = size_bytes,
+						  .opened_bytes = file->size_bytes,
 						  .geometry.discard_granularity = GRANULE_BYTES,
 						  .discard_zeroes = true,
 						  .writes_atomically = true,
 						  .zero_erases = has_no_swap,
-						  .mapping = data,
-						  .mapped_bytes = size_bytes,
+						  .mapping = file->data,
+						  .mapped_bytes = file->size_bytes,
 						  .used_bytes = -1 };
-	memory->size_bytes = size_bytes;
-	memory->reserved_bytes = reserved_bytes;
+	memory->file = *file;
 	pthread_mutex_init(&memory->atomic_lock, NULL);
 	work_queue_init(&memory->queue, 2);
-	if (size_bytes >= HUGE_PAGES_FROM_BYTES)
-		madvise(data, reserved_bytes, MADV_HUGEPAGE);
-	if (memory_grow(&memory->backend.device, size_bytes, err)) {
-		block_device_close(&memory->backend.device);
+	return &memory->backend;
+}
+
+int memory_backend_open(struct block_backend **out, uint64_t size_bytes, struct error *err)
+{
+	struct memory_file file;
+
+	if (memory_file_create(&file, size_bytes, err))
 		return err->code;
-	}
-	memory->allocated =
-		NEW_ARRAY(_Atomic uint64_t, reserved_bytes / GRANULE_BYTES / WORD_GRANULES + 1);
-	*out = &memory->backend;
+	*out = memory_backend_create(&file);
 	return 0;
+}
+
+const struct memory_file *memory_backend_file(struct block_backend *backend)
+{
+	return &memory_of(&backend->device)->file;
 }
 
 static void null_submit(struct block_channel *channel, struct block_io *io)

@@ -272,6 +272,22 @@ bool volume_move_status(struct volume *volume, struct move_status *status)
 	return true;
 }
 
+void volume_recall_move(struct volume *volume, const struct move_status *status)
+{
+	struct move *move = volume->move = NEW(struct move);
+
+	move->references = 1;
+	pthread_mutex_init(&move->lock, NULL);
+	uuid_copy(move->id, status->id);
+	move->destination = must(strdup(status->destination));
+	move->state = status->state;
+	move->problem = status->problem;
+	move->done_bytes = status->done_bytes;
+	move->total_bytes = status->total_bytes;
+	move->copied_bytes = status->copied_bytes;
+	move->bytes_per_s = status->bytes_per_s;
+}
+
 void volume_set_move_rate(struct volume *volume, uint64_t bytes_per_s)
 {
 	struct move *move = latest_move(volume);

@@ -185,6 +185,7 @@ static void try_switch(struct move *move)
 	volume->is_unsettled =
 		has_record && volume->source->moves->store(volume, move->record, &err);
 	volume->moved_to = move->destination;
+	volume->source_identity = move->record->identity;
 	if (volume->is_unsettled)
 		log_line("%s: %s; keep its old source until ferry has been restarted", volume->name,
 			 err.text);

@@ -44,17 +44,26 @@ int changes_create(struct history *history, struct point *point)
 	return code;
 }
 
+void changes_start_tracker(struct tracker *tracker, struct point *point, unsigned region_shift)
+{
+	uint64_t count = chunks_in(point->info.size_bytes);
+
+	*tracker = (struct tracker){ point, -1, bitmap_create(count),
+				     bitmap_create((count >> region_shift) + 1),
+				     .region_shift = region_shift };
+}
+
 struct tracker changes_track(struct history *history, struct point *point)
 {
 	struct tracker *tracker = &history->tracker, former = *tracker;
+	unsigned region_shift = REGION_SHIFT_MIN;
 
-	*tracker = (struct tracker){ point, .fd = -1, .region_shift = REGION_SHIFT_MIN };
+	*tracker = (struct tracker){ .fd = -1 };
 	if (!point)
 		return former;
-	tracker->changed = bitmap_create(chunks_in(point->info.size_bytes));
-	while (tracker->changed->count >> tracker->region_shift >= REGIONS_MAX)
-		tracker->region_shift++;
-	tracker->intents = bitmap_create((tracker->changed->count >> tracker->region_shift) + 1);
+	while (chunks_in(point->info.size_bytes) >> region_shift >= REGIONS_MAX)
+		region_shift++;
+	changes_start_tracker(tracker, point, region_shift);
 	if (!point->has_bitmap)
 		return former;
 	tracker->fd = open_bitmap(history, point, O_RDWR);

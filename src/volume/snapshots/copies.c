@@ -64,16 +64,20 @@ int copies_check_room(const struct history *history, uint64_t bytes)
 void copies_delete(struct history *history, struct point *point, enum plane plane)
 {
 	struct point_plane *own = &point->planes[plane];
+	struct segment *segment = own->segment;
 
 	if (!own->is_copied)
 		return;
 	pthread_rwlock_wrlock(&history->chain_lock);
-	if (own->segment)
-		list_append(&history->trash, &own->segment->link);
+	if (segment)
+		list_append(&history->trash, &segment->link);
 	own->segment = NULL;
 	own->is_copied = false;
 	pthread_rwlock_unlock(&history->chain_lock);
 	unlink(history_path(history, point, segment_suffixes[plane]).text);
+	/* The next server may have it open, so only cutting it frees its space at once. */
+	if (segment && history->is_offered)
+		(void)!ftruncate(segment->fd, 0);
 }
 
 /* Writes those of the chunks that `target` lacks. Returns false if that has lost it. */

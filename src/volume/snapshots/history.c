@@ -8,6 +8,7 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "volume/handover_ops.h"
 #include "volume/pause.h"
 #include "volume/source.h"
 
@@ -32,22 +33,24 @@ static void set_layer(struct history *history, struct block_device **layer, bool
 	}
 }
 
+void history_set_layers(struct history *history, bool copies, bool tracks)
+{
+	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
+		set_layer(history, &history->copiers[plane],
+			  copies && volume_backend(history->volume, plane), plane);
+	set_layer(history, &history->dirty_bitmap, tracks, PLANE_DATA);
+}
+
 /* While quiesced: gives the stack the layers that the points need, and no others. */
 static void restack(struct history *history)
 {
-	struct volume *volume = history->volume;
+	bool is_writable = !history->volume->read_only;
 
-	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
-		set_layer(history, &history->copiers[plane],
-			  !volume->read_only && volume_backend(volume, plane) &&
-				  history_has_points(history, true),
-			  plane);
-	set_layer(history, &history->dirty_bitmap,
-		  !volume->read_only && history_has_points(history, false), PLANE_DATA);
+	history_set_layers(history, is_writable && history_has_points(history, true),
+			   is_writable && history_has_points(history, false));
 }
 
-/* While quiesced: has the plane's layer copy what its target still reads from the volume. */
-static void aim_copier(struct history *history, enum plane plane)
+void history_aim_copier(struct history *history, enum plane plane)
 {
 	const struct point *target = copies_target(history, plane);
 
@@ -115,7 +118,7 @@ static void tidy(struct history *history, struct loop *loop)
 	history_unlock(history);
 }
 
-static struct history *history_create(struct volume *volume, const struct volume_config *config)
+struct history *history_create(struct volume *volume, const struct volume_config *config)
 {
 	const char *state_dir = config->state_dir;
 	struct history *history = NEW(struct history);
@@ -128,7 +131,8 @@ static struct history *history_create(struct volume *volume, const struct volume
 				  .former.fd = -1,
 				  .lock = PTHREAD_MUTEX_INITIALIZER,
 				  .chain_lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
-				  .seal_fd = -1 };
+				  .seal_fd = -1,
+				  .thawed = PTHREAD_COND_INITIALIZER };
 	list_init(&history->points);
 	list_init(&history->trash);
 	batcher_init(&history->intents, changes_run_intents);
@@ -169,7 +173,7 @@ static int history_open(struct volume *volume, const struct volume_config *confi
 	if (history->dirty_bitmap)
 		changes_track(history, container_of(history->points.prev, struct point, link));
 	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
-		aim_copier(history, plane);
+		history_aim_copier(history, plane);
 	history_unlock(history);
 	return 0;
 }
@@ -181,7 +185,12 @@ static void history_close(struct volume *volume, bool deletes)
 	if (!history)
 		return;
 	history_lock(history);
-	if (history->seal_fd >= 0 && !deletes) {
+	/* On standby the folder is another server's, and the bitmap in memory is behind its own. */
+	if (volume->is_on_standby && history->tracker.fd >= 0) {
+		close(history->tracker.fd);
+		history->tracker.fd = -1;
+	}
+	if (history->seal_fd >= 0 && !deletes && !volume->is_on_standby) {
 		seal_inspect(history);
 		if ((history->lease_end_ns || history->has_unrecorded) &&
 		    file_settle(volume->backend, true) == 0)
@@ -189,7 +198,7 @@ static void history_close(struct volume *volume, bool deletes)
 	}
 	if (deletes)
 		rollback_record_delete(history);
-	history_detach(history, deletes || history->is_volatile);
+	history_detach(history, deletes || (history->is_volatile && !volume->is_on_standby));
 	history_unlock(history);
 	free(history->folder);
 	free(history);
@@ -332,7 +341,7 @@ static int history_cut(struct volume *volume, const struct snapshot_info *wanted
 	restack(history);
 	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
 		if (point_needs_copies(point, plane))
-			aim_copier(history, plane);
+			history_aim_copier(history, plane);
 	history->former = changes_track(history, volume->read_only ? NULL : point);
 	history_unlock(history);
 	return 0;
@@ -489,4 +498,5 @@ const struct snapshot_ops history_ops = {
 	.moving = history_moving,
 	.moved = history_moved,
 	.has_layers = history_has_layers,
+	.handover = &history_handover_ops,
 };

@@ -78,6 +78,13 @@ struct history {
 	bool has_unsynced;	   /* A crash could bring back a file that the folder has lost. */
 	uint64_t covered_until_ns; /* The seal on disk accepts no later time of modification. */
 	struct list trash;	   /* Deleted segments, which can take long to close. */
+
+	/* In an upgrade; see handover.c. The first two may be read without the lock. */
+	atomic_bool
+		is_offered; /* The offer refers to the segments' descriptors, even in the trash. */
+	atomic_bool is_frozen; /* history_lock() waits for `thawed`. */
+	pthread_cond_t thawed;
+	unsigned offered_losses;
 };
 
 struct history_path {
@@ -105,6 +112,13 @@ static inline bool point_needs_copies(const struct point *point, enum plane plan
 	return point_has_data(point) && point->planes[plane].is_copied &&
 	       !point->planes[plane].is_reflinked;
 }
+
+/* history.c. The last two need `lock`, and a volume that is quiesced or has had no request. */
+struct history *history_create(struct volume *volume, const struct volume_config *config);
+void history_set_layers(struct history *history, bool copies, bool tracks);
+
+/* Has the plane's layer copy what its target still reads from the volume. */
+void history_aim_copier(struct history *history, enum plane plane);
 
 /* points.c. All but the first two need `lock`, as do the calls of the other files. */
 void history_lock(struct history *history);
@@ -146,6 +160,11 @@ int history_record(struct history *history, struct error *err);
 int manifest_parse(struct history *history, const char *text, size_t length, struct error *err);
 int manifest_save(const struct history *history, struct error *err);
 
+/* One point's entry. A new point needs a number below `next`, or else it is refused with NULL. */
+json_t *manifest_format_point(const struct point *point);
+bool manifest_parse_point(struct point *point, json_t *entry);
+struct point *manifest_add_point(struct history *history, json_t *entry, json_int_t next);
+
 /* seal.c tells whether someone else has changed the storage. */
 void seal_load(struct history *history);
 void seal_inspect(struct history *history);
@@ -171,6 +190,9 @@ struct intent {
 
 void changes_run_intents(struct batcher *batcher, struct list *items); /* It takes the lock. */
 int changes_create(struct history *history, struct point *point);
+
+/* Sets up an empty tracker that has no file. */
+void changes_start_tracker(struct tracker *tracker, struct point *point, unsigned region_shift);
 
 /* While quiesced. Returns the former tracker, for changes_close(). `point` may be NULL. */
 struct tracker changes_track(struct history *history, struct point *point);

@@ -1,13 +1,11 @@
 /* The list of a history's points, as JSON. */
-#include <jansson.h>
-
 #include "base/files.h"
 #include "base/text.h"
 #include "volume/snapshots/history.h"
 
 #define SIZE_MAX_BYTES (INT64_C(1) << 50)
 
-static json_t *format_point(const struct point *point)
+json_t *manifest_format_point(const struct point *point)
 {
 	const struct snapshot_info *info = &point->info;
 	const struct point_plane *planes = point->planes;
@@ -32,7 +30,7 @@ int manifest_save(const struct history *history, struct error *err)
 				      (json_int_t)history->next_number, "points", points));
 
 	for_each_point (point, history)
-		json_array_append_new(points, format_point(point));
+		json_array_append_new(points, manifest_format_point(point));
 
 	char *text = must(json_dumps(root, JSON_INDENT(1)));
 
@@ -42,7 +40,7 @@ int manifest_save(const struct history *history, struct error *err)
 	return err->code;
 }
 
-static bool parse_point(struct history *history, json_t *entry, json_int_t next)
+bool manifest_parse_point(struct point *point, json_t *entry)
 {
 	json_int_t number, created_s, size_bytes;
 	const char *name, *id, *word, *problem;
@@ -55,15 +53,11 @@ static bool parse_point(struct history *history, json_t *entry, json_int_t next)
 			&temporary, "problem", &problem, "copied", &copied[PLANE_DATA],
 			&copied[PLANE_PI], "reflinked", &reflinked[PLANE_DATA],
 			&reflinked[PLANE_PI]) ||
-	    number < (json_int_t)history->next_number || number >= next || size_bytes <= 0 ||
-	    size_bytes > SIZE_MAX_BYTES || size_bytes % 512 || uuid_parse(id, uuid) ||
-	    strlen(name) >= SNAPSHOT_NAME_BYTES ||
+	    size_bytes <= 0 || size_bytes > SIZE_MAX_BYTES || size_bytes % 512 ||
+	    uuid_parse(id, uuid) || strlen(name) >= SNAPSHOT_NAME_BYTES ||
 	    (state = text_choice(word, snapshot_state_words, SNAPSHOT_STATE_COUNT)) < 0)
 		return false;
-	history->next_number = (uint64_t)number;
-
-	struct point *point = point_create(history);
-
+	point->number = (uint64_t)number;
 	point->info = (struct snapshot_info){ .created_s = created_s,
 					      .size_bytes = (uint64_t)size_bytes,
 					      .state = (enum snapshot_state)state,
@@ -79,6 +73,22 @@ static bool parse_point(struct history *history, json_t *entry, json_int_t next)
 	return true;
 }
 
+struct point *manifest_add_point(struct history *history, json_t *entry, json_int_t next)
+{
+	json_int_t number = json_integer_value(json_object_get(entry, "number"));
+
+	if (number < (json_int_t)history->next_number || number >= next)
+		return NULL;
+	history->next_number = (uint64_t)number;
+
+	struct point *point = point_create(history);
+
+	if (manifest_parse_point(point, entry))
+		return point;
+	point_destroy(history, point);
+	return NULL;
+}
+
 int manifest_parse(struct history *history, const char *text, size_t length, struct error *err)
 {
 	json_t *root = json_loadb(text, length, 0, NULL), *points = NULL;
@@ -88,7 +98,7 @@ int manifest_parse(struct history *history, const char *text, size_t length, str
 		     json_is_array(points) && next >= 0 && next < INT64_MAX / 2;
 
 	for (size_t i = 0; sound && i < json_array_size(points); i++)
-		sound = parse_point(history, json_array_get(points, i), next);
+		sound = manifest_add_point(history, json_array_get(points, i), next) != NULL;
 	json_decref(root);
 	history->next_number = (uint64_t)next;
 	if (version > MANIFEST_VERSION)

@@ -17,6 +17,8 @@ const char *const segment_suffixes[PLANE_COUNT] = { "data", "tags" };
 void history_lock(struct history *history)
 {
 	pthread_mutex_lock(&history->lock);
+	while (history->is_frozen)
+		pthread_cond_wait(&history->thawed, &history->lock);
 }
 
 void history_unlock(struct history *history)
@@ -30,7 +32,7 @@ void history_unlock(struct history *history)
 	for (int i = 0; i < SNAPSHOT_STATE_COUNT; i++)
 		history->volume->snapshot_counts[i] = counts[i];
 	list_init(&trash);
-	while ((segment = list_pop(&history->trash, struct segment, link)))
+	while (!history->is_offered && (segment = list_pop(&history->trash, struct segment, link)))
 		list_append(&trash, &segment->link);
 	pthread_mutex_unlock(&history->lock);
 	while ((segment = list_pop(&trash, struct segment, link)))
@@ -199,7 +201,7 @@ int history_record(struct history *history, struct error *err)
 	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
 		delete_unneeded(history, plane);
 	/* The deleted segments may be holding the space. */
-	if (manifest_save(history, err) && !list_empty(&history->trash)) {
+	if (manifest_save(history, err) && !history->is_offered && !list_empty(&history->trash)) {
 		for (struct segment *each;
 		     (each = list_pop(&history->trash, struct segment, link));)
 			segment_close(each);

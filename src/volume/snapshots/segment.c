@@ -27,12 +27,20 @@ static int set_up(struct segment *segment, bool create)
 	return code || create ? code : bitmap_load(segment->kept, segment->fd, 0);
 }
 
-int segment_open(struct segment **out, const char *path, uint64_t size_bytes, bool create)
+struct segment *segment_create(int fd, uint64_t size_bytes)
 {
 	struct segment *segment = NEW(struct segment);
 
+	segment->fd = fd;
 	segment->size_bytes = size_bytes;
 	segment->kept = bitmap_create(chunks_in(size_bytes));
+	return segment;
+}
+
+int segment_open(struct segment **out, const char *path, uint64_t size_bytes, bool create)
+{
+	struct segment *segment = segment_create(-1, size_bytes);
+
 	segment->fd = open(path, O_RDWR | O_CLOEXEC | (create ? O_CREAT | O_TRUNC : 0), 0600);
 
 	int code = set_up(segment, create);
@@ -79,6 +87,8 @@ int segment_commit(struct segment *segment, const struct chunk_run *runs, size_t
 		code = sys->file_sync(segment->fd);
 	for (size_t i = 0; i < count && !code; i++)
 		bitmap_set(segment->kept, runs[i].first, runs[i].end);
+	if (count)
+		segment->has_news = true;
 	return code;
 }
 

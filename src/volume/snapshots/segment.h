@@ -12,11 +12,15 @@ struct segment {
 	int fd;
 	uint64_t size_bytes; /* Of what it is a part of. */
 	struct bitmap *kept;
+	atomic_bool has_news; /* It has gained chunks since it was last offered in an upgrade. */
 };
 
 struct chunk_run {
 	uint64_t first, end;
 };
+
+/* Takes over the descriptor, and knows of no chunk yet. It does not block. */
+struct segment *segment_create(int fd, uint64_t size_bytes);
 
 /* With `create` it makes an empty one, whose entry in its folder is not yet durable. */
 int segment_open(struct segment **segment, const char *path, uint64_t size_bytes, bool create);

@@ -1,4 +1,6 @@
 /* A file or a device as a source: creates it if asked to, and finds or makes its record. */
+#include "volume/sources/file.h"
+
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <stdio.h>
@@ -13,6 +15,7 @@
 #include "base/rights.h"
 #include "base/text.h"
 #include "volume/backends/file.h"
+#include "volume/handover_ops.h"
 #include "volume/pi_store.h"
 #include "volume/snapshots/ops.h"
 #include "volume/source.h"
@@ -22,15 +25,6 @@
 
 static pthread_mutex_t readers_turns[READERS_TURNS] = { [0 ... READERS_TURNS - 1] =
 								PTHREAD_MUTEX_INITIALIZER };
-
-/* What is needed to write the record again. */
-struct file_record {
-	char *path;
-	pthread_mutex_t lock; /* Held to write it, and for `limit_bytes`. */
-	uint64_t size_bytes, limit_bytes;
-	size_t fingerprint_bytes;
-	uint8_t fingerprint[]; /* A struct fingerprint, cut off behind the text of its place. */
-};
 
 static int cannot_create(const char *path, const struct volume_config *config, int code,
 			 struct error *err)
@@ -280,16 +274,24 @@ static int file_check(struct volume *volume, const char *path, const struct volu
 	return code;
 }
 
+struct file_record *file_record_create(const char *path, const struct fingerprint *source,
+				       uint64_t size_bytes, uint64_t limit_bytes)
+{
+	size_t bytes = offsetof(struct fingerprint, place) + strlen(source->place) + 1;
+	struct file_record *stored = must(malloc(sizeof(*stored) + bytes));
+
+	*stored = (struct file_record){ must(strdup(path)), PTHREAD_MUTEX_INITIALIZER, size_bytes,
+					limit_bytes, bytes };
+	memcpy(stored->fingerprint, source, bytes);
+	return stored;
+}
+
 static void keep_record(struct volume *volume, const struct opening *opening)
 {
 	const struct record *record = &opening->record;
-	size_t bytes = offsetof(struct fingerprint, place) + strlen(record->source.place) + 1;
-	struct file_record *stored = volume->source_state = must(malloc(sizeof(*stored) + bytes));
 
-	*stored = (struct file_record){ must(strdup(store_path(opening->search))),
-					PTHREAD_MUTEX_INITIALIZER, record->size_bytes,
-					record->limit_bytes, bytes };
-	memcpy(stored->fingerprint, &record->source, bytes);
+	volume->source_state = file_record_create(store_path(opening->search), &record->source,
+						  record->size_bytes, record->limit_bytes);
 }
 
 /* The record comes last, so that it never speaks of tags that a crash has left half made. */
@@ -568,4 +570,5 @@ const struct source_ops file_source = {
 	.close = file_close,
 	.moves = &moves,
 	.snapshots = &history_ops,
+	.handover = &file_handover_ops,
 };

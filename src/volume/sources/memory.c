@@ -1,6 +1,7 @@
 /* mem:SIZE and null:SIZE. They start empty, so they have a new identity each time and no record. */
 #include "base/text.h"
 #include "volume/backend.h"
+#include "volume/handover_ops.h"
 #include "volume/pi_store.h"
 #include "volume/snapshots/ops.h"
 #include "volume/source.h"
@@ -44,9 +45,12 @@ static int null_open(struct volume *volume, const char *location,
 	return 0;
 }
 
-const struct source_ops memory_source = {
-	.scheme = "mem:", .protects = true, .open = memory_open, .snapshots = &history_ops
-};
-const struct source_ops null_source = {
-	.scheme = "null:", .open = null_open, .snapshots = &history_ops
-};
+const struct source_ops memory_source = { .scheme = "mem:",
+					  .protects = true,
+					  .open = memory_open,
+					  .snapshots = &history_ops,
+					  .handover = &memory_handover_ops };
+const struct source_ops null_source = { .scheme = "null:",
+					.open = null_open,
+					.snapshots = &history_ops,
+					.handover = &null_handover_ops };

@@ -151,3 +151,33 @@ const char *iscsi_terms_take(struct iscsi_terms *terms, const struct iscsi_text 
 		continue;
 	return pair;
 }
+
+void iscsi_terms_list(const struct iscsi_terms *terms, struct iscsi_text *out)
+{
+	for (int i = 0; i < ISCSI_KEY_COUNT; i++)
+		if (terms->agreed[i] != keys[i].standard)
+			add(out, &keys[i], terms->agreed[i]);
+}
+
+static bool restore_pair(struct iscsi_terms *terms, const char *pair)
+{
+	for (int i = 0; i < ISCSI_KEY_COUNT; i++) {
+		const char *text = iscsi_pair_value(pair, keys[i].name);
+
+		if (text)
+			return parse(&keys[i], terms->ours[i], text, &terms->agreed[i]) &&
+			       (keys[i].rule != LOWER || terms->agreed[i] <= terms->ours[i]);
+	}
+	return false;
+}
+
+bool iscsi_terms_restore(struct iscsi_terms *terms, const struct iscsi_text *in)
+{
+	const char *pair = NULL;
+
+	if (!iscsi_text_valid(in))
+		return false;
+	while ((pair = iscsi_text_next(in, pair)) && restore_pair(terms, pair))
+		continue;
+	return !pair;
+}

@@ -56,3 +56,9 @@ void iscsi_terms_offer(struct iscsi_terms *terms, unsigned keys, struct iscsi_te
  */
 const char *iscsi_terms_take(struct iscsi_terms *terms, const struct iscsi_text *in,
 			     struct iscsi_text *out);
+
+/* Adds a pair for each key that is not at the standard's default. */
+void iscsi_terms_list(const struct iscsi_terms *terms, struct iscsi_text *out);
+
+/* Sets `agreed` from such pairs. Returns false if one is unknown, or is more than we can do. */
+bool iscsi_terms_restore(struct iscsi_terms *terms, const struct iscsi_text *in);

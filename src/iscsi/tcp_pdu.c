@@ -66,12 +66,16 @@ static void trailer_received(struct stream *stream)
 	expect_pdu(link);
 }
 
+static size_t trailer_bytes(const struct iscsi_tcp_link *link)
+{
+	return pad_bytes(link->inbox->data_bytes) + (link->data_digest ? DIGEST_BYTES : 0);
+}
+
 static void data_received(struct stream *stream)
 {
 	struct iscsi_tcp_link *link = link_of(stream);
 	size_t skip = MIN(link->skip_bytes, sizeof(link->rest));
-	size_t trailer =
-		pad_bytes(link->inbox->data_bytes) + (link->data_digest ? DIGEST_BYTES : 0);
+	size_t trailer = trailer_bytes(link);
 
 	link->skip_bytes -= (uint32_t)skip;
 	if (skip)
@@ -116,4 +120,41 @@ void iscsi_tcp_start(struct iscsi_tcp_link *link, struct iscsi_inbox *inbox)
 {
 	link->inbox = inbox;
 	expect_pdu(link);
+}
+
+struct iscsi_tcp_position iscsi_tcp_position(const struct iscsi_tcp_link *link)
+{
+	const struct stream *stream = &link->stream;
+	struct iscsi_inbox *inbox = link->inbox;
+	struct iscsi_tcp_position at = { .in_data = stream->filled == data_received ||
+						    stream->filled == trailer_received };
+	uint8_t *first = at.in_data ? link->data : (uint8_t *)&inbox->in;
+	size_t first_bytes = at.in_data ? inbox->data_bytes : sizeof(inbox->in);
+
+	at.drops = !first;
+	if (stream->filled == header_received || stream->filled == trailer_received)
+		at.taken[1] =
+			(struct iovec){ (void *)link->rest, (size_t)(stream->input - link->rest) };
+	else if (at.drops)
+		at.skip_bytes = link->skip_bytes + (uint32_t)stream->input_left;
+	else
+		first_bytes -= stream->input_left;
+	at.taken[0] = (struct iovec){ first, first ? first_bytes : 0 };
+	return at;
+}
+
+bool iscsi_tcp_start_in_data(struct iscsi_tcp_link *link, struct iscsi_inbox *inbox, void *place,
+			     uint32_t skip_bytes)
+{
+	link->inbox = inbox;
+	link->data = place;
+	link->skip_bytes = place ? 0 : skip_bytes;
+	if (!inbox->data_bytes || skip_bytes > inbox->data_bytes ||
+	    (!place && !skip_bytes && !trailer_bytes(link)))
+		return false;
+	if (place)
+		stream_expect(&link->stream, place, inbox->data_bytes, data_received);
+	else
+		data_received(&link->stream);
+	return true;
 }

@@ -116,7 +116,7 @@ static void transfer_range(struct scsi_task *task, bool inbound,
 	uint64_t length;
 	uint32_t outcome = scsi_range(task, transfer_max(task), &length);
 
-	if (!outcome && length > scsi_chunk_max(task) &&
+	if (!outcome && length > scsi_chunk_max(task) && !task->span.end &&
 	    volume_writes_atomically(scsi_volume(task)))
 		scsi_span_begin(task, length, false);
 	if (outcome)

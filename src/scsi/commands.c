@@ -163,13 +163,16 @@ static uint8_t protect_bits(const struct scsi_task *task, const struct scsi_comm
 }
 
 /* SBC-3 tables 40 and 97. Type 2 has its reference tags only in the 32-byte commands. */
-static uint32_t take_protect_field(struct scsi_task *task, unsigned field)
+static uint32_t take_protect_field(struct scsi_task *task, const struct scsi_command *command)
 {
 	static const uint8_t checks[] = { [1] = PI_GUARD | PI_REFERENCE,
 					  [2] = PI_REFERENCE,
 					  [4] = PI_GUARD,
 					  [5] = PI_GUARD | PI_REFERENCE };
+	unsigned field = (task->cdb[1] & protect_bits(task, command)) >> 5;
 
+	if (!field)
+		return SCSI_GOOD;
 	if (scsi_volume(task)->protection == 2)
 		return SCSI_BAD_OPCODE;
 	if (field >= ARRAY_SIZE(checks))
@@ -208,19 +211,25 @@ static uint32_t check(struct scsi_task *task, const struct scsi_command *command
 		return scsi_bad_field(task, 1);
 	if (cdb[control] & CONTROL_NACA_AND_LINK)
 		return scsi_bad_field(task, control);
-	uint32_t outcome = cdb[1] & protect_bits(task, command)
-				   ? take_protect_field(task, cdb[1] >> 5)
-				   : SCSI_GOOD;
+	uint32_t outcome = take_protect_field(task, command);
 
 	return !outcome && (command->flags & SCSI_CHANGES_DATA) ? scsi_check_writable(task->at)
 								: outcome;
+}
+
+/* An upgrade can have taken the LUN away, or the command. */
+static uint32_t check_again(struct scsi_task *task, const struct scsi_command *command)
+{
+	if (!command || (!task->at && !(command->flags & SCSI_ANY_STATE)))
+		return SCSI_TASK_ABORTED;
+	return take_protect_field(task, command);
 }
 
 void scsi_dispatch(struct scsi_task *task)
 {
 	const struct scsi_command *command =
 		find(task, task->cdb[0], task->cdb[1] & SCSI_ACTION_MASK);
-	uint32_t outcome = check(task, command);
+	uint32_t outcome = task->continues ? check_again(task, command) : check(task, command);
 
 	task->state = SCSI_TASK_WORKING;
 	if (outcome)

@@ -40,17 +40,6 @@ WIRE_SIZE(struct segment, 28);
 #define DESCRIPTORS_BYTES_MAX \
 	(TARGETS_MAX * sizeof(struct copy_target) + SEGMENTS_MAX * sizeof(struct segment))
 
-struct scsi_copy_status {
-	enum {
-		COPY_UNKNOWN,
-		COPY_RUNNING,
-		COPY_SUCCEEDED,
-		COPY_FAILED
-	} state;
-	uint16_t segments;
-	uint64_t bytes;
-};
-
 /* A task has one from when its list is found to be well formed until it ends. */
 struct scsi_copy {
 	struct scsi_task *task;
@@ -87,11 +76,16 @@ static void release_segment(struct scsi_copy *copy)
 	copy->from = copy->to = NULL;
 }
 
-static void finish(struct scsi_task *task, uint32_t outcome)
+static void release_disks(struct scsi_task *task)
 {
 	release_segment(task->copy);
 	reach_close(&task->copy->reach);
 	free(task->copy);
+}
+
+static void finish(struct scsi_task *task, uint32_t outcome)
+{
+	release_disks(task);
 	scsi_task_stepped(task, outcome);
 }
 
@@ -169,16 +163,30 @@ static uint32_t check_list(struct scsi_task *task)
 	return count > SEGMENTS_MAX ? SCSI_TOO_MANY_SEGMENTS : SCSI_GOOD;
 }
 
+struct scsi_copy_status *scsi_copy_status(struct view_link *link, uint8_t list_id)
+{
+	if (!link->own)
+		link->own = NEW_ARRAY(struct scsi_copy_status, SCSI_COPY_LIST_IDS);
+	return (struct scsi_copy_status *)link->own + list_id;
+}
+
 static void record(const struct scsi_task *task, int state)
 {
-	struct view_link *link = task->at;
+	if (!(header_of(task)->flags & LIST_ID_USAGE))
+		*scsi_copy_status(task->at, header_of(task)->id) =
+			(struct scsi_copy_status){ state, (uint16_t)task->index, task->offset };
+}
 
-	if (header_of(task)->flags & LIST_ID_USAGE)
-		return;
-	if (!link->own)
-		link->own = NEW_ARRAY(struct scsi_copy_status, UINT8_MAX + 1);
-	((struct scsi_copy_status *)link->own)[header_of(task)->id] =
-		(struct scsi_copy_status){ state, (uint16_t)task->index, task->offset };
+static void abandon(struct scsi_task *task)
+{
+	record(task, COPY_FAILED);
+	task->abandon = NULL;
+}
+
+bool scsi_copy_reenter(struct scsi_task *task)
+{
+	task->abandon = abandon;
+	return task->early_bytes >= sizeof(struct list_header) && task->index < SEGMENTS_MAX;
 }
 
 static void copy_next(struct emulated_io *copy, int status)
@@ -192,6 +200,11 @@ static void copy_next(struct emulated_io *copy, int status)
 	if (outcome == SCSI_IN_TRANSITION)
 		outcome = SCSI_COPY_UNREACHABLE;
 	task->offset += copy->done_bytes;
+	if (!outcome && task->index < count && scsi_task_yields(task, abandon)) {
+		release_disks(task);
+		return;
+	}
+	task->abandon = NULL;
 	while (!outcome && task->index < count) {
 		outcome = plan(task, &segments[task->index++]);
 		if (outcome || !copy->length)
@@ -213,9 +226,11 @@ static void reached(struct reach *reach)
 	size_t count;
 	const struct segment *segments = segments_of(task, &count);
 
-	for (size_t i = 0; i < count && !outcome; i++)
+	if (!task->abandon)
+		task->offset = task->index = 0;
+	for (size_t i = task->index; i < count && !outcome; i++)
 		outcome = plan(task, &segments[i]);
-	task->offset = task->index = task->emulated.done_bytes = 0;
+	task->emulated.done_bytes = 0;
 	if (outcome)
 		finish(task, outcome);
 	else

@@ -1,6 +1,8 @@
 /* What the disk's commands share. Transports use scsi.h. */
 #pragma once
 
+#include <jansson.h>
+
 #include "scsi/scsi.h"
 #include "volume/medium.h"
 
@@ -111,6 +113,16 @@ void scsi_task_submit(struct scsi_task *task, struct block_request request,
 /* Starts `task->emulated`, which the caller has filled in. */
 void scsi_task_emulated(struct scsi_task *task);
 
+/* Sets aside a task that waits for a buffer. Its data and its place in the transfer stay. */
+void scsi_task_suspend(struct scsi_task *task);
+
+/*
+ * For a long command, between two steps: suspends it and returns true if its nexus is paused. It is
+ * executed anew later, with its parameter list, `offset` and `index` as they are, and `abandon`
+ * set.
+ */
+bool scsi_task_yields(struct scsi_task *task, void (*abandon)(struct scsi_task *task));
+
 /* nexus.c */
 uint32_t scsi_take_attention(struct view_link *link); /* SCSI_GOOD if there is none. */
 uint32_t scsi_check_writable(const struct view_link *link);
@@ -135,6 +147,10 @@ void scsi_compare_and_write(struct scsi_task *task);
 void scsi_orwrite(struct scsi_task *task);
 void scsi_pre_fetch(struct scsi_task *task);
 void scsi_synchronize_cache(struct scsi_task *task);
+
+/* handover.c: names a volume in a saved state, and tells whether it is the one so named. */
+json_t *scsi_save_disk(const struct volume *volume);
+bool scsi_is_saved_disk(const struct volume *volume, const char *saved);
 
 /* atomic.c. A span covers `length` bytes from `task->offset`, until the task finishes. */
 void scsi_span_begin(struct scsi_task *task, uint64_t length, bool atomic);
@@ -161,6 +177,8 @@ void scsi_read_defect_data(struct scsi_task *task);
 
 /* format.c and diagnostics.c */
 void scsi_format_unit(struct scsi_task *task);
+/* For a loaded task that had yielded. Returns false if it cannot go on from its `offset`. */
+bool scsi_format_reenter(struct scsi_task *task);
 void scsi_sanitize(struct scsi_task *task);
 bool scsi_is_failing(const struct volume *volume);
 void scsi_send_diagnostic(struct scsi_task *task);
@@ -177,7 +195,23 @@ void scsi_persistent_reserve_in(struct scsi_task *task);
 void scsi_persistent_reserve_out(struct scsi_task *task);
 
 /* copy.c */
+#define SCSI_COPY_LIST_IDS (UINT8_MAX + 1)
+
+/* A link's `own` is NULL, or one of these for each list identifier. */
+struct scsi_copy_status {
+	enum {
+		COPY_UNKNOWN,
+		COPY_RUNNING,
+		COPY_SUCCEEDED,
+		COPY_FAILED
+	} state;
+	uint16_t segments;
+	uint64_t bytes;
+};
+
+struct scsi_copy_status *scsi_copy_status(struct view_link *link, uint8_t list_id);
 void scsi_extended_copy(struct scsi_task *task);
+bool scsi_copy_reenter(struct scsi_task *task); /* As scsi_format_reenter(). */
 void scsi_receive_copy_status(struct scsi_task *task);
 void scsi_receive_copy_parameters(struct scsi_task *task);
 size_t scsi_copy_page(const struct scsi_task *task, uint8_t *out); /* Third-party Copy VPD. */

@@ -7,12 +7,18 @@
 #define HEADER_OPTIONS 0x78
 #define HEADER_PATTERN 0x08
 
+static void give_unit_back(struct scsi_task *task)
+{
+	task->at->mapping->not_ready = SCSI_GOOD;
+	task->abandon = NULL;
+}
+
 static void formatted(struct block_io *io, int status)
 {
 	struct scsi_task *task = container_of(io, struct scsi_task, io);
 	uint32_t outcome = scsi_outcome_from_errno(status, false);
 
-	task->at->mapping->not_ready = SCSI_GOOD;
+	give_unit_back(task);
 	scsi_task_stepped(task, outcome == SCSI_WRITE_ERROR ? SCSI_FORMAT_FAILED : outcome);
 }
 
@@ -26,6 +32,8 @@ static void zero_next(struct block_io *io, int status)
 		.length = MIN(scsi_volume(task)->size_bytes - task->offset, SCSI_WRITE_SAME_MAX),
 	};
 
+	if (!status && !task->aborted && scsi_task_yields(task, give_unit_back))
+		return;
 	task->offset += request.length;
 	if (status || task->aborted)
 		formatted(io, status ? status : -ECANCELED);
@@ -47,9 +55,22 @@ static bool take_unit(struct scsi_task *task, uint32_t meanwhile)
 
 static void start(struct scsi_task *task)
 {
-	task->offset = 0;
-	if (take_unit(task, SCSI_FORMATTING))
-		zero_next(&task->io, 0);
+	if (!task->abandon) {
+		task->offset = 0;
+		if (!take_unit(task, SCSI_FORMATTING))
+			return;
+	}
+	task->abandon = NULL;
+	zero_next(&task->io, 0);
+}
+
+bool scsi_format_reenter(struct scsi_task *task)
+{
+	const struct volume *volume = scsi_volume(task);
+
+	task->abandon = give_unit_back;
+	return task->offset <= volume->size_bytes && task->offset % volume->block_size == 0 &&
+	       !atomic_exchange(&task->at->mapping->not_ready, SCSI_FORMATTING);
 }
 
 /* Even with IMMED it answers afterwards, since a later failure could not be reported. */

@@ -5,6 +5,7 @@ core_sources += files(
   'copy.c',
   'diagnostics.c',
   'format.c',
+  'handover.c',
   'inquiry.c',
   'mode.c',
   'nexus.c',
@@ -13,5 +14,6 @@ core_sources += files(
   'reserve.c',
   'start_stop.c',
   'task.c',
+  'task_handover.c',
   'wire.c',
 )

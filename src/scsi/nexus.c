@@ -7,6 +7,8 @@ static void wake(struct task *deferred)
 	struct scsi_nexus *nexus = container_of(deferred, struct scsi_nexus, wake);
 	bool first = true;
 
+	if (nexus->paused)
+		return;
 	list_for_each (task, &nexus->tasks, struct scsi_task, link) {
 		bool ordered = task->attribute == SCSI_ORDERED;
 
@@ -31,6 +33,7 @@ void scsi_nexus_close(struct scsi_nexus *nexus)
 {
 	assert(list_empty(&nexus->tasks));
 	task_cancel(&nexus->wake);
+	task_cancel(&nexus->revive);
 	view_close(&nexus->view);
 }
 

@@ -40,6 +40,8 @@ struct scsi_nexus {
 	struct list tasks;
 	unsigned ordered_count;
 	struct task wake;
+	bool paused; /* For an upgrade; see handover.h. */
+	struct task revive;
 };
 
 enum scsi_attribute {
@@ -84,6 +86,8 @@ struct scsi_task {
 	enum {
 		SCSI_TASK_ARRIVING,  /* Waits for data that the initiator sends unasked. */
 		SCSI_TASK_DORMANT,   /* Waits for earlier tasks. */
+		SCSI_TASK_SUSPENDED, /* Waits for the end of an upgrade, and is then dispatched
+					again. */
 		SCSI_TASK_CLAIMING,  /* Waits for a buffer. */
 		SCSI_TASK_MOVING,    /* Waits for the transport. */
 		SCSI_TASK_WORKING,   /* Runs, or waits for `reservation`. */
@@ -92,9 +96,12 @@ struct scsi_task {
 		SCSI_TASK_DONE,
 	} state;
 	struct io_buffer early; /* The unsolicited data, on the heap, while `buffer` is awaited. */
-	uint32_t early_bytes;
+	uint32_t early_bytes;	/* Of the next chunk, so many have come already. */
 	uint32_t limit, buffer_bytes;
 	uint32_t chunk_offset, chunk_bytes;
+	bool continues; /* It has been suspended, and so has passed its checks. */
+	/* Set while it is suspended amid its work: cleans up, should it end without going on. */
+	void (*abandon)(struct scsi_task *task);
 	struct pi_params pi;
 	void (*step)(struct scsi_task *task);
 	int (*describe)(struct scsi_task *task, uint8_t *out);

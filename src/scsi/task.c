@@ -14,7 +14,7 @@ uint8_t *scsi_task_arrive(struct scsi_task *task, struct scsi_nexus *nexus, uint
 	task->pi = (struct pi_params){ 0 };
 	task->issuer = task->at ? nexus_ref_take(&task->at->nexus) : (struct nexus_ref){ 0 };
 	task->state = SCSI_TASK_ARRIVING;
-	task->aborted = task->inbound = false;
+	task->aborted = task->inbound = task->continues = false;
 	task->length = task->piece.length = task->early_bytes = task->chunk_offset = 0;
 	task->chunk_bytes = task->limit = 0;
 	task->detail = (struct scsi_detail){ 0 };
@@ -34,6 +34,8 @@ void scsi_task_finish(struct scsi_task *task, uint32_t outcome)
 {
 	struct scsi_nexus *nexus = task->nexus;
 
+	if (task->abandon)
+		task->abandon(task);
 	if (task->span.end)
 		outcome = scsi_span_end(task, outcome);
 	task->state = SCSI_TASK_DONE;
@@ -116,13 +118,52 @@ static void next_chunk(struct scsi_task *task)
 	task->chunk_bytes = MIN(task->limit - task->chunk_offset, most);
 	task->state = SCSI_TASK_WORKING;
 
-	uint32_t here = task->chunk_offset ? 0 : task->early_bytes;
+	uint32_t here = task->early_bytes;
+
+	task->early_bytes = 0;
 	if (task->inbound || here >= task->chunk_bytes) {
 		task->step(task);
 		return;
 	}
 	set_piece(task, here);
 	move(task, task->nexus->transport->fetch);
+}
+
+static void suspend(struct scsi_task *task)
+{
+	task->state = SCSI_TASK_SUSPENDED;
+	task->continues = true;
+	task->chunk_bytes = task->piece.length = 0;
+}
+
+void scsi_task_suspend(struct scsi_task *task)
+{
+	io_buffer_end(&task->buffer);
+	if (task->early.data)
+		task->buffer = task->early;
+	task->early.data = NULL;
+	suspend(task);
+}
+
+bool scsi_task_yields(struct scsi_task *task, void (*abandon)(struct scsi_task *task))
+{
+	if (!task->nexus->paused)
+		return false;
+	task->early_bytes = task->chunk_bytes;
+	task->abandon = abandon;
+	suspend(task);
+	return true;
+}
+
+/* A paused transport keeps what its peer does not take, so a long read must not go on. */
+static void next_inbound_chunk(struct scsi_task *task)
+{
+	if (task->nexus->paused) {
+		task->chunk_offset += task->chunk_bytes;
+		scsi_task_suspend(task);
+	} else {
+		next_chunk(task);
+	}
 }
 
 void scsi_task_moved(struct scsi_task *task, uint32_t outcome)
@@ -132,7 +173,7 @@ void scsi_task_moved(struct scsi_task *task, uint32_t outcome)
 	if (outcome || task->aborted)
 		scsi_task_finish(task, outcome ? outcome : SCSI_TASK_ABORTED);
 	else if (task->inbound)
-		next_chunk(task);
+		next_inbound_chunk(task);
 	else
 		task->step(task);
 }
@@ -168,10 +209,14 @@ static void claim(struct scsi_task *task)
 {
 	struct io_buffer *buffer = &task->buffer;
 
+	if (task->nexus->paused) {
+		suspend(task);
+		return;
+	}
 	if (buffer->data && task->inbound) {
 		io_buffer_end(buffer);
-	} else if (buffer->data &&
-		   (!io_buffer_on_heap(buffer) || task->early_bytes >= task->limit)) {
+	} else if (buffer->data && (!io_buffer_on_heap(buffer) ||
+				    task->chunk_offset + task->early_bytes >= task->limit)) {
 		next_chunk(task);
 		return;
 	} else if (buffer->data) {
@@ -195,8 +240,10 @@ void scsi_task_transfer(struct scsi_task *task, bool inbound, uint64_t length,
 	task->step = step;
 	if (length && !inbound && task->expected_in)
 		scsi_task_finish(task, SCSI_BAD_COMMAND_UNIT);
-	else if (task->limit)
+	else if (task->limit > task->chunk_offset)
 		claim(task);
+	else if (task->chunk_offset) /* Only a loaded task can begin beyond its end. */
+		scsi_task_finish(task, SCSI_INTERNAL_FAILURE);
 	else
 		scsi_task_finish(task, SCSI_GOOD);
 }

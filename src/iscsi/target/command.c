@@ -25,10 +25,9 @@ static uint32_t early_room(const struct iscsi_task *task)
 							  : 0;
 }
 
-void *iscsi_command_arrives(struct iscsi_task *task)
+void iscsi_command_parse(struct iscsi_task *task)
 {
 	const struct iscsi_header *request = &task->request;
-	struct iscsi_conn *conn = task->conn;
 	struct scsi_task *scsi = &task->scsi;
 	uint32_t expected = from_be32(request->expected_length);
 	int attribute = request->flags & ISCSI_ATTRIBUTE_MASK;
@@ -41,11 +40,18 @@ void *iscsi_command_arrives(struct iscsi_task *task)
 	scsi->expected_out = request->flags & ISCSI_WRITES ? expected : 0;
 	scsi->expected_in =
 		(request->flags & (ISCSI_READS | ISCSI_WRITES)) == ISCSI_READS ? expected : 0;
+}
+
+void *iscsi_command_arrives(struct iscsi_task *task)
+{
+	struct iscsi_conn *conn = task->conn;
+
+	iscsi_command_parse(task);
 	if (conn->transport->command)
 		conn->transport->command(task);
 
 	uint32_t room = task->early_bytes = early_room(task);
-	void *place = scsi_task_arrive(scsi, &conn->nexus, room);
+	void *place = scsi_task_arrive(&task->scsi, &conn->nexus, room);
 	task->state = ISCSI_TASK_AT_DISK;
 	if (room && !place)
 		task->burst.outcome = SCSI_BUSY;
@@ -55,7 +61,7 @@ void *iscsi_command_arrives(struct iscsi_task *task)
 	return NULL;
 }
 
-static void early_data_received(struct iscsi_task *task)
+void iscsi_early_data_received(struct iscsi_task *task)
 {
 	task->early_bytes = task->burst.offset;
 	scsi_task_start(&task->scsi, task->early_bytes, task->burst.outcome);
@@ -70,9 +76,9 @@ void iscsi_command_received(struct iscsi_task *task)
 	if (immediate < task->early_bytes)
 		iscsi_expect_burst(task, data ? data + immediate : NULL, immediate,
 				   task->early_bytes - immediate, ISCSI_NO_TAG,
-				   early_data_received);
+				   iscsi_early_data_received);
 	else
-		early_data_received(task);
+		iscsi_early_data_received(task);
 }
 
 void iscsi_expect_burst(struct iscsi_task *task, uint8_t *place, uint32_t offset, uint32_t length,

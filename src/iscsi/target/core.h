@@ -13,6 +13,7 @@
 
 struct iscsi_conn;
 struct iscsi_task;
+struct iscsi_transport_handover;
 
 struct iscsi_target {
 	struct target base;
@@ -43,6 +44,8 @@ struct iscsi_transport {
 	void (*close)(struct iscsi_conn *conn);
 	/* No task is left. The transport calls target_conn_free(), now or later. */
 	void (*drained)(struct iscsi_conn *conn);
+
+	const struct iscsi_transport_handover *handover;
 };
 
 /* The transport's own connection begins with it. */
@@ -62,6 +65,7 @@ struct iscsi_conn {
 
 	struct iscsi_login *login; /* Until it is over. */
 	char initiator[ISCSI_NAME_MAX + 1];
+	uint8_t isid[6];
 	struct export *node; /* NULL in a discovery session. */
 	bool has_nexus;	     /* Changes under the target's lock. */
 	struct hash_link session_link;
@@ -72,7 +76,7 @@ struct iscsi_conn {
 	struct list tasks, spare;
 	struct list receiving;	     /* The tasks that wait for Data-Out. */
 	struct list managing;	     /* The tasks that wait for aborted ones to end. */
-	struct iscsi_task *arriving; /* The task that the arriving PDU's data is for. */
+	struct iscsi_task *arriving; /* The task that the arriving PDU's data is for, or NULL. */
 
 	struct iscsi_text text_in, text_out;
 	size_t text_sent;
@@ -120,6 +124,8 @@ struct iscsi_task {
 /* session.c */
 /* Ends the session that this one replaces, and returns the new one's TSIH. */
 uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6]);
+/* For a session of the server before this one, which replaces none and has its TSIH. */
+void iscsi_session_adopt(struct iscsi_conn *conn);
 void iscsi_session_end(struct iscsi_conn *conn);
 void iscsi_node_evict(struct iscsi_conn *conn); /* Closes every session of its node. */
 
@@ -135,7 +141,8 @@ static inline void iscsi_conn_close(struct iscsi_conn *conn, const char *why)
 }
 
 /* keepalive.c: runs from the login of a normal session until the connection closes. */
-void iscsi_keepalive_start(struct iscsi_conn *conn);
+#define ISCSI_KEEPALIVE_PERIOD_MS 15000
+void iscsi_keepalive_start(struct iscsi_conn *conn, unsigned first_period_ms);
 
 /* task.c */
 /* NULL, and the connection is closing, if the initiator has too many. */
@@ -151,17 +158,24 @@ void iscsi_task_respond(struct iscsi_task *task, struct iscsi_header *header, co
 /* For a response that is not a command's. `data` has to last until the task ends. */
 void iscsi_task_reply(struct iscsi_task *task, struct iscsi_header header, const void *data,
 		      uint32_t length);
+/* On a paused connection: sends the reply at once, if the task waits for a buffer to send it from.
+ */
+void iscsi_task_hasten_reply(struct iscsi_task *task);
 void iscsi_task_reject(struct iscsi_task *task, enum iscsi_reject_reason reason);
 uint32_t iscsi_peer_segment(const struct iscsi_conn *conn);
 uint32_t iscsi_next_transfer_tag(struct iscsi_conn *conn);
 
 /* requests.c */
 extern const struct iscsi_inbox_ops iscsi_target_inbox;
+/* For a loaded task that is no command: places the data of the PDU whose header is in the inbox. */
+void *iscsi_request_arrives(struct iscsi_task *task);
+void iscsi_discovery_await_request(struct iscsi_conn *conn); /* Starts its idle time anew. */
 
 /* Each kind of request has two calls: one for its header, which places the data, and one after. */
 void *iscsi_text_arrives(struct iscsi_task *task); /* For login requests too. */
 void iscsi_login_received(struct iscsi_task *task);
 void iscsi_text_received(struct iscsi_task *task);
+void iscsi_command_parse(struct iscsi_task *task); /* Sets what scsi_task_arrive() needs. */
 void *iscsi_command_arrives(struct iscsi_task *task);
 void iscsi_command_received(struct iscsi_task *task);
 void iscsi_management_received(struct iscsi_task *task);
@@ -169,6 +183,7 @@ void iscsi_logout_received(struct iscsi_task *task);
 
 /* login.c */
 void iscsi_login_begin(struct iscsi_conn *conn);
+void iscsi_login_end(struct iscsi_conn *conn);
 void iscsi_login_refuse(struct iscsi_task *task, enum iscsi_login_status status, const char *why);
 
 /* discovery.c: adds its answer to `text_out`, and calls iscsi_text_respond(), now or later. */
@@ -184,12 +199,15 @@ extern const struct scsi_transport iscsi_scsi_transport;
 /* Expects one sequence of Data-Out. `then` finds how it went in `burst.outcome`. */
 void iscsi_expect_burst(struct iscsi_task *task, uint8_t *place, uint32_t offset, uint32_t length,
 			uint32_t tag, void (*then)(struct iscsi_task *task));
+void iscsi_early_data_received(struct iscsi_task *task); /* The `then` of unsolicited data. */
 void *iscsi_data_out_arrives(struct iscsi_conn *conn);
 void iscsi_data_out_received(struct iscsi_task *task);
 void iscsi_command_abort(struct iscsi_task *task);
 
 /* management.c: answers the requests in `managing` whose aborted tasks have ended. */
 void iscsi_management_review(struct task *review);
+/* For a request that has done its work: has it wait in `managing`. */
+void iscsi_management_await_aborted(struct iscsi_task *task);
 
 /* tcp.c and iser.c */
 extern const struct target_tcp_ops iscsi_tcp_target_ops;

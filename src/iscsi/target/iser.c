@@ -1,7 +1,8 @@
 /* The target over iSER (RFC 7145), on any provider: data moves by RDMA Write and RDMA Read. */
 #include "base/log.h"
+#include "fabric/handover.h"
 #include "iscsi/iser_pdu.h"
-#include "iscsi/target/core.h"
+#include "iscsi/target/handover.h"
 
 #define SEND_DEPTH 128
 #define WINDOW_MIN 4
@@ -132,6 +133,7 @@ static const struct iscsi_transport transport = {
 	.logged_in = logged_in,
 	.close = iser_close,
 	.drained = drained,
+	.handover = &iscsi_iser_handover,
 };
 
 static void received(struct fabric_conn *fabric, struct fabric_message *message)
@@ -160,18 +162,18 @@ static void size_window(struct iser_conn *conn, struct fabric_params *params)
 	}
 }
 
-static void accept_request(struct iser_conn *conn, uint8_t flags)
-{
-	static const struct fabric_conn_ops ops = { target_rdma_established, received,
-						    target_rdma_closing, target_rdma_closed, NULL };
-	struct iscsi_conn *core = &conn->core;
-	struct fabric_conn *fabric = conn->fabric;
-	struct fabric_params params = { .ops = &ops,
-					.owner = conn,
-					.receive_bytes = ISER_RECEIVE_BYTES,
-					.send_depth = SEND_DEPTH,
-					.reads_out = FABRIC_READ_DEPTH_MAX };
+static const struct fabric_conn_ops fabric_ops = { target_rdma_established, received,
+						   target_rdma_closing, target_rdma_closed, NULL };
 
+/* The connection holds `fabric` until it is drained. */
+static struct iser_conn *init(struct target_conn *base, struct fabric_conn *fabric)
+{
+	struct iser_conn *conn = container_of(base, struct iser_conn, core.base);
+	struct iscsi_conn *core = &conn->core;
+	uint8_t flags = fabric->greeting.length ? fabric->greeting.data[0] : ISER_NO_INVALIDATE;
+
+	conn->fabric = fabric;
+	iscsi_conn_init(core, &transport);
 	core->base.local = fabric->local;
 	core->base.peer = fabric->peer;
 	core->linger_ms = LINGER_MS;
@@ -184,13 +186,23 @@ static void accept_request(struct iser_conn *conn, uint8_t flags)
 	core->small_receives = flags & ISER_NO_INVALIDATE;
 	core->terms.ours[ISCSI_IMMEDIATE_DATA] = !core->small_receives;
 	conn->invalidates = !(flags & ISER_NO_INVALIDATE) && fabric->can_invalidate;
-	size_window(conn, &params);
+	fabric_hold(fabric);
+	return conn;
+}
 
+static void accept_request(struct iser_conn *conn)
+{
+	struct fabric_params params = { .ops = &fabric_ops,
+					.owner = conn,
+					.receive_bytes = ISER_RECEIVE_BYTES,
+					.send_depth = SEND_DEPTH,
+					.reads_out = FABRIC_READ_DEPTH_MAX };
 	struct iser_greeting greeting = { .flags = ISER_NO_ZERO_BASED |
 						   (conn->invalidates ? 0 : ISER_NO_INVALIDATE) };
+
+	size_window(conn, &params);
 	fabric_private_set(&params.greeting, &greeting, sizeof(greeting));
-	fabric_hold(fabric);
-	fabric_accept(fabric, &params);
+	fabric_accept(conn->fabric, &params);
 }
 
 void iscsi_iser_requested(struct fabric_conn *fabric)
@@ -201,12 +213,7 @@ void iscsi_iser_requested(struct fabric_conn *fabric)
 			: NULL;
 
 	if (base) {
-		struct iser_conn *conn = container_of(base, struct iser_conn, core.base);
-
-		conn->fabric = fabric;
-		iscsi_conn_init(&conn->core, &transport);
-		accept_request(conn, fabric->greeting.length ? fabric->greeting.data[0]
-							     : ISER_NO_INVALIDATE);
+		accept_request(init(base, fabric));
 		return;
 	}
 	log_limited("%s: rejected an iSER connection: %s", address_text(&fabric->peer).text,
@@ -214,3 +221,61 @@ void iscsi_iser_requested(struct fabric_conn *fabric)
 				       : "the initiator allows no RDMA Reads");
 	fabric_reject(fabric, NULL, 0);
 }
+
+static const char *obstacle(struct iscsi_conn *core)
+{
+	return fabric_obstacle(conn_of(core)->fabric);
+}
+
+static void iser_pause(struct iscsi_conn *core)
+{
+	fabric_pause(conn_of(core)->fabric);
+}
+
+static bool is_at_rest(struct iscsi_conn *core)
+{
+	return fabric_is_at_rest(conn_of(core)->fabric);
+}
+
+static json_t *save(struct iscsi_conn *core, struct handover *handover)
+{
+	return fabric_save(conn_of(core)->fabric, NULL, 0, handover);
+}
+
+static int load(struct portal *portal, struct loop *loop, struct iscsi_loading *loading)
+{
+	struct target_conn *base = must(target_conn_admit(portal, loop, sizeof(struct iser_conn)));
+	struct fabric_params params = { .ops = &fabric_ops, .owner = base };
+	struct fabric_conn *fabric;
+	int code = fabric_load(portal->target->config.fabric, loop, &params, loading->transport,
+			       loading->handover, &fabric, loading->err);
+
+	if (code)
+		return code;
+
+	struct iser_conn *conn = init(base, fabric);
+
+	target_rdma_established(fabric);
+	return iscsi_conn_load(&conn->core, loading);
+}
+
+static void iser_resume(struct iscsi_conn *core)
+{
+	fabric_resume(conn_of(core)->fabric);
+}
+
+static void *command_header(struct iscsi_task *core)
+{
+	return &task_of(core)->keys;
+}
+
+const struct iscsi_transport_handover iscsi_iser_handover = {
+	.obstacle = obstacle,
+	.pause = iser_pause,
+	.is_at_rest = is_at_rest,
+	.save = save,
+	.load = load,
+	.resume = iser_resume,
+	.command_header = command_header,
+	.command_header_bytes = sizeof(struct iser_header),
+};

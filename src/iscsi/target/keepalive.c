@@ -4,7 +4,6 @@
  */
 #include "iscsi/target/core.h"
 
-#define PERIOD_MS 15000
 #define PERIODS_UNTIL_PING 2
 #define PERIODS_UNTIL_DEAD 6
 
@@ -32,15 +31,15 @@ static void period_ended(struct timer *timer)
 
 	conn->silent_periods = conn->heard ? 0 : conn->silent_periods + 1;
 	conn->heard = false;
-	timer_start(conn->base.loop, timer, PERIOD_MS);
+	timer_start(conn->base.loop, timer, ISCSI_KEEPALIVE_PERIOD_MS);
 	if (conn->silent_periods == PERIODS_UNTIL_DEAD)
 		iscsi_conn_close(conn, "it has been silent for 90 s, and has not answered a ping");
 	else if (conn->silent_periods == PERIODS_UNTIL_PING && !conn->inbox.shut)
 		ping(conn);
 }
 
-void iscsi_keepalive_start(struct iscsi_conn *conn)
+void iscsi_keepalive_start(struct iscsi_conn *conn, unsigned first_period_ms)
 {
 	conn->keepalive.expired = period_ended;
-	timer_start(conn->base.loop, &conn->keepalive, PERIOD_MS);
+	timer_start(conn->base.loop, &conn->keepalive, first_period_ms);
 }

@@ -1,37 +1,21 @@
 /* The login (RFC 7143 section 6.3), for TCP and iSER: names, authentication, stages and keys. */
+#include "iscsi/target/login.h"
+
 #include "base/log.h"
 #include "base/text.h"
-#include "export/walk.h"
-#include "iscsi/challenge.h"
-#include "iscsi/target/core.h"
 
 #define REQUESTS_MAX 32
-
-struct iscsi_login {
-	unsigned requests;
-	enum iscsi_stage stage;
-	bool transits; /* Once `text_out` has been sent, to `next`. */
-	enum iscsi_stage next;
-	bool declared;
-	enum {
-		AUTH_METHOD,
-		AUTH_ALGORITHM,
-		AUTH_RESPONSE,
-		AUTH_DONE
-	} auth;
-	struct iscsi_challenge challenge;
-	struct credentials credentials;
-	struct account_search {
-		struct catalog_walk walk;
-		struct iscsi_task *task;
-		bool found;
-	} search;
-	char why[ISCSI_NAME_MAX + 1]; /* For the log, beside the status. */
-};
 
 void iscsi_login_begin(struct iscsi_conn *conn)
 {
 	conn->login = NEW(struct iscsi_login);
+}
+
+void iscsi_login_end(struct iscsi_conn *conn)
+{
+	free(conn->login);
+	conn->login = NULL;
+	timer_stop(&conn->base.deadline);
 }
 
 static struct iscsi_header response_to(const struct iscsi_task *task)
@@ -238,9 +222,7 @@ static uint16_t complete(struct iscsi_conn *conn, const struct iscsi_header *req
 	uint16_t tsih = iscsi_session_begin(conn, request->isid);
 
 	conn->nexus.proven = conn->login->credentials.chap.initiator;
-	free(conn->login);
-	conn->login = NULL;
-	timer_stop(&conn->base.deadline);
+	iscsi_login_end(conn);
 	return tsih;
 }
 

@@ -85,8 +85,14 @@ void iscsi_management_review(struct task *review)
 	}
 }
 
-static void await_aborted(struct iscsi_task *task)
+void iscsi_management_await_aborted(struct iscsi_task *task)
 {
+	if (is_logout(task))
+		task->left = iscsi_conn_hang_up;
+	/* Other sessions may be using volumes that this host has no say in. */
+	else if (function_of(task) == COLD_RESET)
+		task->left = view_is_restricted(&task->conn->nexus.view) ? iscsi_conn_hang_up
+									 : iscsi_node_evict;
 	task->state = ISCSI_TASK_IDLE;
 	list_append(&task->conn->managing, &task->queued);
 	loop_defer(task->conn->base.loop, &task->conn->review);
@@ -112,7 +118,7 @@ static void reset_done(struct scsi_reset *scsi)
 	if (task->conn->base.closing)
 		iscsi_task_end(task);
 	else
-		await_aborted(task);
+		iscsi_management_await_aborted(task);
 }
 
 static void start_reset(struct iscsi_task *task, struct view_link *only)
@@ -121,10 +127,6 @@ static void start_reset(struct iscsi_task *task, struct view_link *only)
 
 	reset->task = task;
 	task->state = ISCSI_TASK_RESETTING;
-	/* Other sessions may be using volumes that this host has no say in. */
-	if (function_of(task) == COLD_RESET)
-		task->left = view_is_restricted(&task->conn->nexus.view) ? iscsi_conn_hang_up
-									 : iscsi_node_evict;
 	scsi_nexus_reset(&task->conn->nexus, only, &reset->scsi, reset_done);
 }
 
@@ -155,7 +157,7 @@ void iscsi_management_received(struct iscsi_task *task)
 	else if (function >= LOGICAL_UNIT_RESET)
 		start_reset(task, function == LOGICAL_UNIT_RESET ? link : NULL);
 	else
-		await_aborted(task);
+		iscsi_management_await_aborted(task);
 }
 
 void iscsi_logout_received(struct iscsi_task *task)
@@ -169,7 +171,6 @@ void iscsi_logout_received(struct iscsi_task *task)
 	conn->inbox.shut = true;
 	if (conn->has_nexus)
 		view_revoke(&conn->nexus.view);
-	task->left = iscsi_conn_hang_up;
 	abort_tasks(task);
-	await_aborted(task);
+	iscsi_management_await_aborted(task);
 }

@@ -112,7 +112,6 @@ static void *on_header(struct iscsi_inbox *inbox)
 
 	assert(loop_is_current(conn->base.loop));
 	conn->heard = true;
-	conn->arriving = NULL;
 	/* The answer may end the login, and so change what this PDU means while its data arrives.
 	 */
 	if (conn->login && conn->text_reply) {
@@ -129,6 +128,18 @@ static void *on_header(struct iscsi_inbox *inbox)
 	return kind->arrives ? kind->arrives(conn->arriving) : NULL;
 }
 
+void *iscsi_request_arrives(struct iscsi_task *task)
+{
+	const struct kind *kind = kind_of(task->conn);
+
+	return kind->arrives ? kind->arrives(task) : NULL;
+}
+
+void iscsi_discovery_await_request(struct iscsi_conn *conn)
+{
+	timer_start(conn->base.loop, &conn->base.deadline, DISCOVERY_IDLE_MS);
+}
+
 static void on_data(struct iscsi_inbox *inbox, bool digest_matches)
 {
 	struct iscsi_conn *conn = conn_of(inbox);
@@ -136,6 +147,7 @@ static void on_data(struct iscsi_inbox *inbox, bool digest_matches)
 
 	if (!task)
 		return;
+	conn->arriving = NULL;
 	/* RFC 7143 section 7.8. A command can fail alone; nothing else can be sent again. */
 	if (!digest_matches && task->state == ISCSI_TASK_AT_DISK) {
 		struct iscsi_task *rejection = iscsi_task_take(conn);
@@ -149,7 +161,7 @@ static void on_data(struct iscsi_inbox *inbox, bool digest_matches)
 	}
 	kind_of(conn)->received(task);
 	if (!conn->login && !conn->node && !inbox->shut)
-		timer_start(conn->base.loop, &conn->base.deadline, DISCOVERY_IDLE_MS);
+		iscsi_discovery_await_request(conn);
 }
 
 const struct iscsi_inbox_ops iscsi_target_inbox = { on_header, on_data, broken };

@@ -32,9 +32,8 @@ static struct iscsi_conn *replaced_by(struct iscsi_conn *conn, uint64_t key)
  * RFC 7143 section 6.3.5. The old session is revoked here and now, so the new one need not wait for
  * it: what it has at the backend already lands before anything that overlaps it.
  */
-static void reinstate(struct iscsi_target *target, struct iscsi_conn *conn)
+static void reinstate(struct iscsi_target *target, struct iscsi_conn *conn, uint64_t key)
 {
-	uint64_t key = hash_text(hash_pointer(HASH_START, conn->node), conn->nexus.view.host.name);
 	struct iscsi_conn *old;
 
 	while ((old = replaced_by(conn, key))) {
@@ -42,12 +41,10 @@ static void reinstate(struct iscsi_target *target, struct iscsi_conn *conn)
 		target_conn_evict(&old->base);
 		hash_remove(&target->sessions, &old->session_link);
 	}
-	hash_insert(&target->sessions, &conn->session_link, key);
 }
 
-uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
+static void open_session(struct iscsi_conn *conn)
 {
-	struct iscsi_target *target = target_of(conn);
 	struct scsi_nexus *nexus = &conn->nexus;
 	char digits[2 * 6 + 1];
 
@@ -63,7 +60,7 @@ uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
 				  .host_name = conn->initiator, .peer = conn->base.peer,
 				  .evicted = view_evicted }
 		};
-		text_hex(digits, isid, 6);
+		text_hex(digits, conn->isid, sizeof(conn->isid));
 		snprintf(nexus->view.host.name, sizeof(nexus->view.host.name), "%s,i,0x%s",
 			 conn->initiator, digits);
 		snprintf(nexus->port_name, sizeof(nexus->port_name), "%s,t,0x%04x",
@@ -71,10 +68,37 @@ uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
 		scsi_nexus_open(nexus);
 		view_open(&nexus->view, conn->node);
 	}
+}
+
+/* With the target's lock held. */
+static void publish(struct iscsi_conn *conn, bool replaces)
+{
+	uint64_t key = hash_text(hash_pointer(HASH_START, conn->node), conn->nexus.view.host.name);
+
+	if (!conn->node)
+		return;
+	if (replaces)
+		reinstate(target_of(conn), conn, key);
+	hash_insert(&target_of(conn)->sessions, &conn->session_link, key);
+	conn->has_nexus = true;
+}
+
+void iscsi_session_adopt(struct iscsi_conn *conn)
+{
+	open_session(conn);
+	pthread_mutex_lock(&conn->base.target->lock);
+	publish(conn, false);
+	pthread_mutex_unlock(&conn->base.target->lock);
+}
+
+uint16_t iscsi_session_begin(struct iscsi_conn *conn, const uint8_t isid[6])
+{
+	struct iscsi_target *target = target_of(conn);
+
+	memcpy(conn->isid, isid, sizeof(conn->isid));
+	open_session(conn);
 	pthread_mutex_lock(&target->base.lock);
-	if (conn->node)
-		reinstate(target, conn);
-	conn->has_nexus = conn->node;
+	publish(conn, true);
 	uint16_t tsih = target->last_tsih = (uint16_t)(target->last_tsih % UINT16_MAX + 1);
 	pthread_mutex_unlock(&target->base.lock);
 	return tsih;

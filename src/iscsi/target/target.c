@@ -1,7 +1,7 @@
 /* iSCSI's entry in the table of protocols. */
 #include <stdio.h>
 
-#include "iscsi/target/core.h"
+#include "iscsi/target/handover.h"
 #include "target/shell_word.h"
 
 static bool authenticates(const struct credentials *credentials)
@@ -41,6 +41,7 @@ const struct target_ops iscsi_target_ops = {
 	.tcp = &iscsi_tcp_target_ops,
 	.rdma_requested = iscsi_iser_requested,
 	.conn = &iscsi_conn_ops,
+	.handover = &iscsi_handover_ops,
 	.authenticates = authenticates,
 	.connect_command = connect_command,
 };

@@ -85,9 +85,9 @@ void iscsi_task_respond(struct iscsi_task *task, struct iscsi_header *header, co
 	conn->transport->respond(task, header, data, length);
 }
 
-static void send_reply(struct io_buffer *buffer)
+/* Sends the reply with its data copied to `room`. */
+static void send_reply(struct iscsi_task *task, void *room)
 {
-	struct iscsi_task *task = container_of(buffer, struct iscsi_task, scsi.buffer);
 	struct iscsi_conn *conn = task->conn;
 	const struct iscsi_header *reply = &task->reply;
 	bool ends_login =
@@ -96,13 +96,36 @@ static void send_reply(struct io_buffer *buffer)
 	if (conn->text_reply == task)
 		conn->text_reply = NULL;
 	if (task->reply_bytes)
-		memcpy(buffer->data, task->reply_data, task->reply_bytes);
-	io_buffer_await_peer(buffer);
-	iscsi_task_respond(task, &task->reply, buffer->data, task->reply_bytes);
+		memmove(room, task->reply_data, task->reply_bytes);
+	io_buffer_await_peer(&task->scsi.buffer);
+	iscsi_task_respond(task, &task->reply, room, task->reply_bytes);
 	if (ends_login)
 		conn->transport->logged_in(conn);
 	if (ends_login && conn->node)
-		iscsi_keepalive_start(conn);
+		iscsi_keepalive_start(conn, ISCSI_KEEPALIVE_PERIOD_MS);
+}
+
+static void have_reply_buffer(struct io_buffer *buffer)
+{
+	send_reply(container_of(buffer, struct iscsi_task, scsi.buffer), buffer->data);
+}
+
+/* Other hosts may be sitting on the whole pool. What can be paused can send from anywhere. */
+static void send_reply_from_heap(struct iscsi_task *task)
+{
+	void *copy = memcpy(must(malloc(task->reply_bytes)), task->reply_data, task->reply_bytes);
+
+	free(task->owned);
+	task->reply_data = task->owned = copy;
+	send_reply(task, copy);
+}
+
+void iscsi_task_hasten_reply(struct iscsi_task *task)
+{
+	if (task->state != ISCSI_TASK_IDLE || !list_linked(&task->scsi.buffer.claim.link))
+		return;
+	io_buffer_end(&task->scsi.buffer);
+	send_reply_from_heap(task);
 }
 
 void iscsi_task_reply(struct iscsi_task *task, struct iscsi_header header, const void *data,
@@ -111,9 +134,11 @@ void iscsi_task_reply(struct iscsi_task *task, struct iscsi_header header, const
 	task->reply = header;
 	task->reply_data = data;
 	task->reply_bytes = length;
-	if (!length || io_buffer_take(&task->scsi.buffer, task->conn->base.account.general, length,
-				      send_reply))
-		send_reply(&task->scsi.buffer);
+	if (length && task->conn->base.paused)
+		send_reply_from_heap(task);
+	else if (!length || io_buffer_take(&task->scsi.buffer, task->conn->base.account.general,
+					   length, have_reply_buffer))
+		have_reply_buffer(&task->scsi.buffer);
 }
 
 void iscsi_task_reject(struct iscsi_task *task, enum iscsi_reject_reason reason)

@@ -1,6 +1,6 @@
 /* The target over TCP: Data-In and R2T (RFC 7143 sections 11.7 and 11.8). */
 
-#include "iscsi/target/core.h"
+#include "iscsi/target/handover.h"
 #include "iscsi/tcp_pdu.h"
 
 struct tcp_task {
@@ -146,6 +146,7 @@ static const struct iscsi_transport transport = {
 	.logged_in = logged_in,
 	.close = tcp_close,
 	.drained = drained,
+	.handover = &iscsi_tcp_handover,
 };
 
 static void broken(struct stream *stream, int code)
@@ -154,17 +155,25 @@ static void broken(struct stream *stream, int code)
 			 stream_failure_text(code));
 }
 
-static void start(struct target_conn *base, int fd, bool tls)
+static const struct stream_ops stream_ops = { .broken = broken };
+
+static struct tcp_conn *init(struct target_conn *base)
 {
-	static const struct stream_ops ops = { .broken = broken };
 	struct tcp_conn *conn = container_of(base, struct tcp_conn, core.base);
 	struct iscsi_conn *core = &conn->core;
 
 	iscsi_conn_init(core, &transport);
 	core->terms.ours[ISCSI_HEADER_DIGEST] = core->terms.ours[ISCSI_DATA_DIGEST] = true;
 	core->terms.ours[ISCSI_INITIAL_R2T] = false;
-	if (target_conn_start_stream(base, &conn->link.stream, fd, &ops))
-		iscsi_tcp_start(&conn->link, &core->inbox);
+	return conn;
+}
+
+static void start(struct target_conn *base, int fd, bool tls)
+{
+	struct tcp_conn *conn = init(base);
+
+	if (target_conn_start_stream(base, &conn->link.stream, fd, &stream_ops))
+		iscsi_tcp_start(&conn->link, &conn->core.inbox);
 }
 
 const struct target_tcp_ops iscsi_tcp_target_ops = {
@@ -172,4 +181,65 @@ const struct target_tcp_ops iscsi_tcp_target_ops = {
 	.ignored_bits = ISCSI_IMMEDIATE,
 	.conn_bytes = sizeof(struct tcp_conn),
 	.start = start,
+};
+
+static void hold(struct iscsi_conn *core)
+{
+	stream_hold(&link_of(core)->stream);
+}
+
+static void release(struct iscsi_conn *core)
+{
+	stream_release(&link_of(core)->stream);
+}
+
+static json_t *save(struct iscsi_conn *core, struct handover *handover)
+{
+	struct iscsi_tcp_link *link = link_of(core);
+	struct iscsi_tcp_position at = iscsi_tcp_position(link);
+
+	return must(json_pack(
+		"{so so* so*}", "stream",
+		stream_save(&link->stream, at.taken, ARRAY_SIZE(at.taken), handover), "header",
+		at.in_data ? handover_put_data(handover, &core->inbox.in, sizeof(core->inbox.in))
+			   : NULL,
+		"skip_bytes", at.drops ? json_integer(at.skip_bytes) : NULL));
+}
+
+static int load(struct portal *portal, struct loop *loop, struct iscsi_loading *loading)
+{
+	static const char what[] = "an iSCSI connection over TCP";
+	struct tcp_conn *conn = init(must(target_conn_admit(portal, loop, sizeof(*conn))));
+	struct iscsi_inbox *inbox = &conn->core.inbox;
+	struct stream *stream = &conn->link.stream;
+	struct error *err = loading->err;
+	json_t *saved_stream, *header = NULL;
+	int skip_bytes = -1;
+
+	if (handover_unpack(loading->transport, what, err, "{so s?o s?i}", "stream", &saved_stream,
+			    "header", &header, "skip_bytes", &skip_bytes) ||
+	    stream_load(stream, loop, &stream_ops, saved_stream, loading->handover, err))
+		return err->code;
+	if (header && !handover_copy(loading->handover, header, &inbox->in, sizeof(inbox->in)))
+		return handover_refuse(what, err);
+	inbox->data_bytes = (uint32_t)be_load(inbox->in.data_length, sizeof(inbox->in.data_length));
+	conn->core.base.local = stream->local;
+	conn->core.base.peer = stream->peer;
+	target_conn_start(&conn->core.base, loop->pool);
+	if (iscsi_conn_load(&conn->core, loading))
+		return err->code;
+	if (!header)
+		iscsi_tcp_start(&conn->link, inbox);
+	else if (!loading->place != (skip_bytes >= 0) ||
+		 !iscsi_tcp_start_in_data(&conn->link, inbox, loading->place,
+					  (uint32_t)MAX(skip_bytes, 0)))
+		return handover_refuse(what, err);
+	return 0;
+}
+
+const struct iscsi_transport_handover iscsi_tcp_handover = {
+	.pause = hold,
+	.save = save,
+	.load = load,
+	.resume = release,
 };

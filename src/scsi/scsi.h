@@ -86,8 +86,7 @@ struct scsi_task {
 	enum {
 		SCSI_TASK_ARRIVING,  /* Waits for data that the initiator sends unasked. */
 		SCSI_TASK_DORMANT,   /* Waits for earlier tasks. */
-		SCSI_TASK_SUSPENDED, /* Waits for the end of an upgrade, and is then dispatched
-					again. */
+		SCSI_TASK_SUSPENDED, /* Waits to be dispatched again, after an upgrade. */
 		SCSI_TASK_CLAIMING,  /* Waits for a buffer. */
 		SCSI_TASK_MOVING,    /* Waits for the transport. */
 		SCSI_TASK_WORKING,   /* Runs, or waits for `reservation`. */

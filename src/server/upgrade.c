@@ -235,18 +235,21 @@ static struct volume *settle_volumes(struct upgrade *upgrade)
 	return busy;
 }
 
-static int blame(struct upgrade *upgrade, const struct target_conn *conn,
-		 const struct volume *volume)
+static int blame(struct upgrade *upgrade, struct target_conn *conn, const struct volume *volume)
 {
-	for (size_t i = 0; i < upgrade->count && !volume; i++)
+	const struct target_handover_ops *ops = conn ? conn->target->ops->handover : NULL;
+	const char *command = ops && ops->long_command ? ops->long_command(conn) : NULL;
+
+	for (size_t i = 0; i < upgrade->count && !volume && !command; i++)
 		if (has_io(upgrade->volumes[i]))
 			volume = upgrade->volumes[i];
 	if (volume)
 		return error_set(upgrade->err, -ETIMEDOUT,
 				 "%s: its storage has not finished its I/O in %d s", volume->name,
 				 REST_PATIENCE_MS / 1000);
-	return error_set(upgrade->err, -ETIMEDOUT, "a command of %s has not finished in %d s",
-			 address_host_text(&conn->peer).text, REST_PATIENCE_MS / 1000);
+	return error_set(upgrade->err, -ETIMEDOUT, "%s of %s has not finished in %d s",
+			 command ? command : "a command", address_host_text(&conn->peer).text,
+			 REST_PATIENCE_MS / 1000);
 }
 
 static void resume_volumes(struct upgrade *upgrade)

@@ -29,6 +29,9 @@ struct target_handover_ops {
 	 * may wait for storage, and for nothing else.
 	 */
 	bool (*is_at_rest)(struct target_conn *conn);
+	/* The long command that keeps it from rest, as in "a SANITIZE command"; or NULL. May be
+	 * NULL. */
+	const char *(*long_command)(struct target_conn *conn);
 	/* It changes nothing. */
 	json_t *(*save)(struct target_conn *conn, struct handover *handover);
 	/*

@@ -376,11 +376,18 @@ def test_a_host_that_reads_nothing_costs_little_memory(serve):
 
 
 def test_a_command_that_outlasts_the_pause_is_named(serve):
-    server = serve("--size", "256M", "disk.img", faults={"FAULT_CLOCK": "1000"})
+    """Its rate limit keeps its second write from the storage until hosts are paused."""
+    server = serve("--config", write(member("a", size="8M", **{"bandwidth-limit": 1})), nqn=None,
+                   faults={"FAULT_CLOCK": "4", "FAULT_FILES": "*/a.img"})
     session = Session(server)
-    tags = [session.submit(blocks(WRITE_SAME, 0, 512 * KIB), b"x" * 512, immediate=512)]
+    tag = session.submit(blocks(WRITE_SAME, 0, 16 * KIB), b"x" * 512, immediate=512)
     session.ping()
-    assert "a WRITE SAME command of 127.0.0.1" in ferry("ctl", "upgrade", status=1).stderr
+    server.stall("write")
+    said = ferry("ctl", "upgrade", status=1).stderr
+    assert "still serving: a WRITE SAME command of 127.0.0.1 has not finished" in said
+    server.release()
+    server.ctl("apply", write(member("a", size="8M")))
+    assert session.wait(tag).outcome == GOOD
 
 
 def under_load(server, one_round):

@@ -40,6 +40,11 @@ static bool is_at_rest(struct target_conn *base)
 	       (!transport->is_at_rest || transport->is_at_rest(conn));
 }
 
+static const char *long_command(struct target_conn *base)
+{
+	return conn_of(base)->has_nexus ? scsi_nexus_long_command(&conn_of(base)->nexus) : NULL;
+}
+
 static void resume(struct target_conn *base)
 {
 	struct iscsi_conn *conn = conn_of(base);
@@ -261,6 +266,7 @@ const struct target_handover_ops iscsi_handover_ops = {
 	.obstacle = obstacle,
 	.pause = pause_conn,
 	.is_at_rest = is_at_rest,
+	.long_command = long_command,
 	.save = save,
 	.load = load,
 	.resume = resume,

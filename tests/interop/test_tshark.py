@@ -3,6 +3,7 @@ import os
 import signal
 import struct
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -19,21 +20,28 @@ def values(options, field):
     return set(decode(options, "-T", "fields", "-e", field).replace(",", " ").split())
 
 
-def capture(server, transport, flags, prefix=()):
-    Path("sample").write_bytes(os.urandom(8192) + bytes(8192) + os.urandom(300 * 1024))
+@contextmanager
+def capturing(server, ends, prefix=()):
+    """The capture is complete once so many connections have ended."""
     with subprocess.Popen([*prefix, "dumpcap", "-q", "-B", "64", "-i", "lo", "-f",
                            f"tcp port {server.port}", "-w", "capture"], stderr=subprocess.PIPE,
                           text=True) as dumpcap:
         try:
             assert any(line.startswith("File:") for line in dumpcap.stderr)
-            run(*prefix, FERRY, "ls", *flags, server.url(transport))
-            run(*prefix, FERRY, "copy", "--verify", *flags, "sample", server.url(transport))
-            # The copy has two queues, and asks discovery for other paths.
+            yield
             await_true(lambda: len(set(run(
                 "tshark", "-r", "capture", "-Y", "tcp.flags.fin == 1", "-T", "fields", "-e",
-                "tcp.stream", status=None).stdout.split())) == 4)
+                "tcp.stream", status=None).stdout.split())) == ends)
         finally:
             dumpcap.send_signal(signal.SIGTERM)
+
+
+def capture(server, transport, flags, prefix=()):
+    Path("sample").write_bytes(os.urandom(8192) + bytes(8192) + os.urandom(300 * 1024))
+    # The copy has two queues, and asks discovery for other paths.
+    with capturing(server, 4, prefix):
+        run(*prefix, FERRY, "ls", *flags, server.url(transport))
+        run(*prefix, FERRY, "copy", "--verify", *flags, "sample", server.url(transport))
 
 
 @needs_root
@@ -59,6 +67,24 @@ def fpdu_starts(sent):
     return starts
 
 
+def packets_sent():
+    """For each end of each connection: all that it sent, and its packets by their offsets."""
+    ends = {}
+    for line in decode([], "-Y", "tcp.len > 0", "-T", "fields", "-e", "tcp.stream", "-e",
+                       "tcp.srcport", "-e", "tcp.seq", "-e", "tcp.payload").splitlines():
+        stream, port, sequence, payload = line.split()
+        ends.setdefault((stream, port), {}).setdefault(int(sequence) - 1, bytes.fromhex(payload))
+    for packets in ends.values():
+        sent = bytearray()
+        for at in sorted(packets):
+            sent[at:at + len(packets[at])] = packets[at]
+        yield sent, packets
+
+
+def segment_cuts(packets, segment):
+    return {cut for at in packets for cut in range(at, at + len(packets[at]), segment)}
+
+
 @needs_root
 @pytest.mark.parametrize("mtu", [1500, 1450])
 def test_under_crc_segments_begin_with_an_fpdu_and_share_sends(serve, mtu):
@@ -68,17 +94,9 @@ def test_under_crc_segments_begin_with_an_fpdu_and_share_sends(serve, mtu):
                '&& exec "$@"')
     server = serve("mem:1M", prefix=["unshare", "-n", "sh", "-c", network, "-"])
     capture(server, "rdma", ["--crc"], ["nsenter", "-n", "-t", str(server.process.pid)])
-    segment, ends = mtu - 52, {}
-    for line in decode([], "-Y", "tcp.len > 0", "-T", "fields", "-e", "tcp.stream", "-e",
-                       "tcp.srcport", "-e", "tcp.seq", "-e", "tcp.payload").splitlines():
-        stream, port, sequence, payload = line.split()
-        ends.setdefault((stream, port), {}).setdefault(int(sequence) - 1, bytes.fromhex(payload))
-    bulky = 0
-    for packets in ends.values():
-        sent = bytearray()
-        for at in sorted(packets):
-            sent[at:at + len(packets[at])] = packets[at]
-        cuts = {cut for at in packets for cut in range(at, at + len(packets[at]), segment)}
+    segment, bulky = mtu - 52, 0
+    for sent, packets in packets_sent():
+        cuts = segment_cuts(packets, segment)
         assert cuts <= fpdu_starts(sent)
         if len(sent) > 300 * 1024:
             bulky += 1

@@ -207,8 +207,84 @@ def test_an_upgrade_leaves_the_old_server_running_if_the_new_one_refuses_its_fil
     bare.sh("systemctl restart ferry")
     bare.write("mem", "served")
     said = bare.install(package())
-    assert "ferry.yaml:1" in said and "was not restarted" in said
+    assert "ferry.yaml:1" in said and "was not upgraded" in said
     assert bare.read("mem") == "served"
+    released = bare.property("MainPID")
+    bare.configure("volumes: [{source: 'mem:1M'}]")
+    bare.sh("dpkg-reconfigure ferry")
+    assert bare.property("MainPID") not in (released, "0")
+
+
+def install_again(machine):
+    """Returns once systemd follows the new server, and the old one has gone."""
+    old = machine.property("MainPID")
+    machine.install(package())
+    await_true(lambda: machine.sh(f"test -e /proc/{old} || echo gone"))
+    assert machine.property("MainPID") == str(machine.listed()["pid"]) != old
+
+
+def connections(machine):
+    return sorted(machine.sh("ss -Htn state established sport = 4420 | cut -d: -f3").split())
+
+
+def test_a_new_package_upgrades_the_live_service_and_systemd_follows_it(machine):
+    machine.sh(f"{OWN_FOLDER}; ferry ctl add mem:1M; ferry ctl add --size 1M /srv/ferry/vm.img")
+    machine.write("mem", "carried")
+    (url,) = [url for url in machine.volumes()["vm"]["urls"] if url.startswith("nvme+tcp://127")]
+    machine.sh("systemd-run --unit=host ferry bench --rw randwrite --overwrite --depth 1 "
+               f"--seconds 600 {url}")
+    await_true(lambda: len(connections(machine)) == 2)
+    before, invocation = connections(machine), machine.property("InvocationID")
+    for _ in range(2):
+        install_again(machine)
+        main = machine.property("MainPID")
+        assert machine.sh(f"readlink /proc/{main}/exe") == "/usr/bin/ferry"
+        assert machine.sh("cat /sys/fs/cgroup/system.slice/ferry.service/cgroup.procs") == main
+        assert connections(machine) == before
+    machine.sh("systemctl is-active host; systemctl stop host; systemctl reload ferry")
+    assert machine.read("mem") == "carried" and machine.property("InvocationID") == invocation
+    assert "ProtectHome=" in machine.sh("ferry ctl add --size 1M /home/new.img", 1)
+    assert "reception only permitted" not in machine.log()
+    machine.sh("systemctl stop ferry")
+    assert machine.property("Result") == "success" and machine.sh("ss -Hltn") == ""
+
+
+def test_systemd_restarts_an_upgraded_server_that_crashes(machine):
+    install_again(machine)
+    machine.sh(f"kill -KILL {machine.property('MainPID')}")
+    await_true(lambda: machine.property("NRestarts") == "1")
+    await_true(lambda: machine.property("ActiveState") == "active")
+
+
+@pytest.mark.parametrize("obstacle, message", [
+    ("dpkg-statoverride --add root root 700 /usr/bin/ferry", "the old version is still serving"),
+    ("echo 'exit 101' | sed '1i#!/bin/sh' | install /dev/stdin /usr/sbin/policy-rc.d",
+     "policy-rc.d forbids upgrading")], ids=["failure", "policy"])
+def test_a_package_that_cannot_upgrade_leaves_the_old_server_serving(machine, obstacle, message):
+    machine.sh(f"ferry ctl add mem:1M; {obstacle}")
+    machine.write("mem", "served")
+    old = machine.property("MainPID")
+    assert message in machine.install(package())
+    assert machine.property("MainPID") == old and machine.read("mem") == "served"
+    machine.sh("chmod 755 /usr/bin/ferry; ferry ctl upgrade")
+    await_true(lambda: machine.property("MainPID") != old)
+    assert machine.read("mem") == "served"
+
+
+def test_a_service_that_does_not_notify_keeps_its_main_process(machine):
+    machine.sh("mkdir /etc/systemd/system/ferry.service.d; "
+               "cat >/etc/systemd/system/ferry.service.d/simple.conf; "
+               "systemctl daemon-reload; systemctl restart ferry", input="[Service]\nType=simple\n")
+    await_true(lambda: machine.sh("ferry ctl list >/dev/null 2>&1 && echo up", None))
+    first = machine.property("MainPID")
+    machine.sh("ferry ctl add mem:1M")
+    machine.write("mem", "carried")
+    for _ in range(2):
+        machine.install(package())
+    assert machine.property("MainPID") == first != str(machine.listed()["pid"])
+    assert machine.read("mem") == "carried"
+    machine.sh("systemctl stop ferry")
+    assert machine.property("Result") == "success" and machine.property("ExecMainStatus") == "0"
 
 
 def test_an_upgrade_saves_the_disks_in_the_former_private_folders(bare):

@@ -77,6 +77,7 @@ bench: all
 	@$(PYTHON) bench/sockets.py $(SOCKETS)
 	@$(PYTHON) bench/cluster.py
 	@$(PYTHON) bench/scale.py
+	@$(PYTHON) bench/upgrade.py
 	@$(PYTHON) bench/snapshots.py
 	@$(PYTHON) bench/backup.py
 	@$(PYTHON) bench/snapshot_reads.py

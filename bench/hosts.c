@@ -5,12 +5,15 @@
  *
  * A KIND is r for reads, w for writes, u for writes with FUA, or f for a flush after each write.
  * It prints an empty line once all are connected, and then a JSON object on the first group.
- * Requests go to random places in the first MIB of namespace 1, whose blocks have 512 bytes.
- * One that is too long for a command goes as several adjacent ones, as a host's driver sends it.
+ * SIGINT ends it early. If NQN ends with %, each host has a name of its own, and puts its number,
+ * from 0, in that place. Requests go to random places in the first MIB of namespace 1, whose blocks
+ * have 512 bytes. One that is too long for a command goes as several adjacent ones, as a host's
+ * driver sends it.
  */
 #include <arpa/inet.h>
 #include <err.h>
 #include <netinet/tcp.h>
+#include <signal.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/resource.h>
@@ -54,6 +57,7 @@ static struct histogram latencies;
 static uint8_t output[(COMMAND_HEADER + IN_CAPSULE_MAX) * DEPTH_MAX], input[256 * KIB];
 static size_t output_bytes;
 static uint64_t now_ns;
+static volatile sig_atomic_t interrupted;
 static struct backlog *backlog; /* The backlog of the host that is being served. */
 
 static void flush(int fd)
@@ -128,9 +132,10 @@ static uint64_t await(int fd, size_t bytes)
 	return from_le64(reply.completion.result);
 }
 
-static int connect_queue(uint16_t id, uint16_t *controller)
+static int connect_queue(size_t host, uint16_t id, uint16_t *controller)
 {
 	int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1;
+	const char *mark = strchr(nqn, '%');
 	struct nvme_connect_data data = { { 1 },
 					  to_le16(id ? *controller : NVME_ANY_CONTROLLER),
 					  .hostnqn = "nqn.2026-01.test:hosts" };
@@ -141,6 +146,11 @@ static int connect_queue(uint16_t id, uint16_t *controller)
 	put((struct nvme_tcp_header){ .type = NVME_TCP_IC_REQUEST, .hlen = 128 }, 0);
 	await(fd, 128);
 	text_copy(data.subnqn, sizeof(data.subnqn), nqn);
+	if (mark) {
+		snprintf(data.subnqn, sizeof(data.subnqn), "%.*s%zu", (int)(mark - nqn), nqn, host);
+		snprintf(data.hostnqn, sizeof(data.hostnqn), "nqn.2026-01.test:host%zu", host);
+		memcpy(data.hostid + 1, &host, sizeof(host));
+	}
 	memcpy(put_command((struct nvme_command){ .opcode = NVME_FABRICS,
 						  .fctype = NVME_CONNECT,
 						  .connect = { .qid = to_le16(id),
@@ -152,10 +162,10 @@ static int connect_queue(uint16_t id, uint16_t *controller)
 	return fd;
 }
 
-static int connect_host(void)
+static int connect_host(size_t host)
 {
 	uint16_t controller = 0;
-	int admin = connect_queue(0, &controller);
+	int admin = connect_queue(host, 0, &controller);
 
 	put_command((struct nvme_command){ .opcode = NVME_FABRICS,
 					   .property = { .offset = to_le32(NVME_CC),
@@ -163,7 +173,7 @@ static int connect_host(void)
 									  NVME_CC_ENABLE) } },
 		    0, false);
 	await(admin, SHORT_HEADER);
-	return connect_queue(1, &controller);
+	return connect_queue(host, 1, &controller);
 }
 
 static void issue(struct host *host, uint16_t cid)
@@ -252,11 +262,27 @@ static size_t add_group(struct host **hosts, size_t count, char *text)
 	*hosts = must(reallocarray(*hosts, count + more, sizeof(each)));
 	for (size_t i = count; i < count + more; i++) {
 		(*hosts)[i] = each;
-		(*hosts)[i].fd = connect_host();
+		(*hosts)[i].fd = connect_host(i);
 		if (each.writes && each.bytes > IN_CAPSULE_MAX)
 			(*hosts)[i].backlog = NEW(struct backlog);
 	}
 	return count + more;
+}
+
+static void interrupt(int number)
+{
+	interrupted = true;
+}
+
+/* A request that is still waiting counts too. */
+static uint64_t longest_wait_ns(const struct host *hosts, size_t count)
+{
+	uint64_t longest_ns = latencies.largest;
+
+	for (const struct host *host = hosts; host < hosts + count && host->measured; host++)
+		for (uint32_t cid = 0; cid < host->depth; cid++)
+			longest_ns = MAX(longest_ns, now_ns - host->began_ns[cid]);
+	return longest_ns;
 }
 
 int main(int argc, char **argv)
@@ -277,6 +303,7 @@ int main(int argc, char **argv)
 	setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max });
 	for (int i = 6; i < argc; i++)
 		count = add_group(&hosts, count, argv[i]);
+	signal(SIGINT, interrupt);
 	puts("");
 	fflush(stdout);
 
@@ -292,7 +319,7 @@ int main(int argc, char **argv)
 			issue(host, (uint16_t)cid);
 		flush(host->fd);
 	}
-	while (sys->now_ns() < end_ns) {
+	while (!interrupted && sys->now_ns() < end_ns) {
 		for (size_t i = 0; streams && i < count; i++)
 			if (hosts[i].backlog)
 				send_step(&hosts[i]);
@@ -304,10 +331,14 @@ int main(int argc, char **argv)
 		     i < ready; i++)
 			receive(events[i].data.ptr);
 	}
-	printf("{\"ios\": %lu, \"iops\": %.0f, \"latency_us\": {\"p50\": %.1f, \"p99\": %.1f}}\n",
+	now_ns = sys->now_ns();
+	end_ns = MIN(end_ns, now_ns);
+	printf("{\"ios\": %lu, \"iops\": %.0f, "
+	       "\"latency_us\": {\"p50\": %.1f, \"p99\": %.1f, \"max\": %.1f}}\n",
 	       (unsigned long)latencies.total,
 	       (double)latencies.total * NS_PER_S / (double)(end_ns - start_ns),
 	       (double)histogram_quantile(&latencies, 0.5) / NS_PER_US,
-	       (double)histogram_quantile(&latencies, 0.99) / NS_PER_US);
+	       (double)histogram_quantile(&latencies, 0.99) / NS_PER_US,
+	       (double)longest_wait_ns(hosts, count) / NS_PER_US);
 	return 0;
 }

@@ -89,6 +89,7 @@ if meson.get_compiler('c').has_header('rbd/librbd.h')
     'backends/rbd/client.c',
     'backends/rbd/library.c',
     'sources/ceph/gateway.c',
+    'sources/ceph/handover.c',
     'sources/ceph/snapshot_changes.c',
     'sources/ceph/snapshot_view.c',
     'sources/ceph/snapshots.c',

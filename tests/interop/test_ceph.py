@@ -8,7 +8,9 @@ import signal
 import socket
 import struct
 import subprocess
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nbd
@@ -348,6 +350,57 @@ def test_our_clients_follow_a_volume_that_moves_and_a_gateway_that_dies(gateway,
             writer.awaits(lambda: len(writer.moves()) == count)
     assert [int(writer.moves()[-1].split(":")[-1]) for writer in writers] == [
         a.port, a.port, a.iscsi_port, a.iscsi_port]
+
+
+def stored_state(image):
+    name = "ferry." + json.loads(run("rbd", "info", "--format", "json", image).stdout)["id"]
+    return json.loads(run("rados", "-p", "rbd", "get", name, "-").stdout)
+
+
+def test_upgrades_keep_roles_hosts_and_reservations_and_fence_nobody(gateway, image):
+    a, b = gateway("a"), gateway("b")
+    await_true(lambda: len(stored_state(image)["gateways"]) == 2)
+    host, on_standby = registered(a, 1), scsi.Session(b)
+    assert host.reserve(ACQUIRE, 1 << 8, 1) == 0
+    before, fenced = stored_state(image), as_admin("osd", "blocklist", "ls").stdout
+    for turn, upgrade in enumerate((a.upgrade, a.fail_upgrade, b.upgrade, a.upgrade)):
+        with flooding(host) as written:
+            upgrade()
+        assert written and set(written) == {0}, turn
+        assert on_standby.write(0, bytes(512)) == scsi.check(0x02040B)
+    after = stored_state(image)
+    client = after["active"]["client"]
+    assert client != before["active"]["client"]
+    assert after == {**before, "active": {"gateway": "a", "client": client}}
+    assert as_admin("osd", "blocklist", "ls").stdout == fenced
+    assert json.loads(run("rbd", "lock", "ls", "--format", "json", image).stdout)[0][
+        "address"] in client
+    assert len(json.loads(run("rbd", "status", "--format", "json", image).stdout)["watchers"]) == 2
+    assert changes(Host(a, hostid=b"\2" * 16)) == {CONFLICT}
+    b.ctl("move", "disk")
+    assert host.write(0, bytes(512)) == INACCESSIBLE
+
+
+@contextlib.contextmanager
+def flooding(host):
+    """Writes and reads back until the block ends, and yields the list of the writes' statuses."""
+    statuses, ended = [], threading.Event()
+
+    def flood():
+        while True:
+            is_last = ended.is_set()
+            statuses.append(host.write(8, data := os.urandom(4096)))
+            assert host.read(8, 8) == data
+            if is_last:
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(flood)
+        try:
+            yield statuses
+        finally:
+            ended.set()
+        running.result()
 
 
 def in_ceph(image):

@@ -11,7 +11,7 @@
 struct rbd_backend {
 	struct block_backend backend;
 	struct rbd_image *image;
-	struct work_queue map_queue;
+	struct work_queue queue;
 };
 
 struct rbd_channel {
@@ -22,7 +22,7 @@ struct rbd_channel {
 struct rbd_io {
 	struct block_io *io;
 	struct merge_piece piece;
-	struct job job; /* For BLOCK_MAP, which has no asynchronous call. */
+	struct job job; /* For BLOCK_MAP, which has no asynchronous call, and to await a release. */
 	int status;
 };
 
@@ -56,11 +56,23 @@ int rbd_image_lock_client(struct rbd_image *image, struct error *err)
 	struct timespec until = timespec_of_ns(sys->now_ns() + CLIENT_PATIENCE_S * NS_PER_S);
 	bool locked = pthread_mutex_clocklock(&image->client_lock, CLOCK_MONOTONIC, &until) == 0;
 
-	if (locked && !image->spoiled)
+	while (locked && image->is_held &&
+	       !pthread_cond_clockwait(&image->released, &image->client_lock, CLOCK_MONOTONIC,
+				       &until))
+		continue;
+	if (locked && !image->spoiled && !image->is_held)
 		return 0;
 	if (locked)
 		pthread_mutex_unlock(&image->client_lock);
 	return error_set(err, -ETIMEDOUT, "Ceph does not answer; see 'ceph status'");
+}
+
+void rbd_image_release(struct rbd_image *image)
+{
+	pthread_mutex_lock(&image->client_lock);
+	image->is_held = false;
+	pthread_cond_broadcast(&image->released);
+	pthread_mutex_unlock(&image->client_lock);
 }
 
 static void finish(struct task *task)
@@ -197,7 +209,7 @@ static void issue(struct merge_piece *first)
 	int code = -ENOLINK;
 
 	if (usable && io->request.op == BLOCK_MAP) {
-		job_submit(&context_of(first)->job, &backend_of(io->holder->device)->map_queue,
+		job_submit(&context_of(first)->job, &backend_of(io->holder->device)->queue,
 			   io->holder->loop, map, mapped);
 		return;
 	}
@@ -206,6 +218,25 @@ static void issue(struct merge_piece *first)
 		ceph.rbd_aio_release(completion);
 	if (code)
 		conclude_run(first, code);
+}
+
+static void await_release(struct job *job)
+{
+	struct rbd_image *image = image_for(container_of(job, struct rbd_io, job)->io);
+
+	pthread_mutex_lock(&image->client_lock);
+	while (image->is_held)
+		pthread_cond_wait(&image->released, &image->client_lock);
+	pthread_mutex_unlock(&image->client_lock);
+}
+
+static void submit(struct block_channel *channel, struct block_io *io);
+
+static void released(struct job *job)
+{
+	struct block_io *io = container_of(job, struct rbd_io, job)->io;
+
+	submit(io->holder, io);
 }
 
 static void submit(struct block_channel *channel, struct block_io *io)
@@ -219,6 +250,11 @@ static void submit(struct block_channel *channel, struct block_io *io)
 	context->io = io;
 	context->piece.request = &io->request;
 	io->holder = channel;
+	if (image_for(io)->is_held) {
+		job_submit(&context->job, &backend_of(channel->device)->queue, channel->loop,
+			   await_release, released);
+		return;
+	}
 	io->task = (struct task){ .run = finish };
 	channel->loop->with_threads++;
 	image_for(io)->in_flight++;
@@ -260,7 +296,7 @@ struct block_backend *rbd_backend_create(struct rbd_image *image)
 	rbd->backend.device.ops = &ops;
 	rbd->backend.used_bytes = -1;
 	rbd->image = image;
-	work_queue_init(&rbd->map_queue, 2);
+	work_queue_init(&rbd->queue, 2);
 	/* BlueStore allocates 4 KiB, and librbd by default skips discards of less than 64 KiB. */
 	rbd->backend.geometry = (struct geometry){ 4 * KIB, .discard_granularity = 64 * KIB };
 	rbd->backend.geometry.untorn = true; /* A write within one object is a transaction. */

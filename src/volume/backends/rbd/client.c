@@ -231,10 +231,30 @@ bool rbd_client_is_alone(struct rbd_client *client)
 	return true;
 }
 
+int rbd_client_close_image(struct rbd_client *client)
+{
+	int code = client->image ? ceph.rbd_close(client->image) : 0;
+
+	client->image = NULL;
+	return code;
+}
+
+int rbd_client_reopen_image(struct rbd_client *client, struct error *err)
+{
+	rbd_client_close_image(client);
+
+	int code = ceph.rbd_open_by_id(client->pool, client->image_id, &client->image, NULL);
+
+	if (!code)
+		return 0;
+	client->image = NULL;
+	return error_set(err, code, "cannot open the image again: %s; see 'ceph status'",
+			 strerror(-code));
+}
+
 void rbd_client_close(struct rbd_client *client)
 {
-	if (client->image)
-		ceph.rbd_close(client->image);
+	rbd_client_close_image(client);
 	if (client->pool)
 		ceph.rados_ioctx_destroy(client->pool);
 	if (client->cluster)
@@ -275,8 +295,11 @@ static bool is_among(const json_t *addresses, const char *owner)
 }
 
 /* Asking for the lock would take it from under a virtual machine, so only a gateway's is broken. */
-static int take_lock(struct rbd_client *client, const json_t *addresses, struct error *err)
+int rbd_client_lock(struct rbd_client *client, const json_t *addresses, struct error *err)
 {
+	if (!client->has_lock_feature)
+		return 0;
+
 	char *owners[OWNERS_MAX];
 	size_t count = OWNERS_MAX;
 	rbd_lock_mode_t mode;
@@ -317,5 +340,5 @@ int rbd_client_fence(struct rbd_client *client, const json_t *addresses, struct 
 				 "cannot blocklist the last gateway: %s; the user needs 'profile "
 				 "rbd' for mon",
 				 strerror(-code));
-	return client->has_lock_feature ? take_lock(client, addresses, err) : 0;
+	return rbd_client_lock(client, addresses, err);
 }

@@ -41,6 +41,12 @@ struct rbd_image {
 	_Atomic uint64_t lease_ns; /* When the lease ends. */
 	atomic_uint in_flight;
 	atomic_bool spoiled; /* The client has been blocklisted, or has given up on a request. */
+	/*
+	 * In an upgrade, requests and rbd_image_lock_client() wait. Any thread may set it, and
+	 * rbd_image_release() clears it.
+	 */
+	atomic_bool is_held;
+	pthread_cond_t released;
 	/* Called on a loop, just before a request fails with -ENOLINK for want of a lease. */
 	void (*interrupted)(struct rbd_image *image);
 };
@@ -52,11 +58,20 @@ bool rbd_image_usable(const struct rbd_image *image);
 /* Takes `client_lock` if the client is connected. Otherwise it fails, within seconds. */
 int rbd_image_lock_client(struct rbd_image *image, struct error *err);
 
+/* Takes `client_lock`, and lets what has waited for a held image go on. */
+void rbd_image_release(struct rbd_image *image);
+
 /* client.c. All of these block. */
 int rbd_source_parse(struct rbd_source *source, const char *text, struct error *err);
 int rbd_client_open(struct rbd_client *client, const struct rbd_source *source, bool read_only,
 		    struct error *err);
 void rbd_client_close(struct rbd_client *client);
+
+/* Gives up the image's lock and its watch, and stays connected. */
+int rbd_client_close_image(struct rbd_client *client);
+
+/* Opens the same image for writing, in place of what is open. */
+int rbd_client_reopen_image(struct rbd_client *client, struct error *err);
 
 /* Sets `out` to a word for the cluster's health, even if it fails. */
 int rbd_client_health(struct rbd_client *client, char *out, size_t size);
@@ -66,6 +81,9 @@ void rbd_client_snapshot_uuid(const struct rbd_client *client, uint64_t snapshot
 
 /* Whether no other client has the image open for writing. False if Ceph does not say. */
 bool rbd_client_is_alone(struct rbd_client *client);
+
+/* Takes the image's lock, if it has one. It is broken only if one of the addresses has it. */
+int rbd_client_lock(struct rbd_client *client, const json_t *addresses, struct error *err);
 
 /* Blocklists each of the addresses, and takes the image's lock from them. */
 int rbd_client_fence(struct rbd_client *client, const json_t *addresses, struct error *err);

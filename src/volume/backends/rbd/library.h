@@ -23,7 +23,7 @@
 	EACH(rbd_open) EACH(rbd_open_read_only) EACH(rbd_resize2) EACH(rbd_snap_get_id) EACH(rbd_stat) \
 	EACH(rados_exec) EACH(rbd_get_flags) EACH(rbd_open_by_id_read_only) EACH(rbd_snap_create2) \
 	EACH(rbd_snap_get_timestamp) EACH(rbd_snap_list) EACH(rbd_snap_list_end) EACH(rbd_snap_remove) \
-	EACH(rbd_snap_exists) EACH(rbd_snap_rename)
+	EACH(rbd_snap_exists) EACH(rbd_snap_rename) EACH(rbd_open_by_id)
 /* clang-format on */
 
 #define CEPH_MEMBER(name) \

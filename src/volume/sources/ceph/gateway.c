@@ -251,10 +251,16 @@ static int take_turn(struct gateway *gateway, struct rbd_document *state, bool s
 	return code ? code : -ESTALE;
 }
 
+static int catch_up(struct gateway *gateway, struct rbd_document *state, struct error *err)
+{
+	if (!*gateway->source.snapshot && read_state(gateway, state, err))
+		return err->code;
+	return follow(gateway, state->root, err);
+}
+
 static int look_on(struct gateway *gateway, struct rbd_document *state, struct error *err)
 {
-	if ((!*gateway->source.snapshot && read_state(gateway, state, err)) ||
-	    follow(gateway, state->root, err))
+	if (catch_up(gateway, state, err))
 		return err->code;
 	gateway->image.lease_ns = UINT64_MAX;
 	show_role(gateway, PATH_OPTIMIZED, "");
@@ -324,8 +330,49 @@ static int tick(struct gateway *gateway, bool starting, struct error *err)
 	return code;
 }
 
+/* A successor's first look, which changes nothing in Ceph. */
+static int prepare(struct gateway *gateway, struct error *err)
+{
+	struct rbd_document state = { 0 };
+	int code = catch_up(gateway, &state, err);
+
+	json_decref(state.root);
+	if (!code)
+		rbd_client_health(&gateway->image.client, gateway->health, sizeof(gateway->health));
+	return code;
+}
+
+/* The heartbeat goes on, so that the other gateways notice nothing however long this lasts. */
+static void stand_aside(struct gateway *gateway)
+{
+	pthread_mutex_lock(&gateway->image.client_lock);
+	gateway_step_back(gateway);
+	if (gateway->image.writable && !gateway->image.spoiled &&
+	    sys->now_ns() - gateway->looked_ns >= TICK_MS * NS_PER_MS)
+		beat(gateway, gateway->active, &(struct error){ 0 });
+	pthread_mutex_unlock(&gateway->image.client_lock);
+}
+
+/* Hosts wait for this turn, so it does not ask the monitors. What is not its own, it fences. */
+static void resume(struct gateway *gateway)
+{
+	pthread_mutex_lock(&gateway->image.client_lock);
+	gateway_step_in(gateway);
+	gateway->health_ns = sys->now_ns() + HEALTH_EVERY_NS;
+	pthread_mutex_unlock(&gateway->image.client_lock);
+	tick(gateway, true, &(struct error){ 0 });
+	rbd_image_release(&gateway->image);
+	gateway->stage = STAGE_NONE;
+}
+
 static void leave(struct gateway *gateway)
 {
+	/* The place among the gateways is still the old server's. */
+	if (gateway->stage == STAGE_PREPARED || gateway->stage == STAGE_SETTLED) {
+		rbd_client_close(&gateway->image.client);
+		return;
+	}
+
 	struct rbd_document state = { 0 };
 	bool was_active = gateway->active;
 	struct error err;
@@ -397,10 +444,16 @@ static void *gateway_main(void *argument)
 		sem_clockwait(&gateway->wake, CLOCK_MONOTONIC, &until);
 		while (sem_trywait(&gateway->wake) == 0)
 			continue;
+		if (gateway->stage == STAGE_RESUMING)
+			resume(gateway);
+		else if (gateway->stage == STAGE_NONE && !is_closed(gateway))
+			tick(gateway, false, &err);
+		else if (gateway->stage == STAGE_SETTLING || gateway->stage == STAGE_SETTLED)
+			stand_aside(gateway);
 		if (is_closed(gateway))
 			break;
-		tick(gateway, false, &err);
-		start_sweep(gateway);
+		if (gateway->stage == STAGE_NONE)
+			start_sweep(gateway);
 	}
 	if (gateway->has_sweeper)
 		pthread_join(gateway->sweeper, NULL);
@@ -420,7 +473,7 @@ int gateway_start(struct gateway *gateway, struct error *err)
 {
 	uuid_copy(gateway->image_uuid, gateway->image.client.natural_uuid);
 
-	int code = tick(gateway, true, err);
+	int code = gateway->is_successor ? prepare(gateway, err) : tick(gateway, true, err);
 
 	if (!code &&
 	    (code = thread_start(&gateway->thread, "ferry-gateway", gateway_main, gateway)))

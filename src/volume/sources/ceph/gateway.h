@@ -13,6 +13,15 @@ struct rbd_document {
 	uint64_t version;
 };
 
+/* How far an upgrade has come. The image is held from the hosts' pause to the end. */
+enum gateway_stage {
+	STAGE_NONE,
+	STAGE_PREPARED, /* The new server has the image open for reading, and takes no turns. */
+	STAGE_SETTLING, /* The old server's thread is to close the image. */
+	STAGE_SETTLED,	/* Neither server has it open for writing. */
+	STAGE_RESUMING, /* The thread of the server that goes on is to open it. */
+};
+
 /* This server as one image's gateway. Its thread frees it if it outlives the volume. */
 struct gateway {
 	/* Set at open and constant afterwards. Gateways take turns only at a writable image. */
@@ -20,6 +29,7 @@ struct gateway {
 	char name[SERVER_NAME_BYTES];
 	bool only_checks;    /* It writes nothing, and is never started. */
 	bool is_destination; /* Of a move. It joins whatever the record says. */
+	bool is_successor;   /* In an upgrade, it joins without a write. */
 	unsigned number;
 	uuid_t image_uuid; /* The natural UUID that its first client found. */
 	/* The record that joining wrote, if any, and the identity that this replaced, if any. */
@@ -27,6 +37,8 @@ struct gateway {
 	struct identity given_identity, former_identity;
 	pthread_t thread;
 	sem_t wake;
+
+	_Atomic enum gateway_stage stage; /* Its thread ends SETTLING and RESUMING. */
 
 	/* Only its thread uses these. `sweeper` removes temporary snapshots after a takeover. */
 	pthread_t sweeper;
@@ -43,6 +55,8 @@ struct gateway {
 	bool active;
 	bool moves;		   /* This server is moving a volume to or from the image. */
 	char spoiled_address[128]; /* Of this gateway's last client. */
+	bool must_reopen;	   /* In an upgrade: the image is closed, or open for reading. */
+	char former_address[128];  /* In an upgrade: of the client that the state calls active. */
 	uint64_t beat[2], quiet_since_ns, looked_ns, health_ns;
 
 	pthread_mutex_t lock; /* Protects the following fields. Never held across a call to Ceph. */
@@ -85,3 +99,12 @@ void gateway_stop(struct gateway *gateway);
 /* For a gateway that has not started. */
 void gateway_free(struct gateway *gateway);
 int gateway_move(struct volume *volume, const char *name, struct error *err);
+
+/* source.c. Opens the volume in an upgrade, as the gateway that has this number already. */
+int rbd_volume_open_successor(struct volume *volume, const struct volume_config *config,
+			      unsigned number, struct error *err);
+
+/* handover.c. The two calls are for the gateway's thread, with `image.client_lock` held. */
+extern const struct volume_handover_ops rbd_handover_ops;
+void gateway_step_back(struct gateway *gateway);
+void gateway_step_in(struct gateway *gateway);

@@ -23,6 +23,7 @@ static struct gateway *gateway_create(struct volume *volume, const struct volume
 	struct gateway *gateway = NEW(struct gateway);
 
 	*gateway = (struct gateway){ .image.client_lock = PTHREAD_MUTEX_INITIALIZER,
+				     .image.released = PTHREAD_COND_INITIALIZER,
 				     .image.interrupted = interrupted,
 				     .sweep_lock = PTHREAD_MUTEX_INITIALIZER,
 				     .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -53,7 +54,8 @@ static int join(struct gateway *gateway, const char *location, const struct volu
 	volume->read_only |= *gateway->source.snapshot != '\0';
 	gateway->image.writable = !volume->read_only;
 	if (rbd_client_open(&gateway->image.client, &gateway->source,
-			    volume->read_only || gateway->only_checks, err))
+			    volume->read_only || gateway->only_checks || gateway->is_successor,
+			    err))
 		return err->code;
 	if (gateway->is_destination && check_alone(&gateway->image.client, err))
 		return err->code;
@@ -101,6 +103,17 @@ static int rbd_volume_open(struct volume *volume, const char *location,
 	return start(gateway_create(volume, config), location, config, err);
 }
 
+int rbd_volume_open_successor(struct volume *volume, const struct volume_config *config,
+			      unsigned number, struct error *err)
+{
+	struct gateway *gateway = gateway_create(volume, config);
+
+	gateway->is_successor = true;
+	gateway->stage = STAGE_PREPARED;
+	gateway->number = number;
+	return start(gateway, config->source + strlen(ceph_source.scheme), config, err);
+}
+
 static void renamed(struct volume *volume)
 {
 	struct gateway *gateway = volume->source_state;
@@ -120,7 +133,8 @@ static json_t *describe(struct volume *volume)
 {
 	struct gateway *gateway = volume->source_state;
 	enum path_state role = volume->availability.source_role;
-	bool serves = role == PATH_OPTIMIZED && rbd_image_usable(&gateway->image);
+	bool serves = role == PATH_OPTIMIZED &&
+		      (gateway->image.is_held || rbd_image_usable(&gateway->image));
 	char trouble[sizeof(gateway->trouble.text)];
 
 	pthread_mutex_lock(&gateway->lock);
@@ -238,4 +252,5 @@ const struct source_ops ceph_source = {
 	.availability = &availability,
 	.snapshots = &rbd_snapshot_ops,
 	.moves = &moves,
+	.handover = &rbd_handover_ops,
 };

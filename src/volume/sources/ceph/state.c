@@ -162,7 +162,12 @@ static int take_identity(struct gateway *gateway, const struct volume_config *co
 	if (!code && record->block_size != config->block_size && !gateway->is_destination)
 		code = error_set(err, -EINVAL, "its gateways use --block-size %u",
 				 record->block_size);
-	if (!code && settles && !renews && gateway->image.writable && !gateway->only_checks) {
+	if (!code && gateway->is_successor && gateway->image.writable && (!stored || renews))
+		code = error_set(err, -EINVAL, "its identity changes only with a restart");
+	if (gateway->is_successor) {
+		gateway->moves = settles;
+	} else if (!code && settles && !renews && gateway->image.writable &&
+		   !gateway->only_checks) {
 		rbd_state_set_record(state->root, record);
 		code = rbd_document_write(&gateway->image.client, gateway->image.client.object,
 					  state, err);
@@ -195,7 +200,7 @@ int rbd_state_join(struct gateway *gateway, const struct volume_config *config, 
 	int code = -ESTALE;
 
 	for (int tries = 0; code == -ESTALE && tries < TRIES_MAX; tries++) {
-		code = take_number(gateway, &document, err);
+		code = gateway->is_successor ? 0 : take_number(gateway, &document, err);
 		if ((code == -EPERM || code == -EACCES) &&
 		    !gateway->image.writable) /* A user who may only read. */
 			code = (int)(gateway->number = 0);

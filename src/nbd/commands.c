@@ -94,5 +94,6 @@ static void expect_request(struct stream *stream)
 
 void nbd_commands_start(struct nbd_conn *conn)
 {
+	conn->is_transmitting = true;
 	expect_request(&conn->stream);
 }

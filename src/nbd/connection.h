@@ -95,6 +95,7 @@ struct nbd_conn {
 	struct job job;
 	struct task revoked;
 	bool no_zeroes, structured;
+	bool is_transmitting; /* The handshake is over, and `export` is open. */
 	struct nbd_export export;
 
 	union {

@@ -1,5 +1,6 @@
 /* The NBD target on the shared skeleton, and the life of its connections. */
 #include "nbd/connection.h"
+#include "target/handover.h"
 
 #define PAUSERS_MAX 32
 
@@ -122,6 +123,22 @@ static void release(struct target_conn *base)
 	free(conn->reply_failure);
 }
 
+static const char *obstacle(struct target_conn *base)
+{
+	return "it uses NBD";
+}
+
+/* A reader does not reconnect. A client that has opened nothing yet has no work to lose. */
+static int check_end(struct target_conn *base, struct error *err)
+{
+	const struct nbd_conn *conn = conn_of(base);
+
+	if (!conn->is_transmitting)
+		return 0;
+	return error_set(err, -EBUSY, "%s is being read over NBD; try again when that is done",
+			 conn->export.name);
+}
+
 struct target *nbd_target_create(const struct target_config *config, const struct nbd_names *names,
 				 void *owner)
 {
@@ -135,10 +152,13 @@ struct target *nbd_target_create(const struct target_config *config, const struc
 							 .close = close_conn,
 							 .drained = drained,
 							 .release = release };
+	static const struct target_handover_ops handover_ops = { .obstacle = obstacle,
+								 .check_end = check_end };
 	static const struct target_ops ops = { .host_names = ACCESS_NAMELESS,
 					       .target_bytes = sizeof(struct nbd_target),
 					       .tcp = &socket_ops,
-					       .conn = &conn_ops };
+					       .conn = &conn_ops,
+					       .handover = &handover_ops };
 	struct nbd_target *nbd =
 		container_of(target_create(&ops, config), struct nbd_target, target);
 

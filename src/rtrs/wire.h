@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/bytes.h"
+#include "base/text.h"
 
 #define RTRS_PORT 1234
 #define RTRS_MAGIC 0x1bbd
@@ -125,4 +126,11 @@ static inline unsigned rtrs_offset_bits(unsigned queue_depth)
 static inline uint32_t rtrs_path_tag(const uint8_t *path_id)
 {
 	return (uint32_t)be_load(path_id, 4) & RTRS_PAYLOAD_MASK;
+}
+
+/* What ferry's client calls its session, by which ferry's server knows it. */
+static inline void rtrs_own_session_name(char name[RTRS_NAME_BYTES], const uint8_t session_id[16])
+{
+	text_copy(name, RTRS_NAME_BYTES, "ferry-");
+	text_hex(name + strlen(name), session_id, 8);
 }

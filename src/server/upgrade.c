@@ -170,6 +170,15 @@ static void list_reconnecting(struct upgrade *upgrade)
 	json_decref(all);
 }
 
+/* The loops are stopped. */
+static int check_ends(struct upgrade *upgrade)
+{
+	for (int service = 0; service < SERVICE_COUNT; service++)
+		if (target_check_ends(upgrade->server->targets[service], upgrade->err))
+			return upgrade->err->code;
+	return target_check_ends(upgrade->server->nbd, upgrade->err);
+}
+
 /* Quiesces each busy volume by itself, so that one which is stuck makes no other's hosts wait. */
 static int rehearse(struct upgrade *upgrade, bool dry_run)
 {
@@ -179,7 +188,10 @@ static int rehearse(struct upgrade *upgrade, bool dry_run)
 
 	halt(upgrade);
 	list_reconnecting(upgrade);
-	for (size_t i = 0; i < upgrade->count && !dry_run; i++)
+
+	bool quiesces = check_ends(upgrade) == 0 && !dry_run;
+
+	for (size_t i = 0; i < upgrade->count && quiesces; i++)
 		if (has_io(upgrade->volumes[i]))
 			busy[busy_count++] = upgrade->volumes[i];
 	go_on(upgrade);
@@ -279,7 +291,7 @@ static int come_to_rest(struct upgrade *upgrade)
 		uint64_t waited_ms = (sys->now_ns() - upgrade->paused_ns) / NS_PER_MS;
 
 		if (!conn && !volume && upgrade->is_quiesced)
-			return 0;
+			return check_ends(upgrade);
 		if ((conn || volume) && waited_ms >= REST_PATIENCE_MS)
 			return blame(upgrade, conn, volume);
 		go_on(upgrade);

@@ -47,6 +47,20 @@ void target_list_obstacles(struct target *target, json_t *list)
 	leave_conns(target);
 }
 
+int target_check_ends(struct target *target, struct error *err)
+{
+	const struct target_handover_ops *ops = target->ops->handover;
+	int code = 0;
+
+	if (!ops || !ops->check_end)
+		return 0;
+	for_each_conn (conn, target)
+		if (!code && !is_arriving(conn) && !conn->closing && obstacle_of(conn))
+			code = ops->check_end(conn, err);
+	leave_conns(target);
+	return code;
+}
+
 struct target_conn *target_pause(struct target *target)
 {
 	const struct target_handover_ops *ops = target->ops->handover;

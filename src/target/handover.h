@@ -22,6 +22,11 @@ struct target_handover_ops {
 	 * step.
 	 */
 	const char *(*obstacle)(struct target_conn *conn);
+	/*
+	 * For a connection with an obstacle: refuses the upgrade if its peer would not get over its
+	 * end. May be NULL.
+	 */
+	int (*check_end)(struct target_conn *conn, struct error *err);
 	/* Takes no further command. Those that have their data go on to their end. */
 	void (*pause)(struct target_conn *conn);
 	/*
@@ -53,6 +58,9 @@ struct target_handover_ops {
 
 /* Appends an object for each connection that cannot be carried. */
 void target_list_obstacles(struct target *target, json_t *list);
+
+/* Refuses if one of those has to stay. */
+int target_check_ends(struct target *target, struct error *err);
 
 /* Idempotent. Returns a connection that is not yet at rest, or NULL. */
 struct target_conn *target_pause(struct target *target);

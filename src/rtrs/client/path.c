@@ -139,11 +139,9 @@ static const char *take_answer(struct rtrs_client_path *path, const struct fabri
 static void ask_for_chunks(struct rtrs_client_path *path)
 {
 	struct rtrs_info_request *request = (struct rtrs_info_request *)path->buffers.data;
-	char id[2 * 8 + 1];
 
-	text_hex(id, path->route->client->session_id, 8);
 	request->type = to_le16(RTRS_INFO_REQUEST);
-	snprintf(request->name, sizeof(request->name), "ferry-%s", id);
+	rtrs_own_session_name(request->name, path->route->client->session_id);
 	path->info_op = (struct fabric_op){ .data = request, .length = sizeof(*request) };
 	fabric_send(path->conns[CONTROL], &path->info_op);
 }

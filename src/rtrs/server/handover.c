@@ -31,6 +31,25 @@ static const char *obstacle(struct target_conn *base)
 	return NULL;
 }
 
+/*
+ * Linux's rnbd-client (6.12) fails all I/O from the loss of its last path until it reconnects,
+ * which it does after 30 s. Our own client waits instead.
+ */
+static int check_end(struct target_conn *base, struct error *err)
+{
+	const struct rtrs_session *session = session_of(base);
+	char own_name[RTRS_NAME_BYTES];
+
+	rtrs_own_session_name(own_name, session->id);
+	if (!*session->name || strcmp(session->name, own_name) == 0)
+		return 0;
+	return error_set(
+		err, -EBUSY,
+		"the RNBD host %s is on an RDMA device, and its I/O would fail for the 30 s "
+		"that Linux takes to reconnect; unmap its devices first",
+		address_host_text(&base->peer).text);
+}
+
 /* A paused path hears nothing, and that is no fault of its client's. */
 static void pause_session(struct target_conn *base)
 {
@@ -201,6 +220,7 @@ static int load(struct portal *portal, struct loop *loop, const json_t *saved,
 
 const struct target_handover_ops rtrs_handover_ops = {
 	.obstacle = obstacle,
+	.check_end = check_end,
 	.pause = pause_session,
 	.is_at_rest = is_at_rest,
 	.save = save,

@@ -273,6 +273,24 @@ start_load() {
 
 stop_load() { rm "$scratch/loading" && wait "$load"; }
 
+upgrade() { ctl upgrade --json "$@"; }
+
+hosts_logged_nothing() {
+  if dmesg | grep -iE 'nvme|scsi|iser|siw|connection[0-9]|session[0-9]|\bsd |I/O'; then fail "Linux noticed"; fi
+}
+
+# notices_nothing COUNT UPGRADE...: under load, with I/O between one upgrade and the next.
+notices_nothing() {
+  # shellcheck disable=SC2119 # It takes the one disk.
+  start_load
+  dmesg -C
+  for _ in $(seq "$1"); do "${@:2}" && flowing || return; done >"$scratch/replies"
+  stop_load
+  jq -se --argjson count "$1" '(map(.pid) | unique | length) == $count and all(.reconnecting == [])' \
+    "$scratch/replies"
+  hosts_logged_nothing
+}
+
 device_ios() { awk '{ print $1 + $5 }' "/sys/block/$1/stat"; }
 device_busier() { (($(device_ios "$1") > $2 + 50)); }
 device_carries() { await device_busier "$1" "$(device_ios "$1")"; }

@@ -36,6 +36,13 @@ test_tcp_rides_out_reset_and_kill() {
   on_host stop_server
 }
 
+test_rdma_notices_no_upgrade() {
+  serve
+  connect rdma $host
+  notices_nothing 3 on_host upgrade
+  on_host stop_server
+}
+
 test_rdma_with_crc_and_4096_byte_blocks() {
   serve --crc --block-size 4096
   connect rdma $host

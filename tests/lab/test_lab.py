@@ -14,10 +14,10 @@ LAB = ROOT / "tests/lab"
 SUITES = {"rxe": "1", "siw": "2", "cluster": "1", "operate": "1", "ceph": "1",
           "adapters_quick": "1"}
 DEVICES = {"siw": "siw", "ceph": "siw", "adapters": "none", "adapters_quick": "none",
-           "snapshots": "none"}  # Or rxe.
+           "snapshots": "none", "upgrade": "siw"}  # Or rxe.
 GUESTS_AT_ONCE = 1
 if os.environ.get("SOAK"):
-    SUITES = {"soak": "1", "snapshots": "1"}
+    SUITES = {"soak": "1", "snapshots": "1", "upgrade": "1"}
 if os.environ.get("ADAPTERS"):
     PROFILES = re.findall(r'\.name = "(.+?)"', (LAB / "adapter/profiles.c").read_text())
     SUITES = {f"adapters:{profile}": "1" for profile in PROFILES}

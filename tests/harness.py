@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -72,6 +72,14 @@ def await_true(condition, interval_s=0.005):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(interval_s)
+
+
+def await_end(pid):
+    """Waits until every thread of a process has exited. It need not be a child."""
+    with suppress(ProcessLookupError), open(os.pidfd_open(pid)) as process:
+        poller = select.poll()
+        poller.register(process)
+        assert poller.poll(1000 * PATIENCE_S), "it never ended"
 
 
 def await_taken(*streams):
@@ -208,7 +216,9 @@ class Server:
         self.process.send_signal(how)
         self.release()
         try:
-            return self.process.wait(PATIENCE_S)
+            status = self.process.wait(PATIENCE_S)
+            await_end(self.pid)  # A server ends a moment after a keeper that is killed.
+            return status
         finally:
             self.process.kill()
             self.process.stdout.close()

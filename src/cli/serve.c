@@ -50,7 +50,6 @@ struct signal_watch {
 	struct watch watch;
 	struct watch keeper; /* For the signals that it passes on. */
 	struct server *server;
-	bool stop;
 	bool stopped_directly;
 };
 
@@ -59,7 +58,8 @@ static void obey(struct signal_watch *signals, int number, bool passed_on)
 	if (number == SIGHUP) {
 		server_reload(signals->server);
 	} else if (number) {
-		signals->stop = true;
+		/* An upgrade could halt the loop before this turn is over, and must not go on. */
+		signals->server->is_stopping = true;
 		signals->stopped_directly |= !passed_on;
 	}
 }
@@ -122,7 +122,7 @@ static int serve_until_signalled(struct server *server, sigset_t *set, bool as_j
 		print_banner(server, as_json);
 	malloc_trim(0);
 	supervisor_report_ready();
-	while (!signals.stop)
+	while (!server->is_stopping)
 		loop_turn(server->main_loop, -1);
 	loop_watch(server->main_loop, &signals.watch, 0);
 	close(signals.watch.fd);

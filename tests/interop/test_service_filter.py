@@ -314,6 +314,17 @@ def test_an_image_in_ceph(unit, image):  # noqa: F811
     unit.finish(server)
 
 
+def test_upgrades(unit, on_disk):
+    """The first leaves a keeper behind, and the second does not."""
+    server = unit.start(on_disk)
+    server.ctl("add", "mem:1M")
+    host = nvme.Host(server)
+    for _ in range(2):
+        server.upgrade()
+        assert host.read(0, 8) == on_disk.read_bytes()[:4 * KIB]
+    unit.finish(server)
+
+
 def test_control_metrics_keys_and_reloading(unit, monkeypatch):
     key_file("tls", "NVMeTLSkey-1")
     key_file("dhchap", "DHHC-1")

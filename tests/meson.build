@@ -172,6 +172,7 @@ if get_option('fuzzers')
     'commands',
     'config',
     'dhchap',
+    'handover',
     'keys',
     'nbd',
     'record',

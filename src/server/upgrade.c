@@ -279,10 +279,8 @@ static int come_to_rest(struct upgrade *upgrade)
 {
 	struct server *server = upgrade->server;
 
-	for (size_t i = 0; i < upgrade->count; i++)
-		volume_set_limits(upgrade->volumes[i], 0, 0);
 	upgrade->paused_ns = sys->now_ns();
-	for (;;) {
+	for (bool is_first = true;; is_first = false) {
 		halt(upgrade);
 
 		struct target_conn *conn = pause_connections(server);
@@ -295,6 +293,9 @@ static int come_to_rest(struct upgrade *upgrade)
 		if ((conn || volume) && waited_ms >= REST_PATIENCE_MS)
 			return blame(upgrade, conn, volume);
 		go_on(upgrade);
+		/* No more commands are taken, and those behind a rate limit have to finish. */
+		for (size_t i = 0; is_first && i < upgrade->count; i++)
+			volume_set_limits(upgrade->volumes[i], 0, 0);
 		if (conn)
 			resume_volumes(upgrade);
 		if (conn || volume)

@@ -52,7 +52,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		struct serve_options command_line = { &(struct flag){ i, text },
 						      (settings[i].traits & (AS_FLAG | IS_PATH)) ==
 							      AS_FLAG,
-						      &text, 1, NULL };
+						      &text, 1, NULL, 0 };
 
 		if (config_load(&config, &command_line, NULL, &err))
 			continue;

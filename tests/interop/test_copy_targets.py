@@ -15,7 +15,7 @@ UNREACHABLE, PROTECTED = check(0x0A0D02), check(0x072700)
 PUSH, PULL = copy(NAMES, (0, 1, 1, 0, 1)), copy(NAMES, (1, 0, 1, 0, 1))
 
 
-def configure(near=None, far=None, volume=None, more=()):
+def configure(near=None, far=None, volume=None, more=(), protocols="iscsi"):
     """`near` and `far` are settings of the two targets, and `volume` of the far one's disk."""
     for name in "n.img", "f.img":
         if not Path(name).exists():
@@ -23,7 +23,7 @@ def configure(near=None, far=None, volume=None, more=()):
     return write({"source": "n.img", "target": IQN, "naa": NAMES[0].hex()}, *more,
                  {"source": "f.img", "target": FAR, "naa": NAMES[1].hex(), **(volume or {})},
                  targets=[{"iqn": IQN, **(near or {})}, {"iqn": FAR, **(far or {})}],
-                 protocols="iscsi")
+                 protocols=protocols)
 
 
 def start(serve, faults=None, **settings):

@@ -174,7 +174,7 @@ def test_a_stuck_volume_is_named_and_holds_up_no_other(serve):
                    faults={"FAULT_FILES": "*stuck.img"})
     host, other = Host(server), Host(server, hostid=b"o" * 16)
     server.stall("write")
-    held = host.io.submit(blocks(WRITE, 0, 1), DATA)
+    held = host.io.submit(blocks(WRITE, 0, 1), DATA, in_capsule=True)
     server.await_stall()
     assert "stuck: its storage has not finished" in refusal("ctl", "upgrade", status=1)
     assert other.write(0, DATA, nsid=2) == 0

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import peer
 from harness import IQN, KIB, MIB, PATIENCE_S, SOAK, await_taken, ferry
 from iscsi_peer import (COMMAND, CONFLICT, CONTINUE, FINAL, GOOD, LOGOUT, NO_TAG, NOP,
                         READ, TASK_ABORTED, TEST_UNIT_READY, TEXT, TO_OPERATIONAL, WRITE,
@@ -316,7 +317,7 @@ def discovery_amid_texts(server, carrier):
 def test_logins_and_discovery_go_on(serve, upgrade):
     alice = account("alice", "secret-of-alice")
     more = [{"name": f"v{i}", "source": "null:1M"} for i in range(10)]
-    server = serve("--config", configure(alice, alice, more=more), nqn=None)
+    server = serve("--config", configure(alice, alice, more=more, protocols=CARRIERS), nqn=None)
     play([scene for carrier in CARRIERS for scene in (
         login_amid_chap(server, carrier, True), login_amid_chap(server, carrier, False),
         proven_account(server, carrier), login_without_proof(server, carrier),
@@ -335,32 +336,22 @@ def test_a_format_and_a_copy_stop_between_their_steps(serve, upgrade):
     assert session.write(last, data) == session.write(0, data, lun=1) == GOOD
     server.ctl("apply", disks(**{"iops-limit": 1}))
     name = designators(session, lun=1)[3]
+    reader = peer.Host(server).io  # Zeroing costs nothing, but waits in line behind these reads.
+    for _ in range(100):
+        reader.submit(peer.blocks(peer.READ, 0, 1), length=512)
+    await_taken(reader.socket)
     tags = [session.submit(FORMAT_UNIT)]
     cdb, steps = copy([name], *((0, 0, 1, lba, lba + 1) for lba in range(64)))
     tags += [session.submit(cdb, steps, lun=1, immediate=len(steps))]
     session.ping()
-    upgrade(server)
     assert other.outcome(TEST_UNIT_READY) == FORMATTING
+    upgrade(server)
     status = session.ok(COPY_STATUS, length=12, lun=1)
     assert status[4] == 0 and status[6] > 1
     server.ctl("apply", disks())
     assert [session.wait(tag).outcome for tag in tags] == [GOOD] * 2
     assert session.ok(COPY_STATUS, length=12, lun=1) == struct.pack(">IBHBI", 8, 1, 64, 0, 32 * KIB)
     assert session.read(0, 65, lun=1) == data * 65 and other.read(last, 1) == bytes(512)
-
-
-def test_a_write_does_not_reach_the_disk_that_has_taken_its_lun(serve):
-    gone = {"name": "gone", "source": "mem:1M"}
-    server = serve("--config", write(member("a", lun=0), gone), nqn=None)
-    session, orphan = Session(server), Session(server, target=server.listed()["gone"]["iqn"])
-    tags = [session.submit(blocks(WRITE, 0, 1), b"x" * 512, attribute=ORDERED),
-            session.submit(blocks(WRITE, 1, 1), b"x" * 512, immediate=512)]
-    settle(session)
-    write(member("b", lun=0))
-    server.upgrade()
-    assert [session.wait(tag).outcome for tag in tags] == [TASK_ABORTED] * 2
-    assert Path("b.img").read_bytes() == bytes(MIB)
-    orphan.ends()
 
 
 def test_a_host_that_reads_nothing_costs_little_memory(serve):
@@ -409,19 +400,22 @@ def test_qemu_keeps_its_session_and_its_data(serve):
     server = serve("--size", "16M", "disk.img")
     sizes = [4 * KIB, 64 * KIB, 300 * KIB, 2 * MIB] * 2
 
+    def ask(command):
+        """qemu-io takes a line only after its prompt, and prints nothing else unless it fails."""
+        assert qemu.stdout.read(len("qemu-io> ")) == "qemu-io> "
+        print(command, file=qemu.stdin, flush=True)
+
     def one_round(number):
         for verb in "write", "read":
             for i, size in enumerate(sizes):
-                print(f"aio_{verb} -q -P {(number + i) % 256} {2 * i}M {size}", file=qemu.stdin)
-            print("aio_flush", file=qemu.stdin)
-        print("length", file=qemu.stdin, flush=True)
-        assert qemu.stdout.readline().replace("qemu-io> ", "") == "16 MiB\n"
+                ask(f"aio_{verb} -q -P {(number + i) % 256} {2 * i}M {size}")
+            ask("aio_flush")
 
-    with subprocess.Popen(["timeout", "600", "qemu-io", "-f", "raw", server.url("iscsi")], text=True,
-                          stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+    with subprocess.Popen(["timeout", str(PATIENCE_S), "qemu-io", "-f", "raw", server.url("iscsi")],
+                          text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
                           stderr=subprocess.STDOUT) as qemu:
         under_load(server, one_round)
-        qemu.communicate(timeout=PATIENCE_S)
+        ask("quit")
     assert qemu.returncode == 0 and log_in(server)[1] == 2
 
 

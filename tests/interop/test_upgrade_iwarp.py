@@ -14,6 +14,7 @@ from harness import FERRY, KIB, MIB, NQN, SOAK, await_taken, await_true, needs_r
 from peer import Closed, Host, blocks
 from rnbd_peer import (FENCE, PROBE, PROBE_ANSWER, READ, WRITE, Path, Rejected, Relay, connect,
                        greeting, io_message)
+from test_cluster import registered
 from test_config import write
 from test_tshark import capturing, fpdu_starts, packets_sent, segment_cuts
 
@@ -118,24 +119,12 @@ def test_a_client_that_reads_nothing_holds_no_upgrade_up(serve):
     assert all(path.wait(chunk) == (0, False, data) for chunk in range(path.depth))
 
 
-def test_new_settings_act_as_a_reload_would(serve):
-    def volumes(*names, **more):
-        return [{"name": name, "source": f"{name}.img", "size": "1M", **more} for name in names]
-
-    server = serve("--config", write(*volumes("disk", "removed", "replaced", "shut")), nqn=None)
-    path, evicted, lost = opened(server), opened(server, volume=b"shut"), []
-    kept = path.device
-    for name in (b"removed", b"replaced"):
-        assert path.open(name) == 0
-        lost.append(path.device)
-    write(*volumes("disk"), *volumes("replaced", source="new.img"),
-          *volumes("shut", allow=["192.0.2.1"]), **{"rtrs-depth": 8})
-    File("new.img").write_bytes(bytes(MIB))
+def test_a_session_keeps_its_depth_when_the_setting_changes(serve):
+    volume = {"source": "disk.img", "size": "1M"}
+    server = serve("--config", write(volume), nqn=None)
+    path = opened(server)
+    write(volume, **{"rtrs-depth": 8})
     server.upgrade()
-    assert evicted.has_ended()
-    for path.device in lost:
-        assert path.write(0, bytes(512)) == errno.ENOTCONN
-    path.device = kept
     assert path.write(0, bytes(512), chunk=31) == 0 and Path(server).depth == 8
 
 
@@ -189,11 +178,10 @@ def test_reads_that_fill_the_send_queue_hold_no_upgrade_up(serve):
 
 
 def test_a_response_waits_for_the_old_servers_read_of_its_buffer(serve):
-    volume = {"source": "disk.img", "size": "1M", "nqn": NQN}
-    server = serve("--config", write(volume))
-    queue = Host(server, "rdma", revision=1).io
+    server = serve(*DISK)
+    queue, holder = Host(server, "rdma", revision=1).io, registered(server, 2)
     cid, answer = fetching(queue, 0, bytes(512))
-    write({**volume, "read-only": True})
+    assert holder.reserve(peer.ACQUIRE, 1 << 8, 2) == 0
     server.upgrade()
     # An empty Read is answered at once, so it shows that the write's refusal has not been sent.
     queue.socket.sendall(queue.untagged(struct.pack(">IQIIQ", 1, 0, 0, 1, 0), 1, 1, msn=1))

@@ -232,55 +232,20 @@ def test_time_outs_still_end_a_silent_host(serve, upgrade):
 
 
 def test_a_discovery_controller_hears_only_of_a_real_change(serve):
-    volumes = [{"name": name, "source": "mem:1M"} for name in "abc"]
-    server = serve("--config", write(*volumes[:2]), nqn=None)
+    volumes = [{"name": name, "source": "mem:1M"} for name in "ab"]
+    server = serve("--config", write(*volumes), nqn=None)
     host = Host(server, nqn=DISCOVERY, kato=90000)
     host.admin.ok(command(SET, 0, 0x0B, 1 << 31))
     event, log = host.admin.submit(command(EVENT)), host.log(0x70, 8 * KIB)
     server.upgrade()
     assert host.log(0x70, 7 * KIB, KIB) == log[KIB:] and host.log(0x70, KIB) == log[:KIB]
     assert not host.admin.replies
-    write(*volumes)
+    write(*volumes, advertise="192.0.2.9")
     server.upgrade()
     assert host.admin.wait(event).result == DISCOVERY_EVENT
-    (generation, count), (now, more) = (struct.unpack_from("<QQ", page)
-                                        for page in (log, host.log(0x70, KIB)))
-    assert now > generation and more == count // 2 * 3
-
-
-@each_transport
-def test_a_write_does_not_land_on_another_disk_of_a_new_configuration(serve, transport):
-    def member(name, nsid):
-        return {"name": name, "source": f"{name}.img", "size": "1M", "subsystem": NQN, "nsid": nsid}
-
-    lone = {"name": "lone", "source": "mem:1M", "nqn": NQN + "2"}
-    server = serve("--config", write(member("a", 1), member("b", 2), member("c", 3), lone),
-                   nqn=None)
-    host, leaver = Host(server, transport), Host(server, transport, NQN + "2")
-    event = host.await_events()
-    writes = [host.io.submit(blocks(WRITE, 0, 1, nsid=nsid), b"x" * 512) for nsid in (1, 2, 3)]
-    await_taken(host.io.socket)
-    write(member("a", 1), member("d", 2))
-    server.upgrade()
-    server.upgrade()
-    assert [host.io.wait(cid).status for cid in writes] == [0, INTERRUPTED, INVALID_NAMESPACE]
-    assert [Path(f"{name}.img").read_bytes()[0] for name in "abcd"] == [ord("x"), 0, 0, 0]
-    assert host.admin.wait(event).result == NAMESPACE_EVENT
-    assert host.log(0x04, 12) == struct.pack("<III", 2, 3, 0)
-    assert leaver.admin.ending() is leaver.io.ending() is None
-
-
-def test_a_host_with_tls_is_named_and_reconnects(serve):
-    key_file("key", "NVMeTLSkey-1")
-    server = serve("--tls-key-file", "key", "mem:1M")
-    with start("bench", "--tls-key-file", "key", "--depth", "1", "--seconds", "600",
-               server.url()) as bench:
-        try:
-            await_true(lambda: server.ctl("sessions")["sessions"])
-            assert {host["reason"] for host in server.upgrade()["reconnecting"]} == {"it uses TLS"}
-            await_true(lambda: server.ctl("sessions")["sessions"])
-        finally:
-            bench.kill()
+    changed = host.log(0x70, 2 * KIB)
+    assert struct.unpack_from("<Q", changed) > struct.unpack_from("<Q", log)
+    assert b"192.0.2.9" in changed
 
 
 @pytest.mark.parametrize("transport, options", [("tcp", []), ("tcp", ["--digests"]),

@@ -1,18 +1,8 @@
-"""Either server is killed, stopped or crashed at each message of an upgrade, while a host writes.
-
-The new program is a wrapper, which puts the test between the two servers.
-"""
-import contextlib
-import fcntl
+"""Either server is killed, stopped or crashed at each message of an upgrade, while a host writes."""
 import itertools
-import json
 import os
-import resource
 import signal
-import socket
 import struct
-import subprocess
-import sys
 import threading
 from collections import deque
 from pathlib import Path
@@ -20,26 +10,11 @@ from pathlib import Path
 import pytest
 
 from disks import BLOCK, attach, stored
-from harness import FERRY, PATIENCE_S, SOAK, await_end, await_true
+from harness import PATIENCE_S, SOAK, await_end, await_true
 from peer import Closed
+from upgrades import MESSAGES, Upgrade, is_locked
 
-MESSAGES = ["offer", "ready", "state", "serving"]
-HEADER = struct.Struct("<8sIIQ")
 PLACES, DEPTH, BLOCKS = 32, 8, 16  # A write of that many blocks waits to be asked for its data.
-
-WRAPPER = f"""#!{sys.executable} -IS
-import os, socket, sys
-if os.path.exists("detach") and os.fork():
-    os.close(3)
-    os.wait()
-    sys.exit()
-near, far = socket.socketpair()
-with socket.socket(socket.AF_UNIX) as test:
-    test.connect("relay")
-    socket.send_fds(test, [b"%d" % os.getpid()], [3, far.fileno()])
-os.dup2(near.fileno(), 3)
-os.execv("{FERRY}", sys.argv)
-"""
 
 
 def stamp(number):
@@ -85,98 +60,6 @@ class Writer(threading.Thread):
             allowed = {stamp(each)[:BLOCK] for each in range(number, self.sent + 1, PLACES)}
             data = read(number % PLACES * BLOCKS, BLOCKS)
             assert {data[at:at + BLOCK] for at in range(0, len(data), BLOCK)} <= allowed, number
-
-
-def is_locked():
-    with open("disk.img", "r+b") as file:
-        wanted = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0)
-        return struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, wanted))[0] != \
-            fcntl.F_UNLCK
-
-
-class Upgrade:
-    """It has got as far as the message `step`, which is held back from its receiver."""
-
-    def __init__(self, server, step):
-        self.server, self.fds, self.sent = server, [], 0
-        self.pids = {"keeper": server.process.pid, "old": server.pid}
-        Path("wrapper").write_text(WRAPPER)
-        Path("wrapper").chmod(0o755)
-        with socket.create_server("relay", family=socket.AF_UNIX) as door:
-            door.settimeout(PATIENCE_S)
-            self.ctl = subprocess.Popen([FERRY, "ctl", "upgrade", "--json", "--program", "wrapper"],
-                                        stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-            with door.accept()[0] as wrapper:
-                pid, ends, _, _ = socket.recv_fds(wrapper, 16, 2)
-        self.pids["new"] = int(pid)
-        self.old, self.new = (socket.socket(fileno=end) for end in ends)
-        self.turns = itertools.cycle([(self.old, self.new), (self.new, self.old)])
-        for _ in range(MESSAGES.index(step)):
-            self.take()
-            self.deliver()
-        assert self.take()["step"] == step and is_locked()
-
-    def take(self):
-        sender, self.receiver = next(self.turns)
-        header = sender.recv(HEADER.size, socket.MSG_WAITALL)
-        _, text_bytes, fd_count, data_bytes = HEADER.unpack(header)
-        self.held = header + sender.recv(text_bytes + data_bytes, socket.MSG_WAITALL)
-        self.fds = socket.recv_fds(sender, 1, fd_count)[1] if fd_count else []
-        return json.loads(self.held[HEADER.size:HEADER.size + text_bytes])
-
-    def deliver_half(self):
-        half = len(self.held) // 2
-        self.receiver.sendall(self.held[:half])
-        self.held = self.held[half:]
-
-    def deliver(self):
-        with contextlib.suppress(ConnectionError):
-            self.receiver.sendall(self.held)
-            if self.fds:
-                socket.send_fds(self.receiver, [b"\0"], self.fds)
-        self.drop()
-
-    def drop(self):
-        while self.fds:
-            os.close(self.fds.pop())
-
-    def strike(self, victim, number):
-        pid = self.pids[victim]
-        resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
-        os.kill(pid, number)
-        if number == signal.SIGSTOP:
-            await_true(lambda: all("\tT " in each.read_text()
-                                   for each in Path(f"/proc/{pid}/task").glob("*/status")))
-        elif number != signal.SIGCONT:
-            await_end(pid)
-
-    def relay_from(self, step):
-        """Delivers that message, which is the one held, and all that follow it."""
-        self.deliver()
-        for _ in MESSAGES[MESSAGES.index(step) + 1:]:
-            self.take()
-            self.deliver()
-
-    def hang_up(self):
-        self.drop()
-        self.old.close()
-        self.new.close()
-
-    def succeed(self):
-        assert self.old.recv(1) == b""
-        self.hang_up()
-        said, complaint = self.ctl.communicate(timeout=PATIENCE_S)
-        assert self.ctl.returncode == 0, complaint
-        self.server.pid = json.loads(said)["pid"]
-        assert self.server.pid == self.pids["new"]
-
-    def fail(self):
-        """Returns the cause."""
-        complaint = self.ctl.communicate(timeout=PATIENCE_S)[1]
-        self.hang_up()
-        assert self.ctl.returncode == 1, complaint
-        await_end(self.pids["new"])
-        return complaint
 
 
 @pytest.fixture

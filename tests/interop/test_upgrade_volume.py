@@ -218,6 +218,7 @@ def test_a_moved_volume_keeps_its_storage_and_the_outcome_of_its_move(serve):
     server = serve("disk=mem:1M")
     assert Host(server).write(0, b"a" * BLOCK) == 0
     ferry("ctl", "move", "disk", "new.img")
+    server.admin_queues.clear()
     await_true(lambda: not server.ctl("sessions")["sessions"])
     before = server.listed()
     server.upgrade()

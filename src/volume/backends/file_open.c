@@ -148,7 +148,8 @@ struct file_backend *file_backend_create(const struct file_facts *facts,
 
 	file->backend.device.ops = &file_backend_ops;
 	file->backend.inspect = file_inspect;
-	file->backend.opened_bytes = file->watch.least_bytes = facts->size_bytes;
+	file->backend.opened_bytes = facts->size_bytes;
+	file->watch.least_bytes = facts->size_bytes;
 	file->backend.fd = file->fd = facts->fd;
 	file->read_only = options->read_only;
 	file->is_device = facts->is_device;

@@ -53,9 +53,8 @@ PRIVATE = {
 SEAM = re.compile(r"(?<![\w>.])(clock_gettime|time|getrandom|arc4random\w*|rand|random|epoll_\w+|"
                   r"socket|accept4|recv|recvmsg|send|sendmsg|pread|pwrite|fdatasync|fallocate|"
                   r"pthread_create|uuid_generate(_random)?)\((?!struct)")
-BEHIND_THE_SEAM = {"base/handover.c", "base/sys_linux.c",
-                   "base/threads.c", "net/changes.c", "net/local.c",
-                   "server/control.c", "server/keeper.c", "server/state_socket.c",
+BEHIND_THE_SEAM = {"base/handover.c", "base/sys_linux.c", "base/threads.c", "net/changes.c",
+                   "net/local.c", "server/control.c", "server/keeper.c", "server/state_socket.c",
                    "server/supervisor.c", "cli/checks_url.c"}
 BESIDE_THE_SEAM = ("socket/", "bypass/", "preload/")  # They run on a program's own threads.
 

@@ -308,25 +308,12 @@ void dhchap_target_take(struct dhchap *exchange, const uint8_t *message, size_t 
 }
 
 /* While a reply is awaited, the message is the challenge, which has all but our exponent. */
-json_t *dhchap_target_save(const struct dhchap *exchange, struct handover *handover)
-{
-	json_t *saved = must(json_pack(
-		"{si si so}", "t_id", from_le16(exchange->transaction), "awaits", exchange->awaited,
-		"message", handover_put_data(handover, exchange->message, exchange->length)));
-
-	if (exchange->awaited == REPLY)
-		json_object_set_new(saved, "exponent",
-				    handover_put_data(handover, exchange->exponent,
-						      sizeof(exchange->exponent)));
-	handover_set_flag(saved, "succeeded", exchange->succeeded);
-	handover_set_flag(saved, "failed", exchange->failure);
-	return saved;
-}
-
-static bool recall_challenge(struct dhchap *exchange)
+bool dhchap_target_resume(struct dhchap *exchange)
 {
 	struct header asked = header_of(exchange->message, exchange->length);
 
+	if (exchange->awaited != REPLY)
+		return exchange->awaited == NEGOTIATE || exchange->awaited == SUCCESS_2;
 	exchange->hash = asked.choice;
 	exchange->group = asked.group;
 	if (asked.id != CHALLENGE || !key_digest(asked.choice) || asked.group >= GROUPS ||
@@ -334,41 +321,10 @@ static bool recall_challenge(struct dhchap *exchange)
 		return false;
 	memcpy(exchange->of_host.value, exchange->message + sizeof(asked), hash_bytes(exchange));
 	exchange->of_host.sequence = asked.sequence;
-	return true;
-}
-
-int dhchap_target_load(struct dhchap *exchange, const json_t *saved, struct handover *handover,
-		       struct error *err)
-{
-	static const char what[] = "a DH-HMAC-CHAP exchange";
-	int transaction, awaited, succeeded = 0, failed = 0;
-	json_t *reference, *exponent = NULL;
-	size_t length;
-
-	if (handover_unpack(saved, what, err, "{si si so s?o s?b s?b}", "t_id", &transaction,
-			    "awaits", &awaited, "message", &reference, "exponent", &exponent,
-			    "succeeded", &succeeded, "failed", &failed))
-		return err->code;
-
-	const void *message = handover_bytes(handover, reference, &length);
-
-	if (!message || length > sizeof(exchange->message) ||
-	    transaction != (uint16_t)transaction ||
-	    (awaited != NEGOTIATE && awaited != REPLY && awaited != SUCCESS_2))
-		return handover_refuse(what, err);
-	memcpy(exchange->message, message, exchange->length = length);
-	exchange->transaction = to_le16((uint16_t)transaction);
-	exchange->awaited = (uint8_t)awaited;
-	exchange->succeeded = succeeded;
-	exchange->failure = failed ? "it had been refused before the upgrade" : NULL;
-	if (awaited == REPLY &&
-	    (!recall_challenge(exchange) ||
-	     !handover_copy(handover, exponent, exchange->exponent, sizeof(exchange->exponent))))
-		return handover_refuse(what, err);
 	/* Without this, a host could answer for a key that the new configuration has dropped. */
-	if (awaited == REPLY && !exchange->keys.host.length)
+	if (!exchange->keys.host.length)
 		refuse(exchange, FAILURE_1, FAILED, "it has no key here any longer");
-	return 0;
+	return true;
 }
 
 void dhchap_host_begin(struct dhchap *exchange)

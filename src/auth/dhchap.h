@@ -3,7 +3,6 @@
 
 #include "auth/credentials.h"
 #include "base/bytes.h"
-#include "base/handover.h"
 
 #define DHCHAP_PROTOCOL 0xe9010100 /* Dword 10 of Authentication Send and Receive. */
 #define DHCHAP_MESSAGE_MAX (16 + 2 * EVP_MAX_MD_SIZE + 1024)
@@ -33,10 +32,8 @@ bool dhchap_begins(const uint8_t *message, size_t length);
 
 void dhchap_target_take(struct dhchap *exchange, const uint8_t *message, size_t length);
 
-/* Carries a target's exchange through an upgrade. The loader's has its keys and NQNs already. */
-json_t *dhchap_target_save(const struct dhchap *exchange, struct handover *handover);
-int dhchap_target_load(struct dhchap *exchange, const json_t *saved, struct handover *handover,
-		       struct error *err);
+/* Goes on from the fields that dhchap_handover.c has loaded. False if they do not fit together. */
+bool dhchap_target_resume(struct dhchap *exchange);
 
 void dhchap_host_begin(struct dhchap *exchange);
 void dhchap_host_take(struct dhchap *exchange, const uint8_t *message, size_t length);

@@ -4,6 +4,7 @@ core_sources += files(
   'chap.c',
   'credentials.c',
   'dhchap.c',
+  'dhchap_handover.c',
   'keys.c',
   'visibility.c',
 )

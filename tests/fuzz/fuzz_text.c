@@ -49,10 +49,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	key_parse(&key, KEY_DHCHAP, text, &err);
 	key_parse(&key, KEY_TLS, text, &err);
 	for (int i = 0; settings[i].name; i++) {
-		struct serve_options command_line = { &(struct flag){ i, text },
-						      (settings[i].traits & (AS_FLAG | IS_PATH)) ==
-							      AS_FLAG,
-						      &text, 1, NULL, 0 };
+		struct serve_options command_line = {
+			&(struct flag){ i, text },
+			(settings[i].traits & (AS_FLAG | IS_PATH)) == AS_FLAG,
+			&text,
+			1,
+			NULL,
+			0
+		};
 
 		if (config_load(&config, &command_line, NULL, &err))
 			continue;

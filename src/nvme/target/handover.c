@@ -4,7 +4,7 @@
  */
 #include "nvme/target/handover.h"
 
-#include "auth/dhchap.h"
+#include "auth/dhchap_handover.h"
 #include "base/sys.h"
 #include "export/handover.h"
 

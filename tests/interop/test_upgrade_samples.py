@@ -15,7 +15,7 @@ import pytest
 
 from disks import BLOCK, attach, stored
 from handover_sample import FOLDER, Predecessor, record
-from harness import KIB, ROOT, SOAK, WAYS, await_taken, ferry, ferry_json
+from harness import KIB, PATIENCE_S, ROOT, SOAK, WAYS, await_taken, ferry, ferry_json
 from test_snapshots import content
 
 SAMPLES = sorted((ROOT / "tests/samples").glob("handover-v*.json"))
@@ -129,5 +129,5 @@ def test_soak_a_damaged_state_is_refused_or_served(enter_folder, seed):
                 old.talk(listens=False)
             ferry("ctl", "list", status=None)
             old.process.terminate()
-        assert old.process.wait(60) in (0, 1)
-    assert not re.search("Sanitizer|runtime error", Path("log").read_text()), Path("log").read_text()
+        status, log = old.process.wait(PATIENCE_S), Path("log").read_text()
+    assert status in (0, 1) and not re.search("Sanitizer|runtime error", log), log

@@ -275,16 +275,32 @@ stop_load() { rm "$scratch/loading" && wait "$load"; }
 
 upgrade() { ctl upgrade --json "$@"; }
 
+commands_served() {
+  socat -t 5 - "UNIX:$scratch/state/control" <<<'{"command": "usage"}' |
+    jq '[.volumes[].usage[] | .reads + .writes] | add // 0'
+}
+
+served_beyond() { (($(commands_served) > $1)); }
+
+# upgrade_amid_io COUNT: each upgrade comes just after the server has been seen to serve I/O.
+upgrade_amid_io() {
+  for _ in $(seq "$1"); do
+    await served_beyond "$(commands_served)"
+    upgrade
+  done
+}
+
 hosts_logged_nothing() {
   if dmesg | grep -iE 'nvme|scsi|iser|siw|connection[0-9]|session[0-9]|\bsd |I/O'; then fail "Linux noticed"; fi
 }
 
-# notices_nothing COUNT UPGRADE...: under load, with I/O between one upgrade and the next.
+# notices_nothing COUNT UPGRADE...: under load. UPGRADE is given a number of upgrades to make.
 notices_nothing() {
   # shellcheck disable=SC2119 # It takes the one disk.
   start_load
   dmesg -C
-  for _ in $(seq "$1"); do "${@:2}" && flowing || return; done >"$scratch/replies"
+  for ((left = $1; left > 0; left -= 20)); do "${@:2}" $((left < 20 ? left : 20)); done >"$scratch/replies"
+  flowing
   stop_load
   jq -se --argjson count "$1" '(map(.pid) | unique | length) == $count and all(.reconnecting == [])' \
     "$scratch/replies"

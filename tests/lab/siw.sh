@@ -39,7 +39,7 @@ test_tcp_rides_out_reset_and_kill() {
 test_rdma_notices_no_upgrade() {
   serve
   connect rdma $host
-  notices_nothing 3 on_host upgrade
+  notices_nothing 3 on_host upgrade_amid_io
   on_host stop_server
 }
 

@@ -10,7 +10,7 @@ upgrades=${LAB_ARGUMENT:-100}
 stays_connected() {
   on_host serve_unprivileged --listen $host "${options[@]}"
   "$@"
-  notices_nothing "$upgrades" on_host upgrade
+  notices_nothing "$upgrades" on_host upgrade_amid_io
   on_host stop_server
 }
 
@@ -30,7 +30,12 @@ test_a_host_of_two_gateways_sees_no_failover() {
   (($(device_ios "$(nvme_path $second_host)") == 0))
 }
 
-upgrade_both_gateways() { on_host on_gateway b upgrade >/dev/null && on_host on_gateway a upgrade; }
+upgrade_both_gateways() {
+  for _ in $(seq "$1"); do
+    on_host on_gateway b upgrade >/dev/null
+    on_host on_gateway a upgrade_amid_io 1
+  done
+}
 
 serve_on_rxe() {
   add_second_device

@@ -32,6 +32,8 @@ void nvme_events_namespace_changed(struct view *view, unsigned nsid)
 	struct nvme_controller *controller =
 		container_of(view, struct nvme_queue, view)->controller;
 
+	if (!nsid || nsid > NVME_NAMESPACES_MAX) /* A hand-over can name any number. */
+		return;
 	controller->changed_namespaces[(nsid - 1) / 8] |= (uint8_t)(1U << (nsid - 1) % 8);
 	controller->ana_changes++;
 	controller->events_pending |= 1U << NVME_EVENT_NAMESPACES;

@@ -5,6 +5,10 @@ ARGS ?= demo=mem:1G
 FUZZ_SECONDS ?= 600
 # Debian's own, because that is the one for which its packages are installed.
 PYTHON ?= /usr/bin/python3
+AS_ROOT := $(filter 0,$(shell id -u))
+# Test files that run at once. Most tests wait more than they compute, and three of the files only
+# wait for the lab, clang-tidy and the packaging. Only root can give each file its own ports.
+WORKERS ?= $(if $(AS_ROOT),5,0)
 
 .PHONY: all run test test-builds test-adapters test-service test-blktests lint format fuzz soak bench bench-against install deb clean
 .NOTPARALLEL:
@@ -35,8 +39,12 @@ test-builds:
 	ninja -C build/asan
 	ninja -C build/tsan ferry tests/faulty_ferry
 
-test: test-builds
-	@$(PYTHON) -m pytest -q tests $(TESTS)
+# A whole run sets the lab up beside the builds. If that fails, the lab's tests retry and report it.
+test:
+	@scripts/packages test
+	@$(if $(TESTS),,$(if $(AS_ROOT),tests/lab/setup &)) \
+		$(MAKE) --no-print-directory test-builds; status=$$?; wait; exit $$status
+	@$(PYTHON) -m pytest -q --numprocesses=$(WORKERS) --dist=loadfile tests $(TESTS)
 
 # As root. It boots the lab once for each adapter profile.
 test-adapters: test-builds

@@ -1,11 +1,30 @@
 """Fixtures, and the closing count. Under CI=true a skip is a failure."""
+import ctypes
 import os
 from contextlib import ExitStack
 
 import pytest
 
-from harness import Server
+from harness import Server, run
 from peer import Host
+
+CLONE_NEWNET = 0x40000000
+# Workers take files in this order, so that no long one is left to run alone at the end.
+LONGEST = ["test_lab.py", "test_install.py", "test_lint.py", "test_ceph.py", "test_sim.py",
+           "test_programs.py"]
+libc = ctypes.CDLL(None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_network(request):
+    """As root, a file has its own loopback, so no other takes the port of a restarting server."""
+    with open("/proc/thread-self/ns/net") as original:
+        if request.path.parent.name != "interop" or libc.unshare(CLONE_NEWNET) != 0:
+            yield
+            return
+        run("ip", "link", "set", "lo", "up")
+        yield
+        assert libc.setns(original.fileno(), CLONE_NEWNET) == 0
 
 
 @pytest.fixture(autouse=True)
@@ -54,25 +73,8 @@ def full_server(serve):
                                                             "-"])
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    """The lab, clang-tidy and the builds take minutes, so they start first and come last."""
-    tidy = [item for item in items if item.name == "test_clang_tidy"]
-    in_lab = [item for item in items if item.path.name == "test_lab.py"]
-    builds = [item for item in items if item.path.name == "test_install.py"]
-    late = builds + in_lab + tidy
-    items[:] = [item for item in items if item not in late] + late
-    if tidy and not config.option.collectonly:
-        tidy[0].module.start_tidying()
-        config.add_cleanup(lambda: tidy[0].module.tidying.shutdown(cancel_futures=True))
-    if builds and not config.option.collectonly:
-        config.add_cleanup(builds[0].module.stop_building)
-        for item in builds:
-            if "packages" in item.fixturenames or "an_install" in item.name:
-                item.module.start_building("install" if "an_install" in item.name else "deb")
-    if in_lab and os.geteuid() == 0 and not config.option.collectonly:
-        in_lab[0].module.start_booting(dict.fromkeys(item.callspec.params["suite"]
-                                                     for item in in_lab))
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (*LONGEST, item.path.name).index(item.path.name))
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -2,10 +2,6 @@
 import os
 import shutil
 import subprocess
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -25,37 +21,17 @@ def build_in_a_clone(folder, *command):
     for step in (["add", "--all"], ["commit", "--message=all"]):
         run(*git, "--work-tree=.", *step, cwd=ROOT)
     run("git", "clone", f"file://{folder}/origin", clone, cwd=folder)
-    run("chrt", "--idle", 0, "make", "-C", clone, *command, env=CLEAN, cwd=folder, timeout=1500)
+    run("nice", "make", "-C", clone, *command, env=CLEAN, cwd=folder, timeout=1500)
     for package in clone.glob("build/*.deb"):
         shutil.move(package, folder)
     shutil.rmtree(clone)
 
 
-building, folders = ThreadPoolExecutor(2), ExitStack()
-
-
-@cache
-def start_building(target):
-    """It takes minutes of CPU, so it starts with the session and gets what the tests leave idle."""
-    folder = Path(folders.enter_context(tempfile.TemporaryDirectory()))
-    words = [f"PREFIX={folder}/pre fix"] * (target == "install")
-    return folder, building.submit(build_in_a_clone, folder, target, *words)
-
-
-def built(target):
-    folder, future = start_building(target)
-    future.result()
-    return folder
-
-
-def stop_building():
-    building.shutdown()
-    folders.close()
-
-
-@pytest.fixture
-def packages():
-    return sorted(built("deb").glob("*.deb"))
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deb")
+    build_in_a_clone(folder, "deb")
+    return sorted(folder.glob("*.deb"))
 
 
 def serves_and_runs(program, prefix=()):
@@ -71,8 +47,10 @@ def serves_and_runs(program, prefix=()):
                           talk).stderr
 
 
-def test_an_install_serves_runs_and_links():
-    prefix = built("install") / "pre fix"
+def test_an_install_serves_runs_and_links(tmp_path):
+    """The package has the optimised build. This one is about paths, and takes half the time."""
+    prefix = tmp_path / "pre fix"
+    build_in_a_clone(tmp_path, "install", f"PREFIX={prefix}", "CFLAGS=-O0 -g0")
     serves_and_runs(prefix / "bin/ferry")
     assert len(list(prefix.glob("share/man/man*/*"))) == 4
     found = next(prefix.rglob("libferry.pc")).parent

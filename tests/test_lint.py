@@ -1,7 +1,6 @@
 """The formatter and the linters, on all code."""
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import pytest
 
@@ -28,18 +27,17 @@ def test_clang_format():
 STEPS = os.environ.get("ANALYZER_STEPS", "15000")
 DEPTH = [f"--extra-arg={word}"
          for word in ("-Xclang", "-analyzer-config", "-Xclang", f"max-nodes={STEPS}")]
-tidying = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
 
-@cache
-def start_tidying():
-    """It takes minutes of CPU, so it starts with the session and gets what the tests leave idle."""
-    return [tidying.submit(run, "chrt", "--idle", 0, "clang-tidy", "--quiet", "-p", CHECKED, *DEPTH,
-                           path, status=None, timeout=1500, cwd=ROOT) for path in having(".c")]
+def tidy(path):
+    """All files take minutes of CPU, so they get what the other tests leave idle."""
+    return run("chrt", "--idle", 0, "clang-tidy", "--quiet", "-p", CHECKED, *DEPTH, path,
+               status=None, timeout=1500, cwd=ROOT)
 
 
 def test_clang_tidy():
-    reports = [future.result() for future in start_tidying()]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        reports = list(pool.map(tidy, having(".c")))
     problems = [report.stdout + report.stderr for report in reports if report.returncode]
     if problems:
         pytest.fail("".join(problems), pytrace=False)

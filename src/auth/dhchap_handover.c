@@ -5,9 +5,11 @@
 
 json_t *dhchap_target_save(const struct dhchap *exchange, struct handover *handover)
 {
-	return must(json_pack(LAYOUT, "t_id", from_le16(exchange->transaction), "awaits", exchange->awaited,
+	return must(json_pack(
+		LAYOUT, "t_id", from_le16(exchange->transaction), "awaits", exchange->awaited,
 		"message", handover_put_data(handover, exchange->message, exchange->length),
-		"exponent", handover_put_data(handover, exchange->exponent, sizeof(exchange->exponent)),
+		"exponent",
+		handover_put_data(handover, exchange->exponent, sizeof(exchange->exponent)),
 		"succeeded", exchange->succeeded, "failed", exchange->failure != NULL));
 }
 
@@ -18,9 +20,9 @@ int dhchap_target_load(struct dhchap *exchange, const json_t *saved, struct hand
 	json_t *reference, *exponent;
 	size_t length;
 
-	if (handover_unpack(saved, WHAT, err, LAYOUT, "t_id", &transaction,
-			    "awaits", &awaited, "message", &reference, "exponent", &exponent,
-			    "succeeded", &succeeded, "failed", &failed))
+	if (handover_unpack(saved, WHAT, err, LAYOUT, "t_id", &transaction, "awaits", &awaited,
+			    "message", &reference, "exponent", &exponent, "succeeded", &succeeded,
+			    "failed", &failed))
 		return err->code;
 
 	const void *message = handover_bytes(handover, reference, &length);

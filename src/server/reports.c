@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/text.h"
 #include "server/moves.h"
@@ -242,6 +243,7 @@ json_t *report_server(struct server *server)
 {
 	json_t *report = json_object();
 
+	json_object_set_new(report, "pid", json_integer(getpid()));
 	pthread_mutex_lock(&server->lock);
 	json_object_set_new(report, "discovery_port", port_json(server->discovery_port));
 	json_object_set_new(report, "metrics_port", port_json(server->metrics_port));

@@ -37,7 +37,7 @@ json_t *report_usage(const struct volume_status *status);
 json_t *report_volume(const struct server *server, const struct served_volume *served,
 		      const struct address *local, size_t local_count);
 
-/* Returns the ports, the listeners, and what is wrong with the configuration file. */
+/* Returns its process, the ports, the listeners, and what is wrong with the configuration file. */
 json_t *report_server(struct server *server);
 
 /* Arrays of texts, with a word on secrets, numbers and write protection behind each host. */

@@ -62,9 +62,9 @@ static int load(struct server *server, const json_t *state, struct handover *han
 	json_t *volumes, *targets, *silent, *clients;
 	int reload, timed;
 
-	if (handover_unpack(state, WHAT, err, "{s:b, s:b, s:o, s:o, s:o, s:o}", "reload", &reload,
-			    "timed", &timed, "volumes", &volumes, "targets", &targets, "silent",
-			    &silent, "clients", &clients))
+	if (handover_unpack(state, WHAT, err, "{s:{}, s:b, s:b, s:o, s:o, s:o, s:o}", "reply",
+			    "reload", &reload, "timed", &timed, "volumes", &volumes, "targets",
+			    &targets, "silent", &silent, "clients", &clients))
 		return err->code;
 	server->reload_wanted = reload;
 	usage_timed |= timed;

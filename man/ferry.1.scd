@@ -190,7 +190,7 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 The log goes to standard error. If that stalls, the server goes on: it drops the
 lines that it cannot queue, and logs their number afterwards.
 
-With *--json* it prints one line: *nvme_port*, *discovery_port*, *iscsi_port*,
+With *--json* it prints one line: *pid*; *nvme_port*, *discovery_port*, *iscsi_port*,
 *rtrs_port* and *metrics_port*, each null if it is not in use; *listeners*, each with
 *address*, *port_group* and *state* (listening or waiting); *config_problem*; and *volumes*, each
 with *name*, *source*, *origin*, *state* (serving or waiting), *problem*,

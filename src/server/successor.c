@@ -1,22 +1,26 @@
 #include "server/successor.h"
 
+#include <fcntl.h>
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
-#include <spawn.h>
 #include <sys/eventfd.h>
+#include <sys/pidfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/files.h"
 #include "base/sys.h"
 #include "base/text.h"
+#include "server/supervisor.h"
 
 #define UPGRADE_ARGUMENT "--" UPGRADE_OPTION "=3"
 #define UPGRADE_FD 3
 #define COMMAND_LINE_BYTES_MAX (64 * MIB)
 #define LOOK_MS 50
-#define EXIT_PATIENCE_MS \
-	200 /* From the end of its socket to its exit status. Hosts may be waiting. */
+#define STACK_BYTES (64 * KIB)
+/* From the end of its socket to its exit status. Hosts may be waiting. */
+#define EXIT_PATIENCE_MS 200
 #define KILL_PATIENCE_MS 5000
 
 /* The words point into `text`, which is "ferry serve ARGUMENT..." with a NUL behind each word. */
@@ -53,29 +57,45 @@ void successor_block_signals(void)
 	pthread_sigmask(SIG_SETMASK, &blocked, NULL);
 }
 
+/* Until its exec, the new process shares this with the thread that waits for it. */
+struct launch {
+	char **words;
+	int socket, code;
+};
+
 /* It starts with the signals blocked that it is going to wait for, so that none is lost. */
-static int spawn(struct successor *successor, char **words, int socket)
+static int run_program(void *argument)
 {
-	posix_spawn_file_actions_t actions;
-	posix_spawnattr_t attributes;
+	struct launch *launch = argument;
 	sigset_t blocked = server_signals();
 
+	dup2(launch->socket, UPGRADE_FD);
+	fcntl(UPGRADE_FD, F_SETFD, 0);
+	closefrom(UPGRADE_FD + 1);
+	sigprocmask(SIG_SETMASK, &blocked, NULL);
+	execv(launch->words[0], launch->words);
+	launch->code = -errno;
+	return EXIT_FAILURE;
+}
+
+/*
+ * systemd (252) does not wait for a main process that was not its own child when it was named: at
+ * a stop, SIGKILL follows SIGTERM at once. posix_spawn() cannot make a sibling.
+ */
+static int spawn(struct successor *successor, char **words, int socket)
+{
+	struct launch launch = { words, socket, 0 };
+	char *stack = must(malloc(STACK_BYTES));
+	int flags = CLONE_VM | CLONE_VFORK | CLONE_PIDFD | SIGCHLD;
+
 	signal(SIGCHLD, SIG_DFL); /* If it is ignored, no exit status is kept. */
-	posix_spawnattr_init(&attributes);
-	posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-	posix_spawnattr_setsigmask(&attributes, &blocked);
-	posix_spawn_file_actions_init(&actions);
-	posix_spawn_file_actions_adddup2(&actions, socket, UPGRADE_FD);
-	posix_spawn_file_actions_addclosefrom_np(&actions, UPGRADE_FD + 1);
-
-	int code = posix_spawn(&successor->pid, successor->program, &actions, &attributes, words,
-			       environ);
-
-	posix_spawn_file_actions_destroy(&actions);
-	posix_spawnattr_destroy(&attributes);
-	if (code)
-		successor->pid = 0;
-	return -code;
+	successor->pid = clone(run_program, stack + STACK_BYTES,
+			       supervisor_follows_main_pid() ? flags | CLONE_PARENT : flags,
+			       &launch, &successor->pidfd);
+	if (successor->pid < 0)
+		launch.code = -errno;
+	free(stack);
+	return launch.code;
 }
 
 int successor_start(struct successor *successor, const char *program, const atomic_bool *gives_up,
@@ -86,6 +106,7 @@ int successor_start(struct successor *successor, const char *program, const atom
 	size_t length;
 
 	*successor = (struct successor){ .socket = -1,
+					 .pidfd = -1,
 					 .baton = eventfd(1, EFD_CLOEXEC | EFD_NONBLOCK),
 					 .gives_up = gives_up };
 	text_copy(successor->program, sizeof(successor->program), program);
@@ -110,31 +131,32 @@ int successor_start(struct successor *successor, const char *program, const atom
 		    : 0;
 }
 
-static bool reap(struct successor *successor, unsigned patience_ms, int *status)
+/* Returns whether it has ended. `how` stays zeroed for a sibling, which systemd reaps. */
+static bool reap(struct successor *successor, int patience_ms, siginfo_t *how)
 {
-	while (waitpid(successor->pid, status, WNOHANG) == 0) {
-		if (!patience_ms--)
-			return false;
-		poll(NULL, 0, 1);
-	}
+	if (poll(&(struct pollfd){ successor->pidfd, POLLIN, 0 }, 1, patience_ms) <= 0)
+		return false;
+	waitid(P_PIDFD, (id_t)successor->pidfd, how, WEXITED);
 	successor->pid = 0;
 	return true;
 }
 
 static void explain_end(struct successor *successor, struct error *err)
 {
-	int status;
+	siginfo_t how = { 0 };
 
-	if (!reap(successor, EXIT_PATIENCE_MS, &status))
+	if (!reap(successor, EXIT_PATIENCE_MS, &how))
 		error_format(err, -EIO, "%s has hung up", successor->program);
-	else if (WIFSIGNALED(status))
+	else if (!how.si_pid)
+		error_format(err, -EIO, "%s has ended; see the server's log", successor->program);
+	else if (how.si_code != CLD_EXITED)
 		error_format(err, -EIO, "%s has ended by a signal (%s)", successor->program,
-			     strsignal(WTERMSIG(status)));
+			     strsignal(how.si_status));
 	else
 		error_format(err, -EIO,
 			     "%s has exited with status %d, as it does if it is no ferry or too "
 			     "old to take over; see the server's log",
-			     successor->program, WEXITSTATUS(status));
+			     successor->program, how.si_status);
 }
 
 static unsigned ms_until(uint64_t deadline_ns)
@@ -196,6 +218,9 @@ void successor_end(struct successor *successor)
 		close(successor->socket);
 	if (successor->baton >= 0)
 		close(successor->baton);
-	if (successor->pid && kill(successor->pid, SIGKILL) == 0)
-		reap(successor, KILL_PATIENCE_MS, &(int){ 0 });
+	if (successor->pidfd < 0)
+		return;
+	pidfd_send_signal(successor->pidfd, SIGKILL, NULL, 0);
+	reap(successor, KILL_PATIENCE_MS, &(siginfo_t){ 0 });
+	close(successor->pidfd);
 }

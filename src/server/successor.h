@@ -15,7 +15,7 @@
 struct successor {
 	char program[PATH_MAX];
 	pid_t pid; /* 0 unless it has been started and not yet waited for. */
-	int socket;
+	int pidfd, socket;
 	/* An eventfd that can be read once. Whichever process reads it serves the hosts. */
 	int baton;
 	const atomic_bool *gives_up; /* A wait ends when this is set. */

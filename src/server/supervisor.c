@@ -67,15 +67,18 @@ static int hold_lifeline(void)
 	return 0;
 }
 
+bool supervisor_follows_main_pid(void)
+{
+	return server_ends.socket < 0 && rights_is_service() && getenv("NOTIFY_SOCKET");
+}
+
 json_t *supervisor_offer(struct handover *handover)
 {
-	bool is_service = rights_is_service();
-
-	if (server_ends.socket < 0 && is_service && getenv("NOTIFY_SOCKET"))
+	if (supervisor_follows_main_pid())
 		return json_pack("{sb}", "service", true);
 	if (server_ends.socket < 0 && !make_ends())
 		return NULL;
-	return json_pack("{sb s{so so}}", "service", is_service, "keeper", "socket",
+	return json_pack("{sb s{so so}}", "service", rights_is_service(), "keeper", "socket",
 			 handover_put_fd(handover, server_ends.socket), "lifeline",
 			 handover_put_fd(handover, server_ends.lifeline));
 }

@@ -10,6 +10,10 @@
 
 #include "base/handover.h"
 
+/* Whether the successor is to be systemd's main process. Otherwise there is going to be a keeper.
+ */
+bool supervisor_follows_main_pid(void);
+
 /*
  * In the old server: its part of the offer, or NULL with errno set if descriptors have run out.
  * supervisor_cancel() or supervisor_retire() follows.

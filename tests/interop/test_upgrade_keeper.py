@@ -107,13 +107,14 @@ def test_systemd_has_heard_of_the_new_main_process_before_the_old_one_exits(serv
                 old = server.pid
                 server.pid = int(re.match(rb"MAINPID=(\d+)\n", manager.recv(99))[1])
                 message, (barrier,), _, _ = socket.recv_fds(manager, 99, 1)
-                assert message == b"BARRIER=1" and children(old) == [server.pid]
+                assert message == b"BARRIER=1" and server.pid in children(os.getpid())
                 os.close(barrier)
             assert ctl.returncode == 0
             await_end(old)
     finally:
         os.kill(server.pid, signal.SIGTERM)
     assert manager.recv(99) == b"STOPPING=1" and server.stop(0) == 0
+    assert os.waitpid(server.pid, 0)[1] == 0
 
 
 def test_the_keeper_of_version_1_speaks_these_words(keep):

@@ -244,7 +244,7 @@ def test_a_new_package_upgrades_the_live_service_and_systemd_follows_it(machine)
     machine.sh("systemctl is-active host; systemctl stop host; systemctl reload ferry")
     assert machine.read("mem") == "carried" and machine.property("InvocationID") == invocation
     assert "ProtectHome=" in machine.sh("ferry ctl add --size 1M /home/new.img", 1)
-    assert "reception only permitted" not in machine.log()
+    assert "reception only permitted" not in machine.log() and "not our child" not in machine.log()
     machine.sh("systemctl stop ferry")
     assert machine.property("Result") == "success" and machine.sh("ss -Hltn") == ""
 

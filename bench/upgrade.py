@@ -90,8 +90,9 @@ def report_footprint(upgrades: int, place: Path) -> None:
         print(f"{'a fresh start':20}{footprint(first)}")
         for _ in range(upgrades):
             upgrade(folder)
+        last = ask(folder, command="list")["pid"]
         time.sleep(SETTLE_S)
-        print(f"{f'after {upgrades} upgrades':20}{footprint(ask(folder, command='list')['pid'])}")
+        print(f"{f'after {upgrades} upgrades':20}{footprint(last)}")
         print(f"{'its keeper':20}{footprint(first)}")
 
 

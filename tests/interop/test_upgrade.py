@@ -84,8 +84,8 @@ def test_a_server_that_is_too_old_is_to_be_restarted():
             with listener.accept()[0] as client:
                 client.recv(4096)
                 client.sendall(json.dumps({
-                    "ok": False, "invalid": True, "error": "a request is a JSON object on one line, "
-                    'with a known "command"'}).encode() + b"\n")
+                    "ok": False, "invalid": True, "error": "a request is a JSON object on one "
+                    'line, with a known "command"'}).encode() + b"\n")
 
         threading.Thread(target=answer_as_released).start()
         assert "too old" in refusal("ctl", "upgrade", status=3)
@@ -164,7 +164,8 @@ def test_a_change_that_has_waited_for_a_failed_upgrade_is_made(server):
 
 def test_a_stop_does_not_wait_for_a_program_that_hangs(serve):
     server = serve("mem:1M")
-    upgrade = send(command="upgrade", program=os.path.abspath(script("touch ran; exec sleep 99")[1]))
+    script("touch ran; exec sleep 99")
+    upgrade = send(command="upgrade", program=os.path.abspath("program"))
     await_true(Path("ran").exists)
     assert server.stop() == 0 and "stopping" in reply(upgrade)["error"]
 

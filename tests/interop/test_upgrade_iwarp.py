@@ -10,7 +10,7 @@ from pathlib import Path as File
 import pytest
 
 import peer
-from harness import FERRY, KIB, MIB, NQN, SOAK, await_taken, await_true, needs_root
+from harness import FERRY, KIB, MIB, SOAK, await_taken, await_true, needs_root
 from peer import Closed, Host, blocks
 from rnbd_peer import (FENCE, PROBE, PROBE_ANSWER, READ, WRITE, Path, Rejected, Relay, connect,
                        greeting, io_message)

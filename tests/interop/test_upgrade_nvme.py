@@ -14,7 +14,6 @@ from harness import KIB, MIB, NQN, SOAK, Server, await_taken, await_true, each_t
 from peer import (ACQUIRE, CC, COMPARE, CSTS, DISCOVERY, EVENT, FABRICS, GET, HOST_NQN, KEEP_ALIVE,
                   QUEUES, READ, RELEASE, SET, WRITE, Host, TcpQueue, blocks, command, fused)
 from test_abort import ABORTED, abort, arrived
-from test_client import start
 from test_cluster import CLEAR, CONFLICT, FUSED_FAILED, MISCOMPARE, PREEMPT_AND_ABORT, registered
 from test_config import write
 from test_protection import CHECK_ALL, nvme, tagged

@@ -19,7 +19,8 @@ from harness import KIB, PATIENCE_S, ROOT, SOAK, WAYS, await_taken, ferry, ferry
 from test_snapshots import content
 
 SAMPLES = sorted((ROOT / "tests/samples").glob("handover-v*.json"))
-ARGUMENTS = ["--gateway", "sample", "--listen", "127.0.0.1", "--size", "1M", "disk.img", "ram=mem:256K"]
+ARGUMENTS = ["--gateway", "sample", "--listen", "127.0.0.1", "--size", "1M", "disk.img",
+             "ram=mem:256K"]
 PORTS = [word for service in ("nvme", "iscsi", "rtrs") for word in (f"--{service}-port", "0")]
 LONG = 16 * KIB  # Such a write waits to be asked for its data.
 

@@ -1,4 +1,4 @@
-"""Either server is killed, stopped or crashed at each message of an upgrade, while a host writes."""
+"""Either server is killed, stopped or crashed at each step of an upgrade, while a host writes."""
 import itertools
 import os
 import signal

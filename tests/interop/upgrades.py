@@ -40,7 +40,8 @@ def frame(document, data, fds):
 
 def receive(sender):
     """Returns the document, the bytes and the descriptors, of which there is at most one batch."""
-    _, text_bytes, fd_count, data_bytes = HEADER.unpack(sender.recv(HEADER.size, socket.MSG_WAITALL))
+    header = sender.recv(HEADER.size, socket.MSG_WAITALL)
+    _, text_bytes, fd_count, data_bytes = HEADER.unpack(header)
     body = sender.recv(text_bytes + data_bytes, socket.MSG_WAITALL)
     return (json.loads(body[:text_bytes]), body[text_bytes:],
             socket.recv_fds(sender, 1, fd_count)[1] if fd_count else [])

@@ -273,7 +273,7 @@ start_load() {
 
 stop_load() { rm "$scratch/loading" && wait "$load"; }
 
-upgrade() { ctl upgrade --json "$@"; }
+upgrade() { ctl upgrade --json; }
 
 commands_served() {
   socat -t 5 - "UNIX:$scratch/state/control" <<<'{"command": "usage"}' |

@@ -76,7 +76,7 @@ test_a_failed_upgrade_leaves_hosts_on_rxe_connected() {
   connect rdma $second
   start_load
   dmesg -C
-  if upgrade --program /bin/false; then fail "it was upgraded"; fi
+  if ctl upgrade --program /bin/false; then fail "it was upgraded"; fi
   flowing
   stop_load
   hosts_logged_nothing

@@ -116,6 +116,7 @@ class Server:
         self.log_path = self.faults / "log"
         self.stopped = False
         self.releases = 0
+        self.ctl_options = []
         self.admin_queues = []
         self.disks = []  # Kept here, because a host that is collected disconnects.
         ports = [word for service in ("nvme", "iscsi", "rtrs") for word in (
@@ -156,7 +157,7 @@ class Server:
         return f"nvme+{transport}://127.0.0.1:{self.port}/{volume['nqn']}"
 
     def ctl(self, *arguments):
-        return ferry_json("ctl", *arguments)
+        return ferry_json("ctl", *self.ctl_options, *arguments)
 
     def upgrade(self, *arguments):
         reply = self.ctl("upgrade", *arguments)
@@ -165,7 +166,8 @@ class Server:
 
     def fail_upgrade(self):
         """Has hosts paused and their state saved, for a new program that then exits."""
-        said = ferry("ctl", "upgrade", "--program", ROOT / "tests/interop/quitter.py", status=1)
+        said = ferry("ctl", *self.ctl_options, "upgrade", "--program",
+                     ROOT / "tests/interop/quitter.py", status=1)
         assert "still serving" in said.stderr and " 42" in said.stderr, said.stderr
 
     def listed(self):

@@ -222,7 +222,7 @@ static uint32_t check_again(struct scsi_task *task, const struct scsi_command *c
 {
 	if (!command || (!task->at && !(command->flags & SCSI_ANY_STATE)))
 		return SCSI_TASK_ABORTED;
-	return take_protect_field(task, command);
+	return task->at ? take_protect_field(task, command) : SCSI_GOOD;
 }
 
 void scsi_dispatch(struct scsi_task *task)

@@ -30,6 +30,15 @@ static char *take_text(const struct offer *offer, const char *key)
 	return bytes ? must(strndup(bytes, length)) : NULL;
 }
 
+static bool has_text(const struct offer *offer, const char *key, const char *wanted)
+{
+	char *text = take_text(offer, key);
+	bool is_same = text && strcmp(text, wanted) == 0;
+
+	free(text);
+	return is_same;
+}
+
 /* Where hosts find it: a name and a number for each service. */
 static json_t *exports_of(const struct served_volume *served)
 {
@@ -232,7 +241,6 @@ int offer_configure(struct server *server, struct desired *desired, json_t *warn
 {
 	const struct offer *offer = server->offer;
 	struct applied_file *applied = &server->applied;
-	char *state_dir = take_text(offer, "state_dir");
 
 	free(server->program);
 	server->program = take_text(offer, "program");
@@ -240,7 +248,7 @@ int offer_configure(struct server *server, struct desired *desired, json_t *warn
 	applied->text = take_text(offer, "file");
 	applied->length = applied->text ? strlen(applied->text) : 0;
 	desired->is_start = desired->keeps_requests = true;
-	if (!state_dir || !server->program || !applied->path != !applied->text)
+	if (!server->program || !applied->path != !applied->text)
 		return handover_refuse(WHAT, err);
 
 	struct config_text file = { applied->path, applied->text, applied->length, true };
@@ -250,9 +258,8 @@ int offer_configure(struct server *server, struct desired *desired, json_t *warn
 	    (server->command_line->file &&
 	     take_fixed_settings(server, desired->config, warnings, err)))
 		return err->code;
-	if (strcmp(state_dir, desired->config->fixed.state_dir) != 0)
+	if (!has_text(offer, "state_dir", desired->config->fixed.state_dir))
 		return error_set(err, -EINVAL, "state-dir changes only with a restart");
-	free(state_dir);
 	drop_removed(offer, desired->config);
 	return 0;
 }
@@ -269,13 +276,15 @@ static void recall_port(const struct offer *offer, const char *key, int *number)
 int offer_recall(struct server *server, struct error *err)
 {
 	const struct offer *offer = server->offer;
-	char *name = take_text(offer, "name");
 	const char *gateway = server->fixed.gateway;
+
+	if (*gateway && !has_text(offer, "name", gateway))
+		return error_set(err, -EINVAL, "gateway changes only with a restart");
+
+	char *name = take_text(offer, "name");
 
 	if (!name)
 		return handover_refuse(WHAT, err);
-	if (*gateway && strcmp(gateway, name) != 0)
-		return error_set(err, -EINVAL, "gateway changes only with a restart");
 	text_copy(server->name, sizeof(server->name), name);
 	free(name);
 	for (int i = 0; i < SERVICE_COUNT; i++)

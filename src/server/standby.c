@@ -146,7 +146,7 @@ static void take_over(struct job *job)
 	json_t *reply = json_object_get(state, "reply");
 
 	json_object_set_new(reply, "pid", json_integer(getpid()));
-	json_object_set_new(reply, "pause_ms", json_real((double)(pause_ns / NS_PER_US) / 1000));
+	json_object_set_new(reply, "pause_ms", json_real((double)pause_ns / NS_PER_MS));
 	control_clients(server->control)->answer = json_incref(reply);
 	log_news("upgraded to ferry " FERRY_VERSION "; hosts waited %.1f ms",
 		 (double)pause_ns / NS_PER_MS);

@@ -15,7 +15,7 @@
 #include "server/keeper.h"
 
 #define WHAT "the supervisor"
-#define BARRIER_PATIENCE_US (30 * 1000 * 1000)
+#define BARRIER_PATIENCE_US (30 * NS_PER_S / NS_PER_US)
 
 /* One side of the link between the keeper and the servers. Both are -1 if there is none. */
 struct ends {

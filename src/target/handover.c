@@ -5,9 +5,11 @@
 static const char *const carrier_words[] = { [OVER_TCP] = "tcp", [OVER_RDMA] = "rdma" };
 
 /* Declares `conn`, and acts as its loop. No loop can change the list meanwhile. */
+// NOLINTBEGIN(bugprone-macro-parentheses): a declared name cannot have them.
 #define for_each_conn(conn, target)                                            \
 	list_for_each (conn, &(target)->connections, struct target_conn, link) \
 		if (loop_halt_enter(conn->loop), true)
+// NOLINTEND(bugprone-macro-parentheses)
 
 static void leave_conns(const struct target *target)
 {
@@ -22,9 +24,7 @@ static bool is_arriving(const struct target_conn *conn)
 
 static const char *obstacle_of(struct target_conn *conn)
 {
-	const struct target_handover_ops *ops = conn->target->ops->handover;
-
-	return ops ? ops->obstacle(conn) : "its protocol cannot be handed over";
+	return conn->target->ops->handover->obstacle(conn);
 }
 
 static bool is_carried(struct target_conn *conn)
@@ -52,7 +52,7 @@ int target_check_ends(struct target *target, struct error *err)
 	const struct target_handover_ops *ops = target->ops->handover;
 	int code = 0;
 
-	if (!ops || !ops->check_end)
+	if (!ops->check_end)
 		return 0;
 	for_each_conn (conn, target)
 		if (!code && !is_arriving(conn) && !conn->closing && obstacle_of(conn))
@@ -121,7 +121,7 @@ json_t *target_save(struct target *target, struct handover *handover)
 {
 	const struct target_handover_ops *ops = target->ops->handover;
 	json_t *portals = json_array(), *conns = json_array();
-	json_t *own = ops && ops->save_target ? ops->save_target(target, handover) : NULL;
+	json_t *own = ops->save_target ? ops->save_target(target, handover) : NULL;
 
 	list_for_each (portal, &target->portals, struct portal, link)
 		json_array_append_new(portals, save_portal(portal));
@@ -209,8 +209,6 @@ int target_load(struct target *target, const json_t *saved, struct handover *han
 	if (handover_unpack(saved, "a target", err, "{s?o, s:i, s:o, s:o}", "target", &own,
 			    "threads", &threads, "portals", &portals, "connections", &conns))
 		return err->code;
-	if (!ops)
-		return json_array_size(conns) ? handover_refuse("a target", err) : 0;
 	if (own && ops->load_target && ops->load_target(target, own, handover, err))
 		return err->code;
 	target->is_loading = true;

@@ -51,7 +51,7 @@ struct target_ops {
 	bool rdma_by_gid;
 
 	const struct target_conn_ops *conn;
-	const struct target_handover_ops *handover; /* NULL: no connection survives an upgrade. */
+	const struct target_handover_ops *handover;
 
 	/* Whether hosts have to prove one of these secrets. NULL if the protocol has none. */
 	bool (*authenticates)(const struct credentials *credentials);

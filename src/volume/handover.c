@@ -12,23 +12,27 @@
 
 static const char *const part_keys[PART_COUNT] = { "storage", "snapshots" };
 
-/* Never NULL. */
-static const struct volume_handover_ops *part_of(const struct volume *volume, int part)
+/* A part that is absent has no calls. */
+struct parts {
+	const struct volume_handover_ops *ops[PART_COUNT];
+};
+
+static struct parts parts_of(const struct volume *volume)
 {
 	static const struct volume_handover_ops none;
-	const struct volume_handover_ops *ops =
-		part ? snapshots_handover(volume) : volume->source->handover;
 
-	return ops ? ops : &none;
+	return (struct parts){ { volume->source->handover ?: &none,
+				 snapshots_handover(volume) ?: &none } };
 }
 
 bool volume_settle(struct volume *volume)
 {
+	struct parts parts = parts_of(volume);
 	bool is_settled = true;
 
 	for (int i = 0; i < PART_COUNT; i++)
-		if (part_of(volume, i)->settle)
-			is_settled &= part_of(volume, i)->settle(volume);
+		if (parts.ops[i]->settle)
+			is_settled &= parts.ops[i]->settle(volume);
 	return is_settled;
 }
 
@@ -97,6 +101,7 @@ static void put(json_t *saved, const char *key, json_t *value)
 
 json_t *volume_save(struct volume *volume, struct handover *handover)
 {
+	struct parts parts = parts_of(volume);
 	json_t *saved = must(json_object());
 
 	put(saved, "usage", save_usage(volume, handover));
@@ -113,8 +118,8 @@ json_t *volume_save(struct volume *volume, struct handover *handover)
 		put(saved, "role", json_integer(volume->availability.role));
 	}
 	for (int i = 0; i < PART_COUNT; i++)
-		if (part_of(volume, i)->save)
-			put(saved, part_keys[i], part_of(volume, i)->save(volume, handover));
+		if (parts.ops[i]->save)
+			put(saved, part_keys[i], parts.ops[i]->save(volume, handover));
 	return saved;
 }
 
@@ -169,30 +174,35 @@ static int load_own(struct volume *volume, const json_t *saved, struct handover 
 int volume_load(struct volume *volume, const json_t *saved, struct handover *handover,
 		struct error *err)
 {
+	struct parts parts = parts_of(volume);
 	int code = volume->is_on_standby
 			   ? load_own(volume, saved, handover, err)
 			   : error_set(err, -EINVAL, "it has not been opened from its offer");
 
 	for (int i = 0; i < PART_COUNT && !code; i++)
-		if (part_of(volume, i)->load)
-			code = part_of(volume, i)->load(
-				volume, json_object_get(saved, part_keys[i]), handover, err);
+		if (parts.ops[i]->load)
+			code = parts.ops[i]->load(volume, json_object_get(saved, part_keys[i]),
+						  handover, err);
 	volume->upgrade_events |= find_events(volume, saved);
 	return code;
 }
 
 void volume_take_over(struct volume *volume)
 {
+	struct parts parts = parts_of(volume);
+
 	if (!atomic_exchange(&volume->is_on_standby, false))
 		return;
 	for (int i = 0; i < PART_COUNT; i++)
-		if (part_of(volume, i)->take_over)
-			part_of(volume, i)->take_over(volume);
+		if (parts.ops[i]->take_over)
+			parts.ops[i]->take_over(volume);
 }
 
 void volume_retain(struct volume *volume)
 {
+	struct parts parts = parts_of(volume);
+
 	for (int i = 0; i < PART_COUNT; i++)
-		if (part_of(volume, i)->retain)
-			part_of(volume, i)->retain(volume);
+		if (parts.ops[i]->retain)
+			parts.ops[i]->retain(volume);
 }

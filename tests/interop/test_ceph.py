@@ -66,7 +66,7 @@ def gateway(serve, image):
     def start(name, *more, **options):
         server = serve("--gateway", name, "--state-dir", name, f"disk=rbd:{image}", *more,
                        **options)
-        server.ctl = lambda *arguments: ferry_json("ctl", "--state-dir", name, *arguments)
+        server.ctl_options = ["--state-dir", name]
         return server
     return start
 

@@ -165,7 +165,9 @@ log_in() {
   iscsiadm -m discovery -t sendtargets -I "$1" -p "$2" | grep -x "$2:3260,1 $iqn"
   set -- "${@:3}" node.conn[0].timeo.noop_out_timeout 30 node.conn[0].timeo.login_timeout 5
   for (( ; $#; )); do iscsiadm -m node -o update -n "$1" -v "$2" && shift 2; done
-  iscsiadm -m node --login
+  # libiscsi (6.12) passes a login response up before it frees the login's task. On two CPUs of a busy
+  # machine, iscsid's next request can come between the two, and is refused.
+  iscsiadm -m node --login || { dmesg | grep 'Login/Text in progress' && iscsiadm -m node --login; }
   await scsi_disk >/dev/null
 }
 

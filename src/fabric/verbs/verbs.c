@@ -353,7 +353,7 @@ static void handshake_done(struct job *job)
 		return;
 	verbs_data_start(link);
 	link->conn->pool = link->arena->pool;
-	link->conn->send_slots = link->send_depth;
+	link->conn->send_slots = (int)link->send_depth;
 	if (link->conn->params.region) {
 		link->conn->params.region->address = (uintptr_t)link->arena->mr->addr;
 		link->conn->params.region->key = link->arena->mr->rkey;

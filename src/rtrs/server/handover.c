@@ -8,10 +8,12 @@
 #define PATH "an RTRS path"
 
 /* Declares `conn`, for each connection that has joined the path. */
+// NOLINTBEGIN(bugprone-macro-parentheses): a declared name cannot have them.
 #define for_each_conn(conn, path)                            \
 	for (struct fabric_conn **at = (path)->conns, *conn; \
 	     at < (path)->conns + (path)->conn_count; at++)  \
 		if ((conn = *at))
+// NOLINTEND(bugprone-macro-parentheses)
 
 static struct rtrs_session *session_of(struct target_conn *base)
 {

@@ -91,7 +91,9 @@ def assert_restarts(serve, server, writer, upgrade, status):
     for pid in upgrade.pids.values():
         await_end(pid)
     upgrade.hang_up()
-    upgrade.fail()
+    # A new server that has taken over may answer before the keeper's end takes it along.
+    if upgrade.document["step"] != "serving" or upgrade.ctl.wait(PATIENCE_S):
+        upgrade.fail()
     writer.join()
     assert isinstance(writer.failure, (Closed, ConnectionError))
     writer.check(lambda lba, count: stored("disk.img", lba, count))

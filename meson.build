@@ -47,7 +47,9 @@ libraries = [
   dependency('liburing'),
   dependency('uuid'),
   dependency('libmicrohttpd'),
-  # Only the header: the commands that read snapshots load the library.
+  dependency('gnutls'),
+  # Only the headers: the commands that need these load them.
+  dependency('libcurl').partial_dependency(compile_args: true),
   dependency('libnbd', version: '>=1.12').partial_dependency(compile_args: true),
   dependency('libsystemd'),
   dependency('libutf8proc'),

@@ -11,7 +11,7 @@ _ferry_words() {
     "$program" "$command" --help | sed -n "s/^  ${COMP_WORDS[COMP_CWORD - 1]} \([a-z0-9]*|[^ ]*\).*/\1/p" | tr '|' ' '
   elif [[ $command == ctl && $COMP_CWORD == 2 ]]; then
     "$program" ctl --help | sed -n '/^Options:/q; s/^  \([a-z-]*\).*/\1/p'
-  elif [[ $command == ctl && $COMP_CWORD == 3 && ${COMP_WORDS[2]} =~ ^(remove|resize|path|.*move|snapshots?|.*reservations)$ ]]; then
+  elif [[ $command == ctl && $COMP_CWORD == 3 && ${COMP_WORDS[2]} =~ ^(remove|resize|grant|revoke|path|.*move|snapshots?|.*reservations)$ ]]; then
     "$program" ctl list | sed '1d; s/ .*//'
   elif [[ $command == ctl && $COMP_CWORD == 3 && ${COMP_WORDS[2]} =~ ^(remove-snapshot|rollback|clone)$ ]]; then
     "$program" ctl snapshots | sed '1d; s/ .*//'

@@ -24,6 +24,7 @@ subdir('volume')
 
 cli_sources = files(
   'cli/adopt.c',
+  'cli/api_client.c',
   'cli/backup.c',
   'cli/backup_transfer.c',
   'cli/backups.c',
@@ -39,6 +40,7 @@ cli_sources = files(
   'cli/ctl.c',
   'cli/ctl_move.c',
   'cli/ctl_output.c',
+  'cli/ctl_remote.c',
   'cli/doctor.c',
   'cli/endpoint.c',
   'cli/fingerprints.c',

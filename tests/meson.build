@@ -168,6 +168,7 @@ if get_option('fuzzers')
   )
   fuzz_wraps = {'backup': ['-Wl,--wrap=checksum_of,--wrap=crc32_iscsi']}
   foreach name : [
+    'api',
     'backup',
     'commands',
     'config',

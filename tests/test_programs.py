@@ -9,7 +9,7 @@ PROGRAMS = CHECKED / "tests"
 FUZZ_RUNS = {"backup": 1500, "nbd": 1500,
              "commands": 10000, "keys": 30000, "record": 30000, "scsi": 10000, "text": 8000,
              "sdp": 3000, "wire": 3000, "config": 20000, "dhchap": 500, "state": 3000,
-             "handover": 3000}
+             "handover": 3000, "api": 20000}
 
 
 def unit_tests():

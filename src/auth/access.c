@@ -100,6 +100,18 @@ int access_add(struct access_list *list, const char *who, struct credentials *cr
 	return 0;
 }
 
+bool access_same_entry(const char *a, const char *b)
+{
+	struct access_entry one = { .type = ACCESS_NAME }, other = one;
+	struct error err;
+
+	if (parse_entry(&one, a, &err) || parse_entry(&other, b, &err) || one.type != other.type)
+		return false;
+	return one.type == ACCESS_NETWORK
+		       ? one.bits == other.bits && address_same_host(&one.network, &other.network)
+		       : strcasecmp(one.name, other.name) == 0;
+}
+
 struct access_list *access_create(void)
 {
 	return access_hold(NEW(struct access_list));

@@ -36,6 +36,9 @@ bool access_has_only_names(const struct access_list *list);
 /* An entry as it was written. */
 const char *access_entry_text(const struct access_list *list, size_t index, bool *has_secrets);
 
+/* Whether two entries, as they are written, admit the same hosts. False if either is not valid. */
+bool access_same_entry(const char *a, const char *b);
+
 bool access_equal(const struct access_list *a, const struct access_list *b);
 
 /* With a NULL name: whether a host at this address could be admitted under some name. */

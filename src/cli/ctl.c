@@ -7,10 +7,17 @@
 #include "base/text.h"
 #include "cli/ctl_move.h"
 #include "cli/ctl_output.h"
+#include "cli/ctl_remote.h"
 #include "cli/serving.h"
+
+#define DELETION "Its data is deleted. "
+#define ROLLBACK "All that was written since is lost. "
 
 enum {
 	STATE_DIR,
+	SERVER,
+	TOKEN_FILE,
+	CA_FILE,
 	DRY_RUN,
 	YES,
 	DELETE,
@@ -26,6 +33,9 @@ enum {
 static const struct option_spec own_options[] = {
 	[STATE_DIR] = { "state-dir", "DIR",
 			"the server's (default: this user's, else the system's)" },
+	[SERVER] = { "server", "URL", "go through that server's API, to its pools" },
+	[TOKEN_FILE] = { "token-file", "FILE", "the API's token (default: $FERRY_TOKEN)" },
+	[CA_FILE] = { "ca-file", "FILE", "trust this certificate (default: the system's)" },
 	[DRY_RUN] = { "dry-run", NULL, "show what a change would do, and do nothing" },
 	[YES] = { "yes", NULL, "do not ask before cutting off a host, or losing data" },
 	[DELETE] = { "delete", NULL, "remove: delete its file and its record too" },
@@ -36,7 +46,8 @@ static const struct option_spec own_options[] = {
 	[OVERWRITE] = { "overwrite", NULL, "move: destroy the data that the new source holds" },
 	[DETACH] = { "detach", NULL, "move: do not wait for its end" },
 	[PROGRAM] = { "program", "PATH", "upgrade: the new ferry (default: the installed one)" },
-	[UNSET] = { "unset", "OPTION", "set: back to its default. The rest: add, clone and set" },
+	[UNSET] = { "unset", "OPTION",
+		    "set: back to its default. The rest: add, create, clone, set" },
 	{ 0 },
 };
 
@@ -48,6 +59,7 @@ struct ctl_options {
 	bool has_rate, overwrite, detach;
 	uint64_t rate;
 	json_t *volume;
+	struct api_client client; /* It has no URL for a server on this machine. */
 };
 
 static json_t *utf8(const char *text, size_t length, const char *what, struct error *err)
@@ -63,7 +75,7 @@ static int describe(struct ctl_options *given, int index, const char *value, str
 {
 	const struct setting *setting = &settings[index];
 	bool is_path = (setting->traits & IS_PATH) &&
-		       !(index == SETTING_SOURCE && volume_source_has_scheme(value));
+		       !((setting->traits & MAY_HAVE_SCHEME) && volume_source_has_scheme(value));
 	char path[PATH_MAX];
 
 	if (is_path && !file_path_within(path, sizeof(path), given->here, value))
@@ -87,6 +99,13 @@ static int take_option(void *context, int index, const char *value, struct error
 
 	if (index == STATE_DIR)
 		return take_state_dir(given->state_dir, value, err);
+	if (index == SERVER && (!text_trim(given->client.url, sizeof(given->client.url), value) ||
+				!*given->client.url))
+		return error_set(err, -EINVAL, "it is empty, or too long");
+	if ((index == TOKEN_FILE || index == CA_FILE) &&
+	    !file_clean_path(index == CA_FILE ? given->client.ca_file : given->client.token_file,
+			     PATH_MAX, value))
+		return error_set(err, -EINVAL, "a path is empty, or too long");
 	if (index == PROGRAM && !file_path_within(given->program, PATH_MAX, given->here, value))
 		return error_set(err, -EINVAL, "a path is empty, or too long");
 	if (index == UNSET) {
@@ -119,8 +138,10 @@ static int put_volume(struct ctl_options *given, json_t *request, const char *te
 	char name[PATH_MAX];
 
 	text_copy(name, MIN(sizeof(name), name_length + 1), text);
-	if (describe(given, SETTING_SOURCE, source, err) ||
-	    (name_length && describe(given, SETTING_NAME, name, err)))
+	if (strcmp(text_in(request, "command"), "create") == 0
+		    ? describe(given, SETTING_NAME, text, err)
+		    : describe(given, SETTING_SOURCE, source, err) ||
+			      (name_length && describe(given, SETTING_NAME, name, err)))
 		return err->code;
 	json_object_set_new(request, "volume", given->volume);
 	given->volume = NULL;
@@ -159,7 +180,7 @@ static int put_operand(struct ctl_options *given, json_t *request, const char *k
 		return put_volume(given, request, text, err);
 	if (strcmp(key, "path") == 0)
 		return put_file(given, request, text, err);
-	if (strcmp(key, "snapshots") == 0) {
+	if (strcmp(key, "snapshots") == 0 || strcmp(key, "hosts") == 0) {
 		if (!json_object_get(request, key))
 			json_object_set_new(request, key, json_array());
 		return json_array_append_new(json_object_get(request, key),
@@ -184,6 +205,10 @@ static const struct verb {
 	bool is_planned; /* It takes --dry-run, and a terminal is asked if it cuts off a host. */
 } verbs[] = {
 	{ "add", "[OPTION]... NAME=SOURCE", { "volume" }, show_added, true },
+	{ "create", "--pool POOL --size SIZE [OPTION]... NAME", { "volume" }, show_added, false },
+	{ "pools", "", { NULL }, show_pools, false },
+	{ "grant", "NAME HOST...", { "name", "hosts" }, show_changes, true },
+	{ "revoke", "NAME HOST...", { "name", "hosts" }, show_changes, true },
 	{ "set", "OPTION... NAME", { "name" }, show_changes, true },
 	{ "rename", "NAME NEW", { "name", "new_name" }, show_changes, true },
 	{ "remove", "[--delete] NAME", { "name" }, NULL, true },
@@ -221,7 +246,11 @@ static int make_request(struct ctl_options *given, json_t *request, const struct
 
 	if ((ending == ']' && given_count == last) || (ending == '.' && given_count > count))
 		count = given_count;
-	json_object_set_new(request, "command", json_string(verb->name));
+
+	/* A pool chooses its clone's path, so that takes only a name. */
+	bool creates = strcmp(verb->name, "clone") == 0 && json_object_get(given->volume, "pool");
+
+	json_object_set_new(request, "command", json_string(creates ? "create" : verb->name));
 	for (int i = 0; i < count && given_count == count; i++)
 		if (put_operand(given, request, verb->keys[MIN(i, last)],
 				arguments->operands[i + 1], err))
@@ -253,10 +282,15 @@ static int make_request(struct ctl_options *given, json_t *request, const struct
 	    (given->give_up && !strstr(verb->usage, "--give-up")) ||
 	    ((given->has_rate || given->overwrite || given->detach) &&
 	     strcmp(verb->name, "move") != 0) ||
-	    (given->dry_run && !verb->is_planned) ||
+	    (given->dry_run && (!verb->is_planned || creates)) ||
 	    (given->delete &&strcmp(verb->name, "remove") != 0) || json_object_size(given->volume))
 		return error_set(err, -EINVAL, "usage: ferry ctl %s %s", verb->name, verb->usage);
-	return strcmp(verb->name, "move") == 0
+	if (*given->client.url ? *given->state_dir
+			       : *given->client.token_file || *given->client.ca_file)
+		return error_set(
+			err, -EINVAL,
+			"give either --state-dir, or --server with its --token-file and --ca-file");
+	return strcmp(verb->name, "move") == 0 && !*given->client.url
 		       ? move_tell_apart(request, given->state_dir, given->here, err)
 		       : 0;
 }
@@ -277,12 +311,22 @@ static const char *loss_in(const struct ctl_options *given, const struct verb *v
 			   const json_t *plan)
 {
 	if (given->delete &&json_is_true(json_object_get(plan, "removed")))
-		return "Its data is deleted. ";
+		return DELETION;
 	if (strcmp(verb->name, "rollback") != 0 ||
 	    !json_array_size(json_object_get(plan, "changes")))
 		return "";
-	return given->give_up ? "Hosts get a disk that is half rolled back. "
-			      : "All that was written since is lost. ";
+	return given->give_up ? "Hosts get a disk that is half rolled back. " : ROLLBACK;
+}
+
+static int ask_user(const char *loss, struct error *err)
+{
+	char answer[64] = "";
+
+	fprintf(stderr, "%sGo ahead? [y/N] ", loss);
+	if (fgets(answer, sizeof(answer), stdin) && is_agreement(answer))
+		return 0;
+	return error_set(err, -ECANCELED,
+			 "nothing has changed; answer y, or give --yes, to go ahead");
 }
 
 /* On a terminal, shows the plan of a change that would cut off a host or lose data, and asks. */
@@ -290,7 +334,12 @@ static int confirm(const struct ctl_options *given, const struct verb *verb, con
 		   struct error *err)
 {
 	if (!verb->is_planned || given->dry_run || given->yes || !isatty(STDIN_FILENO) ||
-	    !isatty(STDERR_FILENO))
+	    !isatty(STDERR_FILENO) || strcmp(text_in(request, "command"), "create") == 0)
+		return 0;
+	/* The API shows no plan. */
+	if (*given->client.url && (given->delete || strcmp(verb->name, "rollback") == 0))
+		return ask_user(given->delete ? DELETION : ROLLBACK, err);
+	if (*given->client.url)
 		return 0;
 
 	json_t *trial = must(json_deep_copy(request));
@@ -300,19 +349,13 @@ static int confirm(const struct ctl_options *given, const struct verb *verb, con
 	json_t *plan = ask_server(given->state_dir, trial, err);
 	const char *loss = loss_in(given, verb, plan);
 	bool asks = cuts_off_hosts(plan) || *loss;
-	char answer[64] = "";
 
 	if (!plan)
 		return err->code;
-	if (asks) {
+	if (asks)
 		(verb->show == show_upgrade ? print_upgrade : print_changes)(stderr, plan);
-		fprintf(stderr, "%sGo ahead? [y/N] ", loss);
-	}
 	json_decref(plan);
-	if (!asks || (fgets(answer, sizeof(answer), stdin) && is_agreement(answer)))
-		return 0;
-	return error_set(err, -ECANCELED,
-			 "nothing has changed; answer y, or give --yes, to go ahead");
+	return asks ? ask_user(loss, err) : 0;
 }
 
 static int report_failure(const struct verb *verb, const struct error *err)
@@ -343,11 +386,13 @@ static int run(const struct command *command, int argc, char **argv)
 			verb = &verbs[i];
 	if (make_request(&given, request, verb, &arguments, &err) == 0 &&
 	    confirm(&given, verb, request, &err) == 0)
-		reply = ask_server(given.state_dir, json_incref(request), &err);
+		reply = *given.client.url ? ctl_ask_remote(&given.client, request, given.yes, &err)
+					  : ask_server(given.state_dir, json_incref(request), &err);
+	api_client_close(&given.client);
 	json_decref(request);
 	json_decref(given.volume);
 	print_warnings(reply);
-	if (!reply || (!given.detach &&
+	if (!reply || (!given.detach && !*given.client.url &&
 		       move_await(reply, given.state_dir,
 				  strcmp(verb->name, "move") == 0 ? "done" : "cancelled", &err))) {
 		json_decref(reply);
@@ -357,7 +402,8 @@ static int run(const struct command *command, int argc, char **argv)
 		print_json(json_incref(reply));
 	else if (given.dry_run && verb->show != show_upgrade)
 		show_changes(reply);
-	else if (verb->show)
+	else if (verb->show && (verb->show != show_changes || json_object_get(reply, "changes")) &&
+		 (verb->show != show_sessions || json_object_get(reply, "sessions")))
 		verb->show(reply);
 	json_decref(reply);
 	return EXIT_DONE;
@@ -370,7 +416,11 @@ const struct command ctl_command = {
 		"Show or change a running server.\n\n"
 		"  list                       its volumes\n"
 		"  add NAME=SOURCE            serve a volume, now and after every start\n"
-		"  set NAME                   change an added volume's access and limits\n"
+		"  create NAME                make a volume of --size in a --pool, and add that\n"
+		"  pools                      their capacity, quota and overcommitment\n"
+		"  set NAME                   change an added volume's access, limits and labels\n"
+		"  grant NAME HOST...         add hosts to its own access list\n"
+		"  revoke NAME HOST...        take them off, and disconnect them\n"
 		"  rename NAME NEW            rename an added volume; NQN, IQN and numbers stay\n"
 		"  remove NAME                stop serving it; its data stays, unless --delete\n"
 		"  resize NAME SIZE           grow a volume\n"
@@ -383,7 +433,7 @@ const struct command ctl_command = {
 		"  snapshots [NAME]           list them, with the space that they use\n"
 		"  remove-snapshot NAME@SNAP  remove it; so does 'remove NAME@SNAP'\n"
 		"  rollback NAME@SNAP         give the volume that snapshot's contents again\n"
-		"  clone NAME@SNAP NEW=PATH   make a new disk from it, and add that\n"
+		"  clone NAME@SNAP NEW=PATH   make a new disk from it; with --pool, just NEW\n"
 		"  sessions                   the hosts that are connected\n"
 		"  drop HOST                  end the sessions of an NQN, an IQN or an address\n"
 		"  reservations NAME          who has registered, and who holds the volume\n"
@@ -394,6 +444,7 @@ const struct command ctl_command = {
 	.examples = "  ferry ctl add --size 10G vm=/srv/vm.img\n"
 		    "  ferry ctl set --allow 192.0.2.7 --iops-limit 5000 vm\n"
 		    "  ferry ctl path vm 192.0.2.1 standby\n"
+		    "  ferry ctl --server https://store:8443 create --pool tank --size 10G vm\n"
 		    "  ferry ctl apply --dry-run ferry.yaml\n",
 	.options = options.specs,
 	.operands = -1,

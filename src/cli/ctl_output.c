@@ -83,6 +83,32 @@ void show_list(const json_t *reply)
 			 text_in(reply, "config_problem"));
 }
 
+void show_pools(const json_t *reply)
+{
+	json_t *rows = json_pack("[[sssssssss]]", "NAME", "VOLUMES", "PROVISIONED", "QUOTA",
+				 "CAPACITY", "FREE", "OVERCOMMIT", "PATH", "NOTE"),
+	       *pool;
+	size_t i;
+
+	json_array_foreach (json_object_get(reply, "pools"), i, pool) {
+		const json_t *ratio = json_object_get(pool, "overcommit");
+
+		json_array_append_new(
+			rows,
+			json_pack(
+				"[sooooooss]", text_in(pool, "name"),
+				json_sprintf("%" JSON_INTEGER_FORMAT,
+					     json_integer_value(json_object_get(pool, "volumes"))),
+				size_in(pool, "provisioned_bytes"), size_in(pool, "quota_bytes"),
+				size_in(pool, "capacity_bytes"), size_in(pool, "free_bytes"),
+				json_is_number(ratio)
+					? json_sprintf("%.2f", json_number_value(ratio))
+					: json_string("-"),
+				text_in(pool, "path"), text_in(pool, "problem")));
+	}
+	print_table(rows);
+}
+
 void show_snapshots(const json_t *reply)
 {
 	json_t *rows = json_pack("[[ssssss]]", "NAME", "STATE", "CREATED", "USED", "METHOD",

@@ -5,6 +5,7 @@
 
 void show_added(const json_t *reply);
 void show_list(const json_t *reply);
+void show_pools(const json_t *reply);
 void show_snapshots(const json_t *reply);
 void show_rollback(const json_t *reply);
 void show_sessions(const json_t *reply);

@@ -1,12 +1,11 @@
 #include "cli/nbd_reader.h"
 
-#include <dlfcn.h>
 #include <libnbd.h>
 
+#include "base/library.h"
 #include "base/text.h"
 #include "server/control.h"
 
-#define LIBRARY "libnbd.so.0"
 #define STATUS_BYTES_MAX (4095 * (uint64_t)MIB) /* A request's length has 32 bits. */
 
 /* clang-format off */
@@ -17,29 +16,14 @@
 	EACH(nbd_set_export_name) EACH(nbd_set_pread_initialize) EACH(nbd_shutdown)
 /* clang-format on */
 
-#define MEMBER(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses): it is declared.
-#define LOOK_UP(name) complete = complete && (libnbd.name = dlsym(library, #name));
-
 static struct {
-	NBD_CALLS(MEMBER)
+	NBD_CALLS(LIBRARY_MEMBER)
 } libnbd;
 
 struct read {
 	nbd_reader_done_fn *done;
 	void *context;
 };
-
-static int load(struct error *err)
-{
-	void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_NODELETE);
-	bool complete = library;
-
-	NBD_CALLS(LOOK_UP)
-	return complete ? 0
-			: error_set(err, -ELIBACC,
-				    "cannot load " LIBRARY " (%s); install libnbd0, 1.12 or later",
-				    dlerror());
-}
 
 static int failed(const struct nbd_reader *reader, struct error *err)
 {
@@ -54,7 +38,7 @@ int nbd_reader_open(struct nbd_reader *reader, const char *state_dir, const char
 {
 	*reader = (struct nbd_reader){ 0 };
 	text_copy(reader->name, sizeof(reader->name), name);
-	if (load(err))
+	if (library_load(&libnbd, NBD_CALLS, "libnbd.so.0", "install libnbd0, 1.12 or later", err))
 		return err->code;
 
 	struct nbd_handle *handle = reader->handle = libnbd.nbd_create();

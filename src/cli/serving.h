@@ -8,8 +8,8 @@
 
 /* A command's own options, followed by the settings that it takes as flags. */
 struct setting_options {
-	struct option_spec specs[SETTINGS_MAX + 4];
-	int settings[SETTINGS_MAX + 4]; /* Indexes of settings[]; -1 for the command's own. */
+	struct option_spec specs[SETTINGS_MAX + 16];
+	int settings[SETTINGS_MAX + 16]; /* Indexes of settings[]; -1 for the command's own. */
 };
 
 void setting_options_make(struct setting_options *options, const struct option_spec *own,

@@ -136,7 +136,8 @@ static int op_for(const struct change *change, const struct step *step)
 	if (step->problem || (!step->spec && !step->served))
 		return -1;
 	if (step->deletes)
-		return STORAGE_CHECK_DELETE;
+		return step->is_pooled && !change->dry_run ? STORAGE_INTEND_DELETE
+							   : STORAGE_CHECK_DELETE;
 	if (step->opens)
 		return change->dry_run || must_close_first(step) ? STORAGE_CHECK : STORAGE_OPEN;
 	if (!step->spec || !step_volume(step) || step->size_bytes <= step_volume(step)->size_bytes)
@@ -231,7 +232,7 @@ static int close_to_reopen(struct change *change, struct plan *plan)
 			return change->err.code;
 		dictionary_set(&change->closed, step->served->name, change);
 		closings_add(&change->closings, served_withdraw(change->server, step->served),
-			     false);
+			     NULL);
 	}
 	return 0;
 }
@@ -242,7 +243,7 @@ static void warn_of_existing_file(struct change *change, const struct step *step
 	const struct volume *volume = step->opens && !step->served ? step_volume(step) : NULL;
 	char text[sizeof(struct error)];
 
-	if (!volume || volume->created || !step->spec->config.create_bytes ||
+	if (!volume || volume->created || *step->spec->pool || !step->spec->config.create_bytes ||
 	    !spec_source_lasts(step->spec))
 		return;
 	if (!change->is_whole)

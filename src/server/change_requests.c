@@ -2,14 +2,19 @@
 #include "server/change_requests.h"
 
 #include <malloc.h>
+#include <unistd.h>
 
 #include "base/log.h"
 #include "base/text.h"
 #include "server/closing.h"
 #include "server/config_source.h"
+#include "server/descriptions.h"
 #include "server/names.h"
 #include "server/reports.h"
 #include "server/settings.h"
+
+#define UNUSED_LOOKS 10
+#define UNUSED_LOOK_US 50000
 
 /* Takes "dry_run" out of the arguments. */
 static struct desired *begin(struct request *request)
@@ -67,8 +72,6 @@ static int reply_with_volume(struct request *request)
 
 	const json_t *first = json_array_get(request->change->report, 0);
 	const char *name = *request->new_name ? request->new_name : request->name;
-	size_t local_count;
-	struct address *local = address_list_local(&local_count);
 
 	if (changed && json_object_get(json_object_get(first, "values"), "name"))
 		log_news("renamed %s to %s", request->name, name);
@@ -76,15 +79,7 @@ static int reply_with_volume(struct request *request)
 		log_news("%s %s",
 			 json_array_size(json_object_get(first, "what")) ? "changed" : "added",
 			 name);
-	pthread_mutex_lock(&request->server->lock);
-
-	const struct served_volume *served = served_find(request->server, name);
-
-	if (served)
-		request_put(request, "volume",
-			    report_volume(request->server, served, local, local_count));
-	pthread_mutex_unlock(&request->server->lock);
-	free(local);
+	request_put_volume(request, name);
 	return 0;
 }
 
@@ -123,20 +118,6 @@ static json_t *description_of(struct request *request, const char *name)
 		wanted->rewritten = must(strdup(served->spec->description));
 	pthread_mutex_unlock(&request->server->lock);
 	return wanted->rewritten ? must(json_loads(wanted->rewritten, 0, NULL)) : NULL;
-}
-
-/* The file's keys can be written in any case. A null `value` only removes the key. */
-static void replace_key(json_t *description, const char *key, json_t *value)
-{
-	const char *present;
-	json_t *old;
-	void *next;
-
-	json_object_foreach_safe (description, next, present, old)
-		if (strcasecmp(present, key) == 0)
-			json_object_del(description, present);
-	if (!json_is_null(value))
-		json_object_set(description, key, value);
 }
 
 static int rewrite(struct request *request, json_t *description, bool keeps_name)
@@ -181,7 +162,7 @@ int request_set(struct request *request)
 			return error_set(
 				&request->err, -EINVAL,
 				"'%.80s' cannot be set; only allow, visible-to, the secrets, "
-				"read-only, removable and the limits can",
+				"read-only, removable, label and the limits can",
 				key);
 		if (strcasecmp(key, "allow") == 0 && !json_is_null(value) &&
 		    check_alone(request, key, value))
@@ -189,9 +170,63 @@ int request_set(struct request *request)
 	}
 	if (!(description = description_of(request, name)))
 		return request->err.code;
-	json_object_foreach (given, key, value)
-		replace_key(description, key, value);
+	json_object_foreach (given, key, value) {
+		if (strcasecmp(key, "label") != 0 || json_is_null(value)) {
+			description_put(description, key, json_incref(value));
+		} else if (description_change_labels(description, value, &request->err)) {
+			json_decref(description);
+			return request->err.code;
+		}
+	}
 	return rewrite(request, description, true);
+}
+
+static int change_access(struct request *request, const char *name, enum access_change change,
+			 json_t *hosts)
+{
+	bool are_texts = json_is_array(hosts);
+	json_t *description;
+
+	for (size_t i = 0; i < json_array_size(hosts); i++)
+		are_texts &= json_is_string(json_array_get(hosts, i));
+	if (!are_texts)
+		return error_set(&request->err, -EINVAL, "give the hosts as a list of texts");
+	if (check_alone(request, "allow", hosts) || !(description = description_of(request, name)))
+		return request->err.code;
+	if (change != ACCESS_GRANT_ONLY && !description_get(description, "allow")) {
+		json_decref(description);
+		return error_set(&request->err, -EINVAL,
+				 "%s has no list of its own, and one would replace the server's; "
+				 "set its whole list",
+				 request->name);
+	}
+	description_change_access(description, change, hosts);
+	return rewrite(request, description, true);
+}
+
+int request_grant(struct request *request)
+{
+	const char *name;
+	int only = false;
+	json_t *hosts;
+
+	begin_volume(request, WISH_REWRITE);
+	return request_unpack(request, "{s:s, s:o, s?b}", "name", &name, "hosts", &hosts, "only",
+			      &only)
+		       ? request->err.code
+		       : change_access(request, name, only ? ACCESS_GRANT_ONLY : ACCESS_GRANT,
+				       hosts);
+}
+
+int request_revoke(struct request *request)
+{
+	const char *name;
+	json_t *hosts;
+
+	begin_volume(request, WISH_REWRITE);
+	return request_unpack(request, "{s:s, s:o}", "name", &name, "hosts", &hosts)
+		       ? request->err.code
+		       : change_access(request, name, ACCESS_REVOKE, hosts);
 }
 
 int request_rename(struct request *request)
@@ -204,7 +239,7 @@ int request_rename(struct request *request)
 	    check_alone(request, "name", new_name) ||
 	    !(description = description_of(request, name)))
 		return request->err.code;
-	replace_key(description, "name", new_name);
+	description_put(description, "name", json_incref(new_name));
 	return rewrite(request, description, false);
 }
 
@@ -252,6 +287,39 @@ static int remove_as_snapshot(struct request *request, const char *text)
 	return request_remove_snapshot(request);
 }
 
+/* A host that has just disconnected may not have been seen to go yet. */
+static void await_unused(struct request *request)
+{
+	struct server *server = request->server;
+	bool is_used = true;
+
+	for (int looks = 0; is_used && looks < UNUSED_LOOKS; looks++) {
+		if (looks)
+			usleep(UNUSED_LOOK_US);
+		pthread_mutex_lock(&server->lock);
+
+		const struct served_volume *served = served_find(server, request->name);
+
+		is_used = served && served_check_unused(served, &(struct error){ 0 });
+		pthread_mutex_unlock(&server->lock);
+	}
+}
+
+/* An intent that could not be dropped would have the storage deleted, once no volume has it. */
+static int keep_storage(struct request *request)
+{
+	char source[PATH_MAX] = "";
+
+	pthread_mutex_lock(&request->server->lock);
+
+	const struct served_volume *served = served_find(request->server, request->name);
+
+	if (served && *served->spec->pool)
+		text_copy(source, sizeof(source), served->spec->config.source);
+	pthread_mutex_unlock(&request->server->lock);
+	return *source ? pool_intent_drop(request->server, source, &request->err) : 0;
+}
+
 int request_remove(struct request *request)
 {
 	static const char *const returns[] = {
@@ -263,14 +331,20 @@ int request_remove(struct request *request)
 			"taken out of the file",
 	};
 	struct desired_volume *wanted = begin_volume(request, WISH_REMOVE);
-	int delete = false;
+	int delete = false, unless_in_use = false;
 	const char *name;
 
-	if (request_unpack(request, "{s:s, s?b}", "name", &name, "delete", &delete))
+	if (request_unpack(request, "{s:s, s?b, s?b}", "name", &name, "delete", &delete,
+			   "unless_in_use", &unless_in_use))
 		return request->err.code;
 	if (names_snapshot(request, name))
 		return remove_as_snapshot(request, name);
 	wanted->wish = delete ? WISH_DELETE : WISH_REMOVE;
+	wanted->spares_used = unless_in_use;
+	if (unless_in_use)
+		await_unused(request);
+	if (!delete &&keep_storage(request))
+		return request->err.code;
 	pthread_mutex_lock(&request->server->lock);
 
 	const struct served_volume *served = request_find(request, name);
@@ -288,16 +362,6 @@ int request_remove(struct request *request)
 	return request_then(request, REQUEST_CHANGING, reply_to_removal);
 }
 
-static int require_volume(struct request *request, const char *name)
-{
-	pthread_mutex_lock(&request->server->lock);
-
-	bool found = request_find(request, name);
-
-	pthread_mutex_unlock(&request->server->lock);
-	return found ? 0 : request->err.code;
-}
-
 int request_resize(struct request *request)
 {
 	struct desired_volume *wanted = begin_volume(request, WISH_RESIZE);
@@ -305,7 +369,7 @@ int request_resize(struct request *request)
 	const char *name;
 
 	if (request_unpack(request, "{s:s, s:I}", "name", &name, "size_bytes", &size_bytes) ||
-	    require_volume(request, name))
+	    request_require_volume(request, name))
 		return request->err.code;
 	wanted->size_bytes = (uint64_t)MAX(size_bytes, 0);
 	return request_then(request, REQUEST_CHANGING, reply_plainly);
@@ -328,7 +392,7 @@ int request_path(struct request *request)
 		return error_set(&request->err, -EINVAL,
 				 "'%s' is not optimized, non-optimized, standby or inaccessible",
 				 word);
-	if (require_volume(request, name))
+	if (request_require_volume(request, name))
 		return request->err.code;
 	if (!address_parse(&wanted->listener, where))
 		return error_set(&request->err, -ENOENT,

@@ -87,13 +87,7 @@ static int check_settings(const struct volume_config *config, const struct volum
 				 "a clone has its snapshot's size; resize it afterwards");
 	if (!uuid_is_null(config->adopt))
 		return error_set(err, -EINVAL, "a clone is a new disk, and adopts no identity");
-	if (config->insists_on_block_size && config->block_size != origin->block_size)
-		return error_set(err, -EINVAL, "a clone has the block size of %s, which is %u",
-				 origin->name, origin->block_size);
-	if (config->protection && origin->protection && config->protection != origin->protection)
-		return error_set(err, -EINVAL, "a clone has the protection of %s, which is type %u",
-				 origin->name, origin->protection);
-	return 0;
+	return clone_check_settings(config, origin, err);
 }
 
 /* The file is not there yet, so memory stands in for it. */

@@ -10,6 +10,7 @@ struct closing {
 	struct volume *volume;
 	char name[VOLUME_NAME_BYTES];
 	bool deletes, is_released;
+	char *pool_source; /* Of a pool's volume that is deleted; or NULL. */
 	struct task released;
 	struct job job;
 	struct error *failure; /* NULL unless it has failed. */
@@ -26,7 +27,7 @@ struct closings {
 	struct error err;
 };
 
-void closings_add(struct closings **closings, struct volume *volume, bool delete)
+void closings_add(struct closings **closings, struct volume *volume, const struct step *step)
 {
 	if (!volume)
 		return;
@@ -37,7 +38,9 @@ void closings_add(struct closings **closings, struct volume *volume, bool delete
 
 	struct closing *closing = NEW(struct closing);
 
-	*closing = (struct closing){ .all = *closings, volume, .deletes = delete };
+	*closing = (struct closing){ .all = *closings, volume, .deletes = step && step->deletes };
+	if (closing->deletes && step->is_pooled)
+		closing->pool_source = must(strdup(step->served->spec->config.source));
 	text_copy(closing->name, sizeof(closing->name), volume->name);
 	list_append(&(*closings)->members, &closing->link);
 }
@@ -51,12 +54,29 @@ static void tell_caller(struct closings *closings)
 		done(closings->context, &closings->err);
 }
 
+/* The pool deletes what the volume itself cannot: an image, or a file that is read-only. */
+static void delete_from_pool(struct closing *closing, struct error *err)
+{
+	struct error cause;
+
+	if (volume_can_delete(closing->volume))
+		volume_delete(closing->volume, &cause);
+	else
+		volume_close(closing->volume);
+	if (pool_intent_carry_out(closing->all->server, closing->pool_source, &cause))
+		error_format(err, -EIO,
+			     "%s is gone, and its storage is deleted as soon as that works: %s",
+			     closing->name, cause.text);
+}
+
 static void close_volume(struct job *job)
 {
 	struct closing *closing = container_of(job, struct closing, job);
 	struct error err = { 0 };
 
-	if (closing->deletes)
+	if (closing->pool_source)
+		delete_from_pool(closing, &err);
+	else if (closing->deletes)
 		volume_delete(closing->volume, &err);
 	else if (volume_close(closing->volume))
 		error_format(&err, -EIO, "the last flush of %s has failed; see the log",
@@ -75,6 +95,7 @@ static void closed(struct job *job)
 		closings->err = *closing->failure;
 	list_remove(&closing->link);
 	free(closing->failure);
+	free(closing->pool_source);
 	free(closing);
 	if (!list_empty(&closings->members))
 		return;

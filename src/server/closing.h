@@ -1,15 +1,16 @@
 /* Closes volumes that hosts have lost, each once its storage has finished what it was doing. */
 #pragma once
 
-#include "server/server.h"
+#include "server/plan.h"
 
 #define CLOSING_PATIENCE_MS 10000
 
 /* Volumes that are closed together. It frees itself once they are. */
 struct closings;
 
-/* Makes `*closings` if it is NULL. Does nothing if `volume` is. Any one thread may call. */
-void closings_add(struct closings **closings, struct volume *volume, bool delete);
+/* Makes `*closings` if it is NULL. Does nothing if `volume` is. Any one thread may call.
+ * `step` says whether it is deleted, and may be NULL. */
+void closings_add(struct closings **closings, struct volume *volume, const struct step *step);
 
 /*
  * On the main loop. `done` is called once, never inside this call: when all are closed; or with

@@ -1,6 +1,7 @@
 #include "server/commit.h"
 
 #include "base/log.h"
+#include "server/announcer.h"
 #include "server/reports.h"
 #include "server/storage_work.h"
 
@@ -59,7 +60,7 @@ static void take_away(struct plan *plan, struct server *server, struct closings 
 		if (step->deletes) /* Its check holds the volume. */
 			storage_work_commit(container_of(step->facts, struct storage_work, facts));
 		if (served && (!step->spec || step->replaces))
-			closings_add(closings, served_withdraw(server, served), step->deletes);
+			closings_add(closings, served_withdraw(server, served), step);
 		if (served && !step->spec) {
 			served_destroy(server, served);
 			step->served = NULL;
@@ -133,6 +134,8 @@ int plan_commit(struct plan *plan, struct server *server, struct closings **clos
 	if (is_whole) {
 		config_drop_volumes(server->config);
 		listeners_commit(server);
+		if (!plan->desired->is_start)
+			announcer_update(server);
 	}
 	for (struct step *step = plan->steps; step < end; step++)
 		if (step->served && !server->offer)

@@ -93,6 +93,10 @@ void config_free(struct server_config *config)
 		access_drop(config->groups[i].access);
 	json_decref(config->group_index);
 	access_drop(config->access);
+	for (size_t i = 0; i < config->pool_count; i++)
+		free(config->pools[i].location);
+	free(config->pools);
+	api_secrets_free(&config->api);
 	free(config->groups);
 	free(config->addresses);
 	free(config->path);

@@ -7,6 +7,7 @@
 #include "iscsi/target/target.h"
 #include "nvme/target/target.h"
 #include "rnbd/server.h"
+#include "server/api/secrets.h"
 
 #define VOLUMES_MAX 16384
 #define CONFIG_BYTES_MAX (8 * MIB)
@@ -85,6 +86,9 @@ struct volume_spec {
 	struct access_list *access;
 	struct visibility *visibility; /* Held. NULL if every admitted host sees it. */
 	struct mapping_spec mappings[SERVICE_COUNT];
+	json_t *labels;		      /* Held, and never changed. May be NULL. */
+	char pool[VOLUME_NAME_BYTES]; /* Empty for none; see pools.h. */
+	char *cloned_from;	      /* NAME@SNAP, as they were named then; or NULL. */
 
 	/* Set by the planner. */
 	struct {
@@ -104,6 +108,12 @@ struct group_spec {
 	struct access_list *access;
 };
 
+struct pool_spec {
+	char name[VOLUME_NAME_BYTES];
+	char *location;	      /* See volume/pool_storage.h. */
+	uint64_t quota_bytes; /* 0 for none. */
+};
+
 /* What only a restart or an upgrade changes. */
 struct fixed_config {
 	struct service_config {
@@ -115,6 +125,8 @@ struct fixed_config {
 	unsigned threads, rtrs_depth, max_connections;
 	struct advertised advertised;
 	struct address metrics; /* Of no family for none. */
+	struct address api;	/* Likewise. */
+	bool api_has_tls;
 	char state_dir[PATH_MAX];
 	char gateway[SERVER_NAME_BYTES]; /* Empty for the default. */
 };
@@ -130,7 +142,11 @@ struct server_config {
 	size_t volume_count;
 	struct group_spec *groups;
 	size_t group_count;
-	json_t *group_index;	    /* By service and name. */
+	json_t *group_index; /* By service and name. */
+	struct pool_spec *pools;
+	size_t pool_count;
+	struct api_secrets api;
+	bool mdns;		    /* Its discovery controller is announced. */
 	char *path;		    /* The file's, or NULL. */
 	unsigned bare_volumes_line; /* Of a 'volumes:' with nothing behind it, or 0. */
 };

@@ -4,6 +4,7 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "server/names.h"
+#include "server/pools.h"
 #include "server/settings.h"
 #include "server/yaml_events.h"
 
@@ -114,8 +115,9 @@ static const char *migrate(int index, const char *value, char room[SERVICE_NAME_
 static int take(struct reader *reader, const struct setting_target *target, int index,
 		const char *value)
 {
-	bool is_path = (settings[index].traits & IS_PATH) && reader->path &&
-		       !(index == SETTING_SOURCE && volume_source_has_scheme(value));
+	bool is_path =
+		(settings[index].traits & IS_PATH) && reader->path &&
+		!((settings[index].traits & MAY_HAVE_SCHEME) && volume_source_has_scheme(value));
 	char path[PATH_MAX], room[SERVICE_NAME_BYTES];
 
 	if (reader->stored)
@@ -338,6 +340,10 @@ static int read_spec(struct reader *reader, struct volume_spec *spec)
 		return reader->err->code;
 	if (!spec->config.source)
 		return REFUSE(reader, line, "this volume needs a 'source'");
+	if (reader->path && *spec->pool)
+		return REFUSE(reader, line,
+			      "a pool's volumes are not listed in the file; make one with 'ferry "
+			      "ctl create'");
 	if (!*spec->config.name)
 		spec_default_name(spec);
 	return 0;
@@ -368,6 +374,35 @@ static int read_group(struct reader *reader, const struct setting_target *target
 	return code;
 }
 
+static int read_pool(struct reader *reader, const struct setting_target *target, int which)
+{
+	struct pool_spec pool = { 0 };
+	unsigned line = line_of(reader);
+
+	if (read_mapping(reader, &(struct setting_target){ .pool = &pool }, IN_POOL, NULL)) {
+		free(pool.location);
+		return reader->err->code;
+	}
+	return pools_add(reader->config, &pool, reader->err) ? blame(reader, line) : 0;
+}
+
+static int read_api(struct reader *reader, const struct setting_target *target, int which)
+{
+	struct server_config *config = reader->config;
+	unsigned line = line_of(reader);
+
+	if (config->fixed.api.any.sa_family)
+		return REFUSE(reader, line, "a server has one API");
+	if (read_mapping(reader, &(struct setting_target){ .config = config }, IN_API, NULL))
+		return reader->err->code;
+	if (!config->fixed.api.any.sa_family)
+		return REFUSE(reader, line, "the API needs a 'listen', like 127.0.0.1:8443");
+	config->fixed.api_has_tls = config->api.certificate;
+	return api_secrets_check(&config->api, &config->fixed.api, reader->err)
+		       ? blame(reader, line)
+		       : 0;
+}
+
 /* A name that is no NQN is more often a slip than meant, so it has to be written twice. */
 static int check_plain_names(struct reader *reader)
 {
@@ -391,6 +426,8 @@ static int read_top(struct reader *reader)
 	static const struct section sections[] = { { "volumes", read_volume, 0 },
 						   { "subsystems", read_group, SERVICE_NVME },
 						   { "targets", read_group, SERVICE_ISCSI },
+						   { "pools", read_pool, 0 },
+						   { "api", read_api, 0 },
 						   { 0 } };
 	struct server_config *config = reader->config;
 

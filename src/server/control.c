@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "server/offer.h"
+#include "server/refusals.h"
 #include "server/state_socket.h"
 
 /* With Linux's default, no whole reply to a bulk read fits the socket. */
@@ -23,9 +24,9 @@ struct control {
 	struct control_connections connections;
 };
 
-static int accept_client(struct state_socket *requests)
+static int accept_client(struct acceptor *requests)
 {
-	struct control *control = container_of(requests, struct control, requests);
+	struct control *control = container_of(requests, struct control, requests.acceptor);
 
 	if (control->spare < 0)
 		control->spare = fcntl(control->folder, F_DUPFD_CLOEXEC, 0);
@@ -42,17 +43,18 @@ static int accept_client(struct state_socket *requests)
 	return fd;
 }
 
-static void client_accepted(struct state_socket *requests, int fd)
+static void client_accepted(struct acceptor *requests, int fd)
 {
-	control_connections_add(&container_of(requests, struct control, requests)->connections, fd);
+	control_connections_add(
+		&container_of(requests, struct control, requests.acceptor)->connections, fd);
 }
 
-static void nbd_accepted(struct state_socket *nbd, int fd)
+static void nbd_accepted(struct acceptor *nbd, int fd)
 {
 	int room = NBD_SEND_BYTES;
 
 	setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &room, sizeof(room));
-	target_accept_local(container_of(nbd, struct control, nbd)->server->nbd, fd);
+	target_accept_local(container_of(nbd, struct control, nbd.acceptor)->server->nbd, fd);
 }
 
 static int listen_in(struct control *control, const char *state_dir, struct error *err)
@@ -94,10 +96,11 @@ json_t *control_offer(const struct control *control, struct handover *handover)
 {
 	const struct state_socket *nbd = &control->nbd;
 
-	return must(json_pack("{s:o, s:o, s:o*}", "folder",
-			      handover_put_fd(handover, control->folder), CONTROL_SOCKET,
-			      handover_put_fd(handover, control->requests.listener.fd), NBD_SOCKET,
-			      nbd->is_open ? handover_put_fd(handover, nbd->listener.fd) : NULL));
+	return must(json_pack(
+		"{s:o, s:o, s:o*}", "folder", handover_put_fd(handover, control->folder),
+		CONTROL_SOCKET, handover_put_fd(handover, control->requests.acceptor.listener.fd),
+		NBD_SOCKET,
+		nbd->is_open ? handover_put_fd(handover, nbd->acceptor.listener.fd) : NULL));
 }
 
 struct control_connections *control_clients(struct control *control)
@@ -142,9 +145,9 @@ struct control *control_open(struct server *server, struct error *err)
 		server,
 		.folder = -1,
 		.spare = -1,
-		.requests = { CONTROL_SOCKET, server->main_loop, client_accepted,
-			      .accept = accept_client },
-		.nbd = { NBD_SOCKET, server->main_loop, .accepted = nbd_accepted },
+		.requests = { CONTROL_SOCKET, .acceptor = { server->main_loop, client_accepted,
+							    .accept = accept_client } },
+		.nbd = { NBD_SOCKET, .acceptor = { server->main_loop, .accepted = nbd_accepted } },
 	};
 	control_connections_init(&control->connections, server);
 	error_format(err, -ENOENT, "there is no home folder");
@@ -225,8 +228,9 @@ json_t *control_exchange(int fd, const json_t *request, struct error *err)
 		return reply;
 
 	const char *why = json_string_value(json_object_get(reply, "error"));
+	int code = refusal_of_word(json_string_value(json_object_get(reply, "code")))->code;
 
-	error_format(err, json_is_true(json_object_get(reply, "invalid")) ? -EINVAL : -EIO, "%s",
+	error_format(err, json_is_true(json_object_get(reply, "invalid")) ? -EINVAL : code, "%s",
 		     why ? why : "refused");
 	json_decref(reply);
 	return NULL;

@@ -147,6 +147,14 @@ static struct remote_portal portal_of(const struct served_volume *served,
 	return portal;
 }
 
+static json_t *describe_portal(const struct endpoint *endpoint)
+{
+	return must(json_pack("{s:s, s:s, s:i}", "protocol",
+			      services[endpoint->service].protocols[endpoint->carrier], "address",
+			      address_host_text(&endpoint->address).text, "port",
+			      address_port(&endpoint->address)));
+}
+
 void endpoints_add(json_t *entry, const struct server *server, const struct served_volume *served,
 		   const struct address *local, size_t local_count)
 {
@@ -160,6 +168,9 @@ void endpoints_add(json_t *entry, const struct server *server, const struct serv
 		json_array_append_new(json_object_get(entry, "urls"),
 				      json_string(url_of(served, &list.items[i]).text));
 		json_array_append_new(json_object_get(entry, "commands"), command);
+		if (json_object_get(entry, "portals"))
+			json_array_append_new(json_object_get(entry, "portals"),
+					      describe_portal(&list.items[i]));
 	}
 	free(list.items);
 }

@@ -1,5 +1,6 @@
 #include "server/listing.h"
 
+#include "server/pools.h"
 #include "server/reports.h"
 
 static json_t *next_volume(struct listing *listing, struct server *server)
@@ -7,8 +8,11 @@ static json_t *next_volume(struct listing *listing, struct server *server)
 	if (!listing->local)
 		listing->local = address_list_local(&listing->local_count);
 
-	const struct served_volume *served = volume_walk_lock_next(&listing->volumes, server);
+	const struct served_volume *served;
 
+	while ((served = volume_walk_lock_next(&listing->volumes, server)) &&
+	       listing->kind == LISTING_POOL_VOLUMES && !pool_of(server, served))
+		pthread_mutex_unlock(&server->lock);
 	if (!served)
 		return NULL;
 
@@ -36,7 +40,7 @@ static json_t *next_usage(struct listing *listing, struct server *server)
 
 json_t *listing_next(struct listing *listing, struct server *server)
 {
-	if (listing->kind == LISTING_VOLUMES)
+	if (listing->kind == LISTING_VOLUMES || listing->kind == LISTING_POOL_VOLUMES)
 		return next_volume(listing, server);
 	if (listing->kind == LISTING_USAGE)
 		return next_usage(listing, server);

@@ -8,9 +8,10 @@
 #include "server/volume_walk.h"
 
 enum listing_kind {
-	LISTING_VOLUMES,  /* Entries as report_volume() makes them. */
-	LISTING_USAGE,	  /* Entries as report_usage() makes them. */
-	LISTING_SESSIONS, /* Entries as session_walk_next() makes them. */
+	LISTING_VOLUMES,      /* Entries as report_volume() makes them. */
+	LISTING_POOL_VOLUMES, /* The same, of those that are still in a pool. */
+	LISTING_USAGE,	      /* Entries as report_usage() makes them. */
+	LISTING_SESSIONS,     /* Entries as session_walk_next() makes them. */
 };
 
 /* Its owner zeroes it, sets `kind`, uses it on one thread at a time, and calls listing_end(). */

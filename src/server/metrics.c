@@ -2,14 +2,11 @@
  * Serves the metrics over HTTP, on libmicrohttpd's own thread. A reply is made piece by piece as
  * the client takes it, and scrapes take turns, so one that stalls costs little time and memory.
  */
-#include <microhttpd.h>
 #include <netinet/tcp.h>
 
-#include "base/sys.h"
 #include "server/exposition.h"
-#include "server/offer.h"
+#include "server/http.h"
 
-/* The library's own limit is twice this, because it frees an evicted connection a little later. */
 #define SCRAPERS_MAX 128
 #define SCRAPER_PATIENCE_S 10
 
@@ -17,59 +14,16 @@
 #define UNSENT_BYTES_MAX \
 	(16 * KIB) /* The kernel would otherwise take megabytes that nobody reads. */
 
-/* One connection. libmicrohttpd says when to make and free it. */
-struct scraper {
-	struct list link; /* On no list once it has been evicted. */
-	int fd;
-};
-
 /* One reply. libmicrohttpd says when to free it. */
 struct scrape {
 	struct server *server;
-	struct scraper *scraper;
+	struct http_peer *scraper;
 	struct exposition exposition;
 	char *piece;
 	size_t piece_bytes, taken_bytes;
 };
 
-/* The open connections, the longest silent first. A process has one metrics thread. */
-static struct list scrapers = { &scrapers, &scrapers };
-
-static void mark_active(struct scraper *scraper)
-{
-	if (!list_linked(&scraper->link))
-		return;
-	list_remove(&scraper->link);
-	list_append(&scrapers, &scraper->link);
-}
-
-static void make_room(void)
-{
-	size_t count = 0;
-
-	list_for_each (scraper, &scrapers, struct scraper, link)
-		count++;
-	/* The library finds the socket ended, and closes the connection. */
-	if (count == SCRAPERS_MAX)
-		shutdown(list_pop(&scrapers, struct scraper, link)->fd, SHUT_RDWR);
-}
-
-static void track_connection(void *unused, struct MHD_Connection *connection, void **context,
-			     enum MHD_ConnectionNotificationCode event)
-{
-	struct scraper *scraper = *context;
-
-	if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
-		list_remove(&scraper->link);
-		free(scraper);
-		return;
-	}
-	make_room();
-	*context = scraper = NEW(struct scraper);
-	scraper->fd =
-		MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-	list_append(&scrapers, &scraper->link);
-}
+static struct http_peers scrapers; /* A process has one metrics thread. */
 
 static void make_piece(struct scrape *scrape)
 {
@@ -88,9 +42,8 @@ static ssize_t read_scrape(void *context, uint64_t position, char *buffer, size_
 {
 	struct scrape *scrape = context;
 
-	if (!list_linked(&scrape->scraper->link))
+	if (!http_peers_touch(&scrapers, scrape->scraper, HTTP_HEARD))
 		return MHD_CONTENT_READER_END_WITH_ERROR;
-	mark_active(scrape->scraper);
 	if (scrape->taken_bytes == scrape->piece_bytes)
 		make_piece(scrape);
 
@@ -115,9 +68,8 @@ static struct MHD_Response *begin_scrape(struct server *server, struct MHD_Conne
 	struct scrape *scrape = NEW(struct scrape);
 
 	scrape->server = server;
-	scrape->scraper = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)
-				  ->socket_context;
-	mark_active(scrape->scraper);
+	scrape->scraper = http_peer_of(connection);
+	http_peers_touch(&scrapers, scrape->scraper, HTTP_HEARD);
 	return MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, PIECE_BYTES, read_scrape, scrape,
 						 free_scrape);
 }
@@ -147,22 +99,14 @@ static enum MHD_Result answer(void *server, struct MHD_Connection *connection, c
 
 int metrics_listen(struct server *server, struct error *err)
 {
-	struct address address = server->fixed.metrics, none;
-
-	if (!address.any.sa_family)
+	if (!server->fixed.metrics.any.sa_family)
 		return 0;
 
-	address_set_port(&address, (uint16_t)server->metrics_port);
-
-	int fd = server->offer ? offer_take_socket(server->offer, &address) : -1;
+	int fd =
+		http_listen(server, "--metrics", server->fixed.metrics, &server->metrics_port, err);
 
 	if (fd < 0)
-		fd = sys->listen(&address.any, address_length(&address), (struct tcp_options){ 0 });
-	if (fd < 0)
-		return error_set(err, fd, "--metrics: cannot listen on %s: %s",
-				 address_text(&address).text, strerror(-fd));
-	sys->socket_names(fd, &address.any, &none.any, sizeof(none));
-	server->metrics_port = address_port(&address);
+		return fd;
 	usage_timed = true;
 	setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){ UNSENT_BYTES_MAX }, sizeof(int));
 	server->metrics_socket = fd;
@@ -173,11 +117,12 @@ int metrics_start(struct server *server, struct error *err)
 {
 	if (server->metrics_port == PORT_NONE)
 		return 0;
+	http_peers_init(&scrapers, SCRAPERS_MAX);
 	server->metrics = MHD_start_daemon(
 		MHD_USE_EPOLL_INTERNAL_THREAD, 0, NULL, NULL, answer, server,
 		MHD_OPTION_LISTEN_SOCKET, server->metrics_socket, MHD_OPTION_CONNECTION_LIMIT,
 		2 * SCRAPERS_MAX, MHD_OPTION_CONNECTION_TIMEOUT, SCRAPER_PATIENCE_S,
-		MHD_OPTION_NOTIFY_CONNECTION, track_connection, NULL, MHD_OPTION_END);
+		MHD_OPTION_NOTIFY_CONNECTION, http_peers_track, &scrapers, MHD_OPTION_END);
 	return server->metrics
 		       ? 0
 		       : error_set(err, -EIO, "--metrics: cannot start; check ulimit -n and -u");

@@ -5,6 +5,7 @@
 
 #include "base/sys.h"
 #include "base/text.h"
+#include "server/api/api.h"
 #include "server/config_source.h"
 #include "server/control.h"
 #include "server/reports.h"
@@ -107,10 +108,13 @@ json_t *offer_make(struct server *server, struct handover *handover, struct erro
 
 	if (server->metrics)
 		json_array_append_new(sockets, handover_put_fd(handover, server->metrics_socket));
+	if (server->api)
+		json_array_append_new(sockets, handover_put_fd(handover, api_socket(server->api)));
 	for (int i = 0; i < SERVICE_COUNT; i++)
 		json_object_set_new(ports, services[i].word, json_integer(server->port_numbers[i]));
 	json_object_set_new(ports, "discovery", json_integer(server->discovery_port));
 	json_object_set_new(ports, "metrics", json_integer(server->metrics_port));
+	json_object_set_new(ports, "api", json_integer(server->api_port));
 	return must(json_pack(
 		"{s:s, s:i, s:s, s:I, s:o, s:o, s:o, s:o, s:o*, s:o*, s:o, s:o, s:o, s:o}", "step",
 		"offer", "version", HANDOVER_VERSION, "ferry", FERRY_VERSION, "descriptors",
@@ -224,6 +228,12 @@ static int take_fixed_settings(struct server *server, struct server_config *conf
 	if (config_source_at_start(server->command_line, &now, err))
 		return err->code;
 	config->fixed = now.config->fixed;
+
+	/* Whether the API listens, and with TLS, is fixed. So its secrets come along. */
+	struct api_secrets former = config->api;
+
+	config->api = now.config->api;
+	now.config->api = former;
 	if (!applied->path || now.file.length != applied->length ||
 	    memcmp(now.file.text, applied->text, applied->length) != 0)
 		json_array_append_new(
@@ -291,6 +301,7 @@ int offer_recall(struct server *server, struct error *err)
 		recall_port(offer, services[i].word, &server->port_numbers[i]);
 	recall_port(offer, "discovery", &server->discovery_port);
 	recall_port(offer, "metrics", &server->metrics_port);
+	recall_port(offer, "api", &server->api_port);
 	return 0;
 }
 

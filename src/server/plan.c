@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "server/names.h"
 #include "server/offer.h"
+#include "server/pools.h"
 
 static struct step *add_step(struct plan *plan, struct served_volume *served,
 			     struct volume_spec **owner)
@@ -234,14 +235,17 @@ static int list_removed(struct plan *plan, struct served_volume *served, struct 
 	struct step *step = add_step(plan, served, NULL);
 
 	step->deletes = plan->desired->volume.wish == WISH_DELETE;
+	if (plan->desired->volume.spares_used && served_check_unused(served, err))
+		return err->code;
 	if (!step->deletes)
 		return 0;
+	step->is_pooled = pool_of(plan->server, served);
 	if (served->spec->origin != FROM_CONTROL)
 		return error_set(err, -EINVAL, "only an added volume is deleted, and %s is %s",
 				 served->name, origin_phrases[served->spec->origin]);
 	if (served_require_open(served, err))
 		return err->code;
-	return volume_can_delete(served->volume)
+	return step->is_pooled || volume_can_delete(served->volume)
 		       ? 0
 		       : error_set(
 				 err, -EINVAL,
@@ -306,16 +310,18 @@ int plan_make(struct plan *plan, const struct server *server, struct desired *de
 			       .warnings = json_array() };
 	// NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-*): both began as zeros.
 	if (memcmp(&server->fixed, &plan->config->fixed, sizeof(server->fixed)) != 0)
-		return error_set(err, -EINVAL,
-				 "gateway, protocols, ports, advertise, fabric, crc, srq, tos, "
-				 "rtrs-depth, threads, max-connections, metrics and state-dir "
-				 "change only with a restart; 'ferry ctl upgrade' changes all but "
-				 "the first and the last from the server's own file");
+		return error_set(
+			err, -EINVAL,
+			"gateway, protocols, ports, advertise, fabric, crc, srq, tos, "
+			"rtrs-depth, threads, max-connections, metrics, the API's address, "
+			"whether it has TLS, and state-dir change only with a restart; 'ferry ctl "
+			"upgrade' changes all but "
+			"the first and the last from the server's own file");
 	plan->misused = true;
 	if (desired->config ? list_all_volumes(plan, err) : list_one_volume(plan, err))
 		return err->code;
 	plan->misused = false;
-	if (plan_steps(plan, facts, err))
+	if (plan_steps(plan, facts, err) || plan_check_pools(plan, err))
 		return err->code;
 	if (plan_claim(plan, err)) {
 		plan->misused = err->code == -EINVAL;

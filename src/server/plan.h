@@ -29,7 +29,8 @@ struct desired {
 		} wish;
 		char name[VOLUME_NAME_BYTES];
 		struct volume_spec *spec;
-		char *rewritten; /* The description that `spec` was made from. */
+		char *rewritten;  /* The description that `spec` was made from. */
+		bool spares_used; /* A removal is refused while a host is connected. */
 		uint64_t size_bytes;
 		struct address listener;
 		enum path_state path;
@@ -56,6 +57,7 @@ struct step {
 	bool follows;	     /* It has another source, on which the served volume is already. */
 	bool may_create;     /* Even where a file has been served before. */
 	bool deletes;	     /* Its file and record go too. */
+	bool is_pooled;	     /* It is a pool's volume. */
 	uint64_t size_bytes; /* What it grows to, unless it is that large. */
 	const char
 		*former_source; /* If set, a missing file is more likely a typo than a new disk. */
@@ -116,6 +118,9 @@ int step_fail(const struct plan *plan, struct step *step, struct error *err);
 
 /* plan_storage.c: decides which steps open, replace or grow a volume. */
 int plan_steps(struct plan *plan, const struct dictionary *facts, struct error *err);
+
+/* plan_pools.c: refuses a volume that is not in the pool it names, or has no room there. */
+int plan_check_pools(struct plan *plan, struct error *err);
 
 /* plan_claims.c: gives each volume its names and numbers, and refuses any that two would have. */
 int plan_claim(struct plan *plan, struct error *err);

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "export/view.h"
+#include "server/labels.h"
 #include "server/plan.h"
 #include "server/reports.h"
 
@@ -117,8 +118,18 @@ DIFFERS(identity_differs,
 DIFFERS(mapping_differs, !mapping_same(&old->mappings[which], &new->mappings[which]))
 DIFFERS(visibility_differs, !visibility_equal(old->visibility, new->visibility))
 DIFFERS(removable_differs, old->removable != new->removable)
+DIFFERS(labels_differ, !labels_equal(old->labels, new->labels))
 DIFFERS(iops_differ, old->iops_limit != new->iops_limit)
 DIFFERS(bandwidth_differs, old->bandwidth_limit != new->bandwidth_limit)
+
+static json_t *show_labels(const struct volume_spec *spec, int which)
+{
+	json_t *texts = labels_as_texts(spec->labels);
+	json_t *text = json_array_size(texts) ? report_joined(texts, ",") : json_string("none");
+
+	json_decref(texts);
+	return text;
+}
 
 SHOW(show_name, json_string(spec->config.name))
 SHOW(show_source, report_text(spec->config.source))
@@ -146,6 +157,7 @@ static const struct attribute attributes[] = {
 	{ "removable", false, removable_differs, show_removable, 0 },
 	{ "iops-limit", false, iops_differ, show_iops, 0 },
 	{ "bandwidth-limit", false, bandwidth_differs, show_bandwidth, 0 },
+	{ "label", false, labels_differ, show_labels, 0 },
 };
 
 bool spec_needs_reopening(const struct volume_spec *old, const struct volume_spec *new)
@@ -270,18 +282,58 @@ static void report_addresses(json_t *changes, const char *action, const struct s
 	}
 }
 
+static json_t *pools_words(const struct server_config *config)
+{
+	json_t *texts = json_array();
+
+	for (const struct pool_spec *pool = config->pools;
+	     pool && pool < config->pools + config->pool_count; pool++) {
+		json_t *quota = size_word(pool->quota_bytes);
+
+		json_array_append_new(
+			texts, json_sprintf("%s=%s%s%s", pool->name, pool->location,
+					    pool->quota_bytes ? " up to " : "",
+					    pool->quota_bytes ? json_string_value(quota) : ""));
+		json_decref(quota);
+	}
+
+	json_t *text = config->pool_count ? report_joined(texts, ",") : json_string("none");
+
+	json_decref(texts);
+	return text;
+}
+
+static json_t *report_settings(const struct server_config *old, const struct server_config *new)
+{
+	json_t *change = change_create("change", "the server");
+	json_t *old_pools = pools_words(old), *new_pools = pools_words(new);
+
+	if (!access_equal(old->access, new->access))
+		add_value(change, "allow", access_words(old->access), access_words(new->access));
+	if (!json_equal(old_pools, new_pools))
+		add_value(change, "pools", json_incref(old_pools), json_incref(new_pools));
+	if (!api_secrets_equal(&old->api, &new->api))
+		add_value(change, "api", json_string("its secrets"), json_string("its secrets"));
+	if (old->mdns != new->mdns)
+		add_value(change, "mdns", json_string(old->mdns ? "on" : "off"),
+			  json_string(new->mdns ? "on" : "off"));
+	json_decref(old_pools);
+	json_decref(new_pools);
+	if (json_array_size(json_object_get(change, "what")))
+		return change;
+	json_decref(change);
+	return NULL;
+}
+
 json_t *plan_report(const struct plan *plan)
 {
 	const struct server_config *old = plan->server->config, *new = plan->config;
-	json_t *changes = json_array(), *of_server = NULL;
+	json_t *changes = json_array(), *of_server = report_settings(old, new);
 
 	report_addresses(changes, "unlisten", old, new);
 	report_addresses(changes, "listen", new, old);
-	if (!access_equal(old->access, new->access)) {
-		of_server = change_create("change", "the server");
-		add_value(of_server, "allow", access_words(old->access), access_words(new->access));
+	if (of_server)
 		json_array_append_new(changes, of_server);
-	}
 	for (size_t i = 0; i < plan->step_count; i++) {
 		json_t *change = report_step(plan, &plan->steps[i]);
 

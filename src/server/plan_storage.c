@@ -1,5 +1,6 @@
 /* Decides what each step needs of its storage, and refuses what would lose or mix up a disk. */
 #include "server/plan.h"
+#include "server/pools.h"
 #include "volume/nexus.h"
 
 /* The source that the step's name has had, if no volume is to go on with that one. */
@@ -136,6 +137,7 @@ int plan_steps(struct plan *plan, const struct dictionary *facts, struct error *
 		step->replaces = step->served && step->spec && !step->follows &&
 				 spec_needs_reopening(step->served->spec, step->spec);
 		step->opens |= step->replaces || !step->served;
+		step->is_pooled |= step->spec && pool_of_spec(plan->config, step->spec);
 		if (step->spec || step->deletes)
 			step->facts = dictionary_get(facts, step->spec ? step->spec->config.name
 								       : step->served->name);

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "server/moves.h"
+#include "server/pools.h"
 #include "volume/nexus.h"
 #include "volume/rollback.h"
 
@@ -173,6 +174,24 @@ static json_t *report_file_id(const struct volume *volume)
 		       : json_null();
 }
 
+/* What a program needs of a pool's volume, beyond what people are shown. */
+static void add_pool_facts(json_t *entry, const struct served_volume *served)
+{
+	const struct volume_spec *spec = served->spec;
+	char naa[2 * sizeof(served->volume->identity.naa) + 1];
+	json_t *granted = json_array();
+
+	for (size_t i = 0; spec->access && i < spec->access->count; i++)
+		json_array_append_new(
+			granted, report_text(access_entry_text(spec->access, i, &(bool){ false })));
+	if (served->volume)
+		text_hex(naa, served->volume->identity.naa, sizeof(served->volume->identity.naa));
+	json_object_update_new(entry,
+			       must(json_pack("{s:s, s:s?, s:o, s:s?, s:[]}", "pool", spec->pool,
+					      "cloned_from", spec->cloned_from, "granted", granted,
+					      "naa", served->volume ? naa : NULL, "portals")));
+}
+
 json_t *report_volume(const struct server *server, const struct served_volume *served,
 		      const struct address *local, size_t local_count)
 {
@@ -230,6 +249,11 @@ json_t *report_volume(const struct server *server, const struct served_volume *s
 				 used_bytes < 0 ? NULL : json_integer(used_bytes), "allow",
 				 report_allowed(server, spec), "visible_to",
 				 spec->visibility ? report_visibility(spec->visibility) : NULL));
+	json_object_set_new(entry, "labels",
+			    spec->labels ? json_deep_copy(spec->labels) : json_object());
+	json_object_set_new(entry, "pool", json_null());
+	if (pool_of(server, served))
+		add_pool_facts(entry, served);
 	endpoints_add(entry, server, served, local, local_count);
 	return entry;
 }
@@ -247,6 +271,7 @@ json_t *report_server(struct server *server)
 	pthread_mutex_lock(&server->lock);
 	json_object_set_new(report, "discovery_port", port_json(server->discovery_port));
 	json_object_set_new(report, "metrics_port", port_json(server->metrics_port));
+	json_object_set_new(report, "api_port", port_json(server->api_port));
 	for (int i = 0; i < SERVICE_COUNT; i++)
 		json_object_set_new(report, services[i].port_key,
 				    port_json(server->port_numbers[i]));

@@ -53,7 +53,8 @@ void report_add_distinct(json_t *array, const json_t *more);
 /* `state` comes from volume_reservations(), so NULL stands for a SCSI RESERVE(6). */
 json_t *report_reservations(const struct reservations *state);
 
-/* endpoints.c: adds to an entry's "urls" and "commands". `local` has the machine's addresses. */
+/* endpoints.c: adds to an entry's "urls", "commands" and, if it has them, "portals". `local` has
+ * the machine's addresses. */
 void endpoints_add(json_t *entry, const struct server *server, const struct served_volume *served,
 		   const struct address *local, size_t local_count);
 

@@ -4,8 +4,11 @@
 #include <stdio.h>
 
 #include "server/change_requests.h"
+#include "server/descriptions.h"
 #include "server/moves.h"
 #include "server/names.h"
+#include "server/pool_requests.h"
+#include "server/refusals.h"
 #include "server/reports.h"
 #include "server/upgrade.h"
 #include "volume/nexus.h"
@@ -52,6 +55,33 @@ struct served_volume *request_find_open(struct request *request, const char *tex
 	return served && served_require_open(served, &request->err) == 0 ? served : NULL;
 }
 
+int request_require_volume(struct request *request, const char *text)
+{
+	pthread_mutex_lock(&request->server->lock);
+
+	bool found = request_find(request, text);
+
+	pthread_mutex_unlock(&request->server->lock);
+	return found ? 0 : request->err.code;
+}
+
+bool request_put_volume(struct request *request, const char *name)
+{
+	size_t local_count;
+	struct address *local = address_list_local(&local_count);
+
+	pthread_mutex_lock(&request->server->lock);
+
+	const struct served_volume *served = served_find(request->server, name);
+
+	if (served)
+		request_put(request, "volume",
+			    report_volume(request->server, served, local, local_count));
+	pthread_mutex_unlock(&request->server->lock);
+	free(local);
+	return served;
+}
+
 /* Writes a document without its last `omitted` bytes, and drops the reference. */
 static void write_json(FILE *out, json_t *document, size_t omitted)
 {
@@ -89,10 +119,8 @@ static int write_piece(struct request *request)
 	return 0;
 }
 
-static int begin_listing(struct request *request, const char *key, enum listing_kind kind)
+int request_begin_listing(struct request *request, const char *key, enum listing_kind kind)
 {
-	if (request_unpack(request, "{}"))
-		return request->err.code;
 	request->listing_key = key;
 	request->listing.kind = kind;
 	return request_then(request, REQUEST_LISTING, write_piece);
@@ -100,27 +128,54 @@ static int begin_listing(struct request *request, const char *key, enum listing_
 
 static int list(struct request *request)
 {
+	if (request_unpack(request, "{}"))
+		return request->err.code;
 	json_object_update_new(request->reply, report_server(request->server));
-	return begin_listing(request, "volumes", LISTING_VOLUMES);
+	return request_begin_listing(request, "volumes", LISTING_VOLUMES);
 }
 
 static int usage(struct request *request)
 {
+	if (request_unpack(request, "{}"))
+		return request->err.code;
 	usage_timed = true;
-	return begin_listing(request, "volumes", LISTING_USAGE);
+	return request_begin_listing(request, "volumes", LISTING_USAGE);
+}
+
+/* Has the walk see only the sessions of the volume that is named, or those that the request may. */
+static int narrow_walk(struct request *request, struct session_walk *walk, const char *typed)
+{
+	char name[VOLUME_NAME_BYTES];
+
+	if (typed && request_require_volume(request, typed))
+		return request->err.code;
+	if (typed) {
+		name_make(name, typed, strlen(typed));
+		walk->volume = json_string(name);
+	}
+	if (request->is_confined)
+		walk->within = request_pool_volumes(request);
+	return 0;
 }
 
 static int sessions(struct request *request)
 {
-	return begin_listing(request, "sessions", LISTING_SESSIONS);
+	const char *name = NULL;
+
+	return request_unpack(request, "{s?s}", "name", &name) ||
+			       narrow_walk(request, &request->listing.sessions, name)
+		       ? request->err.code
+		       : request_begin_listing(request, "sessions", LISTING_SESSIONS);
 }
 
 /* The reply is made whole, because the sessions have to end whether or not the client reads it. */
 static int drop(struct request *request)
 {
 	struct listing dropped = { .kind = LISTING_SESSIONS };
+	const char *name = NULL;
 
-	if (request_unpack(request, "{s:s}", "host", &dropped.sessions.drop))
+	if (request_unpack(request, "{s:s, s?s}", "host", &dropped.sessions.drop, "name", &name) ||
+	    narrow_walk(request, &dropped.sessions, name))
 		return request->err.code;
 	return request_put(request, "sessions", listing_collect(&dropped, request->server));
 }
@@ -144,34 +199,48 @@ static int reservations(struct request *request)
 	return 0;
 }
 
+/* How a request with "within_pools" is kept there. */
+enum confinement {
+	UNCONFINABLE,
+	BY_VOLUME, /* It names one volume, which has to be a pool's. */
+	BY_ITSELF, /* Its steps see to that. */
+};
+
 static const struct handler {
 	const char *command;
 	bool changes;
 	request_step_fn *first_step;
+	enum confinement confinement;
 } handlers[] = {
-	{ "add", true, request_add },
-	{ "set", true, request_set },
-	{ "rename", true, request_rename },
-	{ "remove", true, request_remove },
-	{ "resize", true, request_resize },
-	{ "path", true, request_path },
-	{ "apply", true, request_apply },
-	{ "reload", true, request_reload },
-	{ "move", true, request_move },
-	{ "clear-reservations", true, request_clear_reservations },
-	{ "snapshot", true, request_snapshot },
-	{ "snapshots", true, request_snapshots },
-	{ "remove-snapshot", true, request_remove_snapshot },
-	{ "rollback", true, request_rollback },
-	{ "clone", true, request_clone },
-	{ "upgrade", true, request_upgrade },
-	{ "move-status", false, request_move_status },
-	{ "cancel-move", false, request_cancel_move },
-	{ "list", false, list },
-	{ "usage", false, usage },
-	{ "sessions", false, sessions },
-	{ "drop", false, drop },
-	{ "reservations", false, reservations },
+	{ "add", true, request_add, UNCONFINABLE },
+	{ "create", true, request_create_volume, BY_ITSELF },
+	{ "set", true, request_set, BY_VOLUME },
+	{ "grant", true, request_grant, BY_VOLUME },
+	{ "revoke", true, request_revoke, BY_VOLUME },
+	{ "rename", true, request_rename, BY_VOLUME },
+	{ "remove", true, request_remove, BY_VOLUME },
+	{ "resize", true, request_resize, BY_VOLUME },
+	{ "path", true, request_path, UNCONFINABLE },
+	{ "apply", true, request_apply, UNCONFINABLE },
+	{ "reload", true, request_reload, UNCONFINABLE },
+	{ "move", true, request_move, UNCONFINABLE },
+	{ "clear-reservations", true, request_clear_reservations, UNCONFINABLE },
+	{ "snapshot", true, request_snapshot, BY_VOLUME },
+	{ "snapshots", true, request_snapshots, BY_VOLUME },
+	{ "remove-snapshot", true, request_remove_snapshot, BY_VOLUME },
+	{ "rollback", true, request_rollback, BY_VOLUME },
+	{ "clone", true, request_clone, UNCONFINABLE },
+	{ "pools", true, request_pools, BY_ITSELF },
+	{ "upgrade", true, request_upgrade, UNCONFINABLE },
+	{ "move-status", false, request_move_status, UNCONFINABLE },
+	{ "cancel-move", false, request_cancel_move, UNCONFINABLE },
+	{ "list", false, list, UNCONFINABLE },
+	{ "volumes", false, request_volumes, BY_ITSELF },
+	{ "volume", false, request_volume, BY_VOLUME },
+	{ "usage", false, usage, UNCONFINABLE },
+	{ "sessions", false, sessions, BY_ITSELF },
+	{ "drop", false, drop, BY_ITSELF },
+	{ "reservations", false, reservations, UNCONFINABLE },
 };
 
 static const struct handler *handler_for(const json_t *arguments)
@@ -182,6 +251,40 @@ static const struct handler *handler_for(const json_t *arguments)
 		if (strcmp(command, handlers[i].command) == 0)
 			return &handlers[i];
 	return NULL;
+}
+
+/* The volume that it names, by itself or in its one snapshot, for the caller to free; or NULL. */
+static char *named_volume(const json_t *arguments)
+{
+	const json_t *snapshots = json_object_get(arguments, "snapshots");
+	const char *name = json_string_value(json_object_get(arguments, "name"));
+	const char *snapshot = json_string_value(json_array_size(snapshots) == 1
+							 ? json_array_get(snapshots, 0)
+							 : json_object_get(arguments, "snapshot"));
+
+	if (name)
+		return must(strdup(name));
+	return snapshot && strchr(snapshot, '@')
+		       ? must(strndup(snapshot, (size_t)(strrchr(snapshot, '@') - snapshot)))
+		       : NULL;
+}
+
+/* A change has its volume's name to itself by now, so the name cannot come to stand for another. */
+static int begin(struct request *request)
+{
+	const struct handler *handler = handler_for(request->arguments);
+	char *name = named_volume(request->arguments);
+	int code = 0;
+
+	json_object_del(request->arguments, "command");
+	if (request->is_confined &&
+	    (handler->confinement == UNCONFINABLE || (handler->confinement == BY_VOLUME && !name)))
+		code = error_set(&request->err, REFUSED_OUTSIDE_POOLS,
+				 "that '%s' would reach beyond the pools", handler->command);
+	else if (request->is_confined && name && handler->first_step != request_create_volume)
+		code = request_check_confined(request, name);
+	free(name);
+	return code ? code : handler->first_step(request);
 }
 
 static int read_line(struct request *request)
@@ -200,18 +303,22 @@ static int read_line(struct request *request)
 		return error_set(
 			&request->err, -EINVAL,
 			"a request is a JSON object on one line, with a known \"command\"");
-	json_object_del(request->arguments, "command");
+	request->is_confined = json_is_true(json_object_get(request->arguments, "within_pools"));
+	if (request->is_confined)
+		json_object_del(request->arguments, "within_pools");
 	if (!handler->changes)
-		return handler->first_step(request);
+		return begin(request);
 
 	const json_t *added = json_object_get(request->arguments, "volume");
-	const char *name =
-		json_string_value(json_object_get(added ? added : request->arguments, "name"));
+	char *name = added || !request->is_confined ? NULL : named_volume(request->arguments);
+	const char *typed =
+		name ?: json_string_value(description_get(added ?: request->arguments, "name"));
 
-	if (name)
-		name_make(request->name, name, strlen(name));
+	if (typed)
+		name_make(request->name, typed, strlen(typed));
+	free(name);
 	request->changes = true;
-	return request_then(request, REQUEST_WORKING, handler->first_step);
+	return request_then(request, REQUEST_WORKING, begin);
 }
 
 struct request *request_create(struct server *server, char *line, size_t line_bytes)
@@ -233,9 +340,10 @@ static void write_reply(struct request *request, bool failed)
 
 	if (failed) {
 		json_decref(request->reply);
-		request->reply = must(json_pack("{s:b, s:o, s:b}", "ok", false, "error",
+		request->reply = must(json_pack("{s:b, s:o, s:b, s:s}", "ok", false, "error",
 						report_text(request->err.text), "invalid",
-						request->err.code == -EINVAL));
+						request->err.code == -EINVAL, "code",
+						refusal_of_code(request->err.code)->word));
 	} else if (json_array_size(request->warnings)) {
 		json_object_set(request->reply, "warnings", request->warnings);
 	}

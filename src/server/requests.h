@@ -28,6 +28,7 @@ struct request {
 	enum request_stage stage;
 	request_step_fn *step;
 	bool changes;
+	bool is_confined;	      /* It may reach only the pools' volumes. */
 	char name[VOLUME_NAME_BYTES]; /* Of the volume that it changes; otherwise empty. */
 	char *line;
 	size_t line_bytes;
@@ -80,3 +81,10 @@ int request_unpack(struct request *request, const char *format, ...);
  */
 struct served_volume *request_find(struct request *request, const char *text);
 struct served_volume *request_find_open(struct request *request, const char *text);
+
+/* These two take the lock themselves. The second adds "volume" to the reply, unless it has gone. */
+int request_require_volume(struct request *request, const char *text);
+bool request_put_volume(struct request *request, const char *name);
+
+/* Ends the reply with the listing's entries, under `key`. */
+int request_begin_listing(struct request *request, const char *key, enum listing_kind kind);

@@ -5,7 +5,9 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "export/view.h"
 #include "server/names.h"
+#include "server/refusals.h"
 #include "server/reports.h"
 #include "volume/medium.h"
 
@@ -27,8 +29,8 @@ struct served_volume *served_find(const struct server *server, const char *name)
 	return found ? *found : NULL;
 }
 
-struct served_volume *served_find_typed(const struct server *server, const char *text,
-					struct error *err)
+/* It answers to its name as listed and as it was given, but to no third spelling. */
+struct served_volume *served_find_spelt(const struct server *server, const char *text)
 {
 	uint64_t spelling = name_spelling(text, strlen(text));
 	char name[VOLUME_NAME_BYTES];
@@ -36,12 +38,23 @@ struct served_volume *served_find_typed(const struct server *server, const char 
 	name_make(name, text, strlen(text));
 
 	struct served_volume *served = served_find(server, name);
+
+	return served && (spelling == served->spec->spelling ||
+			  spelling == name_spelling(name, strlen(name)))
+		       ? served
+		       : NULL;
+}
+
+struct served_volume *served_find_typed(const struct server *server, const char *text,
+					struct error *err)
+{
+	struct served_volume *served = served_find_spelt(server, text);
+	char name[VOLUME_NAME_BYTES];
 	struct nearest_name search = { .typed = name };
 
-	/* It answers to its name as listed and as it was given, but to no third spelling. */
-	if (served &&
-	    (spelling == served->spec->spelling || spelling == name_spelling(name, strlen(name))))
+	if (served)
 		return served;
+	name_make(name, text, strlen(text));
 	list_for_each (other, &server->volumes, struct served_volume, link)
 		nearest_name_offer(&search, other->name);
 	if (search.nearest)
@@ -70,6 +83,27 @@ int served_require_open(const struct served_volume *served, struct error *err)
 	return served->volume ? 0
 			      : error_set(err, -EAGAIN, "%s is not being served: %s", served->name,
 					  served->problem ? served->problem : "it is opening");
+}
+
+int served_check_unused(const struct served_volume *served, struct error *err)
+{
+	int code = 0;
+
+	for (enum service i = 0; i < SERVICE_COUNT && !code; i++) {
+		struct export *export = served->exports[i] ? served->exports[i]->export : NULL;
+
+		if (!export)
+			continue;
+		pthread_mutex_lock(&export->catalog->lock);
+		list_for_each (view, &export->views, struct view, link)
+			if (!view->evict)
+				code = error_set(
+					err, REFUSED_IN_USE,
+					"%s is in use by %s; disconnect there first, or force it",
+					served->name, view_label(view));
+		pthread_mutex_unlock(&export->catalog->lock);
+	}
+	return code;
 }
 
 const char *served_source(const struct served_volume *served)

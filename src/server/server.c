@@ -8,6 +8,8 @@
 #include "base/ring.h"
 #include "base/sys.h"
 #include "base/text.h"
+#include "server/announcer.h"
+#include "server/api/api.h"
 #include "server/closing.h"
 #include "server/config_source.h"
 #include "server/control.h"
@@ -94,6 +96,8 @@ static void make_targets(struct server *server, const struct access_list *access
 	server->discovery_port = PORT_NONE;
 	if (fixed->metrics.any.sa_family)
 		server->metrics_port = address_port(&fixed->metrics);
+	if (fixed->api.any.sa_family)
+		server->api_port = address_port(&fixed->api);
 	for (int i = 0; i < SERVICE_COUNT; i++) {
 		bool served = config_serves(fixed, i);
 
@@ -161,7 +165,7 @@ static void started(struct change *change)
 
 static void init(struct server *server, const struct serve_options *command_line)
 {
-	*server = (struct server){ command_line, .metrics_port = PORT_NONE,
+	*server = (struct server){ command_line, .metrics_port = PORT_NONE, .api_port = PORT_NONE,
 				   .program = upgrade_own_program(),
 				   .lock = PTHREAD_MUTEX_INITIALIZER };
 	list_init(&server->volumes);
@@ -170,6 +174,7 @@ static void init(struct server *server, const struct serve_options *command_line
 	work_queue_init(&server->changes, 1);
 	work_queue_init(&server->reloads, 1);
 	waiting_init(&server->waiting);
+	pool_sweeper_init(&server->sweeper);
 }
 
 /* Opens the volumes and the listeners. */
@@ -204,7 +209,9 @@ static int start(struct server *server, const struct serve_options *command_line
 	for (size_t i = 0; !code && i < json_array_size(change->warnings); i++)
 		log_line("%s", json_string_value(json_array_get(change->warnings, i)));
 	change_destroy(change);
-	return code || metrics_listen(server, err) ? err->code : metrics_start(server, err);
+	return code || api_open(server, err) || metrics_listen(server, err)
+		       ? err->code
+		       : metrics_start(server, err);
 }
 
 static int start_afresh(struct server *server, const struct serve_options *command_line,
@@ -243,7 +250,7 @@ static int start_on_standby(struct server *server, json_t *warnings, struct erro
 	json_array_extend(warnings, change->warnings);
 	change_destroy(change);
 	ring_probe();
-	return metrics_listen(server, err);
+	return api_open(server, err) ? err->code : metrics_listen(server, err);
 }
 
 static void take_over(struct server *server, const struct serve_options *command_line)
@@ -271,7 +278,12 @@ int server_start(struct server *server, const struct serve_options *command_line
 	else if (start_afresh(server, command_line, misused, err))
 		return err->code;
 	server->running = true;
+	pool_sweeper_start(server);
+	if (!command_line->upgrade_fd)
+		pool_sweeper_await(server);
+	announcer_update(server);
 	control_release(server->control);
+	api_release(server->api);
 	waiting_schedule(server);
 	if (server->reload_wanted)
 		server_reload(server);
@@ -315,7 +327,7 @@ static int close_volumes(struct server *server)
 	int code = 0;
 
 	list_for_each (served, &server->volumes, struct served_volume, link) {
-		closings_add(&closings, served_withdraw(server, served), false);
+		closings_add(&closings, served_withdraw(server, served), NULL);
 		served_destroy(server, served);
 	}
 	if (closings)
@@ -333,9 +345,13 @@ int server_stop(struct server *server)
 	metrics_stop(server);
 	server->running = server->reload_wanted = false;
 	waiting_schedule(server);
+	api_hold(server->api);
 	control_quiesce(server->control);
+	api_close(server->api);
 	while (server->change_count || server->reload_count)
 		loop_turn(server->main_loop, -1);
+	announcer_close(server->announcer);
+	pool_sweeper_await(server);
 	if (server->loops) {
 		drain(server);
 		code = close_volumes(server);
@@ -348,6 +364,7 @@ int server_stop(struct server *server)
 		target_destroy(server->nbd);
 		fabric_destroy(server->fabric);
 	}
+	pool_sweeper_close(server);
 	control_close(server->control);
 	if (server->main_loop)
 		loop_destroy(server->main_loop);

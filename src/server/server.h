@@ -11,6 +11,7 @@
 
 #include "server/config.h"
 #include "server/listeners.h"
+#include "server/pool_intents.h"
 #include "server/state.h"
 #include "server/waiting.h"
 
@@ -46,7 +47,11 @@ struct server {
 	struct error uncontrolled; /* Why `control` is NULL. */
 	struct MHD_Daemon *metrics;
 	int metrics_socket;
-	int port_numbers[SERVICE_COUNT], discovery_port, metrics_port; /* As bound, or PORT_NONE. */
+	struct api *api;	     /* NULL unless it is configured. */
+	struct announcer *announcer; /* NULL until there has been something to announce. */
+	struct pool_sweeper sweeper;
+	int port_numbers[SERVICE_COUNT], discovery_port, metrics_port,
+		api_port; /* As bound, or PORT_NONE. */
 	char name[SERVER_NAME_BYTES];
 	char *program;	     /* The path by which the first of its line was run. */
 	struct offer *offer; /* The old server's, while this one is on standby. Otherwise NULL. */
@@ -108,12 +113,17 @@ void server_main_call_done(struct main_call *call);
  * it. */
 struct volume *served_hold(struct server *server, const char *text, struct error *err);
 
-/* Those who are no job of `changes` hold `lock` for the next four, and call no other. */
+/* Those who are no job of `changes` hold `lock` for the next five, and call no other. */
 struct served_volume *served_find(const struct server *server, const char *name);
 struct served_volume *served_find_typed(const struct server *server, const char *text,
 					struct error *err);
+struct served_volume *served_find_spelt(const struct server *server,
+					const char *text); /* With no error. */
 int served_require_open(const struct served_volume *served, struct error *err);
 const char *served_source(const struct served_volume *served); /* Even just after a move. */
+
+/* Refuses, and names one, while a host is connected to it. */
+int served_check_unused(const struct served_volume *served, struct error *err);
 
 /* It has no description and no volume yet. */
 struct served_volume *served_create(struct server *server);

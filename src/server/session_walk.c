@@ -121,6 +121,20 @@ static json_t *group_into_sessions(const struct export_copy *copy, const char *e
 	return sessions;
 }
 
+/* The caller holds the catalog's lock. */
+static bool is_wanted(const struct session_walk *walk, const struct export *export)
+{
+	bool has_volume = !walk->volume, is_within = !walk->within || export->mapping_count;
+
+	for (size_t i = 0; (walk->volume || walk->within) && i < export->mapping_count; i++) {
+		const char *name = export->mappings[i]->volume->name;
+
+		has_volume |= walk->volume && strcmp(name, json_string_value(walk->volume)) == 0;
+		is_within &= !walk->within || json_object_get(walk->within, name);
+	}
+	return has_volume && is_within;
+}
+
 /*
  * Returns the export at which this turn with the lock ends, or NULL at the end of the catalog. An
  * export that has been removed is on no list, so the walk then starts again and skips `visited`.
@@ -136,7 +150,8 @@ static struct export *advance(const struct session_walk *walk, struct catalog *c
 		struct export *export = container_of(link, struct export, link);
 
 		*has_sessions = !list_empty(&export->views) &&
-				!json_object_get(walk->visited, export->name);
+				!json_object_get(walk->visited, export->name) &&
+				is_wanted(walk, export);
 		if (*has_sessions || passed == EXPORTS_PER_LOCK)
 			return export;
 	}
@@ -195,6 +210,8 @@ json_t *session_walk_next(struct session_walk *walk, struct server *server)
 void session_walk_end(struct session_walk *walk)
 {
 	export_drop(walk->position);
+	json_decref(walk->volume);
+	json_decref(walk->within);
 	json_decref(walk->visited);
 	json_decref(walk->sessions);
 	*walk = (struct session_walk){ 0 };

@@ -10,10 +10,14 @@
 
 #include "server/server.h"
 
-/* Its owner zeroes it, may set `drop`, and calls session_walk_end() before the targets close. */
+/* Its owner zeroes it, may set the first three fields, and calls session_walk_end() before the
+ * targets close. */
 struct session_walk {
-	const char
-		*drop; /* Unless NULL, only this host's or address's sessions, which are ended. */
+	/* Unless NULL, only this host's or address's sessions, which are ended. */
+	const char *drop;
+	/* The walk owns these two, and either may be NULL. */
+	json_t *volume; /* Only the exports that have the volume of this name. */
+	json_t *within; /* Only those whose volumes are all among this object's keys. */
 
 	unsigned service;
 	struct export *position; /* Held: the export that was visited last. NULL at the start. */

@@ -2,7 +2,9 @@
 
 #include "base/files.h"
 #include "base/text.h"
+#include "server/labels.h"
 #include "server/names.h"
+#include "volume/pool_storage.h"
 
 #define THREADS_MAX 1024
 #define OF_SERVER (AS_FLAG | AT_TOP)
@@ -358,9 +360,10 @@ TAKER(take_connections)
 	return take_int(&target->config->fixed, FIXED(max_connections), value, 1, INT32_MAX, err);
 }
 
-TAKER(take_metrics)
+/* An HTTP server's address. */
+TAKER(take_endpoint)
 {
-	struct address *address = &target->config->fixed.metrics;
+	struct address *address = (struct address *)((char *)&target->config->fixed + which);
 	char text[128], *colon = text_trim(text, sizeof(text), value) ? strrchr(text, ':') : NULL;
 	uint64_t port;
 
@@ -370,8 +373,65 @@ TAKER(take_metrics)
 	    !address_parse(address,
 			   !*text || strcasecmp(text, "localhost") == 0 ? "127.0.0.1" : text) ||
 	    text_parse_number(colon + 1, 0, UINT16_MAX, &port, err))
-		return error_set(err, -EINVAL, "'%s' is not ADDR:PORT, like 127.0.0.1:9420", value);
+		return error_set(err, -EINVAL, "'%s' is not ADDR:PORT, like 127.0.0.1:%d", value,
+				 which == FIXED(api) ? 8443 : 9420);
 	address_set_port(address, (uint16_t)port);
+	return 0;
+}
+
+TAKER(take_api_secret)
+{
+	return api_secrets_read(&target->config->api, (enum api_secret)which, value, err);
+}
+
+TAKER(take_mdns)
+{
+	return text_parse_switch(value, &target->config->mdns, err);
+}
+
+TAKER(take_pool_name)
+{
+	char *name = target->pool ? target->pool->name : target->volume->pool;
+
+	name_make(name, value, strlen(value));
+	if (strchr(value, '/') || strlen(value) >= VOLUME_NAME_BYTES || !*name)
+		return error_set(err, -EINVAL,
+				 "'%.200s' is not a pool's name: that has letters or digits, no /, "
+				 "and up to %d bytes",
+				 value, VOLUME_NAME_BYTES - 1);
+	return 0;
+}
+
+TAKER(take_pool_path)
+{
+	char text[PATH_MAX], location[PATH_MAX];
+
+	if (!file_clean_path(text, sizeof(text), value))
+		return error_set(err, -EINVAL, "it is empty, or too long");
+	if (pool_storage_parse(location, text, err))
+		return err->code;
+	target->pool->location = must(strdup(location));
+	return 0;
+}
+
+TAKER(take_quota)
+{
+	if (text_parse_size(value, &target->pool->quota_bytes, err))
+		return err->code;
+	return target->pool->quota_bytes ? 0
+					 : error_set(err, -EINVAL, "for no quota, leave it out");
+}
+
+TAKER(take_label)
+{
+	return labels_add(&target->volume->labels, value, err);
+}
+
+TAKER(take_cloned_from)
+{
+	if (!text_is_clean(value))
+		return error_set(err, -EINVAL, "it is not text");
+	target->volume->cloned_from = must(strdup(value));
 	return 0;
 }
 
@@ -398,7 +458,8 @@ TAKER(take_state_dir)
 	{ name, value, help, OF_LIST | IN_HOST | (is_file)*IS_PATH, take_credential, 0 },
 
 const struct setting settings[] = {
-	[SETTING_SOURCE] = { "source", "SOURCE", NULL, IN_VOLUME | IS_PATH, take_source, 0 },
+	[SETTING_SOURCE] = { "source", "SOURCE", NULL, IN_VOLUME | IS_PATH | MAY_HAVE_SCHEME,
+			     take_source, 0 },
 	[SETTING_NAME] = { "name", "NAME", NULL, IN_VOLUME, take_name, 0 },
 	[SETTING_ALLOW] = { "allow", "WHO",
 			    "any, an address, a network, an NQN or an IQN; repeatable",
@@ -439,6 +500,10 @@ const struct setting settings[] = {
 	  IN_SPEC(bandwidth_limit) },
 	{ "adopt-identity", "UUID", "make a restored copy the disk that hosts know", OF_VOLUME,
 	  take_adopt, 0 },
+	{ "label", "KEY=VALUE", "a note for programs; repeatable. With set, KEY- removes one",
+	  IN_VOLUME | IS_LIST, take_label, 0 },
+	{ "pool", "NAME", "the pool that it is in", IN_VOLUME, take_pool_name, 0 },
+	{ "cloned-from", "NAME@SNAP", NULL, IN_VOLUME, take_cloned_from, 0 },
 	{ "uuid", "UUID", NULL, IN_VOLUME, take_digits, FIELD(struct identity, uuid) },
 	{ "nguid", "HEX", NULL, IN_VOLUME, take_digits, FIELD(struct identity, nguid) },
 	{ "eui64", "HEX", NULL, IN_VOLUME, take_digits, FIELD(struct identity, eui64) },
@@ -482,8 +547,16 @@ const struct setting settings[] = {
 	  take_connections, 0 },
 	{ "gateway", "NAME", "this server's, among those of an rbd: volume", OF_SERVER,
 	  take_gateway, 0 },
-	{ "metrics", "ADDR:PORT", "serve Prometheus metrics at /metrics", OF_SERVER, take_metrics,
-	  0 },
+	{ "metrics", "ADDR:PORT", "serve Prometheus metrics at /metrics", OF_SERVER, take_endpoint,
+	  FIXED(metrics) },
+	{ "mdns", NULL, "announce NVMe discovery through Avahi", OF_SERVER, take_mdns, 0 },
+	{ "listen", "ADDR:PORT", NULL, IN_API, take_endpoint, FIXED(api) },
+	{ "cert-file", "FILE", NULL, IN_API | IS_PATH, take_api_secret, API_CERTIFICATE },
+	{ "key-file", "FILE", NULL, IN_API | IS_PATH, take_api_secret, API_KEY },
+	{ "token-file", "FILE", NULL, IN_API | IS_PATH, take_api_secret, API_TOKENS },
+	{ "name", "NAME", NULL, IN_POOL, take_pool_name, 0 },
+	{ "path", "PATH", NULL, IN_POOL | IS_PATH | MAY_HAVE_SCHEME, take_pool_path, 0 },
+	{ "quota", "SIZE", NULL, IN_POOL, take_quota, 0 },
 	{ "state-dir", "DIR", "for identities, added volumes and the control socket",
 	  OF_SERVER | IS_PATH, take_state_dir, 0 },
 	{ 0 },
@@ -505,7 +578,8 @@ int setting_take(const struct setting_target *target, int index, const char *val
 bool setting_can_be_set(const char *key)
 {
 	static const char *const keys[] = { "allow",	 "visible-to", "read-only",
-					    "removable", "iops-limit", "bandwidth-limit" };
+					    "removable", "iops-limit", "bandwidth-limit",
+					    "label" };
 
 	for (const struct setting *setting = settings; setting->name; setting++)
 		if (setting->take == take_credential && strcasecmp(key, setting->name) == 0)

@@ -3,8 +3,7 @@
 #include "base/text.h"
 #include "server/names.h"
 
-struct volume *snapshot_name_split(struct server *server, const char *text,
-				   char name[SNAPSHOT_NAME_BYTES], struct error *err)
+char *snapshot_name_parse(const char *text, char name[SNAPSHOT_NAME_BYTES], struct error *err)
 {
 	const char *at = strrchr(text, '@');
 
@@ -20,9 +19,27 @@ struct volume *snapshot_name_split(struct server *server, const char *text,
 			     text, SNAPSHOT_NAME_BYTES - 1);
 		return NULL;
 	}
+	return must(strndup(text, (size_t)(at - text)));
+}
 
-	char *volume_name = must(strndup(text, (size_t)(at - text)));
-	struct volume *volume = served_hold(server, volume_name, err);
+bool snapshot_name_is(const char *listed, const char *typed)
+{
+	const char *at = listed ? strrchr(listed, '@') : NULL, *typed_at = strrchr(typed, '@');
+	char name[VOLUME_NAME_BYTES];
+
+	if (!at || !typed_at)
+		return false;
+	name_make(name, typed, (size_t)(typed_at - typed));
+	return strlen(name) == (size_t)(at - listed) && strncmp(name, listed, strlen(name)) == 0 &&
+	       name_spelling(at + 1, strlen(at + 1)) ==
+		       name_spelling(typed_at + 1, strlen(typed_at + 1));
+}
+
+struct volume *snapshot_name_split(struct server *server, const char *text,
+				   char name[SNAPSHOT_NAME_BYTES], struct error *err)
+{
+	char *volume_name = snapshot_name_parse(text, name, err);
+	struct volume *volume = volume_name ? served_hold(server, volume_name, err) : NULL;
 
 	free(volume_name);
 	return volume;

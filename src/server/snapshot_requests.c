@@ -131,11 +131,28 @@ static int list_one(struct request *request, const char *name, json_t *entries)
 	return code;
 }
 
+static int list_named(struct request *request, const char *text, json_t *entries)
+{
+	char name[SNAPSHOT_NAME_BYTES];
+	struct volume *volume = snapshot_name_split(request->server, text, name, &request->err);
+	struct snapshot_info info;
+
+	if (!volume)
+		return request->err.code;
+
+	int code = snapshot_name_find(volume, name, &info, &request->err);
+
+	if (!code)
+		json_array_append_new(entries, report_snapshot(volume, &info));
+	volume_release(volume);
+	return code;
+}
+
 int request_snapshots(struct request *request)
 {
-	const char *name = NULL;
+	const char *name = NULL, *snapshot = NULL;
 
-	if (request_unpack(request, "{s?s}", "name", &name))
+	if (request_unpack(request, "{s?s, s?s}", "name", &name, "snapshot", &snapshot))
 		return request->err.code;
 
 	json_t *entries = json_array();
@@ -143,6 +160,8 @@ int request_snapshots(struct request *request)
 	request_put(request, "snapshots", entries);
 	if (name)
 		return list_one(request, name, entries);
+	if (snapshot)
+		return list_named(request, snapshot, entries);
 
 	json_t *names = json_array(), *each;
 	size_t i;

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "server/config.h"
+#include "server/labels.h"
 #include "server/names.h"
 
 const char *const origin_phrases[] = {
@@ -30,6 +31,8 @@ struct volume_spec *spec_copy(const struct volume_spec *spec)
 
 	copy->config.source = spec->config.source ? must(strdup(spec->config.source)) : NULL;
 	copy->description = spec->description ? must(strdup(spec->description)) : NULL;
+	copy->cloned_from = spec->cloned_from ? must(strdup(spec->cloned_from)) : NULL;
+	json_incref(copy->labels);
 	access_hold(copy->access);
 	visibility_hold(copy->visibility);
 	for (int i = 0; i < SERVICE_COUNT; i++)
@@ -47,6 +50,8 @@ void spec_free(struct volume_spec *spec)
 	visibility_drop(spec->visibility);
 	free((char *)spec->config.source);
 	free(spec->description);
+	free(spec->cloned_from);
+	json_decref(spec->labels);
 	free(spec);
 }
 
@@ -109,6 +114,7 @@ bool spec_same(const struct volume_spec *a, const struct volume_spec *b)
 	       a->config.read_only == b->config.read_only &&
 	       a->config.protection == b->config.protection && a->iops_limit == b->iops_limit &&
 	       a->bandwidth_limit == b->bandwidth_limit && a->removable == b->removable &&
+	       strcmp(a->pool, b->pool) == 0 && labels_equal(a->labels, b->labels) &&
 	       access_equal(a->access, b->access) && visibility_equal(a->visibility, b->visibility);
 }
 

@@ -2,12 +2,9 @@
 
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#include "base/sys.h"
-
-#define ACCEPT_PAUSE_MS 100
 
 struct sockaddr_un state_socket_address(int folder, const char *name)
 {
@@ -15,24 +12,6 @@ struct sockaddr_un state_socket_address(int folder, const char *name)
 
 	snprintf(address.sun_path, sizeof(address.sun_path), "/proc/self/fd/%d/%s", folder, name);
 	return address;
-}
-
-static void resume(struct timer *timer)
-{
-	state_socket_start(container_of(timer, struct state_socket, pause));
-}
-
-static void accept_client(struct watch *watch, uint32_t events)
-{
-	struct state_socket *own = container_of(watch, struct state_socket, listener);
-	int fd = own->accept ? own->accept(own) : sys->accept(watch->fd);
-
-	if (fd >= 0) {
-		own->accepted(own, fd);
-		return;
-	}
-	loop_watch(own->loop, watch, 0);
-	timer_start(own->loop, &own->pause, ACCEPT_PAUSE_MS);
 }
 
 /* A crash leaves a socket behind, and a copy of the folder may have an empty file for it. */
@@ -48,8 +27,7 @@ void state_socket_adopt(struct state_socket *own, int folder, int fd)
 {
 	own->is_open = fd >= 0;
 	own->folder = folder;
-	own->listener = (struct watch){ .ready = accept_client, .fd = fd };
-	own->pause.expired = resume;
+	acceptor_init(&own->acceptor, fd);
 }
 
 int state_socket_open(struct state_socket *own, int folder, const char *state_dir,
@@ -79,13 +57,12 @@ int state_socket_open(struct state_socket *own, int folder, const char *state_di
 void state_socket_start(struct state_socket *own)
 {
 	if (own->is_open)
-		loop_watch(own->loop, &own->listener, EPOLLIN);
+		acceptor_start(&own->acceptor);
 }
 
 void state_socket_stop(struct state_socket *own)
 {
-	timer_stop(&own->pause);
-	loop_watch(own->loop, &own->listener, 0);
+	acceptor_stop(&own->acceptor);
 }
 
 void state_socket_close(struct state_socket *own)
@@ -94,5 +71,5 @@ void state_socket_close(struct state_socket *own)
 		return;
 	own->is_open = false;
 	unlinkat(own->folder, own->name, 0);
-	close(own->listener.fd);
+	close(own->acceptor.listener.fd);
 }

@@ -3,19 +3,16 @@
 
 #include <sys/un.h>
 
-#include "base/loop.h"
+#include "server/acceptor.h"
 
-/* Embedded by its owner, who sets the first four fields. It belongs to `loop`. */
+/* Embedded by its owner, who sets the name and prepares the acceptor. It belongs to that one's
+ * loop. */
 struct state_socket {
 	const char *name;
-	struct loop *loop;
-	void (*accepted)(struct state_socket *own, int fd);
-	int (*accept)(struct state_socket *own); /* In place of sys->accept(). May be NULL. */
+	struct acceptor acceptor;
 
 	bool is_open;
 	int folder;
-	struct watch listener;
-	struct timer pause;
 };
 
 /* Goes through the folder's descriptor, because a socket's path has only 108 bytes. */

@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include "base/log.h"
 #include "server/offer.h"
+#include "volume/pool_storage.h"
 
 struct storage_work *storage_work_create(const struct server *server, const struct step *step,
 					 enum storage_op op)
@@ -14,6 +16,7 @@ struct storage_work *storage_work_create(const struct server *server, const stru
 	work->former_source = step->former_source ? must(strdup(step->former_source)) : NULL;
 	work->may_create = step->may_create;
 	work->is_remembered = step->saved;
+	work->is_pooled = step->is_pooled;
 	work->size_bytes = server->offer ? 0 : step->size_bytes;
 	if (!step->opens && op != STORAGE_CHECK && (work->held = step->served->volume))
 		volume_hold(work->held);
@@ -88,6 +91,16 @@ static int grow(struct storage_work *work, struct error *err)
 	return 0;
 }
 
+/* A link in a pool would let the API's callers read whatever it leads to. A move may leave the
+ * pool. */
+static int check_member(const struct storage_work *work, const struct volume *opened,
+			struct error *err)
+{
+	return work->is_pooled && !work->server->offer && !(opened && opened->moved_to)
+		       ? pool_storage_check_member(work->spec->config.source, opened, err)
+		       : 0;
+}
+
 static int open_volume(struct storage_work *work, struct error *err)
 {
 	struct disk_mark *mark = &work->facts.mark;
@@ -103,15 +116,43 @@ static int open_volume(struct storage_work *work, struct error *err)
 	if (mark->is_original && mark->is_unknown && !config.read_only &&
 	    uuid_is_null(config.adopt))
 		uuid_copy(config.adopt, mark->uuid);
-	if (volume_open(&work->facts.opened, &config, err))
+	if (check_member(work, NULL, err) || volume_open(&work->facts.opened, &config, err) ||
+	    check_member(work, work->facts.opened, err))
 		return err->code;
 	uuid_copy(work->facts.record_uuid, work->facts.opened->identity.uuid);
 	give_identity(work->facts.opened, work->spec);
 	return grow(work, err);
 }
 
+static int check_delete(struct storage_work *work, struct error *err)
+{
+	if (!work->is_pooled)
+		return volume_check_delete(work->held, err);
+
+	const struct pool_storage_ops *storage = pool_storage_of(work->spec->config.source);
+
+	return storage->check_destroy ? storage->check_destroy(work->held, err) : 0;
+}
+
+/* A full state directory must not keep a volume from being deleted, since that makes room. */
+static int intend_delete(struct storage_work *work, struct error *err)
+{
+	if (check_delete(work, err))
+		return err->code;
+	work->has_intent = true;
+
+	int code = pool_intent_note(work->server, work->spec->config.source, err);
+
+	return code == -ENOSPC || code == -EDQUOT ? 0 : code;
+}
+
 static void undo(struct storage_work *work)
 {
+	struct error err;
+
+	if (work->has_intent && pool_intent_drop(work->server, work->spec->config.source, &err))
+		log_line("%s", err.text);
+	work->has_intent = false;
 	if (work->is_growing)
 		volume_abort_resize(volume_of(work));
 	if (work->facts.opened)
@@ -133,7 +174,9 @@ static int run(struct storage_work *work, struct error *err)
 	case STORAGE_GROW:
 		return grow(work, err);
 	case STORAGE_CHECK_DELETE:
-		return volume_check_delete(work->held, err);
+		return check_delete(work, err);
+	case STORAGE_INTEND_DELETE:
+		return intend_delete(work, err);
 	case STORAGE_UNDO:
 		undo(work);
 		break;
@@ -166,7 +209,7 @@ struct volume *storage_work_commit(struct storage_work *work)
 		volume_keep(opened);
 	if (work->held)
 		volume_release(work->held);
-	work->is_growing = false;
+	work->is_growing = work->has_intent = false;
 	work->held = work->facts.opened = NULL;
 	return opened;
 }

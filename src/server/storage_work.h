@@ -9,6 +9,7 @@ enum storage_op {
 	STORAGE_OPEN,
 	STORAGE_GROW,
 	STORAGE_CHECK_DELETE,
+	STORAGE_INTEND_DELETE, /* The same for a pool's volume, which also gets an intent. */
 	STORAGE_UNDO,
 	STORAGE_MARK,
 };
@@ -29,6 +30,7 @@ struct storage_work {
 	uint64_t size_bytes;
 	struct volume *held; /* The served volume that is grown or deleted, or NULL. */
 	bool is_growing;     /* A resize has been prepared. */
+	bool is_pooled, has_intent;
 	struct saved_export *mark;
 };
 
@@ -53,5 +55,5 @@ static inline bool storage_work_has_done(const struct storage_work *work, enum s
 
 static inline bool storage_work_needs_undoing(const struct storage_work *work)
 {
-	return work->facts.opened || work->is_growing;
+	return work->facts.opened || work->is_growing || work->has_intent;
 }

@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/sys.h"
+#include "server/api/api.h"
 #include "server/config_source.h"
 #include "server/control.h"
 #include "server/offer.h"
@@ -38,7 +39,7 @@ struct upgrade {
 	struct successor successor;
 	struct loop_halt *halt; /* NULL while the loops turn. */
 	uint64_t paused_ns;	/* When hosts began to wait; or 0. */
-	bool has_frozen, is_quiet, has_offered, is_quiesced;
+	bool has_held_api, has_frozen, is_quiet, has_offered, is_quiesced;
 };
 
 char *upgrade_own_program(void)
@@ -56,6 +57,39 @@ static void go_on(struct upgrade *upgrade)
 {
 	loop_halt_end(upgrade->halt);
 	upgrade->halt = NULL;
+}
+
+static void hold_api(struct main_call *call)
+{
+	struct upgrade *upgrade = container_of(call, struct upgrade, call);
+
+	api_hold(call->server->api);
+	upgrade->has_held_api = true;
+	server_main_call_done(call);
+}
+
+static void release_api(struct main_call *call)
+{
+	if (!call->server->is_stopping)
+		api_release(call->server->api);
+	server_main_call_done(call);
+}
+
+/* Its connections are not carried. Calls under way are answered first, and later ones wait in the
+ * backlog. */
+static int drain_api(struct upgrade *upgrade)
+{
+	struct server *server = upgrade->server;
+	uint64_t deadline_ns = sys->now_ns() + CHANGES_PATIENCE_NS;
+
+	server_call_on_main_loop(server, &upgrade->call, hold_api);
+	for (; !api_drain(server->api); usleep(10 * LOOK_US))
+		if (sys->now_ns() > deadline_ns)
+			return error_set(upgrade->err, -EBUSY,
+					 "a call of the API has been under way for %d s; try again "
+					 "when it is done",
+					 (int)(CHANGES_PATIENCE_NS / NS_PER_S));
+	return 0;
 }
 
 static void look_at_changes(struct main_call *call)
@@ -77,7 +111,7 @@ static void look_at_changes(struct main_call *call)
 			     "a backup or a copy is reading a temporary snapshot; try again when "
 			     "that is done");
 	upgrade->is_quiet = !server->change_count && !server->reload_count &&
-			    list_empty(&server->closings) &&
+			    list_empty(&server->closings) && !server->sweeper.is_busy &&
 			    control_clients(server->control)->changing_count == 1;
 	server_main_call_done(call);
 }
@@ -406,6 +440,8 @@ static void take_back(struct upgrade *upgrade)
 		volume_unclaim(upgrade->volumes[i]);
 	if (upgrade->has_frozen)
 		server_call_on_main_loop(upgrade->server, &upgrade->call, thaw_changes);
+	if (upgrade->has_held_api)
+		server_call_on_main_loop(upgrade->server, &upgrade->call, release_api);
 	free(upgrade->served);
 	free(upgrade->volumes);
 }
@@ -421,8 +457,8 @@ int request_upgrade(struct request *request)
 	if (*program != '/')
 		return error_set(&request->err, -EINVAL, "give the program's whole path, from /");
 	request_put(request, "program", report_text(program));
-	if (!freeze_changes(&upgrade) && !claim_volumes(&upgrade) &&
-	    !prepare_successor(&upgrade, program, request->warnings) &&
+	if ((dry_run || !drain_api(&upgrade)) && !freeze_changes(&upgrade) &&
+	    !claim_volumes(&upgrade) && !prepare_successor(&upgrade, program, request->warnings) &&
 	    !rehearse(&upgrade, dry_run) && !dry_run) {
 		if (json_array_size(request->warnings))
 			request_put(request, "warnings", json_incref(request->warnings));

@@ -1,20 +1,30 @@
 #include "server/volume_walk.h"
 
+void volume_walk_choose(struct volume_walk *walk, const char *const *names, size_t count)
+{
+	size_t room = 1;
+
+	for (size_t i = 0; i < count; i++)
+		room += strlen(names[i]) + 1;
+	walk->names = must(malloc(room));
+	for (size_t i = 0; i < count; i++)
+		walk->names_bytes =
+			(size_t)(stpcpy(walk->names + walk->names_bytes, names[i]) - walk->names) +
+			1;
+}
+
 static void copy_names(struct volume_walk *walk, struct server *server)
 {
-	size_t room = 4 * KIB;
-
-	walk->names = must(malloc(room));
 	pthread_mutex_lock(&server->lock);
-	list_for_each (served, &server->volumes, struct served_volume, link) {
-		size_t bytes = strlen(served->name) + 1;
 
-		if (walk->names_bytes + bytes > room)
-			walk->names = must(realloc(walk->names, room *= 2));
-		memcpy(walk->names + walk->names_bytes, served->name, bytes);
-		walk->names_bytes += bytes;
-	}
+	const char **names = NEW_ARRAY(const char *, server->volume_count);
+	size_t count = 0;
+
+	list_for_each (served, &server->volumes, struct served_volume, link)
+		names[count++] = served->name;
+	volume_walk_choose(walk, names, count);
 	pthread_mutex_unlock(&server->lock);
+	free(names);
 }
 
 struct served_volume *volume_walk_lock_next(struct volume_walk *walk, struct server *server)

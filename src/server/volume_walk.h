@@ -12,6 +12,9 @@ struct volume_walk {
 	size_t names_bytes, offset;
 };
 
+/* Before the first visit: it visits only these, in this order. */
+void volume_walk_choose(struct volume_walk *walk, const char *const *names, size_t count);
+
 /*
  * Returns the next volume with server->lock held, and the caller unlocks. Returns NULL, unlocked,
  * after the last volume; a further call starts from the first again. Skips volumes that have been

@@ -20,6 +20,11 @@ void volume_abandon(struct volume *volume)
 	volume_close(volume);
 }
 
+int volume_check_size(uint64_t size_bytes, uint32_t block_size, struct error *err)
+{
+	return block_check_size(size_bytes, block_size, "try", err);
+}
+
 int volume_check_resize(const struct volume *volume, uint64_t size_bytes, struct error *err)
 {
 	uint64_t present_bytes = volume->size_bytes;
@@ -29,7 +34,7 @@ int volume_check_resize(const struct volume *volume, uint64_t size_bytes, struct
 	if (size_bytes < present_bytes)
 		return error_set(err, -EINVAL, "it has %s, and ferry does not shrink a volume",
 				 text_size(present_bytes).text);
-	return block_check_size(size_bytes, volume->block_size, "try", err);
+	return volume_check_size(size_bytes, volume->block_size, err);
 }
 
 int volume_prepare_resize(struct volume *volume, uint64_t size_bytes, struct error *err)

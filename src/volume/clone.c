@@ -110,6 +110,18 @@ static int place_drafts(const struct clone *clone, struct draft *drafts, struct 
 	return 0;
 }
 
+int clone_check_settings(const struct volume_config *config, const struct volume *origin,
+			 struct error *err)
+{
+	if (config->insists_on_block_size && config->block_size != origin->block_size)
+		return error_set(err, -EINVAL, "a clone has the block size of %s, which is %u",
+				 origin->name, origin->block_size);
+	if (config->protection && origin->protection && config->protection != origin->protection)
+		return error_set(err, -EINVAL, "a clone has the protection of %s, which is type %u",
+				 origin->name, origin->protection);
+	return 0;
+}
+
 int clone_check(const struct clone *clone, struct error *err)
 {
 	struct draft drafts[PLANE_COUNT];

@@ -14,6 +14,10 @@ struct clone {
 	struct undo undo;
 };
 
+/* Refuses a block size or a protection that a clone of `origin` cannot have. It does not block. */
+int clone_check_settings(const struct volume_config *config, const struct volume *origin,
+			 struct error *err);
+
 /* Refuses a path that is taken, or where no file can be made. */
 int clone_check(const struct clone *clone, struct error *err);
 

@@ -71,8 +71,9 @@ static int name_hosts(struct volume *volume, struct error *err)
 			 count ? ", " : "", nexus->label);
 		labels[count++] = nexus->label;
 	}
-	return error_set(err, -EBUSY, "it is in use by %s%s; unmount and disconnect it there first",
-			 text, has_more ? " and more" : "");
+	return error_set(err, -ETXTBSY,
+			 "it is in use by %s%s; unmount and disconnect it there first", text,
+			 has_more ? " and more" : "");
 }
 
 /* A host that came after a rollback had begun has read nothing, so it has nothing cached. */

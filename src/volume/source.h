@@ -59,9 +59,13 @@ struct source_ops {
 	const struct snapshot_ops *snapshots;	     /* NULL if it can have none. */
 	const struct move_ops *moves;		     /* NULL if it has no record. */
 	const struct volume_handover_ops *handover;  /* NULL if it refuses an upgrade. */
+	const struct pool_storage_ops *pools;	     /* NULL if it has none. */
 };
 
 extern const struct source_ops file_source, memory_source, null_source, ceph_source;
+
+/* By the scheme that the text begins with. */
+const struct source_ops *volume_source_kind(const char *text);
 
 void volume_set_backend(struct volume *volume, struct block_backend *backend);
 

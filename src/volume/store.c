@@ -529,13 +529,52 @@ const char *store_path(const struct store_search *search)
 	return search->path;
 }
 
-bool store_knows_place(const char *state_dir, const char *place)
+static void name_place(char path[PATH_BYTES], const char *state_dir, const char *place)
 {
-	char digits[PLACE_DIGITS + 1], path[PATH_BYTES];
+	char digits[PLACE_DIGITS + 1];
 
 	hash_of(digits, place);
-	snprintf(path, sizeof(path), "%s/volumes/%s", state_dir, digits);
+	snprintf(path, PATH_BYTES, "%s/volumes/%s", state_dir, digits);
+}
+
+bool store_knows_place(const char *state_dir, const char *place)
+{
+	char path[PATH_BYTES];
+
+	name_place(path, state_dir, place);
 	return access(path, F_OK) == 0;
+}
+
+int store_forget_place(const char *state_dir, const char *place, struct error *err)
+{
+	struct store_search *search = NEW(struct store_search);
+	struct found *found = &search->same;
+	struct undo files = { 0 };
+
+	snprintf(search->folder, sizeof(search->folder), "%s/volumes", state_dir);
+	name_place(search->path, state_dir, place);
+
+	DIR *folder = opendir(search->path);
+
+	if (folder)
+		undo_note_folder(&files, search->path);
+	for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+		if (*entry->d_name == '.')
+			continue;
+		snprintf(found->path, sizeof(found->path), "%.4095s/%.100s", search->path,
+			 entry->d_name);
+		undo_note_file(&files, found->path, 0);
+		if (load(found, &(struct error){ 0 }))
+			continue;
+		/* Another file may have that inode by now. */
+		name_inode_link(search->inode_link, search->folder, &found->record.source);
+		if (leads_to(search, search->inode_link, found->path))
+			undo_note_file(&files, search->inode_link, 0);
+	}
+	if (folder)
+		closedir(folder);
+	free(search);
+	return undo_run(&files, err);
 }
 
 int store_list_files(const char *path, const struct fingerprint *source, struct undo *files,

@@ -17,7 +17,7 @@
 #include "volume/submit.h"
 #include "volume/watcher.h"
 
-static const struct source_ops *source_for(const char *text)
+const struct source_ops *volume_source_kind(const char *text)
 {
 	static const struct source_ops *const named[] = { &memory_source, &null_source,
 							  &ceph_source };
@@ -30,7 +30,7 @@ static const struct source_ops *source_for(const char *text)
 
 bool volume_source_has_scheme(const char *source)
 {
-	return *source_for(source)->scheme;
+	return *volume_source_kind(source)->scheme;
 }
 
 void volume_set_backend(struct volume *volume, struct block_backend *backend)
@@ -89,7 +89,7 @@ struct volume *volume_create(const struct volume_config *config)
 	volume->block_size = config->block_size;
 	volume->read_only = config->read_only;
 	volume->write_through = config->write_through;
-	volume->source = source_for(config->source);
+	volume->source = volume_source_kind(config->source);
 	volume->holds = 1;
 	pthread_mutex_init(&volume->source_lock, NULL);
 	pthread_rwlock_init(&volume->storage_lock, NULL);

@@ -226,6 +226,9 @@ void volume_submit(struct volume *volume, struct loop *loop, struct block_io *io
  */
 void volume_cancel(struct block_io *io);
 
+/* Refuses a size that is not one or more whole blocks. */
+int volume_check_size(uint64_t size_bytes, uint32_t block_size, struct error *err);
+
 /* A volume only grows, and by whole blocks. It does not block. */
 int volume_check_resize(const struct volume *volume, uint64_t size_bytes, struct error *err);
 

@@ -16,11 +16,13 @@ from pathlib import Path
 import nbd
 import pytest
 
+import api
 import iscsi_peer as scsi
 import test_scsi
 from harness import (BUILD, MIB, ROOT, SOAK, await_true, each_way, ferry, ferry_json, needs_root,
                      refusal, run)
 from peer import ACQUIRE, DISCOVERY, DSM, EVENT, READ, SET, Host, blocks, command
+from test_api import disk_of
 from test_client_paths import writing
 from test_cluster import CONFLICT, changes, registered
 from test_control import ana_state
@@ -559,3 +561,30 @@ if SOAK:
         run("rbd", "resize", "--size", "16M", image)
         server = gateway("a")
         check("a")
+
+
+def test_a_pool_makes_grows_clones_and_deletes_images(serve, image):
+    run("rbd", "namespace", "create", "rbd/vms")
+    pools = [{"name": "ceph", "path": "rbd:rbd/vms", "quota": "40M"}, {"name": "tank", "path": "tank"}]
+    server, caller = api.start(serve, pools=pools)
+    name = caller.create("vm", "8M", "ceph", allow=["127.0.0.1"])["source"].removeprefix("rbd:")
+    assert disk_of(server, "vm").write(1, data := os.urandom(512)) == 0
+    caller.expect(201, "PUT", "volumes/vm/snapshots/s")
+    assert disk_of(server, "vm").write(1, bytes(512)) == 0
+    caller.expect(200, "PATCH", "volumes/vm", {"size": "16M"})
+    assert exported(name) == bytes(16 * MIB)
+    copy = caller.create("copy", pool="ceph", cloned_from="vm@s")["source"].removeprefix("rbd:")
+    caller.create("file", cloned_from="vm@s", allow=["127.0.0.1"])
+    caller.expect(201, "PUT", "volumes/file/snapshots/s")
+    assert caller.refusal("PUT", "volumes/back", {"pool": "ceph", "cloned_from": "file@s"})[0] == 400
+    assert caller.refusal("PATCH", "volumes/vm", {"size": "40M"}) == (507, "quota_exceeded")
+    assert caller.get("pools/ceph")["provisioned_bytes"] == 24 * MIB
+    other = serve("--gateway", "b", "--state-dir", "b", f"rbd:{name}")
+    assert caller.refusal("DELETE", "volumes/vm?force=true") == (409, "busy")
+    assert other.stop() == 0
+    caller.expect(204, "DELETE", "volumes/vm?force=true")
+    assert exported(copy) == (bytes(512) + data).ljust(8 * MIB, b"\0")
+    assert disk_of(server, "file").read(1) == data
+    caller.expect(204, "DELETE", "volumes/copy")
+    objects = run("rados", "-p", "rbd", "-N", "vms", "ls").stdout.split()
+    assert not [each for each in objects if "." in each and each != "ferry.gateways"]

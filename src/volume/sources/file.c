@@ -17,6 +17,7 @@
 #include "volume/backends/file.h"
 #include "volume/handover_ops.h"
 #include "volume/pi_store.h"
+#include "volume/pool_storage.h"
 #include "volume/snapshots/ops.h"
 #include "volume/source.h"
 #include "volume/store.h"
@@ -35,24 +36,31 @@ static int cannot_create(const char *path, const struct volume_config *config, i
 			 text_size(config->create_bytes).text, strerror(-code));
 }
 
-static int create(struct volume *volume, const char *path, const struct volume_config *config,
-		  struct error *err)
+int file_source_create(const char *path, uint64_t size_bytes, uint64_t *inode)
 {
 	int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 	struct stat about = { 0 };
 
 	if (fd < 0)
-		return cannot_create(path, config, -errno, err);
+		return -errno;
 
-	int code = fstat(fd, &about) || ftruncate(fd, (off_t)config->create_bytes) || fsync(fd)
-			   ? -errno
-			   : 0;
+	int code = fstat(fd, &about) || ftruncate(fd, (off_t)size_bytes) || fsync(fd) ? -errno : 0;
 
 	close(fd);
-	undo_note_file(&volume->undo, path, about.st_ino);
-	volume->created = true;
-	if (!code)
-		code = file_sync_entry(path);
+	*inode = about.st_ino;
+	return code ? code : file_sync_entry(path);
+}
+
+static int create(struct volume *volume, const char *path, const struct volume_config *config,
+		  struct error *err)
+{
+	uint64_t inode = UINT64_MAX;
+	int code = file_source_create(path, config->create_bytes, &inode);
+
+	if (inode != UINT64_MAX) {
+		undo_note_file(&volume->undo, path, inode);
+		volume->created = true;
+	}
 	return code ? cannot_create(path, config, code, err) : 0;
 }
 
@@ -69,17 +77,25 @@ static bool resolve_missing(char out[PATH_MAX], const char *path)
 	return true;
 }
 
+bool file_source_place(char place[PATH_MAX], const char *path)
+{
+	char real[PATH_MAX];
+
+	if (!resolve_missing(real, path))
+		return false;
+	text_escape(place, PATH_MAX, real);
+	return true;
+}
+
 /* No file may be made in place of a device that is late, or of one on an unmounted disk. */
 static bool may_create(const char *path, const struct volume_config *config)
 {
-	char real[PATH_MAX], place[PATH_MAX];
+	char place[PATH_MAX];
 
 	if (strncmp(path, "/dev/", 5) == 0 && strncmp(path, "/dev/shm/", 9) != 0)
 		return false;
-	if (!config->create_once || !config->state_dir || !resolve_missing(real, path))
-		return true;
-	text_escape(place, sizeof(place), real);
-	return !store_knows_place(config->state_dir, place);
+	return !config->create_once || !config->state_dir || !file_source_place(place, path) ||
+	       !store_knows_place(config->state_dir, place);
 }
 
 static bool is_to_be_created(const char *path, const struct volume_config *config)
@@ -571,4 +587,5 @@ const struct source_ops file_source = {
 	.moves = &moves,
 	.snapshots = &history_ops,
 	.handover = &file_handover_ops,
+	.pools = &file_pool_ops,
 };

@@ -16,3 +16,10 @@ struct file_record {
 
 struct file_record *file_record_create(const char *path, const struct fingerprint *source,
 				       uint64_t size_bytes, uint64_t limit_bytes);
+
+/* Durably makes a sparse file where there is none. `*inode` is set once it exists, even on a
+ * failure. */
+int file_source_create(const char *path, uint64_t size_bytes, uint64_t *inode);
+
+/* What records would call the place of a file that may be missing. False if its folder is too. */
+bool file_source_place(char place[PATH_MAX], const char *path);

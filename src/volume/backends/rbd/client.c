@@ -138,9 +138,12 @@ static int connect_cluster(struct rbd_client *client, const struct rbd_source *s
 	return 0;
 }
 
-static int open_image(struct rbd_client *client, const struct rbd_source *source, bool read_only,
-		      struct error *err)
+int rbd_client_connect(struct rbd_client *client, const struct rbd_source *source,
+		       struct error *err)
 {
+	if (ceph_load(err) || connect_cluster(client, source, err))
+		return err->code;
+
 	int code = ceph.rados_ioctx_create(client->cluster, source->pool, &client->pool);
 
 	if (code) {
@@ -151,11 +154,17 @@ static int open_image(struct rbd_client *client, const struct rbd_source *source
 			source->pool, strerror(-code));
 	}
 	ceph.rados_ioctx_set_namespace(client->pool, source->space);
-	ceph.rados_set_pool_full_try(
-		client->pool); /* Else a write to a full pool waits for ever. */
-	code = (read_only ? ceph.rbd_open_read_only
-			  : ceph.rbd_open)(client->pool, source->image, &client->image,
-					   *source->snapshot ? source->snapshot : NULL);
+	/* Else a write to a full pool waits for ever. */
+	ceph.rados_set_pool_full_try(client->pool);
+	return 0;
+}
+
+static int open_image(struct rbd_client *client, const struct rbd_source *source, bool read_only,
+		      struct error *err)
+{
+	int code = (read_only ? ceph.rbd_open_read_only
+			      : ceph.rbd_open)(client->pool, source->image, &client->image,
+					       *source->snapshot ? source->snapshot : NULL);
 	if (!code)
 		return 0;
 	client->image = NULL;
@@ -210,11 +219,18 @@ static int describe_image(struct rbd_client *client, const struct rbd_source *so
 	return 0;
 }
 
+int rbd_client_open_image(struct rbd_client *client, const struct rbd_source *source,
+			  bool read_only, struct error *err)
+{
+	return open_image(client, source, read_only, err) ? err->code
+							  : describe_image(client, source, err);
+}
+
 int rbd_client_open(struct rbd_client *client, const struct rbd_source *source, bool read_only,
 		    struct error *err)
 {
-	if (!ceph_load(err) && !connect_cluster(client, source, err) &&
-	    !open_image(client, source, read_only, err) && !describe_image(client, source, err))
+	if (!rbd_client_connect(client, source, err) &&
+	    !rbd_client_open_image(client, source, read_only, err))
 		return 0;
 	rbd_client_close(client);
 	return err->code;
@@ -229,6 +245,15 @@ bool rbd_client_is_alone(struct rbd_client *client)
 		return false;
 	ceph.rbd_watchers_list_cleanup(&watcher, count);
 	return true;
+}
+
+int rbd_client_check_alone(struct rbd_client *client, struct error *err)
+{
+	return rbd_client_is_alone(client)
+		       ? 0
+		       : error_set(err, -EBUSY,
+				   "another gateway or client has the image open; stop that first "
+				   "('rbd status' shows it, and a dead one for 30 s)");
 }
 
 int rbd_client_close_image(struct rbd_client *client)
@@ -262,24 +287,34 @@ void rbd_client_close(struct rbd_client *client)
 	*client = (struct rbd_client){ 0 };
 }
 
+json_t *rbd_client_ask_monitors(struct rbd_client *client, const char *prefix, int *code)
+{
+	char command[64], *text = NULL;
+	size_t length = 0;
+
+	snprintf(command, sizeof(command), "{\"prefix\": \"%s\", \"format\": \"json\"}", prefix);
+	*code = ceph.rados_mon_command(client->cluster, (const char *[]){ command }, 1, NULL, 0,
+				       &text, &length, NULL, NULL);
+
+	json_t *answer = *code ? NULL : json_loadb(text, length, 0, NULL);
+
+	ceph.rados_buffer_free(text);
+	return answer;
+}
+
 /* With little patience, since the heartbeat waits meanwhile. */
 int rbd_client_health(struct rbd_client *client, char *out, size_t size)
 {
-	const char *command = "{\"prefix\": \"health\", \"format\": \"json\"}";
-	size_t length = 0;
-	char *text = NULL;
+	int code;
 
 	ceph.rados_conf_set(client->cluster, "rados_mon_op_timeout", "1");
 
-	int code = ceph.rados_mon_command(client->cluster, &command, 1, NULL, 0, &text, &length,
-					  NULL, NULL);
-	json_t *answer = code ? NULL : json_loadb(text, length, 0, NULL);
+	json_t *answer = rbd_client_ask_monitors(client, "health", &code);
 
 	ceph.rados_conf_set(client->cluster, "rados_mon_op_timeout", "10");
 	text_escape(out, size,
 		    *rbd_text(answer, "status") ? rbd_text(answer, "status") : "unknown");
 	json_decref(answer);
-	ceph.rados_buffer_free(text);
 	return code;
 }
 

@@ -67,6 +67,15 @@ int rbd_client_open(struct rbd_client *client, const struct rbd_source *source, 
 		    struct error *err);
 void rbd_client_close(struct rbd_client *client);
 
+/* The two halves of rbd_client_open(). The caller closes the client after a failure. */
+int rbd_client_connect(struct rbd_client *client, const struct rbd_source *source,
+		       struct error *err);
+int rbd_client_open_image(struct rbd_client *client, const struct rbd_source *source,
+			  bool read_only, struct error *err);
+
+/* The caller owns the answer, which is NULL after a failure. */
+json_t *rbd_client_ask_monitors(struct rbd_client *client, const char *prefix, int *code);
+
 /* Gives up the image's lock and its watch, and stays connected. */
 int rbd_client_close_image(struct rbd_client *client);
 
@@ -81,6 +90,7 @@ void rbd_client_snapshot_uuid(const struct rbd_client *client, uint64_t snapshot
 
 /* Whether no other client has the image open for writing. False if Ceph does not say. */
 bool rbd_client_is_alone(struct rbd_client *client);
+int rbd_client_check_alone(struct rbd_client *client, struct error *err);
 
 /* Takes the image's lock, if it has one. It is broken only if one of the addresses has it. */
 int rbd_client_lock(struct rbd_client *client, const json_t *addresses, struct error *err);

@@ -1,10 +1,6 @@
 #include "volume/backends/rbd/library.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
-
-#define LIBRARY "librbd.so.1"
-#define LOOK_UP(name) complete = complete && (ceph.name = dlsym(library, #name));
 
 struct ceph_calls ceph;
 
@@ -15,15 +11,11 @@ int ceph_load(struct error *err)
 
 	pthread_mutex_lock(&lock);
 
-	void *library = loaded ? NULL : dlopen(LIBRARY, RTLD_NOW | RTLD_NODELETE);
-	bool complete = library;
+	int code = loaded ? 0
+			  : library_load(&ceph, CEPH_CALLS, "librbd.so.1",
+					 "install librbd1, of Ceph 16 or later", err);
 
-	CEPH_CALLS(LOOK_UP)
-	complete = loaded |= complete;
+	loaded = !code;
 	pthread_mutex_unlock(&lock);
-	return complete ? 0
-			: error_set(err, -ELIBACC,
-				    "cannot load " LIBRARY
-				    " (%s); install librbd1, of Ceph 16 or later",
-				    dlerror());
+	return code;
 }

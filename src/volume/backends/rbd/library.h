@@ -3,7 +3,7 @@
 
 #include <rbd/librbd.h>
 
-#include "base/error.h"
+#include "base/library.h"
 
 /* clang-format off */
 #define CEPH_CALLS(EACH) \
@@ -23,14 +23,12 @@
 	EACH(rbd_open) EACH(rbd_open_read_only) EACH(rbd_resize2) EACH(rbd_snap_get_id) EACH(rbd_stat) \
 	EACH(rados_exec) EACH(rbd_get_flags) EACH(rbd_open_by_id_read_only) EACH(rbd_snap_create2) \
 	EACH(rbd_snap_get_timestamp) EACH(rbd_snap_list) EACH(rbd_snap_list_end) EACH(rbd_snap_remove) \
-	EACH(rbd_snap_exists) EACH(rbd_snap_rename) EACH(rbd_open_by_id)
+	EACH(rbd_snap_exists) EACH(rbd_snap_rename) EACH(rbd_open_by_id) EACH(rbd_create4) EACH(rbd_remove) \
+	EACH(rbd_copy_with_progress3) EACH(rbd_image_options_create) EACH(rbd_image_options_destroy)
 /* clang-format on */
 
-#define CEPH_MEMBER(name) \
-	__typeof__(name) *name; // NOLINT(bugprone-macro-parentheses): it is declared.
-
 extern struct ceph_calls {
-	CEPH_CALLS(CEPH_MEMBER)
+	CEPH_CALLS(LIBRARY_MEMBER)
 } ceph;
 
 int ceph_load(struct error *err);

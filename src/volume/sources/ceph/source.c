@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "volume/pool_storage.h"
 #include "volume/rollback.h"
 #include "volume/sources/ceph/snapshots.h"
 
@@ -35,15 +36,6 @@ static struct gateway *gateway_create(struct volume *volume, const struct volume
 	return gateway;
 }
 
-static int check_alone(struct rbd_client *client, struct error *err)
-{
-	return rbd_client_is_alone(client)
-		       ? 0
-		       : error_set(err, -EBUSY,
-				   "another gateway or client has the image open; stop that first "
-				   "('rbd status' shows it, and a dead one for 30 s)");
-}
-
 static int join(struct gateway *gateway, const char *location, const struct volume_config *config,
 		struct error *err)
 {
@@ -57,7 +49,7 @@ static int join(struct gateway *gateway, const char *location, const struct volu
 			    volume->read_only || gateway->only_checks || gateway->is_successor,
 			    err))
 		return err->code;
-	if (gateway->is_destination && check_alone(&gateway->image.client, err))
+	if (gateway->is_destination && rbd_client_check_alone(&gateway->image.client, err))
 		return err->code;
 	return rbd_state_join(gateway, config, err);
 }
@@ -179,7 +171,7 @@ static int check_sole_user(struct volume *volume, struct error *err)
 	if (rbd_image_lock_client(&gateway->image, err))
 		return err->code;
 
-	int code = check_alone(&gateway->image.client, err);
+	int code = rbd_client_check_alone(&gateway->image.client, err);
 
 	pthread_mutex_unlock(&gateway->image.client_lock);
 	if (!code && !rbd_image_usable(&gateway->image))
@@ -253,4 +245,5 @@ const struct source_ops ceph_source = {
 	.snapshots = &rbd_snapshot_ops,
 	.moves = &moves,
 	.handover = &rbd_handover_ops,
+	.pools = &ceph_pool_ops,
 };

@@ -54,15 +54,12 @@ static void tell_caller(struct closings *closings)
 		done(closings->context, &closings->err);
 }
 
-/* The pool deletes what the volume itself cannot: an image, or a file that is read-only. */
+/* A failed flush loses nothing that is still wanted. */
 static void delete_from_pool(struct closing *closing, struct error *err)
 {
 	struct error cause;
 
-	if (volume_can_delete(closing->volume))
-		volume_delete(closing->volume, &cause);
-	else
-		volume_close(closing->volume);
+	volume_close(closing->volume);
 	if (pool_intent_carry_out(closing->all->server, closing->pool_source, &cause))
 		error_format(err, -EIO,
 			     "%s is gone, and its storage is deleted as soon as that works: %s",

@@ -86,3 +86,7 @@ void snapshot_views_revoke(struct volume *origin, const char *name);
 
 /* Deletes the snapshots of mem: and null: volumes that a server has left behind in a crash. */
 void snapshots_sweep(const char *state_dir);
+
+/* Durably deletes whatever is left of the snapshots of a file that has been deleted, by its UUID.
+ */
+int snapshots_purge(const char *state_dir, const uuid_t disk, struct error *err);

@@ -545,11 +545,14 @@ bool store_knows_place(const char *state_dir, const char *place)
 	return access(path, F_OK) == 0;
 }
 
-int store_forget_place(const char *state_dir, const char *place, struct error *err)
+int store_forget_place(const char *state_dir, const char *place,
+		       int (*release)(const char *state_dir, const uuid_t disk, struct error *err),
+		       struct error *err)
 {
 	struct store_search *search = NEW(struct store_search);
 	struct found *found = &search->same;
 	struct undo files = { 0 };
+	int code = 0;
 
 	snprintf(search->folder, sizeof(search->folder), "%s/volumes", state_dir);
 	name_place(search->path, state_dir, place);
@@ -558,7 +561,7 @@ int store_forget_place(const char *state_dir, const char *place, struct error *e
 
 	if (folder)
 		undo_note_folder(&files, search->path);
-	for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+	for (const struct dirent *entry; !code && folder && (entry = readdir(folder));) {
 		if (*entry->d_name == '.')
 			continue;
 		snprintf(found->path, sizeof(found->path), "%.4095s/%.100s", search->path,
@@ -566,6 +569,9 @@ int store_forget_place(const char *state_dir, const char *place, struct error *e
 		undo_note_file(&files, found->path, 0);
 		if (load(found, &(struct error){ 0 }))
 			continue;
+		/* A disk that has been moved away lives on. */
+		if (found->record.move.role == RECORD_IN_USE)
+			code = release(state_dir, found->record.identity.uuid, err);
 		/* Another file may have that inode by now. */
 		name_inode_link(search->inode_link, search->folder, &found->record.source);
 		if (leads_to(search, search->inode_link, found->path))
@@ -574,7 +580,9 @@ int store_forget_place(const char *state_dir, const char *place, struct error *e
 	if (folder)
 		closedir(folder);
 	free(search);
-	return undo_run(&files, err);
+	if (code)
+		undo_forget(&files);
+	return code ? code : undo_run(&files, err);
 }
 
 int store_list_files(const char *path, const struct fingerprint *source, struct undo *files,

@@ -57,9 +57,13 @@ bool store_knows_source(const char *state_dir, const struct fingerprint *source)
 /* Whether a source has ever been served from `place`. */
 bool store_knows_place(const char *state_dir, const char *place);
 
-/* Durably removes every record of a place that no source is going to have again, and their drafts.
+/*
+ * Durably removes every record of a place that no source is going to have again, and their drafts.
+ * `release` is first called for each disk that is there, and can refuse.
  */
-int store_forget_place(const char *state_dir, const char *place, struct error *err);
+int store_forget_place(const char *state_dir, const char *place,
+		       int (*release)(const char *state_dir, const uuid_t disk, struct error *err),
+		       struct error *err);
 
 int store_load(const char *path, struct record *record, struct error *err);
 int store_save(const char *path, const struct record *record, struct error *err);

@@ -36,6 +36,44 @@ test_tcp_rides_out_reset_and_kill() {
   on_host stop_server
 }
 
+token=the-token-of-the-lab
+
+# call STATUS METHOD PATH [BODY]: prints the answer.
+call() {
+  [[ $(curl -s --cacert "$LAB/certificate" --oauth2-bearer $token -o "$scratch/answer" -w '%{http_code}' \
+    -X "$2" -d "${4:-}" "https://$host:8443/v1/$3") == "$1" ]] || fail "$2 $3: $(<"$scratch/answer")"
+  cat "$scratch/answer"
+}
+
+# Grants this host, and connects it with the command that the volume's answer has.
+attach_volume() {
+  call 201 PUT "volumes/$1/access/$guest"
+  call 200 GET "volumes/$1" | jq -r '.commands[] | select(test("nvme connect -t tcp"))' | sh
+  await disk
+}
+
+test_curl_alone_provisions_a_disk() {
+  on_host serve_api $token
+  call 201 PUT volumes/vm '{"pool": "tank", "size": "8M"}' | jq -r '.commands[1]' >"$scratch/command"
+  if sh "$scratch/command"; then fail "a host was admitted before its grant"; fi
+  attach_volume vm
+  head -c 1M /dev/urandom | tee "$scratch/data" | dd of="$(disk)" bs=1M iflag=fullblock oflag=direct
+  call 201 PUT volumes/vm/snapshots/first
+  dd if=/dev/zero of="$(disk)" bs=1M count=1 oflag=direct
+  call 201 PUT volumes/copy '{"pool": "tank", "cloned_from": "vm@first"}' >/dev/null
+  call 200 PATCH volumes/vm '{"size": "16M"}' >/dev/null
+  await has_size "$(disk)" $((16 << 20))
+  call 409 DELETE volumes/vm
+  disconnect
+  call 204 DELETE volumes/vm
+  attach_volume copy
+  cmp -n 1M "$scratch/data" "$(disk)"
+  disconnect
+  call 204 DELETE volumes/copy
+  on_host pool_is_empty
+  on_host stop_server
+}
+
 test_rdma_notices_no_upgrade() {
   serve
   connect rdma $host

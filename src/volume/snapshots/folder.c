@@ -217,3 +217,26 @@ void snapshots_sweep(const char *state_dir)
 	if (folder)
 		closedir(folder);
 }
+
+int snapshots_purge(const char *state_dir, const uuid_t disk, struct error *err)
+{
+	char own[PATH_MAX + 32 + UUID_STR_LEN], uuid[UUID_STR_LEN];
+	struct history history = { .folder = own };
+
+	uuid_unparse_lower(disk, uuid);
+	snprintf(own, sizeof(own), "%s/snapshots/%s", state_dir, uuid);
+
+	DIR *folder = opendir(own);
+
+	for (const struct dirent *entry; folder && (entry = readdir(folder));)
+		if (*entry->d_name != '.')
+			reflink_unlink(history_path(&history, NULL, entry->d_name).text);
+	if (folder)
+		closedir(folder);
+
+	int code = rmdir(own) ? -errno : file_sync_entry(own);
+
+	return !code || code == -ENOENT
+		       ? 0
+		       : error_set(err, code, "cannot remove %s: %s", own, strerror(-code));
+}

@@ -49,21 +49,6 @@ static int make_clone(struct clone *clone, const char *origin_source, struct err
 	return 0;
 }
 
-/* Only an open volume knows where its snapshots are. One that is half made has none. */
-static int delete_if_whole(const char *source, const char *state_dir, struct error *err)
-{
-	struct volume_config config = { "pool", source, state_dir, .raw = true, .block_size = 512 };
-	struct volume *volume;
-	struct stat about;
-
-	if (lstat(source, &about) || !S_ISREG(about.st_mode) || !about.st_size)
-		return 0;
-	if (volume_open(&volume, &config, err))
-		return err->code == -EBUSY ? err->code : 0;
-	volume_keep(volume);
-	return volume_delete(volume, err);
-}
-
 /* The file, its tags, and their drafts. An operator's FILE.bak is none of them. */
 static bool is_part(const char *entry, const char *name)
 {
@@ -95,19 +80,26 @@ static int remove_parts(const char *folder_path, const char *name)
 	return code;
 }
 
+/* The record goes last, since it leads to the snapshots. */
 static int destroy(const char *source, const char *state_dir, struct error *err)
 {
+	int fd = open(source, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
 	char copy[PATH_MAX], place[PATH_MAX];
 
-	if (delete_if_whole(source, state_dir, err))
-		return err->code;
 	text_copy(copy, sizeof(copy), source);
 
-	int code = remove_parts(dirname(copy), strrchr(source, '/') + 1);
+	int code = fd >= 0 && file_lock(fd, true, err) == -EBUSY
+			   ? -EBUSY
+			   : remove_parts(dirname(copy), strrchr(source, '/') + 1);
 
+	if (fd >= 0)
+		close(fd);
 	if (code)
-		return error_set(err, code, "cannot remove %s: %s", source, strerror(-code));
-	return file_source_place(place, source) ? store_forget_place(state_dir, place, err) : 0;
+		return error_set(err, code, "cannot remove %s: %s", source,
+				 code == -EBUSY ? "another program has it open" : strerror(-code));
+	return file_source_place(place, source)
+		       ? store_forget_place(state_dir, place, snapshots_purge, err)
+		       : 0;
 }
 
 const struct pool_storage_ops file_pool_ops = { .ending = ".img",

@@ -1,5 +1,6 @@
 """How fast the API makes volumes, and what a reader notices of it. See docs/performance.md."""
 import argparse
+import contextlib
 import http.client
 import itertools
 import json
@@ -13,13 +14,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from rig import FERRY, ROOT
 from scale import ask, serve
 
 TOKEN = "the-token-of-the-benchmark"
 NQN = "nqn.2026-01.test:read"
+LOOP_THREAD = "ferry-loop"
 READ_S = 3
 PACED_RATE = 200  # Creates a second, which is the goal.
 names = itertools.count()
@@ -73,18 +74,32 @@ def create_rate(folder: Path, callers: int, count: int, rate: float = float("inf
     return count / (time.monotonic() - began)
 
 
-def read_beside(folder: Path, work: Callable[[], Any]) -> tuple[float, Any]:
-    """Returns a reader's 99th percentile in microseconds, and the work's result."""
-    port = ask(folder, command="list")["nvme_port"]
-    with subprocess.Popen([ROOT / "build/bench/hosts", "127.0.0.1", str(port), NQN, "1", "3600",
-                           "1:1:4096:r"], stdout=subprocess.PIPE) as reader:
+def pin(pid: int, loops: set[int], rest: set[int]) -> None:
+    """Threads that come later inherit their CPUs."""
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):  # A worker has ended.
+            is_loop = (task / "comm").read_text().startswith(LOOP_THREAD)
+            os.sched_setaffinity(int(task.name), loops if is_loop else rest)
+
+
+def read_beside(folder: Path, work: Callable[[], object], apart: bool) -> float:
+    """A reader's 99th percentile, in us. `apart` gives it and its loop a CPU of their own."""
+    listed, every = ask(folder, command="list"), os.sched_getaffinity(0)
+    own = {min(every)} if apart else every
+    with subprocess.Popen([ROOT / "build/bench/hosts", "127.0.0.1", str(listed["nvme_port"]), NQN,
+                           "1", "3600", "1:1:4096:r"], stdout=subprocess.PIPE) as reader:
         assert reader.stdout
         try:
             reader.stdout.readline()
-            result = work()
+            os.sched_setaffinity(reader.pid, own)
+            for pid in listed["pid"], os.getpid():
+                pin(pid, own, every - own or every)
+            work()
         finally:
             reader.send_signal(signal.SIGINT)
-        return float(json.load(reader.stdout)["latency_us"]["p99"]), result
+            pin(os.getpid(), every, every)
+            pin(listed["pid"], every, every)
+        return float(json.load(reader.stdout)["latency_us"]["p99"])
 
 
 def one_round(place: Path) -> dict[str, float]:
@@ -92,17 +107,19 @@ def one_round(place: Path) -> dict[str, float]:
         folder = Path(name)
         configure(folder)
         with serve(FERRY, folder):
-            quiet, _ = read_beside(folder, lambda: time.sleep(READ_S))
-            paced, kept = read_beside(
-                folder, lambda: create_rate(folder, 50, PACED_RATE * READ_S, PACED_RATE))
-            busy, _ = read_beside(folder, lambda: create_rate(folder, 50, 500))
-            return {"files synced a second, by one thread": sync_rate(folder),
-                    "creates a second, by one caller": create_rate(folder, 1, 200),
-                    "creates a second, by 50 callers": create_rate(folder, 50, 1000),
-                    "a reader's 99th percentile, us": quiet,
-                    f"the same beside {PACED_RATE} creates a second": paced,
-                    "the rate that was kept up then": kept,
-                    "the same beside 50 callers at full speed": busy}
+            figures = {"files synced a second, by one thread": sync_rate(folder),
+                       "creates a second, by one caller": create_rate(folder, 1, 200),
+                       "creates a second, by 50 callers": create_rate(folder, 50, 1000)}
+
+            def create_paced() -> None:
+                figures[f"{where}: creates a second then"] = create_rate(
+                    folder, 50, PACED_RATE * READ_S, PACED_RATE)
+
+            for apart, where in (True, "a CPU of its own"), (False, "no CPU to spare"):
+                figures[f"{where}: a reader's 99th percentile, us"] = read_beside(
+                    folder, lambda: time.sleep(READ_S), apart)
+                figures[f"{where}: the same beside creates"] = read_beside(folder, create_paced, apart)
+            return figures
 
 
 def main() -> None:
@@ -114,7 +131,7 @@ def main() -> None:
     rounds = [one_round(options.folder) for _ in range(options.rounds)]
     for row in rounds[0]:
         values = [each[row] for each in rounds]
-        print(f"{row:45}{statistics.median(values):8.0f} ({min(values):.0f} to {max(values):.0f})")
+        print(f"{row:55}{statistics.median(values):8.0f} ({min(values):.0f} to {max(values):.0f})")
 
 
 if __name__ == "__main__":

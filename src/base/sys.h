@@ -20,6 +20,7 @@ struct tcp_options {
 	uint8_t tos;
 	unsigned user_timeout_ms;      /* How long sent data may wait for the peer. */
 	const struct sockaddr *source; /* Of a connection, in its peer's family. */
+	bool address_may_follow; /* A listener is bound though the machine lacks its address. */
 };
 
 struct sys_ops {

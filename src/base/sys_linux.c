@@ -144,6 +144,8 @@ static int linux_listen(const struct sockaddr *address, socklen_t length,
 	set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
 	if (address->sa_family == AF_INET6)
 		set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 1);
+	if (options.address_may_follow)
+		set_option(fd, IPPROTO_IP, IP_FREEBIND, 1);
 	if (bind(fd, address, length) || listen(fd, SOMAXCONN))
 		return close_failed(fd);
 	return fd;

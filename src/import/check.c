@@ -79,7 +79,7 @@ void import_check_result(struct import *import)
 
 	char *text = yaml_of(&bare, &length);
 
-	if (plan_check(&(struct config_text){ "/ferry.yaml", text, length, false }, &err) < 0)
+	if (plan_check(&(struct config_text){ "/ferry.yaml", text, .length = length }, &err) < 0)
 		import_refuse(import, "a value that ferry does not take: %s", err.text);
 	free(text);
 	json_decref(bare.config);

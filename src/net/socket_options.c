@@ -11,8 +11,9 @@ int socket_connect(const struct address *peer, const struct socket_options *opti
 
 	if (source && source->sa_family != peer->any.sa_family)
 		return -EAFNOSUPPORT;
-	return sys->connect(&peer->any, address_length(peer),
-			    (struct tcp_options){ options->tos, SOCKET_UNACKNOWLEDGED_MS, source });
+	return sys->connect(
+		&peer->any, address_length(peer),
+		(struct tcp_options){ options->tos, SOCKET_UNACKNOWLEDGED_MS, .source = source });
 }
 
 int socket_options_set_tos(struct socket_options *options, const char *text, struct error *err)

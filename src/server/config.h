@@ -168,7 +168,8 @@ struct config_text {
 	const char *path; /* For messages, and for the paths in it. */
 	const char *text;
 	size_t length;
-	bool stored; /* The server has accepted it before, perhaps under looser rules. */
+	bool stored;   /* The server has accepted it before, perhaps under looser rules. */
+	bool is_start; /* No disk is served unless it is accepted. */
 };
 
 /*

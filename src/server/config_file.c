@@ -2,6 +2,7 @@
 #include <libgen.h>
 
 #include "base/files.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "server/names.h"
 #include "server/pools.h"
@@ -14,6 +15,8 @@ struct reader {
 	struct yaml_events yaml;
 	const char *path; /* NULL for a request. */
 	bool stored;
+	bool spares_disks; /* A fault in the API's secrets shuts the API, and is no refusal. */
+	struct error api_fault;
 	char folder[PATH_MAX];
 	struct server_config *config;
 	struct error *err;
@@ -128,7 +131,10 @@ static int take(struct reader *reader, const struct setting_target *target, int 
 	if (setting_take(target, index, is_path ? path : value, reader->err) == 0)
 		return 0;
 	error_prefix(reader->err, settings[index].name);
-	return blame(reader, line_of(reader));
+	if (!reader->spares_disks || !is_path || !(settings[index].traits & IN_API))
+		return blame(reader, line_of(reader));
+	reader->api_fault = *reader->err;
+	return reader->err->code = 0;
 }
 
 static int read_value(struct reader *reader, const struct setting_target *target, int index)
@@ -397,10 +403,17 @@ static int read_api(struct reader *reader, const struct setting_target *target, 
 		return reader->err->code;
 	if (!config->fixed.api.any.sa_family)
 		return REFUSE(reader, line, "the API needs a 'listen', like 127.0.0.1:8443");
-	config->fixed.api_has_tls = config->api.certificate;
-	return api_secrets_check(&config->api, &config->fixed.api, reader->err)
-		       ? blame(reader, line)
-		       : 0;
+	if (!reader->api_fault.code &&
+	    !api_secrets_check(&config->api, &config->fixed.api, &reader->api_fault))
+		return 0;
+	if (!reader->spares_disks) {
+		*reader->err = reader->api_fault;
+		return blame(reader, line);
+	}
+	log_line("api: %s; it admits no caller until a reload succeeds", reader->api_fault.text);
+	api_secrets_free(&config->api);
+	config->api = (struct api_secrets){ 0 };
+	return 0;
 }
 
 /* A name that is no NQN is more often a slip than meant, so it has to be written twice. */
@@ -464,9 +477,11 @@ static int read_document(struct reader *reader, const char *text, size_t length,
 int config_read_file(struct server_config *config, const struct config_text *file,
 		     struct error *err)
 {
-	struct reader reader = {
-		.path = file->path, .stored = file->stored, .config = config, .err = err
-	};
+	struct reader reader = { .path = file->path,
+				 .stored = file->stored,
+				 .spares_disks = file->stored && file->is_start,
+				 .config = config,
+				 .err = err };
 	char copy[PATH_MAX];
 
 	if (file->length > CONFIG_BYTES_MAX)

@@ -25,7 +25,8 @@ static int read_own(const char *path, struct applied_file *own, struct error *er
 static int parse(const struct serve_options *command_line, struct desired *desired,
 		 const char *path, bool stored, struct error *err)
 {
-	struct config_text file = { path, desired->file.text, desired->file.length, stored };
+	struct config_text file = { path, desired->file.text, desired->file.length, stored,
+				    desired->is_start };
 
 	return config_load(&desired->config, command_line, path ? &file : NULL, err);
 }
@@ -98,7 +99,7 @@ int config_source_last_good(const struct serve_options *command_line, struct des
 		read_own(command_line->file, &own, err);
 		config_find_state_dir(
 			command_line,
-			own.text ? &(struct config_text){ own.path, own.text, own.length, false }
+			own.text ? &(struct config_text){ own.path, own.text, .length = own.length }
 				 : NULL,
 			state_dir);
 		load_last_good(state_dir, &own, &desired->file);
@@ -108,8 +109,8 @@ int config_source_last_good(const struct serve_options *command_line, struct des
 	bool may_help =
 		desired->file.path &&
 		(!same_text(&own, &desired->file) ||
-		 config_load_fails(command_line,
-				   &(struct config_text){ own.path, own.text, own.length, false }));
+		 config_load_fails(command_line, &(struct config_text){ own.path, own.text,
+									.length = own.length }));
 
 	applied_file_free(&own);
 	return may_help ? parse(command_line, desired, desired->file.path, true, err)

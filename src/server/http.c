@@ -1,5 +1,6 @@
 #include "server/http.h"
 
+#include "base/log.h"
 #include "base/sys.h"
 #include "server/offer.h"
 
@@ -14,6 +15,13 @@ int http_listen(struct server *server, const char *what, struct address address,
 
 	if (fd < 0)
 		fd = sys->listen(&address.any, address_length(&address), (struct tcp_options){ 0 });
+	/* At a boot the address can come later, and the disks must not wait for it. */
+	if (fd == -EADDRNOTAVAIL && !server->offer) {
+		log_line("%s: this machine has no address %s; it answers once that has come", what,
+			 address_host_text(&address).text);
+		fd = sys->listen(&address.any, address_length(&address),
+				 (struct tcp_options){ .address_may_follow = true });
+	}
 	if (fd < 0)
 		return error_set(err, fd, "%s: cannot listen on %s: %s", what,
 				 address_text(&address).text, strerror(-fd));

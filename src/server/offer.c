@@ -261,7 +261,7 @@ int offer_configure(struct server *server, struct desired *desired, json_t *warn
 	if (!server->program || !applied->path != !applied->text)
 		return handover_refuse(WHAT, err);
 
-	struct config_text file = { applied->path, applied->text, applied->length, true };
+	struct config_text file = { applied->path, applied->text, applied->length, .stored = true };
 
 	if (config_load(&desired->config, server->command_line, applied->path ? &file : NULL,
 			err) ||

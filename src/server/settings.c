@@ -381,6 +381,7 @@ TAKER(take_endpoint)
 
 TAKER(take_api_secret)
 {
+	target->config->fixed.api_has_tls |= which == API_CERTIFICATE;
 	return api_secrets_read(&target->config->api, (enum api_secret)which, value, err);
 }
 

@@ -8,7 +8,8 @@ static int check_config(const char *text, size_t length)
 {
 	struct error err;
 
-	return MIN(plan_check(&(struct config_text){ "/none/file", text, length, false }, &err), 0);
+	return MIN(plan_check(&(struct config_text){ "/none/file", text, .length = length }, &err),
+		   0);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,6 +1,8 @@
 """What a caller of the API cannot do, with a token or without."""
+import http.client
 import json
 import os
+import shutil
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -231,3 +233,36 @@ def test_a_stuck_pool_holds_up_no_other_call(serve):
         assert api.names() == ["stuck", "well"] and not waiting.done()
         server.release()
         assert waiting.result().status == 201 and disk.wait(held).status == 0
+
+
+@pytest.mark.parametrize("spoil", [
+    lambda: os.remove("tokens"), lambda: os.remove("api.crt"), lambda: Path("api.key").write_text("")],
+    ids=["no tokens", "no certificate", "empty key"])
+def test_lost_secrets_shut_the_api_and_not_the_disks(serve, spoil):
+    server = serve("--config", configure(api=make_certificate()), nqn=None)
+    Caller(server, authority="api.crt").create("vm", allow=LOOPBACK)
+    shutil.copy("api.crt", "trusted.crt")
+    server.stop()
+    spoil()
+    server = serve("--config", "ferry.yaml", nqn=None)
+    assert_served(disk_of(server, "vm"))
+    assert "admits no caller" in server.log
+    with pytest.raises(OSError):
+        Caller(server, authority="trusted.crt").call("GET", "volumes")
+    with pytest.raises((OSError, http.client.HTTPException)):
+        Caller(server).call("GET", "volumes")
+    configure(api=make_certificate())
+    server.ctl("reload")
+    assert Caller(server, authority="api.crt").names() == ["vm"]
+
+
+def test_an_address_that_has_not_come_keeps_no_disk_from_being_served(serve):
+    server, api = start(serve)
+    api.create("vm", allow=LOOPBACK)
+    server.stop()
+    absent = {"listen": "192.0.2.1:8443", **make_certificate()}
+    server = serve("--config", configure(api=absent, metrics="192.0.2.1:9100"), nqn=None)
+    assert server.banner["api_port"] == 8443
+    assert_served(disk_of(server, "vm"))
+    for what in "api", "metrics":
+        assert f"{what}: this machine has no address 192.0.2.1" in server.log

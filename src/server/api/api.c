@@ -56,8 +56,8 @@ static int give_certificate(gnutls_session_t session, const struct gnutls_cert_r
 {
 	pthread_mutex_lock(&tls_server->lock);
 
-	char *certificate_text = must(strdup(tls_server->config->api.certificate)),
-	     *key_text = must(strdup(tls_server->config->api.key));
+	char *certificate_text = must(strdup(tls_server->config->api.certificate ?: "")),
+	     *key_text = must(strdup(tls_server->config->api.key ?: ""));
 
 	pthread_mutex_unlock(&tls_server->lock);
 	*chain = must(gnutls_calloc(CHAIN_MAX, sizeof(**chain)));

@@ -61,6 +61,10 @@ static int advance(struct reader *reader)
 		return blame(reader, line);
 	if (scalar_of(reader) && strlen(scalar_of(reader)) != reader->yaml.event.data.scalar.length)
 		return REFUSE(reader, line_of(reader), "a value has a NUL in it");
+	if (scalar_of(reader) && reader->yaml.event.data.scalar.style == YAML_PLAIN_SCALAR_STYLE &&
+	    !reader->stored && strstr(scalar_of(reader), ":\u00a0"))
+		return REFUSE(reader, line_of(reader),
+			      "a no-break space follows the colon; type a plain one");
 	return 0;
 }
 

@@ -84,7 +84,8 @@ def test_the_sample_gives_what_it_says_however_it_is_saved(serve, save):
     ("volumes:\n- {source: 'mem:1M', tls-key-file: none}", 2, "cannot read that file"),
     ("allow: &a [any]\nlisten: *b", 2, "anchor"), ("volumes: []\n---\na: b", 2, "second document"),
     ("listen: 0.0.0.0\nvolumes:\n- source: mem:1M", 3, "say who may connect"),
-    ("allow: " + "[" * 100000, 1, "one value"), ("allow: caf\udce9", 1, "UTF-8")], ids=range(22))
+    ("allow: " + "[" * 100000, 1, "one value"), ("allow: caf\udce9", 1, "UTF-8"),
+    ("volumes:\n- source:\u00a0mem:1M", 2, "no-break space")], ids=range(23))
 def test_a_mistake_is_refused_with_its_line_and_changes_nothing(serve, text, line, cause):
     Path("bad.yaml").write_text(text, errors="surrogateescape")
     message = refusal("serve", "--config", "bad.yaml", status=2)

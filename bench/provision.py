@@ -36,7 +36,8 @@ def configure(folder: Path) -> None:
     (folder / "read.img").write_bytes(os.urandom(16 << 20))
     (folder / "ferry.yaml").write_text(json.dumps({
         "nvme-port": 0, "discovery-port": 0, "iscsi-port": 0, "rtrs-port": 0, "state-dir": ".",
-        "volumes": [{"source": "read.img", "nqn": NQN}], "pools": [{"name": "tank", "path": "tank"}],
+        "volumes": [{"source": "read.img", "nqn": NQN}],
+        "pools": [{"name": "tank", "path": "tank"}],
         "api": {"listen": "127.0.0.1:0", "cert-file": "certificate", "key-file": "key",
                 "token-file": "tokens"}}))
 
@@ -63,7 +64,8 @@ def create_rate(folder: Path, callers: int, count: int, rate: float = float("inf
         connection = http.client.HTTPSConnection("127.0.0.1", port, context=context)
         for turn in range(first, count, callers):
             time.sleep(max(began + turn / rate - time.monotonic(), 0))
-            connection.request("PUT", f"/v1/volumes/v{next(names)}", '{"pool": "tank", "size": "1G"}',
+            connection.request("PUT", f"/v1/volumes/v{next(names)}",
+                               '{"pool": "tank", "size": "1G"}',
                                {"Authorization": f"Bearer {TOKEN}"})
             response = connection.getresponse()
             assert response.read() and response.status == 201
@@ -118,7 +120,8 @@ def one_round(place: Path) -> dict[str, float]:
             for apart, where in (True, "a CPU of its own"), (False, "no CPU to spare"):
                 figures[f"{where}: a reader's 99th percentile, us"] = read_beside(
                     folder, lambda: time.sleep(READ_S), apart)
-                figures[f"{where}: the same beside creates"] = read_beside(folder, create_paced, apart)
+                figures[f"{where}: the same beside creates"] = read_beside(
+                    folder, create_paced, apart)
             return figures
 
 

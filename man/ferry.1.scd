@@ -122,6 +122,9 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 	is a restored copy of. With its own UUID, it accepts a file that has been
 	shrunk. It is needed once.
 
+*--label* _KEY_=_VALUE_
+	A note for programs, which *list* and the API report. Repeatable, up to 64.
+
 *--protocols* _LIST_
 	Of *nvme-rdma*, *nvme-tcp*, *iser*, *iscsi* and *rnbd*, separated by commas.
 	Default: all.
@@ -177,6 +180,9 @@ With *--config* or *--state-dir* it needs no _SOURCE_.
 *--metrics* _ADDR_:_PORT_
 	Serves Prometheus metrics at /metrics, to anyone who can reach it.
 
+*--mdns*
+	Announces NVMe/TCP's discovery controller as *\_nvme-disc.\_tcp*, through Avahi.
+
 *--gateway* _NAME_
 	This server's name among those that serve one Ceph image. Each needs its own.
 	Default: the host name, and a hash of the machine and the state directory.
@@ -191,13 +197,14 @@ The log goes to standard error. If that stalls, the server goes on: it drops the
 lines that it cannot queue, and logs their number afterwards.
 
 With *--json* it prints one line: *pid*; *nvme_port*, *discovery_port*, *iscsi_port*,
-*rtrs_port* and *metrics_port*, each null if it is not in use; *listeners*, each with
+*rtrs_port*, *metrics_port* and *api_port*, each null if it is not in use; *listeners*, each with
 *address*, *port_group* and *state* (listening or waiting); *config_problem*; and *volumes*, each
 with *name*, *source*, *origin*, *state* (serving or waiting), *problem*,
 *size_bytes*, *used_bytes* (null if unknown), *file_id* (its device and inode numbers, or null), *allow*, *visible_to*,
 *block_size*, *read_only*, *removable*, *ejected*, *protection*, *iops_limit*,
 *bandwidth_limit*, *reserved*, *flush_failed*, *backing_store*, *uuid*, *nqn*, *nsid*, *iqn*, *lun*,
-*paths*, *urls* and *commands*. A Ceph volume also has *role* (active, standby or
+*labels*, *pool*, *paths*, *urls* and *commands*. A pool's volume also has *cloned_from*, *granted*,
+*naa* and *portals*. A Ceph volume also has *role* (active, standby or
 transitioning), *gateway*, *active_gateway*, *cluster_health* and *cluster_problem*.
 
 # BACKING STORE
@@ -455,6 +462,18 @@ has failed or is stuck. Repeating a change does no harm.
 	Does not ask. On a terminal, those verbs otherwise name the connected hosts that
 	a change would cut off, and ask; so does *remove --delete*.
 
+*--server* _URL_
+	Goes through that server's API, and so reaches only its pools. It works for *list*,
+	*pools*, *create*, *clone*, *set*, *grant*, *revoke*, *rename*, *resize*, *remove --delete*,
+	*snapshot* of one volume, *snapshots*, *remove-snapshot*, *rollback*, *sessions* and *drop*.
+	There is no *--dry-run*, and a volume in use is deleted only with *--yes*. See docs/api.md.
+
+*--token-file* _FILE_
+	The API's token is the first in that file. Default: *$FERRY_TOKEN*.
+
+*--ca-file* _FILE_
+	Trusts this certificate for *--server*. Default: the system's authorities.
+
 *list*
 	The volumes, the space that each takes, who may connect, and what is wrong with
 	any of them. JSON: as for *serve*.
@@ -465,9 +484,23 @@ has failed or is stuck. Repeating a change does no harm.
 	*--visible-to* _HOST_. With *--size*, it says if the file exists, and keeps that
 	file's size and data.
 
+*create* *--pool* _POOL_ *--size* _SIZE_ _NAME_
+	Makes a blank volume in a pool, and adds it, with the options of *add*. Without
+	*--allow* it admits nobody.
+
+*pools*
+	Each pool's volumes, capacity, quota and overcommitment. JSON: *pools*, each with
+	*name*, *path*, *volumes*, *provisioned_bytes*, *quota_bytes*, *capacity_bytes*,
+	*free_bytes*, *overcommit* and *problem*.
+
+*grant* _NAME_ _HOST_..., *revoke* _NAME_ _HOST_...
+	Adds values of *--allow* to an added volume's own list, or takes them off it. Its
+	other entries stay.
+
 *set* _NAME_
 	Changes an added volume's *--allow*, *--visible-to*, secrets, *--read-only*,
 	*--removable* or limits. A list replaces the old one. *--unset* _OPTION_ takes one away.
+	*--label* _KEY_=_VALUE_ sets one label, and *--label* _KEY_- removes one.
 
 *rename* _NAME_ _NEW_
 	Renames an added volume. Its NQN, IQN, NSID and LUN stay. Its RNBD device
@@ -525,7 +558,7 @@ has failed or is stuck. Repeating a change does no harm.
 
 *clone* [_OPTION_]... _NAME_@_SNAP_ _NEW_*=*_PATH_
 	Makes a sparse file with that snapshot's contents and a new identity, and adds
-	it, with the options of *add*. It overwrites no file.
+	it, with the options of *add*. It overwrites no file. With *--pool* _POOL_, give just _NEW_.
 
 *move* [*--rate* _SIZE_] [*--overwrite*] [*--detach*] _NAME_ _NEW-SOURCE_
 	Moves the volume to a file, a device or an *rbd:* image while hosts use it. A

@@ -50,14 +50,17 @@ These can change while it runs:
 *allow*, and the secrets
 	Who may use the volumes that have no list of their own. See *HOSTS*.
 
-*volumes*, *subsystems*, *targets*
+*volumes*, *subsystems*, *targets*, *pools*
 	See below.
+
+*mdns*
+	With *true*, NVMe/TCP's discovery is announced through Avahi.
 
 These need *ferry ctl upgrade*, which keeps hosts connected, or a restart:
 *protocols*, *fabric*, *crc*, *srq*, *tos*, *advertise*, *nvme-port*,
 *discovery-port*, *nvme-verbs-port*, *iscsi-port*, *iscsi-verbs-port*,
-*rtrs-port*, *rtrs-verbs-port*, *rtrs-depth*, *threads*, *max-connections* and
-*metrics*. Only a restart changes *gateway* and *state-dir*.
+*rtrs-port*, *rtrs-verbs-port*, *rtrs-depth*, *threads*, *max-connections*, *metrics*,
+and the API's *listen* and whether it has TLS. Only a restart changes *gateway* and *state-dir*.
 
 # VOLUMES
 
@@ -85,6 +88,9 @@ These need *ferry ctl upgrade*, which keeps hosts connected, or a restart:
 
 *iops-limit*, *bandwidth-limit*
 	For all of the volume's hosts together.
+
+*label*
+	A list of _KEY_=_VALUE_.
 
 *nqn*, *iqn*
 	Names for a subsystem and a target of its own.
@@ -140,6 +146,40 @@ A volume in a subsystem or a target that has its own list is offered over anothe
 protocol only under a list as well: that of the other subsystem or target, or the
 volume's own *allow*. The log says which protocols are closed.
 
+# POOLS AND THE API
+
+```
+pools:
+  - {name: tank, path: /srv/ferry/tank, quota: 4T}
+  - {name: shared, path: "rbd:vms:id=ferry"}
+api:
+  listen: 192.0.2.1:8443
+  cert-file: api/cert.pem
+  key-file: api/key.pem
+  token-file: api/tokens
+```
+
+A pool is where *ferry ctl create* and the API make volumes. Those are not listed in the file.
+
+*name*, *path*
+	The path is a folder that exists, or *rbd:*_POOL_[*/*_NAMESPACE_][*:*_KEY_*=*_VALUE_]...
+	A volume stays served if its pool is taken out, but leaves the API's reach.
+
+*quota*
+	The most that its volumes' sizes may add up to.
+
+The API is off unless *api* is given. See docs/api.md.
+
+*listen*
+	One _ADDR_:_PORT_.
+
+*cert-file*, *key-file*
+	In PEM, the key without a password. They can be left out only on loopback.
+
+*token-file*
+	Each line is _TOKEN_ [*read-only*] [*name=*_NAME_]. Beyond loopback, a token has at
+	least 16 characters.
+
 # HOSTS
 
 Each entry of *allow* is a value of *--allow*, or a mapping of that as *host* with
@@ -161,7 +201,7 @@ stay; new ones need the new secret.
 
 # LIMITS
 
-A file has up to 8 MiB, 16,384 volumes and 64 addresses; a list up to 4,096 hosts;
+A file has up to 8 MiB, 16,384 volumes, 256 pools and 64 addresses; a list up to 4,096 hosts;
 a subsystem or a target up to 1,024 volumes. Nothing nests deeper than a host's
 entry.
 

@@ -70,12 +70,14 @@ class Caller:
         self.token, self.checks = token, checks
         if authority:
             options["context"] = ssl.create_default_context(cafile=authority)
-        self.connection = (http.client.HTTPSConnection if authority else http.client.HTTPConnection)(
-            "127.0.0.1", server.banner["api_port"], timeout=PATIENCE_S, **options)
+        kind = http.client.HTTPSConnection if authority else http.client.HTTPConnection
+        self.connection = kind("127.0.0.1", server.banner["api_port"], timeout=PATIENCE_S,
+                               **options)
 
     def call(self, method, path, body=None):
         target = path if path.startswith("/") else f"/v1/{path}"
-        self.connection.request(method, target, json.dumps(body) if isinstance(body, dict) else body,
+        self.connection.request(method, target,
+                                json.dumps(body) if isinstance(body, dict) else body,
                                 {"Authorization": f"Bearer {self.token}"} if self.token else {})
         response = self.connection.getresponse()
         text = response.read()
@@ -114,7 +116,8 @@ def leftovers(*kept):
     files = {Path(volume["source"]).name for volume in kept}
     marks = {text for volume in kept for text in (volume["uuid"], f"{volume['name']}.json")}
     state = Path("state/ferry")
-    stray = [path for path in Path("tank").iterdir() if path.name.removesuffix(".tags") not in files]
+    stray = [path for path in Path("tank").iterdir()
+             if path.name.removesuffix(".tags") not in files]
     for folder in "exports", "unfinished", "snapshots", "volumes":
         for path in (state / folder).glob("*"):
             inside = [Path(os.readlink(path))] if path.is_symlink() else [path, *path.glob("*")]

@@ -95,7 +95,8 @@ def test_a_repeat_ignores_what_it_does_not_give_but_not_another_spelling(api):
 
 
 @pytest.mark.parametrize("body, cause", [
-    ({"size": "1M"}, "pool"), ({"pool": "tank"}, "size"), ({"pool": "tank", "szie": "1M"}, "'size'"),
+    ({"size": "1M"}, "pool"), ({"pool": "tank"}, "size"),
+    ({"pool": "tank", "szie": "1M"}, "'size'"),
     ({"pool": "tank", "size": "1 elephant"}, "size"), ({"pool": "tank", "size": 1000}, "multiple"),
     ({"pool": "tank", "size": 0}, "block"), ({"pool": "tank", "size": -512}, "size"),
     ({"pool": "tank", "size": 1.5}, "size"), ({"pool": 7, "size": "1M"}, "pool"),
@@ -143,10 +144,11 @@ def test_an_access_list_is_replaced_and_a_revoked_host_is_disconnected(started):
 
 def test_grants_at_once_lose_none(started):
     server, api = started
+    access = "volumes/vm/access"
     api.create("vm")
     hosts = [f"192.0.2.{n}" for n in range(1, 31)]
     with ThreadPoolExecutor(15) as pool:
-        assert {*pool.map(lambda host: Caller(server).call("PUT", f"volumes/vm/access/{host}").status,
+        assert {*pool.map(lambda host: Caller(server).call("PUT", f"{access}/{host}").status,
                           hosts)} == {201}
     assert sorted(api.get("volumes/vm/access")["hosts"]) == sorted(hosts)
 
@@ -225,8 +227,9 @@ def test_a_name_that_is_used_again_shows_no_earlier_data(started):
 def test_a_change_with_a_slip_in_one_part_makes_none(api):
     made = api.create("vm", labels={"kept": "1", "gone": "2"})
     api.create("taken")
-    for slip, status in ({"name": "taken"}, 409), ({"labels": {"": "x"}}, 400), ({"name": "a/b"}, 400):
-        assert api.refusal("PATCH", "volumes/vm", {"size": "2M", "iops_limit": 9, **slip})[0] == status
+    for slip, status in [({"name": "taken"}, 409), ({"labels": {"": "x"}}, 400),
+                         ({"name": "a/b"}, 400)]:
+        api.expect(status, "PATCH", "volumes/vm", {"size": "2M", "iops_limit": 9, **slip})
     assert api.refusal("PATCH", "volumes/vm", {"size": "512K"}) == (400, "invalid")
     assert api.get("volumes/vm") == made
     changed = api.expect(200, "PATCH", "volumes/vm", {
@@ -283,7 +286,8 @@ def test_each_change_is_logged_with_its_caller(started):
     api.get("volumes/vm")
     api.call("DELETE", "pools/tank")
     lines = [line for line in server.log.splitlines() if "api:" in line]
-    assert lines[0].endswith('builder at 127.0.0.1: PUT /v1/volumes/vm {"pool":"tank","size":"1M"}: 201')
+    assert lines[0].endswith(
+        'builder at 127.0.0.1: PUT /v1/volumes/vm {"pool":"tank","size":"1M"}: 201')
     assert len(lines) == 2 and "DELETE /v1/pools/tank: 403" in lines[1]
     assert api.token not in server.log
 
@@ -294,7 +298,8 @@ def test_curl_alone_provisions_over_tls(serve):
     def curl(*words):
         return run("curl", "--silent", "--noproxy", "*", "--cacert", "api.crt", "--oauth2-bearer",
                    Caller(server).token, "--output", "answer", "--write-out", "%{http_code}",
-                   *words[:-1], f"https://127.0.0.1:{server.banner['api_port']}/v1/{words[-1]}").stdout
+                   *words[:-1],
+                   f"https://127.0.0.1:{server.banner['api_port']}/v1/{words[-1]}").stdout
 
     body = ("-X", "PUT", "-d", '{"pool": "tank", "size": "1G"}', "volumes/vm")
     assert [curl(*body), curl(*body), curl("--head", "volumes/vm")] == ["201", "200", "200"]

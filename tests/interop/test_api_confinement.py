@@ -50,7 +50,8 @@ def test_an_unsafe_or_broken_setting_is_refused(api, cause):
 
 
 @pytest.mark.parametrize("text, cause", [
-    (b"", "no token"), (b"# none\n", "no token"), (b"hidden readonly\n", "line 1: only 'read-only'"),
+    (b"", "no token"), (b"# none\n", "no token"),
+    (b"hidden readonly\n", "line 1: only 'read-only'"),
     (b"hidden\nhidden read-only\n", "line 2: this token is given twice"),
     (b"read-only hidden\n", "comes first"), ("hidden\n".encode("utf-16"), "UTF-16")])
 def test_a_slip_in_the_tokens_is_named_and_shows_none(text, cause):
@@ -106,7 +107,7 @@ def test_guessing_is_slowed_and_shuts_out_nobody_else(serve):
     server, known = start(serve)
     known.names()
     with ThreadPoolExecutor(40) as pool:
-        guesses = pool.map(lambda n: Caller(server, f"guess-{n}", checks=False).call("GET", "pools"),
+        guesses = pool.map(lambda n: Caller(server, f"try-{n}", checks=False).call("GET", "pools"),
                            range(120))
         assert known.names() == Caller(server, source_address=("127.0.0.2", 0)).names() == []
         statuses = [answer.status for answer in guesses]
@@ -126,7 +127,8 @@ def test_nothing_outside_the_pools_is_seen_or_changed(serve):
         for method, path, body in [
                 ("GET", "", None), ("DELETE", "?force=true", None), ("PATCH", "", {"size": "2M"}),
                 ("PATCH", "", {"name": "mine"}), ("PUT", "/access/any", None),
-                ("DELETE", "/access", None), ("GET", "/snapshots", None), ("GET", "/snapshots/s", None),
+                ("DELETE", "/access", None), ("GET", "/snapshots", None),
+                ("GET", "/snapshots/s", None),
                 ("PUT", "/snapshots/t", None), ("DELETE", "/snapshots/s", None),
                 ("POST", "/snapshots/s/rollback", None), ("GET", "/sessions", None),
                 ("DELETE", "/sessions/127.0.0.1", None)]:
@@ -236,7 +238,8 @@ def test_a_stuck_pool_holds_up_no_other_call(serve):
 
 
 @pytest.mark.parametrize("spoil", [
-    lambda: os.remove("tokens"), lambda: os.remove("api.crt"), lambda: Path("api.key").write_text("")],
+    lambda: os.remove("tokens"), lambda: os.remove("api.crt"),
+    lambda: Path("api.key").write_text("")],
     ids=["no tokens", "no certificate", "empty key"])
 def test_lost_secrets_shut_the_api_and_not_the_disks(serve, spoil):
     server = serve("--config", configure(api=make_certificate()), nqn=None)

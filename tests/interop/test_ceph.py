@@ -565,7 +565,8 @@ if SOAK:
 
 def test_a_pool_makes_grows_clones_and_deletes_images(serve, image):
     run("rbd", "namespace", "create", "rbd/vms")
-    pools = [{"name": "ceph", "path": "rbd:rbd/vms", "quota": "40M"}, {"name": "tank", "path": "tank"}]
+    pools = [{"name": "ceph", "path": "rbd:rbd/vms", "quota": "40M"},
+             {"name": "tank", "path": "tank"}]
     server, caller = api.start(serve, pools=pools)
     name = caller.create("vm", "8M", "ceph", allow=["127.0.0.1"])["source"].removeprefix("rbd:")
     assert disk_of(server, "vm").write(1, data := os.urandom(512)) == 0
@@ -576,7 +577,7 @@ def test_a_pool_makes_grows_clones_and_deletes_images(serve, image):
     copy = caller.create("copy", pool="ceph", cloned_from="vm@s")["source"].removeprefix("rbd:")
     caller.create("file", cloned_from="vm@s", allow=["127.0.0.1"])
     caller.expect(201, "PUT", "volumes/file/snapshots/s")
-    assert caller.refusal("PUT", "volumes/back", {"pool": "ceph", "cloned_from": "file@s"})[0] == 400
+    caller.expect(400, "PUT", "volumes/back", {"pool": "ceph", "cloned_from": "file@s"})
     assert caller.refusal("PATCH", "volumes/vm", {"size": "40M"}) == (507, "quota_exceeded")
     assert caller.get("pools/ceph")["provisioned_bytes"] == 24 * MIB
     other = serve("--gateway", "b", "--state-dir", "b", f"rbd:{name}")

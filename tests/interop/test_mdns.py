@@ -1,4 +1,4 @@
-"""Avahi's own browser finds the server, from a second network namespace with a daemon of its own."""
+"""Avahi's own browser finds the server, from a second network namespace with its own daemon."""
 import os
 import subprocess
 from contextlib import contextmanager

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from api import TOKEN, Caller, configure, leftovers, make_certificate, start
-from harness import MIB, ROOT, SOAK, await_true, ferry, ferry_json, needs_root, on_a_terminal, refusal
+from harness import (MIB, ROOT, SOAK, await_true, ferry, ferry_json, needs_root, on_a_terminal,
+                     refusal)
 from test_api import DATA, LOOPBACK, disk_of
 from test_config import write
 
@@ -34,15 +35,18 @@ def test_a_pool_reports_its_space_and_keeps_its_quota(serve):
     api.create("a", "4M")
     api.expect(201, "PUT", "volumes/a/snapshots/s")
     api.create("b", cloned_from="a@s")
-    for method, name, body in [("PUT", "c", {"pool": "tank", "size": "3M"}), ("PATCH", "a", {"size": "7M"}),
+    for method, name, body in [("PUT", "c", {"pool": "tank", "size": "3M"}),
+                               ("PATCH", "a", {"size": "7M"}),
                                ("PUT", "c", {"pool": "tank", "cloned_from": "a@s"})]:
         assert api.refusal(method, f"volumes/{name}", body) == (507, "quota_exceeded")
     assert "quota" in refusal("ctl", "resize", "a", "7M", status=1)
-    assert "quota" in refusal("ctl", "add", "--pool", "tank", "--size", "3M", "tank/c.img", status=1)
-    assert "not in a pool" in refusal("ctl", "add", "--pool", "tank", "--size", "1M", "c.img", status=2)
+    assert "quota" in refusal("ctl", "add", "--pool", "tank", "--size", "3M", "tank/c.img",
+                              status=1)
+    assert "not in a pool" in refusal("ctl", "add", "--pool", "tank", "--size", "1M", "c.img",
+                                      status=2)
     api.expect(200, "PATCH", "volumes/a", {"size": "6M"})
     pool, about = api.get("pools/tank"), os.statvfs("tank")
-    assert (pool["volumes"], pool["provisioned_bytes"], pool["quota_bytes"]) == (2, 10 * MIB, 10 * MIB)
+    assert pool["volumes"] == 2 and pool["provisioned_bytes"] == pool["quota_bytes"] == 10 * MIB
     assert pool["free_bytes"] < pool["capacity_bytes"] <= about.f_blocks * about.f_frsize
     assert pool["overcommit"] == pytest.approx(10 * MIB / pool["capacity_bytes"])
     configure(pools=[{**QUOTA[0], "quota": "1M"}])
@@ -94,7 +98,8 @@ def test_ctl_provisions(serve, is_remote):
     def ctl(*words):
         return ferry("ctl", *where, *words).stdout
 
-    assert "nvme connect" in ctl("create", "--pool", "tank", "--size", "1M", "--label", "a=1", "My VM")
+    assert "nvme connect" in ctl("create", "--pool", "tank", "--size", "1M", "--label", "a=1",
+                                 "My VM")
     ctl("grant", "My VM", "127.0.0.0/8", "192.0.2.1")
     ctl("revoke", "my-vm", "192.0.2.1")
     assert disk_of(server, "my-vm").write(0, DATA) == 0 and "nvme-tcp" in ctl("sessions")

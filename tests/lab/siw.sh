@@ -45,17 +45,20 @@ call() {
   cat "$scratch/answer"
 }
 
-# Grants this host, and connects it with the command that the volume's answer has.
+connect_as_told() {
+  call 200 GET "volumes/$1" | jq -r '.commands[] | select(test("nvme connect -t tcp"))' | sh
+}
+
 attach_volume() {
   call 201 PUT "volumes/$1/access/$guest"
-  call 200 GET "volumes/$1" | jq -r '.commands[] | select(test("nvme connect -t tcp"))' | sh
+  connect_as_told "$1"
   await disk
 }
 
 test_curl_alone_provisions_a_disk() {
   on_host serve_api $token
-  call 201 PUT volumes/vm '{"pool": "tank", "size": "8M"}' | jq -r '.commands[1]' >"$scratch/command"
-  if sh "$scratch/command"; then fail "a host was admitted before its grant"; fi
+  call 201 PUT volumes/vm '{"pool": "tank", "size": "8M"}' >/dev/null
+  if connect_as_told vm; then fail "a host was admitted before its grant"; fi
   attach_volume vm
   head -c 1M /dev/urandom | tee "$scratch/data" | dd of="$(disk)" bs=1M iflag=fullblock oflag=direct
   call 201 PUT volumes/vm/snapshots/first

@@ -87,6 +87,15 @@ static json_t *make_banner(struct server *server)
 	return banner;
 }
 
+static void print_api(const struct server *server)
+{
+	struct address address = server->fixed.api;
+
+	address_set_port(&address, (uint16_t)server->api_port);
+	printf("The API is at %s://%s/v1/\n", server->fixed.api_has_tls ? "https" : "http",
+	       address_text(&address).text);
+}
+
 static void print_banner(struct server *server, bool as_json)
 {
 	size_t count = server->volume_count;
@@ -100,6 +109,8 @@ static void print_banner(struct server *server, bool as_json)
 		print_volume(json_array_get(json_object_get(banner, "volumes"), i));
 	if (as_json)
 		print_json(json_incref(banner));
+	else if (server->api)
+		print_api(server);
 	json_decref(banner);
 	fflush(stdout);
 	clearerr(stdout); /* Whoever started us need not read it. */

@@ -10,7 +10,7 @@ AS_ROOT := $(filter 0,$(shell id -u))
 # wait for the lab, clang-tidy and the packaging. Only root can give each file its own ports.
 WORKERS ?= $(if $(AS_ROOT),5,0)
 
-.PHONY: all run test test-builds test-adapters test-service test-blktests lint format fuzz soak bench bench-against install deb clean
+.PHONY: all run test test-builds test-adapters test-service test-blktests test-proxmox lint format fuzz soak bench bench-against install deb clean
 .NOTPARALLEL:
 
 all: build/build.ninja
@@ -61,6 +61,15 @@ test-blktests: all
 	@scripts/packages blktests
 	@tests/lab/setup
 	LAB_ARGUMENT='$(abspath $(BLKTESTS))' LAB_SECONDS=7200 tests/lab/run tests/blktests/guest.sh
+
+# As root. PVE_STORAGE names a checkout of Proxmox's pve-storage, and PVE_COMMON one of pve-common.
+PVE_COMMON ?= $(PVE_STORAGE)/../pve-common
+test-proxmox: all
+	@test -f '$(PVE_STORAGE)/src/PVE/Storage.pm' -a -f '$(PVE_COMMON)/src/PVE/Tools.pm' || \
+		{ echo 'usage: make test-proxmox PVE_STORAGE=PATH [PVE_COMMON=PATH]' >&2; exit 2; }
+	@scripts/packages proxmox
+	@tests/lab/setup
+	tests/proxmox/run '$(PVE_STORAGE)' '$(PVE_COMMON)'
 
 lint: test-builds
 	@ANALYZER_STEPS=225000 $(PYTHON) -m pytest -q tests/test_lint.py

@@ -94,6 +94,7 @@ bench: all
 	@$(PYTHON) bench/sockets.py $(SOCKETS)
 	@$(PYTHON) bench/cluster.py
 	@$(PYTHON) bench/scale.py
+	@$(PYTHON) bench/provision.py
 	@$(PYTHON) bench/upgrade.py
 	@$(PYTHON) bench/snapshots.py
 	@$(PYTHON) bench/backup.py

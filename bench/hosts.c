@@ -4,6 +4,7 @@
  *   hosts ADDRESS PORT NQN MIB SECONDS GROUP...      a GROUP is COUNT:DEPTH:BYTES:KIND
  *
  * A KIND is r for reads, w for writes, u for writes with FUA, or f for a flush after each write.
+ * A lone host can also be p: it reads, pauses for a millisecond, and sleeps where the others poll.
  * It prints an empty line once all are connected, and then a JSON object on the first group.
  * SIGINT ends it early. If NQN ends with %, each host has a name of its own, and puts its number,
  * from 0, in that place. Requests go to random places in the first MIB of namespace 1, whose blocks
@@ -28,6 +29,7 @@
 #define TRANSFER_MAX (128 * KIB)
 #define IN_CAPSULE_MAX (4 * KIB)
 #define STEP_BYTES (64 * KIB)
+#define PAUSE_US 1000
 #define SHORT_HEADER 24
 #define COMMAND_HEADER 72
 
@@ -220,13 +222,17 @@ static void header_arrived(struct host *host)
 	} else if (response || (in->flags & NVME_TCP_SUCCESS)) {
 		if (host->measured)
 			histogram_add(&latencies, now_ns - host->began_ns[cid]);
+		if (host->kind == 'p') {
+			usleep(PAUSE_US);
+			now_ns = sys->now_ns();
+		}
 		issue(host, cid);
 	}
 }
 
 static void receive(struct host *host)
 {
-	ssize_t count = recv(host->fd, input, sizeof(input), MSG_DONTWAIT);
+	ssize_t count = recv(host->fd, input, sizeof(input), host->kind == 'p' ? 0 : MSG_DONTWAIT);
 
 	if (!count || (count < 0 && errno != EAGAIN))
 		errx(1, "the target has gone");
@@ -252,7 +258,7 @@ static size_t add_group(struct host **hosts, size_t count, char *text)
 
 	each.bytes = (uint32_t)strtoul(text + 1, &text, 10);
 	each.kind = text[1];
-	each.writes = each.kind != 'r';
+	each.writes = each.kind != 'r' && each.kind != 'p';
 	each.pieces = (uint32_t)MAX(each.bytes / TRANSFER_MAX, 1);
 	each.depth *= each.pieces;
 	each.bytes /= each.pieces;
@@ -295,7 +301,7 @@ int main(int argc, char **argv)
 	size_t count = 0;
 
 	if (argc < 7 || inet_pton(AF_INET, argv[1], &target.sin_addr) != 1)
-		errx(2, "usage: hosts ADDRESS PORT NQN MIB SECONDS COUNT:DEPTH:BYTES:r|w|u|f...");
+		errx(2, "usage: hosts ADDRESS PORT NQN MIB SECONDS COUNT:DEPTH:BYTES:r|w|u|f|p...");
 	target.sin_port = htons((uint16_t)strtoul(argv[2], NULL, 10));
 	nqn = argv[3];
 	span_bytes = strtoull(argv[4], NULL, 10) * MIB;

@@ -89,7 +89,7 @@ def read_beside(folder: Path, work: Callable[[], object], apart: bool) -> float:
     listed, every = ask(folder, command="list"), os.sched_getaffinity(0)
     own = {min(every)} if apart else every
     with subprocess.Popen([ROOT / "build/bench/hosts", "127.0.0.1", str(listed["nvme_port"]), NQN,
-                           "1", "3600", "1:1:4096:r"], stdout=subprocess.PIPE) as reader:
+                           "1", "3600", "1:1:4096:p"], stdout=subprocess.PIPE) as reader:
         assert reader.stdout
         try:
             reader.stdout.readline()

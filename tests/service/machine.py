@@ -44,7 +44,7 @@ def released_package():
 def debian_root():
     """It has what the package depends on, since the system has no network to fetch that over."""
     fields = run("dpkg-deb", "--show", "--showformat=${Depends}, ${Recommends}", package()).stdout
-    wanted = ",".join(sorted({"systemd-sysv", "dbus", "iproute2",
+    wanted = ",".join(sorted({"systemd-sysv", "dbus", "iproute2", "sudo", "openssl", "curl",
                               *(each.split()[0] for each in fields.split(","))}))
     root = CACHE / f"root-{hashlib.sha256(wanted.encode()).hexdigest()[:8]}"
     if not root.exists():

@@ -2,6 +2,7 @@
 import json
 import os
 import re
+import textwrap
 
 import pytest
 
@@ -124,6 +125,22 @@ def test_one_address_of_two_comes_up_late(machine):
     machine.sh("ip address add 192.0.2.1/32 dev lo")
     await_true(lambda: "//192.0.2.1:" in machine.volumes()["mem"]["urls"][0])
     assert machine.read("mem") == "early" and machine.property("NRestarts") == "0"
+
+
+def test_the_manual_turns_the_api_on_and_its_address_may_come_late(machine):
+    secrets, settings, calls = (
+        textwrap.dedent(block) for block in
+        re.findall(r"(?m)(?:^    .*\n+)+", (ROOT / "docs/api.md").read_text()))
+    machine.sh(f"ip address add 192.0.2.1/32 dev lo\n{secrets}")
+    machine.configure(settings)
+    machine.sh("ferry ctl upgrade && ferry ctl reload")
+    machine.reboot()
+    machine.sh(f"""ip address add 192.0.2.1/32 dev lo; cd /etc/ferry/api; TOKEN=$(cat tokens)
+        mkdir /etc/nvme; echo {NQN} >/etc/nvme/hostnqn
+        {calls}""")
+    assert list(machine.volumes()) == ["copy"] and machine.property("NRestarts") == "0"
+    assert "copy" in machine.sh("""cd /etc/ferry/api
+        ferry ctl --server https://192.0.2.1:8443 --token-file tokens --ca-file cert.pem list""")
 
 
 def test_a_typo_fails_the_reload_and_a_restart_serves_the_last_good_file(machine):

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "cli/command.h"
 #include "server/api/settings.h"
+#include "server/refusals.h"
 #include "server/snapshot_names.h"
 
 #define PAGES_MAX 1000
@@ -90,7 +91,7 @@ static json_t *list_snapshots(struct remote *remote)
 	json_array_foreach (json_object_get(listed, "volumes"), i, volume)
 		if (is_whole && strcmp(text_in(volume, "state"), "serving") == 0)
 			is_whole = gather(remote, text_in(volume, "name"), "snapshots", entries) ||
-				   remote->err->code == -ENOENT;
+				   remote->err->code == REFUSED_UNKNOWN;
 	json_decref(listed);
 	if (is_whole)
 		return reply_with("snapshots", entries);

@@ -10,6 +10,7 @@
 #include "server/config_source.h"
 #include "server/descriptions.h"
 #include "server/names.h"
+#include "server/refusals.h"
 #include "server/reports.h"
 #include "server/settings.h"
 
@@ -395,7 +396,7 @@ int request_path(struct request *request)
 	if (request_require_volume(request, name))
 		return request->err.code;
 	if (!address_parse(&wanted->listener, where))
-		return error_set(&request->err, -ENOENT,
+		return error_set(&request->err, REFUSED_UNKNOWN,
 				 "'%s' is no listener; give an address as --listen has it", where);
 	wanted->path = (enum path_state)state;
 	return request_then(request, REQUEST_CHANGING, reply_plainly);

@@ -204,10 +204,11 @@ static int find_room(struct request *request, struct creation *creation)
 	return has_room ? 0 : request->err.code;
 }
 
-/* A missing folder or a denied right is the server's trouble, and no slip of the caller's. */
+/* A file in the way, or the file system's own quota, is the server's trouble, and no slip of the
+ * caller's. */
 static int blame_server(struct error *err)
 {
-	if (err->code == -ENOENT || err->code == -EEXIST)
+	if (err->code == -EEXIST)
 		err->code = -EIO;
 	if (err->code == -EDQUOT)
 		err->code = -ENOSPC;

@@ -5,6 +5,7 @@
 #include "server/names.h"
 #include "server/offer.h"
 #include "server/pools.h"
+#include "server/refusals.h"
 
 static struct step *add_step(struct plan *plan, struct served_volume *served,
 			     struct volume_spec **owner)
@@ -260,7 +261,7 @@ static int check_listener(const struct plan *plan, struct error *err)
 	for (size_t i = 0; i < plan->config->address_count; i++)
 		if (address_same_host(listener, &plan->config->addresses[i]))
 			return 0;
-	return error_set(err, -ENOENT,
+	return error_set(err, REFUSED_UNKNOWN,
 			 "'%s' is no listener; give an address as --listen has it, like %s",
 			 address_host_text(listener).text,
 			 address_host_text(&plan->config->addresses[0]).text);
@@ -290,7 +291,8 @@ static int list_one_volume(struct plan *plan, struct error *err)
 		break;
 	}
 	if (!served)
-		return error_set(err, -ENOENT, "%s has been removed meanwhile", wanted->name);
+		return error_set(err, REFUSED_UNKNOWN, "%s has been removed meanwhile",
+				 wanted->name);
 	if (wanted->wish == WISH_REWRITE)
 		return list_rewritten(plan, served, err);
 	if (served_require_open(served, err))

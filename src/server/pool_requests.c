@@ -6,6 +6,7 @@
 #include "server/labels.h"
 #include "server/names.h"
 #include "server/pools.h"
+#include "server/refusals.h"
 #include "server/reports.h"
 #include "server/snapshot_names.h"
 #include "volume/pool_storage.h"
@@ -173,7 +174,7 @@ int request_volume(struct request *request)
 	name_make(name, typed, strlen(typed));
 	if (request_require_volume(request, typed))
 		return request->err.code;
-	return request_put_volume(request, name)
-		       ? 0
-		       : error_set(&request->err, -ENOENT, "%s has been removed meanwhile", name);
+	return request_put_volume(request, name) ? 0
+						 : error_set(&request->err, REFUSED_UNKNOWN,
+							     "%s has been removed meanwhile", name);
 }

@@ -45,10 +45,10 @@ const struct pool_spec *pools_find(const struct server_config *config, const cha
 		nearest_name_offer(&search, config->pools[i].name);
 	}
 	if (search.nearest)
-		error_format(err, -ENOENT, "no pool is named '%.200s'; the nearest is '%s'", text,
-			     search.nearest);
+		error_format(err, REFUSED_UNKNOWN, "no pool is named '%.200s'; the nearest is '%s'",
+			     text, search.nearest);
 	else
-		error_format(err, -ENOENT,
+		error_format(err, REFUSED_UNKNOWN,
 			     "no pool is named '%.200s'; declare it under 'pools' in the file",
 			     text);
 	return NULL;
@@ -124,6 +124,6 @@ struct served_volume *pool_find_volume(const struct server *server, const char *
 			     "%s is in no pool, so it is reached only on the server itself",
 			     served->name);
 	else
-		error_format(err, -ENOENT, "no volume is named '%.200s'", text);
+		error_format(err, REFUSED_UNKNOWN, "no volume is named '%.200s'", text);
 	return NULL;
 }

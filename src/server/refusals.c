@@ -10,7 +10,7 @@ static const struct refusal refusals[] = {
 	{ REFUSED_READ_ONLY_TOKEN, "read_only_token", 403 },
 	{ REFUSED_OUTSIDE_POOLS, "outside_pools", 403 },
 	{ REFUSED_DECLARED, "declared_in_file", 403 },
-	{ -ENOENT, "not_found", 404 },
+	{ REFUSED_UNKNOWN, "not_found", 404 },
 	{ REFUSED_METHOD, "method_not_allowed", 405 },
 	{ -EEXIST, "conflict", 409 },
 	{ REFUSED_IN_USE, "in_use", 409 },

@@ -5,6 +5,7 @@
 #include <errno.h>
 
 /* Nothing else in a request gives these errnos, so they stand for what the system has none for. */
+#define REFUSED_UNKNOWN (-EIDRM) /* Of a name. -ENOENT is a file that the server misses. */
 #define REFUSED_IN_USE (-ETXTBSY)
 #define REFUSED_OUTSIDE_POOLS (-EXDEV)
 #define REFUSED_TOKEN (-EKEYREJECTED)

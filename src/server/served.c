@@ -58,10 +58,11 @@ struct served_volume *served_find_typed(const struct server *server, const char 
 	list_for_each (other, &server->volumes, struct served_volume, link)
 		nearest_name_offer(&search, other->name);
 	if (search.nearest)
-		error_format(err, -ENOENT, "no volume is named '%.200s'; the nearest is '%s'", text,
+		error_format(err, REFUSED_UNKNOWN,
+			     "no volume is named '%.200s'; the nearest is '%s'", text,
 			     search.nearest);
 	else
-		error_format(err, -ENOENT, "no volume is named '%.200s'", text);
+		error_format(err, REFUSED_UNKNOWN, "no volume is named '%.200s'", text);
 	return NULL;
 }
 

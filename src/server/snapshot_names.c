@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "server/names.h"
+#include "server/refusals.h"
 
 char *snapshot_name_parse(const char *text, char name[SNAPSHOT_NAME_BYTES], struct error *err)
 {
@@ -67,10 +68,11 @@ int snapshot_name_find(struct volume *volume, const char *typed, struct snapshot
 	if (match)
 		*found = *match;
 	else if (search.nearest)
-		error_format(err, -ENOENT, "%s has no snapshot '%.200s'; the nearest is '%s'",
-			     volume->name, typed, search.nearest);
+		error_format(err, REFUSED_UNKNOWN,
+			     "%s has no snapshot '%.200s'; the nearest is '%s'", volume->name,
+			     typed, search.nearest);
 	else
-		error_format(err, -ENOENT, "%s has no snapshots", volume->name);
+		error_format(err, REFUSED_UNKNOWN, "%s has no snapshots", volume->name);
 	free(list);
-	return match ? 0 : -ENOENT;
+	return match ? 0 : REFUSED_UNKNOWN;
 }

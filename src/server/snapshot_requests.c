@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "server/change_requests.h"
+#include "server/refusals.h"
 #include "server/reports.h"
 #include "server/snapshot_names.h"
 
@@ -81,7 +82,7 @@ static int check_new(struct request *request, const struct named *named, size_t 
 		return error_set(&request->err, -EEXIST,
 				 "%s@%s exists; choose another name, or remove that one",
 				 volume->name, found.name);
-	return request->err.code == -ENOENT ? 0 : request->err.code;
+	return request->err.code == REFUSED_UNKNOWN ? 0 : request->err.code;
 }
 
 int request_snapshot(struct request *request)
@@ -173,7 +174,7 @@ int request_snapshots(struct request *request)
 	json_array_foreach (names, i, each) {
 		int code = list_one(request, json_string_value(each), entries);
 
-		if (code && code != -ENOENT)
+		if (code && code != REFUSED_UNKNOWN)
 			json_array_append_new(request->warnings, report_text(request->err.text));
 	}
 	json_decref(names);
@@ -211,7 +212,7 @@ int request_remove_snapshot(struct request *request)
 			json_array_append_new(
 				changes, json_pack("{s:s, s:o}", "action", "remove", "name",
 						   json_sprintf("%s@%s", volume->name, info.name)));
-		if (code == -ENOENT && !keep_bookmark) {
+		if ((code == REFUSED_UNKNOWN || code == -ENOENT) && !keep_bookmark) {
 			json_array_append_new(request->warnings, report_text(request->err.text));
 			code = 0;
 		}

@@ -1,5 +1,6 @@
 """What the API's resources do. api.py holds each answer to the OpenAPI document."""
 import os
+import shutil
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -340,3 +341,13 @@ def test_an_upgrade_turns_it_on(serve):
     assert server.ctl("reload")["changes"][0]["what"] == ["pools"]
     server.banner = server.ctl("list")
     Caller(server).create("vm")
+
+
+def test_a_file_that_the_server_misses_is_no_success_and_no_404(started):
+    server, api = started
+    api.create("vm", allow=LOOPBACK)
+    shutil.rmtree("state/ferry")
+    for method, path, body in [("DELETE", "/access/127.0.0.1", None), ("DELETE", "/access", None),
+                               ("PATCH", "", {"iops_limit": 9})]:
+        assert api.refusal(method, f"volumes/vm{path}", body) == (500, "failed")
+    assert api.get("volumes/vm/access")["hosts"] == LOOPBACK

@@ -89,7 +89,7 @@ static const struct api_route *find_route(struct api_call *call, struct span nam
 	if (*allowed)
 		error_format(&call->err, REFUSED_METHOD, "this path takes %s", allowed);
 	else
-		error_format(&call->err, -ENOENT,
+		error_format(&call->err, REFUSED_UNKNOWN,
 			     "there is no such path; " API_DOCUMENT_PATH " lists them");
 	return NULL;
 }

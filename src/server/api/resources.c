@@ -51,7 +51,7 @@ static int order(struct api_call *call, const char *command, json_t *arguments)
 /* Deleting what is not there succeeds, so that a call can be repeated. */
 static int answer_deleted(struct api_call *call, int code)
 {
-	return code && code != -ENOENT ? code : answer(call, MHD_HTTP_NO_CONTENT, NULL);
+	return code && code != REFUSED_UNKNOWN ? code : answer(call, MHD_HTTP_NO_CONTENT, NULL);
 }
 
 static json_t *named(const struct api_call *call)
@@ -344,7 +344,8 @@ static int get_grant(struct api_call *call)
 	json_array_foreach (json_object_get(call->answer, "hosts"), i, host)
 		if (access_same_entry(json_string_value(host) ?: "", call->names[1]))
 			return answer(call, MHD_HTTP_OK, json_pack("{s:O}", "host", host));
-	return error_set(&call->err, -ENOENT, "'%.300s' is not on its list", call->names[1]);
+	return error_set(&call->err, REFUSED_UNKNOWN, "'%.300s' is not on its list",
+			 call->names[1]);
 }
 
 static int put_grant(struct api_call *call)

@@ -26,11 +26,7 @@ void fabric_probe(struct fabric_conn *conn)
 {
 	if (conn->state != FABRIC_LIVE || !conn->announced || conn->probe.done)
 		return;
-	/*
-	 * The key of an empty operation is not checked (RFC 5040 section 5.2.1), but iWARP adapters
-	 * may treat STag 0 specially.
-	 */
-	conn->probe = (struct fabric_op){ .key = 1, .done = answered };
+	conn->probe = (struct fabric_op){ .key = EMPTY_STAG, .done = answered };
 	if (conn->pins_memory) {
 		conn->probe_steps = 0;
 		conn->deadline.expired = step_ended;

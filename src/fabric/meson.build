@@ -11,6 +11,7 @@ core_sources += files(
   'iwarp/transmit.c',
   'lifecycle.c',
   'liveness.c',
+  'nudge.c',
   'pinned.c',
   'queue.c',
   'verbs/alarm.c',

@@ -113,6 +113,12 @@ void fabric_fail(struct fabric_conn *conn, enum fabric_event event, const char *
  */
 void fabric_deliver(struct fabric_conn *conn, struct fabric_message *message);
 
+/*
+ * The key of an empty Write or Read is not checked (RFC 5040 section 5.2.1), but iWARP adapters may
+ * treat STag 0 specially.
+ */
+#define EMPTY_STAG 1
+
 void fabric_finish(struct fabric_op *op);
 
 /* Queues one of the provider's own operations, in order with Sends. */

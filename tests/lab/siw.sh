@@ -237,6 +237,12 @@ test_verbs_target_on_an_iwarp_device() {
   stop_server
 }
 
+test_verbs_client_nudges_a_target_that_has_overlooked_it() {
+  on_host serve_silently
+  if "$ferry" info --fabric verbs --timeout 5 --reconnect 0 nvme+rdma://$host/$nqn; then fail "it answered"; fi
+  on_host server_succeeds
+}
+
 test_rnbd_on_siw_is_rejected_for_linux_and_works_for_ferry() {
   serve
   if map disk path=ip:$host; then fail "it mapped"; fi

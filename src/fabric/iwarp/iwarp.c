@@ -100,7 +100,7 @@ void iwarp_stop(struct fabric_conn *conn)
 {
 	struct iwarp_link *link = conn->link;
 
-	timer_stop(&link->tx.nudge);
+	timer_stop(&link->tx.nudger.timer);
 	stream_close(&link->stream);
 	fabric_stopped(conn);
 }

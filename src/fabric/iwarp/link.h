@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fabric/iwarp/wire.h"
+#include "fabric/nudge.h"
 #include "fabric/provider.h"
 
 #define FPDU_BYTES_MAX 65532 /* Of those that we send. */
@@ -73,8 +74,7 @@ struct iwarp_link {
 		struct fabric_op rtr_read;
 		struct list spare_responses;
 		unsigned responses;
-		struct timer nudge;
-		unsigned nudges;
+		struct fabric_nudger nudger;
 	} tx;
 };
 

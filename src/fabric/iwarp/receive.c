@@ -270,6 +270,7 @@ static void trailer_received(struct stream *stream)
 	}
 	if (!link->rx.heard) {
 		link->rx.heard = true;
+		timer_stop(&link->tx.nudger.timer);
 		fabric_unmute(link->conn);
 	}
 	link->rx.finish(link);

@@ -2,10 +2,6 @@
 #include "base/crc32c.h"
 #include "fabric/iwarp/link.h"
 
-#define NUDGE_MS 50
-#define NUDGES 4
-/* The STag of an empty Write or Read is not checked, but adapters may treat 0 specially. */
-#define EMPTY_STAG 1
 /* A message of up to this size is never cut. That covers Read Requests and Terminates. */
 #define UNCUT_BYTES_MAX 64
 
@@ -185,21 +181,9 @@ void iwarp_answer_read(struct iwarp_link *link, const struct rdmap_read_request 
 	stream_notify(&link->stream, &response->note);
 }
 
-static void send_empty_write(struct iwarp_link *link)
+static void send_empty_write(struct fabric_conn *conn)
 {
-	send_tagged(link, RDMAP_WRITE, EMPTY_STAG, 0, NULL, 0);
-}
-
-/* A passive siw (Linux 6.12) can overlook what arrives just behind its reply until more follows. */
-static void nudge(struct timer *timer)
-{
-	struct iwarp_link *link = container_of(timer, struct iwarp_link, tx.nudge);
-
-	if (link->rx.heard || link->conn->state != FABRIC_LIVE)
-		return;
-	send_empty_write(link);
-	if (++link->tx.nudges < NUDGES)
-		timer_start(link->conn->loop, timer, (uint64_t)NUDGE_MS << 2 * link->tx.nudges);
+	send_tagged(conn->link, RDMAP_WRITE, EMPTY_STAG, 0, NULL, 0);
 }
 
 /* Outside peer-to-peer mode an empty Write goes first too, since it lets the passive side speak. */
@@ -213,11 +197,10 @@ void iwarp_speak_first(struct iwarp_link *link, enum mpa_rtr rtr)
 	} else if (rtr == MPA_RTR_SEND) {
 		send_untagged(link, RDMAP_SEND, DDP_QUEUE_SEND, &(struct fabric_op){ 0 });
 	} else {
-		send_empty_write(link);
+		send_empty_write(link->conn);
 	}
 	stream_end_record(&link->stream);
-	link->tx.nudge.expired = nudge;
-	timer_start(link->conn->loop, &link->tx.nudge, NUDGE_MS);
+	fabric_nudger_start(&link->tx.nudger, link->conn, send_empty_write);
 }
 
 void iwarp_terminate(struct iwarp_link *link, enum terminate_reason reason, const char *why)

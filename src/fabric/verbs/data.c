@@ -235,6 +235,7 @@ static void complete(struct verbs_link *link, const struct ibv_wc *completion)
 		message->has_immediate = completion->status == IBV_WC_SUCCESS &&
 					 (completion->wc_flags & IBV_WC_WITH_IMM);
 		message->immediate = be32toh(completion->imm_data);
+		timer_stop(&link->nudger.timer);
 		fabric_deliver(conn, message);
 	} else if (conn->state == FABRIC_LIVE) {
 		finish_through(conn, completion->wr_id);
@@ -305,5 +306,6 @@ void verbs_data_stop(struct verbs_link *link)
 	link->polling = false;
 	list_remove(&link->poller.link);
 	task_cancel(&link->flush);
+	timer_stop(&link->nudger.timer);
 	return_shared_receives(link);
 }

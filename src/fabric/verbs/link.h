@@ -1,6 +1,7 @@
 /* The verbs provider's side of one connection. */
 #pragma once
 
+#include "fabric/nudge.h"
 #include "fabric/verbs/alarm.h"
 #include "fabric/verbs/channel.h"
 #include "fabric/verbs/memory.h"
@@ -38,6 +39,8 @@ struct verbs_link {
 	struct list released; /* Messages to post again. */
 	/* The first operation of `conn->posted` that the device has not been given yet. */
 	struct fabric_op *unposted;
+	struct fabric_nudger nudger;
+	struct fabric_op nudge; /* Its `done` is NULL unless it is under way. */
 	struct list keys, spare_keys;
 	struct verbs_key *trial_key; /* Bound only to see whether the device can. */
 

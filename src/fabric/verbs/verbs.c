@@ -126,6 +126,21 @@ static void shorten_rnr_timer(struct rdma_cm_id *id)
 		ibv_modify_qp(id->qp, &attributes, IBV_QP_MIN_RNR_TIMER);
 }
 
+static void nudge_left(struct fabric_op *op, int status)
+{
+	op->done = NULL;
+}
+
+static void send_empty_write(struct fabric_conn *conn)
+{
+	struct verbs_link *link = conn->link;
+
+	if (link->nudge.done)
+		return;
+	link->nudge = (struct fabric_op){ .key = EMPTY_STAG, .done = nudge_left };
+	fabric_write(conn, &link->nudge);
+}
+
 static void established(struct verbs_link *link, const struct rdma_cm_event *event)
 {
 	struct fabric_conn *conn = link->conn;
@@ -138,6 +153,8 @@ static void established(struct verbs_link *link, const struct rdma_cm_event *eve
 		conn->read_depth = MIN(conn->read_depth, event->param.conn.initiator_depth);
 	if (conn->state == FABRIC_CONNECTING)
 		shorten_rnr_timer(link->cm.id);
+	if (conn->state == FABRIC_CONNECTING && verbs_is_iwarp(link->cm.id->verbs))
+		fabric_nudger_start(&link->nudger, conn, send_empty_write);
 	verbs_address_from(&conn->local, rdma_get_local_addr(link->cm.id));
 	fabric_report(conn, FABRIC_EV_ESTABLISHED);
 }

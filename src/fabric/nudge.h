@@ -1,6 +1,6 @@
 /*
- * A passive siw (Linux 6.12) can overlook what arrives just behind its MPA reply, until more follows.
- * So the active side of an iWARP connection repeats an empty Write until the peer speaks.
+ * A passive siw (Linux 6.12) can overlook what arrives just behind its MPA reply until more
+ * follows. So the active side of an iWARP connection repeats an empty Write until the peer speaks.
  */
 #pragma once
 

@@ -68,17 +68,25 @@ def fpdu_starts(sent):
 
 
 def packets_sent():
-    """For each end of each connection: all that it sent, and its packets by their offsets."""
-    ends = {}
+    """For each end of each connection: all that it sent, and its packets by their offsets.
+
+    If a window stays too small for 200 ms, TCP probes it with a part of a segment, which no sender
+    can prevent. The rest of that segment is left out.
+    """
+    ends, probe_ends = {}, set()
     for line in decode([], "-Y", "tcp.len > 0", "-T", "fields", "-e", "tcp.stream", "-e",
-                       "tcp.srcport", "-e", "tcp.seq", "-e", "tcp.payload").splitlines():
-        stream, port, sequence, payload = line.split()
-        ends.setdefault((stream, port), {}).setdefault(int(sequence) - 1, bytes.fromhex(payload))
-    for packets in ends.values():
+                       "tcp.srcport", "-e", "tcp.seq", "-e", "tcp.time_delta", "-e",
+                       "tcp.payload").splitlines():
+        stream, port, sequence, silence_s, payload = line.split()
+        at, packet = int(sequence) - 1, bytes.fromhex(payload)
+        ends.setdefault((stream, port), {}).setdefault(at, packet)
+        if float(silence_s) > 0.15:
+            probe_ends.add(((stream, port), at + len(packet)))
+    for end, packets in ends.items():
         sent = bytearray()
         for at in sorted(packets):
             sent[at:at + len(packets[at])] = packets[at]
-        yield sent, packets
+        yield sent, {at: packets[at] for at in packets if (end, at) not in probe_ends}
 
 
 def segment_cuts(packets, segment):

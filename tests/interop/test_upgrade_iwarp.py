@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import subprocess
+import time
 from pathlib import Path as File
 
 import pytest
@@ -203,10 +204,11 @@ def test_segments_still_begin_with_an_fpdu(serve, monkeypatch):
     server = serve("--crc", *DISK)
     with capturing(server, ends=1):
         queue = Host(server, "rdma").io
-        for _ in range(2):
+        for stall_s in 0, 0.5:
             cids = [queue.submit(blocks(peer.READ, 0, 127), length=127 * 512) for _ in range(100)]
             await_taken(queue.socket)
             server.upgrade()
+            time.sleep(stall_s)
             assert not any(queue.wait(cid).status for cid in cids)
         queue.socket.close()
     sent, packets = max(packets_sent(), key=lambda end: len(end[0]))

@@ -577,8 +577,9 @@ static void closing_finishes_each_operation_once_and_tells_the_peer(void **state
 
 /*
  * Until siw (Linux 6.12) has accepted a TCP connection, it takes that socket's events for the
- * listener's. So a close that comes sooner closes the listener, and no event says so. siw never
- * closes that soon itself, because the connection manager waits for the reply.
+ * listener's. So a close that comes sooner closes the listener, and no event says so. One that
+ * comes while the request is being accepted can hit a BUG() in iwcm.c. siw never closes that soon
+ * itself, because the connection manager waits for the reply.
  */
 static void closing_at_any_moment_of_set_up_is_clean(void **state)
 {
@@ -587,7 +588,7 @@ static void closing_at_any_moment_of_set_up_is_clean(void **state)
 		end_reset(&passive);
 		dial();
 		if (embedded(&active) && !embedded(&passive))
-			turn_until(passive.conn || passive.closed || active.closing);
+			turn_until(passive.established || passive.closed || active.closing);
 		for (int i = 0; i < turns; i++)
 			turn();
 		if (active.closing)
